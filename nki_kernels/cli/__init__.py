@@ -1,0 +1,1 @@
+"""The `nki-kernels` command."""

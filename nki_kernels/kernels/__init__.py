@@ -1,0 +1,1 @@
+"""Device code: NKI source that goes unchanged to AWS's compiler and to the simulator."""

@@ -1,0 +1,1 @@
+"""The public functions: each validates, plans and launches."""

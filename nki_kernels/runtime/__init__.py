@@ -1,0 +1,1 @@
+"""Where a kernel runs: loading, launching, profiling, compiling and benchmarking."""
