@@ -1,0 +1,50 @@
+"""The tile layer: what every kernel here is built from, and what yours can be built from too.
+
+A *tile* has at most 128 rows, one a partition. A *block* holds a matrix of any height in SBUF as
+a stack of tiles, shaped (partitions, tiles, columns): element (r, c) is at `[r % 128, r // 128,
+c]`. A block may be larger than its matrix. Ragged edges are never padded: each function touches
+exactly the elements of the matrix, and the rest of the block stays unwritten and unread.
+"""
+
+from .blocks import (
+    broadcast_row,
+    copy_block,
+    copy_tile,
+    itemsize,
+    load_block,
+    new_block,
+    new_ring,
+    slot,
+    store_block,
+    tile_of,
+)
+from .multiply import block_matmul, new_accumulator
+from .spans import BANK, TILE, Span, ceil_div, core_share, share, span, spans
+from .transposes import can_dma_transpose, load_block_transposed, transpose_block, transpose_tile
+
+__all__ = [
+    "BANK",
+    "TILE",
+    "Span",
+    "block_matmul",
+    "broadcast_row",
+    "can_dma_transpose",
+    "ceil_div",
+    "copy_block",
+    "copy_tile",
+    "core_share",
+    "itemsize",
+    "load_block",
+    "load_block_transposed",
+    "new_accumulator",
+    "new_block",
+    "new_ring",
+    "share",
+    "slot",
+    "span",
+    "spans",
+    "store_block",
+    "tile_of",
+    "transpose_block",
+    "transpose_tile",
+]

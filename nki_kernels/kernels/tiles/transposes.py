@@ -1,0 +1,90 @@
+"""Transposes that work on every generation and for every dtype.
+
+The tensor engine contracts over partitions, so an operand stored with the contracted axis last
+has to be turned. From trn2 the DMA engines do that while loading, at no cost to other engines.
+"""
+
+from __future__ import annotations
+
+import nki.isa as nisa
+import nki.language as nl
+
+from .blocks import copy_block, copy_tile, itemsize, load_block, new_block
+from .spans import TILE, spans
+
+# The vector engine transposes squares of this size.
+VECTOR_SQUARE = 32
+
+
+def can_dma_transpose(dtype: str) -> bool:
+    """Whether this chip's DMA engines transpose elements of `dtype`."""
+    return nisa.get_nc_version() >= nisa.nc_version.gen3 and itemsize(dtype) > 1
+
+
+def load_block_transposed(
+    block: nl.NkiTensor, matrix_hbm: nl.NkiTensor, engine: str = "tensor"
+) -> None:
+    """Load the transpose of a 2-D view of HBM: its columns become the block's rows.
+
+    `block` comes from `new_block`, or is a slice of one that starts on 32 bytes. Where the DMA
+    can't transpose, the matrix is loaded as stored, and `transpose_tile` turns it on `engine`.
+    """
+    columns, rows = matrix_hbm.shape
+    if not can_dma_transpose(matrix_hbm.dtype):
+        dtype = block.dtype if itemsize(block.dtype) > 1 else nl.bfloat16  # exact for 8 bits
+        stored = new_block(columns, rows, dtype)
+        load_block(stored, matrix_hbm)
+        transpose_block(block, stored, columns, rows, engine)
+    elif block.dtype != matrix_hbm.dtype:
+        unconverted = new_block(rows, columns, matrix_hbm.dtype)
+        _dma_transpose(unconverted, matrix_hbm)
+        copy_block(block, unconverted, rows, columns)
+    else:
+        _dma_transpose(block, matrix_hbm)
+
+
+def transpose_block(
+    dst: nl.NkiTensor, src: nl.NkiTensor, rows: int, columns: int, engine: str = "tensor"
+) -> None:
+    """Write to block `dst` the transpose of the `rows` x `columns` matrix in block `src`."""
+    for across in spans(0, columns, TILE):
+        for down in spans(0, rows, TILE):
+            transpose_tile(
+                dst[0 : across.size, across.start // TILE, down.start : down.stop],
+                src[0 : down.size, down.start // TILE, across.start : across.stop],
+                engine,
+            )
+
+
+def transpose_tile(dst: nl.NkiTensor, src: nl.NkiTensor, engine: str = "tensor") -> None:
+    """Transpose a 2-D tile of up to 128 x 128, of 2- or 4-byte floats, from SBUF to SBUF.
+
+    The "tensor" engine is fast, converts to `dst`'s dtype and takes a PSUM bank. On trn1 it
+    multiplies by the identity, so a NaN or infinity spreads along its row of `dst`. The "vector"
+    engine keeps every bit on every chip, at an instruction for each square of 32.
+    """
+    rows, columns = src.shape
+    if engine == "vector":
+        for down in spans(0, rows, VECTOR_SQUARE):
+            for across in spans(0, columns, VECTOR_SQUARE):
+                nisa.nc_transpose(
+                    dst=dst[across.start : across.stop, down.start : down.stop],
+                    data=src[down.start : down.stop, across.start : across.stop],
+                    engine=nisa.engine.vector,
+                )
+    else:
+        dtype = src.dtype if nisa.get_nc_version() >= nisa.nc_version.gen3 else nl.float32
+        turned_psum = nl.ndarray((columns, rows), dtype=dtype, buffer=nl.psum)
+        nisa.nc_transpose(dst=turned_psum, data=src, engine=nisa.engine.tensor)
+        copy_tile(dst, turned_psum)
+
+
+def _dma_transpose(block: nl.NkiTensor, matrix_hbm: nl.NkiTensor) -> None:
+    columns, rows = matrix_hbm.shape
+    whole, rest = rows // TILE, rows % TILE
+    if whole > 0:
+        tiles_hbm = matrix_hbm[:, 0 : whole * TILE].reshape_dim(1, (whole, TILE))
+        nisa.dma_transpose(dst=block[:, 0:whole, 0:columns], src=tiles_hbm, axes=(2, 1, 0))
+    if rest > 0:
+        rest_hbm = matrix_hbm[:, rows - rest : rows]
+        nisa.dma_transpose(dst=block[0:rest, whole, 0:columns], src=rest_hbm, axes=(1, 0))
