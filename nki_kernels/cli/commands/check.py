@@ -1,0 +1,36 @@
+"""`nki-kernels check`: what AWS's compiler would refuse in a kernel's text."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from nki_kernels.sim.check import check
+
+
+def command(
+    paths: Annotated[
+        list[Path],
+        typer.Argument(metavar="FILE...", exists=True, help="Python files, or folders of them."),
+    ],
+    strict: Annotated[bool, typer.Option("--strict", help="Fail on warnings too.")] = False,
+) -> None:
+    """Find Python outside NKI's subset, and unknown NKI names and arguments. Runs nothing."""
+    try:
+        verdict = check(*paths)
+    except OSError as error:
+        raise typer.BadParameter(f"cannot read {error.filename}: {error.strerror}") from error
+    for finding in verdict.findings:
+        typer.echo(str(finding))
+    errors = sum(finding.severity == "error" for finding in verdict.findings)
+    warnings = len(verdict.findings) - errors
+    typer.echo(
+        f"{_count(verdict.functions, 'device function')} checked: "
+        f"{_count(errors, 'error')}, {_count(warnings, 'warning')}"
+    )
+    if errors or (strict and warnings):
+        raise typer.Exit(1)
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"
