@@ -1,0 +1,1 @@
+"""Attention: the pieces that its kernels share, and the kernels."""

@@ -1,0 +1,194 @@
+"""Checks of the options that forward, backward and decode attention share."""
+
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+
+from nki_kernels.arrays import Array
+from nki_kernels.plan.attention_problem import Band
+
+FLOATS = ("bfloat16", "float16", "float32")
+MAX_DIM = 256
+MAX_EXACT_ID = 2**24
+"""Kernels compare segment ids as float32, which holds integers up to this one."""
+_FLOAT32 = np.finfo(np.float32)
+
+
+def as_array(name: str, value: Any, dtypes: tuple[str, ...] | None = FLOATS) -> Array:
+    """`value` as an array or array stand-in, whose dtype is one of `dtypes`."""
+    if value is None:
+        raise TypeError(f"{name} is None: pass an array")
+    array = value if hasattr(value, "__array_function__") else np.asarray(value)
+    if dtypes is not None and (array.dtype.name not in dtypes or not array.dtype.isnative):
+        raise TypeError(f"{name} has dtype {array.dtype}: convert it to {' or '.join(dtypes)}")
+    return array
+
+
+def check_flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool | np.bool_ | Integral) or value not in (0, 1):
+        raise TypeError(f"{name} is {value!r}: pass True or False")
+    return bool(value)
+
+
+def check_dim(name: str, dim: int) -> None:
+    if not 1 <= dim <= MAX_DIM:
+        raise ValueError(f"{name} has a head dim of {dim}: it must be from 1 to {MAX_DIM}")
+
+
+def check_heads(heads: int, kv_heads: int) -> None:
+    if heads != kv_heads and (kv_heads == 0 or heads % kv_heads):
+        raise ValueError(
+            f"q has {heads} heads and k has {kv_heads}: q's must be a multiple of k's. "
+            "The layout is (batch, heads, length, dim)"
+        )
+
+
+def check_scale(scale: Any, dim: int) -> float:
+    """The scale, which may be any float32 number, 0 and negative ones too."""
+    return dim**-0.5 if scale is None else _float32_number("scale", scale)
+
+
+def check_softcap(softcap: Any, scale: float) -> float:
+    """The softcap, or 0 for none."""
+    if softcap is None:
+        return 0.0
+    cap = _float32_number("softcap", softcap)
+    if cap <= 0:
+        raise ValueError(f"softcap is {softcap!r}: pass a positive number, or None for no cap")
+    if cap < float(_FLOAT32.tiny) or abs(scale) / cap > float(_FLOAT32.max):
+        raise ValueError(f"softcap is {softcap!r}: too small to divide by in float32, so raise it")
+    return cap
+
+
+def check_window(window: Any) -> tuple[int | None, int | None]:
+    """How many keys (before, after) its own a query sees. None is no limit."""
+    if window is None:
+        return None, None
+    if _is_integer(window):
+        if window < 1:
+            raise ValueError(
+                f"window is {window}: it counts a query's own key, so pass 1 or more, or None"
+            )
+        return int(window) - 1, 0
+    if not isinstance(window, tuple | list):
+        raise TypeError(f"window is {window!r}: pass an integer, a pair (left, right) or None")
+    if len(window) != 2:
+        raise ValueError(f"window is {window!r}: pass an integer, a pair (left, right) or None")
+    if not all(side is None or _is_integer(side) for side in window):
+        raise TypeError(f"window is {window!r}: each side must be an integer, or None for no limit")
+    if any(side is not None and side < 0 for side in window):
+        raise ValueError(f"window is {window!r}: each side must be 0 or more, or None for no limit")
+    left, right = (None if side is None else int(side) for side in window)
+    return left, right
+
+
+def check_band(causal: Any, window: Any, queries: int, keys: int) -> Band:
+    """The band that `causal` and `window` leave. A query's own key is counted from the end."""
+    own = keys - queries
+    if not isinstance(window, Band):
+        left, right = check_window(window)
+        window = Band(None if left is None else own - left, None if right is None else own + right)
+    return window & Band(None, own) if check_flag("causal", causal) else window
+
+
+def check_sinks(sinks: Any, heads: int) -> Array | None:
+    if sinks is None:
+        return None
+    if isinstance(sinks, list | tuple):
+        sinks = np.array([_float32_number("sinks", sink) for sink in sinks], np.float32)
+    sinks = as_array("sinks", sinks)
+    if sinks.shape != (heads,):
+        raise ValueError(f"sinks has shape {sinks.shape}: pass one for each query head, ({heads},)")
+    return sinks
+
+
+def check_bias(bias: Any, scores: tuple[int, ...]) -> Array | None:
+    """The bias with four axes, each of the size in `scores` or 1."""
+    if bias is None:
+        return None
+    bias = as_array("bias", bias, None)
+    if bias.dtype.name == "bool":
+        raise TypeError("bias has dtype bool: pass it as mask, or convert it to float32")
+    return _with_four_axes("bias", as_array("bias", bias), scores)
+
+
+def check_mask(mask: Any, scores: tuple[int, ...]) -> Array | None:
+    """The boolean mask with four axes, each of the size in `scores` or 1."""
+    if mask is None:
+        return None
+    mask = as_array("mask", mask, None)
+    if mask.dtype.name != "bool":
+        raise TypeError(
+            f"mask has dtype {mask.dtype}: convert it to bool (True keeps a key), "
+            "or pass an additive mask as bias"
+        )
+    return _with_four_axes("mask", mask, scores)
+
+
+def check_segments(
+    segment_ids: Any, batch: int, queries: int, keys: int
+) -> tuple[Array, Array] | tuple[None, None]:
+    """The int32 ids of the queries and of the keys, each (batch or 1, length)."""
+    if segment_ids is None:
+        return None, None
+    if isinstance(segment_ids, tuple) and len(segment_ids) == 2 and not _is_integer(segment_ids[0]):
+        pair = segment_ids
+    elif queries == keys:
+        pair = (segment_ids, segment_ids)
+    else:
+        raise ValueError(
+            f"segment_ids is one array, but there are {queries} queries and {keys} keys: "
+            "pass a tuple (query_ids, key_ids)"
+        )
+    q_ids, k_ids = _check_ids(pair[0], batch, queries), _check_ids(pair[1], batch, keys)
+    if not (isinstance(q_ids, np.ndarray) and isinstance(k_ids, np.ndarray)):
+        return q_ids, k_ids
+    if any(np.any((ids > MAX_EXACT_ID) | (ids < -MAX_EXACT_ID)) for ids in (q_ids, k_ids)):
+        # Ids are only names, so those that a kernel could confuse are replaced by their ranks.
+        ranks = np.unique(np.append(q_ids, k_ids), return_inverse=True)[1]
+        q_ids, k_ids = (
+            ranks[: q_ids.size].reshape(q_ids.shape),
+            ranks[q_ids.size :].reshape(k_ids.shape),
+        )
+    return q_ids.astype(np.int32), k_ids.astype(np.int32)
+
+
+def _check_ids(value: Any, batch: int, length: int) -> Array:
+    ids = as_array("segment_ids", value, None)
+    if ids.dtype.kind not in "iu":
+        raise TypeError(f"segment_ids has dtype {ids.dtype}: convert it to int32")
+    if ids.shape not in ((length,), (1, length), (batch, length)):
+        raise ValueError(
+            f"segment_ids has shape {ids.shape}: pass one id for each token, "
+            f"({batch}, {length}) or ({length},)"
+        )
+    if isinstance(ids, np.ndarray):
+        ids = ids.astype(np.int64)
+    return ids if ids.ndim == 2 else ids.reshape(1, length)
+
+
+def _with_four_axes(name: str, array: Array, scores: tuple[int, ...]) -> Array:
+    shape = (1,) * (4 - array.ndim) + tuple(array.shape)
+    if len(shape) > 4 or any(
+        size not in (1, full) for size, full in zip(shape, scores, strict=True)
+    ):
+        raise ValueError(
+            f"{name} has shape {array.shape}: it must broadcast to "
+            f"(batch, heads, queries, keys) = {scores}"
+        )
+    return array.reshape(shape)
+
+
+def _is_integer(value: Any) -> bool:
+    return isinstance(value, Integral) and not isinstance(value, bool)
+
+
+def _float32_number(name: str, value: Any) -> float:
+    is_scalar = isinstance(value, np.generic | np.ndarray) and value.ndim == 0
+    number: Any = value.item() if is_scalar else value
+    if isinstance(number, bool) or not isinstance(number, int | float):
+        raise TypeError(f"{name} is {value!r}: pass a number")
+    if not abs(number) <= float(_FLOAT32.max):
+        raise ValueError(f"{name} is {value!r}: pass a number that is finite in float32")
+    return float(number)
