@@ -1,0 +1,1 @@
+"""The search over legal plans, and the cache that keeps its winners."""
