@@ -6,29 +6,14 @@ from typing import Any
 import numpy as np
 
 from nki_kernels.arrays import Array
+from nki_kernels.ops import checks
 from nki_kernels.plan.attention_problem import Band
 
-FLOATS = ("bfloat16", "float16", "float32")
 MAX_DIM = 256
 MAX_EXACT_ID = 2**24
 """Kernels compare segment ids as float32, which holds integers up to this one."""
+_INTEGERS = ("int32", "int64", "int16", "int8", "uint32", "uint64", "uint16", "uint8")
 _FLOAT32 = np.finfo(np.float32)
-
-
-def as_array(name: str, value: Any, dtypes: tuple[str, ...] | None = FLOATS) -> Array:
-    """`value` as an array or array stand-in, whose dtype is one of `dtypes`."""
-    if value is None:
-        raise TypeError(f"{name} is None: pass an array")
-    array = value if hasattr(value, "__array_function__") else np.asarray(value)
-    if dtypes is not None and (array.dtype.name not in dtypes or not array.dtype.isnative):
-        raise TypeError(f"{name} has dtype {array.dtype}: convert it to {' or '.join(dtypes)}")
-    return array
-
-
-def check_flag(name: str, value: Any) -> bool:
-    if not isinstance(value, bool | np.bool_ | Integral) or value not in (0, 1):
-        raise TypeError(f"{name} is {value!r}: pass True or False")
-    return bool(value)
 
 
 def check_dim(name: str, dim: int) -> None:
@@ -46,14 +31,14 @@ def check_heads(heads: int, kv_heads: int) -> None:
 
 def check_scale(scale: Any, dim: int) -> float:
     """The scale, which may be any float32 number, 0 and negative ones too."""
-    return dim**-0.5 if scale is None else _float32_number("scale", scale)
+    return dim**-0.5 if scale is None else checks.number("scale", scale)
 
 
 def check_softcap(softcap: Any, scale: float) -> float:
     """The softcap, or 0 for none."""
     if softcap is None:
         return 0.0
-    cap = _float32_number("softcap", softcap)
+    cap = checks.number("softcap", softcap)
     if cap <= 0:
         raise ValueError(f"softcap is {softcap!r}: pass a positive number, or None for no cap")
     if cap < float(_FLOAT32.tiny) or abs(scale) / cap > float(_FLOAT32.max):
@@ -89,15 +74,15 @@ def check_band(causal: Any, window: Any, queries: int, keys: int) -> Band:
     if not isinstance(window, Band):
         left, right = check_window(window)
         window = Band(None if left is None else own - left, None if right is None else own + right)
-    return window & Band(None, own) if check_flag("causal", causal) else window
+    return window & Band(None, own) if checks.flag("causal", causal) else window
 
 
 def check_sinks(sinks: Any, heads: int) -> Array | None:
     if sinks is None:
         return None
     if isinstance(sinks, list | tuple):
-        sinks = np.array([_float32_number("sinks", sink) for sink in sinks], np.float32)
-    sinks = as_array("sinks", sinks)
+        sinks = np.array([checks.number("sinks", sink) for sink in sinks], np.float32)
+    sinks = checks.array("sinks", sinks)
     if sinks.shape != (heads,):
         raise ValueError(f"sinks has shape {sinks.shape}: pass one for each query head, ({heads},)")
     return sinks
@@ -107,23 +92,21 @@ def check_bias(bias: Any, scores: tuple[int, ...]) -> Array | None:
     """The bias with four axes, each of the size in `scores` or 1."""
     if bias is None:
         return None
-    bias = as_array("bias", bias, None)
-    if bias.dtype.name == "bool":
+    if getattr(bias, "dtype", None) == np.bool_:
         raise TypeError("bias has dtype bool: pass it as mask, or convert it to float32")
-    return _with_four_axes("bias", as_array("bias", bias), scores)
+    return _with_four_axes("bias", checks.array("bias", bias), scores)
 
 
 def check_mask(mask: Any, scores: tuple[int, ...]) -> Array | None:
     """The boolean mask with four axes, each of the size in `scores` or 1."""
     if mask is None:
         return None
-    mask = as_array("mask", mask, None)
-    if mask.dtype.name != "bool":
+    if isinstance(getattr(mask, "dtype", None), np.dtype) and mask.dtype != np.bool_:
         raise TypeError(
             f"mask has dtype {mask.dtype}: convert it to bool (True keeps a key), "
             "or pass an additive mask as bias"
         )
-    return _with_four_axes("mask", mask, scores)
+    return _with_four_axes("mask", checks.array("mask", mask, ("bool",)), scores)
 
 
 def check_segments(
@@ -155,9 +138,7 @@ def check_segments(
 
 
 def _check_ids(value: Any, batch: int, length: int) -> Array:
-    ids = as_array("segment_ids", value, None)
-    if ids.dtype.kind not in "iu":
-        raise TypeError(f"segment_ids has dtype {ids.dtype}: convert it to int32")
+    ids = checks.array("segment_ids", value, _INTEGERS)
     if ids.shape not in ((length,), (1, length), (batch, length)):
         raise ValueError(
             f"segment_ids has shape {ids.shape}: pass one id for each token, "
@@ -169,26 +150,9 @@ def _check_ids(value: Any, batch: int, length: int) -> Array:
 
 
 def _with_four_axes(name: str, array: Array, scores: tuple[int, ...]) -> Array:
-    shape = (1,) * (4 - array.ndim) + tuple(array.shape)
-    if len(shape) > 4 or any(
-        size not in (1, full) for size, full in zip(shape, scores, strict=True)
-    ):
-        raise ValueError(
-            f"{name} has shape {array.shape}: it must broadcast to "
-            f"(batch, heads, queries, keys) = {scores}"
-        )
-    return array.reshape(shape)
+    checks.broadcastable(name, array, scores)
+    return array.reshape((1,) * (4 - array.ndim) + tuple(array.shape))
 
 
 def _is_integer(value: Any) -> bool:
     return isinstance(value, Integral) and not isinstance(value, bool)
-
-
-def _float32_number(name: str, value: Any) -> float:
-    is_scalar = isinstance(value, np.generic | np.ndarray) and value.ndim == 0
-    number: Any = value.item() if is_scalar else value
-    if isinstance(number, bool) or not isinstance(number, int | float):
-        raise TypeError(f"{name} is {value!r}: pass a number")
-    if not abs(number) <= float(_FLOAT32.max):
-        raise ValueError(f"{name} is {value!r}: pass a number that is finite in float32")
-    return float(number)

@@ -17,7 +17,9 @@ def split(span: range, parts: int) -> list[range]:
     return between(cuts)
 
 
-def split_by_work(span: range, parts: int, work: Callable[[range], float], step: int) -> list[range]:
+def split_by_work(
+    span: range, parts: int, work: Callable[[range], float], step: int
+) -> list[range]:
     """`parts` consecutive ranges, cut at multiples of `step`, with the least work in the heaviest.
 
     `work` must not fall when a range grows.

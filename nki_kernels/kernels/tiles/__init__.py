@@ -6,6 +6,7 @@ c]`. A block may be larger than its matrix. Ragged edges are never padded: each 
 exactly the elements of the matrix, and the rest of the block stays unwritten and unread.
 """
 
+from . import softmax
 from .blocks import (
     broadcast_row,
     copy_block,
@@ -41,6 +42,7 @@ __all__ = [
     "new_ring",
     "share",
     "slot",
+    "softmax",
     "span",
     "spans",
     "store_block",
