@@ -1,0 +1,93 @@
+"""A matmul as the planner sees it: shapes, dtypes and layouts, without values."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+from nki_kernels.arrays import DTYPES
+from nki_kernels.chips import Chip
+
+
+@dataclass(frozen=True)
+class Term:
+    """A tensor of the epilogue, and whether it has a value for each row, column or element."""
+
+    per: Literal["row", "column", "element"]
+    dtype: str
+
+
+Batch: TypeAlias = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class MatmulProblem:
+    """`a` is `a_batch` matrices of `m` x `k`, and `b` is `b_batch` matrices of `k` x `n`.
+
+    The two batch shapes have one length, and broadcast. No size is zero.
+    """
+
+    m: int
+    k: int
+    n: int
+    a_dtype: str = "bfloat16"
+    b_dtype: str = "bfloat16"
+    out_dtype: str = "bfloat16"
+    compute_dtype: str | None = None
+    transpose_a: bool = False
+    transpose_b: bool = False
+    a_batch: Batch = (1,)
+    b_batch: Batch = (1,)
+    scale: Term | Literal["number"] | None = None
+    bias: Term | None = None
+    activation: str | None = None
+    residual: Term | None = None
+
+    @property
+    def batch(self) -> Batch:
+        return tuple(map(max, self.a_batch, self.b_batch))
+
+    @property
+    def items(self) -> int:
+        return math.prod(self.batch)
+
+    @property
+    def is_integer(self) -> bool:
+        return self.a_dtype == "int8"
+
+    @property
+    def terms(self) -> list[Term]:
+        return [term for term in (self.scale, self.bias, self.residual) if isinstance(term, Term)]
+
+    @property
+    def flops(self) -> int:
+        return 2 * self.items * self.m * self.k * self.n
+
+    @property
+    def tensor_bytes(self) -> tuple[int, int, int]:
+        """The sizes of `a`, `b` and the result."""
+        return (
+            math.prod(self.a_batch) * self.m * self.k * itemsize(self.a_dtype),
+            math.prod(self.b_batch) * self.k * self.n * itemsize(self.b_dtype),
+            self.items * self.m * self.n * itemsize(self.out_dtype),
+        )
+
+    def engine_dtypes(self, chip: Chip) -> tuple[str, str]:
+        """The dtypes in which the tensor engine gets `a` and `b`."""
+        a, b = (self._engine_dtype(dtype, chip) for dtype in (self.a_dtype, self.b_dtype))
+        return a, b
+
+    def rate_dtype(self, chip: Chip) -> str:
+        """The one of those two that sets the tensor engine's rate."""
+        return max(self.engine_dtypes(chip), key=itemsize)
+
+    def _engine_dtype(self, stored: str, chip: Chip) -> str:
+        if stored == "float32":
+            return self.compute_dtype or stored
+        # bfloat16 holds every 8-bit value, and fp8 is no faster without double-row mode.
+        if stored == "int8" or (stored.startswith("float8") and not chip.has_double_row):
+            return "bfloat16"
+        return stored
+
+
+def itemsize(dtype: str) -> int:
+    return DTYPES[dtype].itemsize
