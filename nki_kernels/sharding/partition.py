@@ -87,3 +87,7 @@ def index_of(box: Box, within: Box | None = None) -> tuple[slice, ...]:
 
 def shape_of(box: Box) -> tuple[int, ...]:
     return tuple(map(len, box))
+
+
+def volume(box: Box) -> int:
+    return math.prod(shape_of(box))

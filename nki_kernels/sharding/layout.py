@@ -1,0 +1,206 @@
+"""A problem laid out on a mesh: which slice of each array goes to which device, and what returns.
+
+Everything here is arithmetic on shapes. A problem has named dimensions, each axis of an array
+follows one of them or is taken whole, and a shard is a range along every dimension.
+"""
+
+import itertools
+import math
+import os
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from nki_kernels.arrays import Array, as_dtype
+from nki_kernels.sharding.mesh import Mesh
+from nki_kernels.sharding.partition import Box, cells, index_of, shape_of, split, volume
+
+PARTIAL_ITEMSIZE = 4
+"""Results that are still to be merged travel as float32, or as int32."""
+SMALLEST_MERGE = 2**16
+"""Fewer elements than this are not worth a launch on another device."""
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """An operand or a result. `axes` names each axis's dimension, or None if it is never cut."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    axes: tuple[str | None, ...]
+
+    @classmethod
+    def of(cls, array: Array, axes: Sequence[str | None]) -> "Tensor":
+        """`array`, aligned with the last of `axes`. As in numpy, axes of size 1 broadcast."""
+        names = zip(axes[len(axes) - array.ndim :], array.shape, strict=True)
+        followed = tuple(name if size > 1 else None for name, size in names)
+        return cls(tuple(array.shape), as_dtype(array.dtype), followed)
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def box(self, spans: Mapping[str, range]) -> Box:
+        """The part of the array that belongs to these ranges of the problem."""
+        pairs = zip(self.axes, self.shape, strict=True)
+        return tuple(range(size) if axis is None else spans[axis] for axis, size in pairs)
+
+    def spans(self, box: Box) -> dict[str, range]:
+        """The reverse of `box`."""
+        return {axis: span for axis, span in zip(self.axes, box, strict=True) if axis is not None}
+
+
+@dataclass(frozen=True)
+class Shard:
+    """One call of the plain op on one device. Shards of a later round start after earlier ones."""
+
+    device: int
+    spans: dict[str, range] = field(hash=False)
+    round: int = 0
+    without: tuple[str, ...] = ()
+    """Operands and results that it leaves to another shard, as they must count only once."""
+
+
+@dataclass(frozen=True)
+class Merge:
+    """A kernel on `device` makes `box` of `result` from the partials of `shards`, in that order."""
+
+    device: int
+    result: str
+    box: Box
+    shards: tuple[int, ...]
+    round: int
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How one call is spread over a mesh. Print it, or `draw` it."""
+
+    op: str
+    mesh: Mesh
+    operands: dict[str, Tensor] = field(hash=False)
+    results: dict[str, Tensor] = field(hash=False)
+    shards: tuple[Shard, ...]
+    merge_operands: tuple[str, ...] = ()
+    """Operands that go to the merges instead of the shards, if there are merges: an epilogue's."""
+    merged_with: dict[str, str] = field(default_factory=dict, hash=False)
+    """A second result that the merge of a first one reads and makes: `lse` beside `out`."""
+
+    @property
+    def tensors(self) -> dict[str, Tensor]:
+        return self.operands | self.results
+
+    @property
+    def devices(self) -> tuple[int, ...]:
+        """The devices that have work. The rest of the mesh is idle."""
+        return tuple(sorted({shard.device for shard in self.shards}))
+
+    @property
+    def rounds(self) -> int:
+        return 1 + max(shard.round for shard in self.shards)
+
+    @cached_property
+    def is_partial(self) -> bool:
+        """Whether shards overlap in a result, so that what they return has to be merged."""
+        return any(self._returned(name) > math.prod(t.shape) for name, t in self.results.items())
+
+    @property
+    def partial_bytes(self) -> int:
+        """The size of all that is returned to be merged."""
+        return PARTIAL_ITEMSIZE * sum(map(self._returned, self.results)) * self.is_partial
+
+    def on(self, device: int) -> tuple[Shard, ...]:
+        """The shards of one device, in the order that it runs them."""
+        return tuple(shard for shard in self.shards if shard.device == device)
+
+    def inputs(self, task: Shard | Merge) -> dict[str, Box]:
+        """The part of each operand that a shard or a merge reads."""
+        late = self.merge_operands if self.is_partial else ()
+        if isinstance(task, Merge):
+            spans = self.results[task.result].spans(task.box)
+            return {name: self.operands[name].box(spans) for name in late}
+        names = (name for name in self.operands if name not in late + task.without)
+        return {name: self.operands[name].box(task.spans) for name in names}
+
+    def outputs(self, task: Shard | Merge) -> dict[str, Box]:
+        """The part of each result that a shard or a merge returns."""
+        if isinstance(task, Shard):
+            return {n: t.box(task.spans) for n, t in self.results.items() if n not in task.without}
+        spans = self.results[task.result].spans(task.box)
+        names = (task.result, self.merged_with.get(task.result))
+        return {name: self.results[name].box(spans) for name in names if name}
+
+    def nbytes(self, name: str, box: Box) -> int:
+        """The size of a part of an operand or of a finished result."""
+        return volume(box) * self.tensors[name].dtype.itemsize
+
+    def slices(self, shard: Shard) -> dict[str, tuple[slice, ...]]:
+        """The numpy index of a shard's part of each operand and result."""
+        return {name: index_of(box) for name, box in self._boxes(shard).items()}
+
+    def shapes(self, shard: Shard) -> dict[str, tuple[int, ...]]:
+        """The shape of a shard's part of each operand and result."""
+        return {name: shape_of(box) for name, box in self._boxes(shard).items()}
+
+    @cached_property
+    def merges(self) -> tuple[Merge, ...]:
+        """Each goes to the least loaded of the devices that already hold one of its partials."""
+        if not self.is_partial:
+            return ()
+        names = [name for name in self.results if name not in self.merged_with.values()]
+        load: Counter[tuple[int, int]] = Counter()
+        merges = []
+        for merge in sorted(itertools.chain(*map(self._merges_of, names)), key=_merge_work)[::-1]:
+            holders = (self.shards[index].device for index in merge.shards)
+            device = min(holders, key=lambda holder: load[merge.round, holder])
+            load[merge.round, device] += _merge_work(merge)
+            merges.append(replace(merge, device=device))
+        return tuple(sorted(merges, key=lambda merge: (merge.round, merge.device)))
+
+    def draw(self, path: str | os.PathLike | None = None) -> Any:
+        """A matplotlib figure of every array and its devices, also saved if `path` is given."""
+        from nki_kernels.sharding.display import draw
+
+        return draw(self, path)
+
+    def __str__(self) -> str:
+        from nki_kernels.sharding.display import describe
+
+        return describe(self)
+
+    def _boxes(self, shard: Shard) -> dict[str, Box]:
+        return self.inputs(shard) | self.outputs(shard)
+
+    def _holders(self, name: str) -> dict[int, Box]:
+        """The part of a result that each shard returns, by the shard's index."""
+        shards = ((i, shard) for i, shard in enumerate(self.shards) if name not in shard.without)
+        return {index: self.results[name].box(shard.spans) for index, shard in shards}
+
+    def _returned(self, name: str) -> int:
+        return sum(map(volume, self._holders(name).values()))
+
+    def _merges_of(self, name: str) -> Iterable[Merge]:
+        """A result's merges, not yet placed, cut so that each round has one for every device."""
+        whole = [
+            Merge(0, name, box, owners, max(self.shards[index].round for index in owners))
+            for box, owners in cells(self._holders(name))
+        ]
+        in_round = Counter(merge.round for merge in whole)
+        devices = len(self.devices)
+        named = [axis for axis, follows in enumerate(self.results[name].axes) if follows]
+        for merge in whole:
+            shape = shape_of(merge.box)
+            wanted = min(-(-devices // in_round[merge.round]), len(merge.shards))
+            parts = max(1, min(wanted, math.prod(shape) // SMALLEST_MERGE))
+            # The outermost axis that is long enough is cut, which keeps the rows long.
+            axis = max(named, key=lambda axis: min(shape[axis], parts), default=0)
+            for span in filter(None, split(merge.box[axis], parts if named else 1)):
+                yield replace(merge, box=(*merge.box[:axis], span, *merge.box[axis + 1 :]))
+
+
+def _merge_work(merge: Merge) -> int:
+    return volume(merge.box) * (len(merge.shards) + 1)

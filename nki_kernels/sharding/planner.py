@@ -1,0 +1,77 @@
+"""Choosing the factors of a mesh when the caller gives only a number of devices."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Protocol
+
+from nki_kernels.chips import PARTITIONS, Chip
+from nki_kernels.sharding.layout import PARTIAL_ITEMSIZE, Layout, Merge, Shard
+from nki_kernels.sharding.mesh import DIMENSIONS_OF, Mesh, meshes_of
+from nki_kernels.sharding.partition import volume
+from nki_kernels.sharding.transfers import transfers
+
+
+class Problem(Protocol):
+    """An op's call, as far as laying it out goes. It is hashable."""
+
+    @property
+    def op(self) -> str: ...
+
+    @property
+    def compute_dtype(self) -> str: ...
+
+    def layout(self, mesh: Mesh) -> Layout: ...
+
+    def flops(self, shard: Shard) -> float:
+        """The tensor engine's work on a shard, idle rows of ragged tiles included."""
+        ...
+
+    def __hash__(self) -> int: ...
+
+
+def whole_tiles(size: int) -> int:
+    """`size` rounded up to the tiles that it occupies."""
+    return -(-size // PARTITIONS) * PARTITIONS
+
+
+@lru_cache(maxsize=256)
+def plan_layout(problem: Problem, mesh: Mesh | int, chip: Chip, lnc: int) -> Layout:
+    """The layout on `mesh`, or for a number the cheapest of those that idle the fewest devices."""
+    if isinstance(mesh, Mesh):
+        return problem.layout(mesh)
+    layouts = [problem.layout(each) for each in meshes_of(mesh, DIMENSIONS_OF[problem.op])]
+    busy = max(len(layout.devices) for layout in layouts)
+    priced = [
+        (_slowest_us(problem, layout, layout.shards, chip, lnc), layout)
+        for layout in layouts
+        if len(layout.devices) == busy
+    ]
+    best, best_price = priced[0][1], (math.inf, 0)
+    for shards_us, layout in sorted(priced, key=lambda pair: pair[0]):
+        if shards_us > best_price[0]:
+            break
+        steps = transfers(layout)
+        merges_us = _slowest_us(problem, layout, layout.merges, chip, lnc)
+        total_us = shards_us + merges_us + sum(step.microseconds(chip, lnc) for step in steps)
+        price = (total_us, sum(step.nbytes for step in steps))
+        if price < best_price:
+            best, best_price = layout, price
+    return best
+
+
+def _slowest_us(
+    problem: Problem, layout: Layout, tasks: Sequence[Shard | Merge], chip: Chip, lnc: int
+) -> float:
+    """The time of the device that takes longest over `tasks`, each at its roofline."""
+    busy_us: dict[int, float] = defaultdict(float)
+    for task in tasks:
+        read, written = layout.inputs(task), layout.outputs(task)
+        nbytes = sum(layout.nbytes(name, box) for name, box in (read | written).items())
+        flops = problem.flops(task) if isinstance(task, Shard) else 0.0
+        if layout.is_partial:
+            copies = len(task.shards) if isinstance(task, Merge) else 1
+            nbytes += copies * PARTIAL_ITEMSIZE * sum(map(volume, written.values()))
+        busy_us[task.device] += chip.roofline_us(flops, nbytes, problem.compute_dtype, lnc)
+    return max(busy_us.values(), default=0.0)
