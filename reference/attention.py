@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 _SCORES_AT_ONCE = 2**22
@@ -111,6 +112,34 @@ def attention(
         probabilities, lse[:, :, rows] = weights(logits, sinks)
         out[:, :, rows] = rounded(rounded(probabilities, precision) @ values, precision)
     return (out, lse) if return_lse else out
+
+
+def attention_tolerance(
+    q: np.ndarray, k: np.ndarray, v: np.ndarray, *, return_lse: bool = False, **options: Any
+) -> Any:
+    """The absolute error that a kernel may have: twice the same-precision baseline's largest.
+
+    On a few elements the baseline can be exact by luck, so one rounding of the largest result is
+    allowed on top, and for float32 sums a few. The baseline for lse is all float32.
+    """
+    out, lse = attention(q, k, v, return_lse=True, **options)
+    plain = attention(q, k, v, precision=q.dtype, **options)
+    float32_ulp = float(np.finfo(np.float32).eps)
+    rounding = float(ml_dtypes.finfo(q.dtype).eps) / 2 * _largest(out)
+    allowed = 2 * _largest(plain - out) + rounding + 4 * float32_ulp * _largest(v)
+    if not return_lse:
+        return allowed
+    _, plain_lse = attention(q, k, v, precision=np.float32, return_lse=True, **options)
+    with np.errstate(invalid="ignore"):
+        ulps = 8 * float32_ulp * np.maximum(np.abs(np.nan_to_num(lse, neginf=0)), 1)
+        # A row of huge scores has a huge error, which must not excuse the other rows.
+        return allowed, ulps * (1 + 2 * _largest((plain_lse - lse) / ulps))
+
+
+def _largest(x: np.ndarray) -> float:
+    """The largest finite magnitude."""
+    x = np.abs(x.astype(np.float64))
+    return float(x.max(initial=0, where=np.isfinite(x)))
 
 
 def _query_rows(array: Any, rows: slice) -> np.ndarray:

@@ -150,7 +150,9 @@ def _grids(
             [pins.prefetch] if pins.prefetch else [1, 2, 4],
         )
         sizes = [axis.ravel() for axis in np.meshgrid(*options, indexing="ij")]
-        plan = MatmulPlan(resident=resident, split_k=split_k, divide=divide, transpose_engine=engine)
+        plan = MatmulPlan(
+            resident=resident, split_k=split_k, divide=divide, transpose_engine=engine
+        )
         layout = Layout(problem, chip, share, divide, resident, engine, *sizes)
         if resident != "none" and not pins.resident:
             # A panel that only one block reads need not stay.

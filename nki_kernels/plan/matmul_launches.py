@@ -50,7 +50,9 @@ def _sizes(problem: MatmulProblem) -> tuple[int, ...]:
 
 def _excess(part: MatmulProblem, chip: Chip, lnc: int, pins: MatmulPlan) -> float:
     """How many times over its limits one launch of `part` would be."""
-    residual_bytes = part.items * part.m * part.n * (itemsize(part.residual.dtype) if part.residual else 0)
+    residual_bytes = (
+        part.items * part.m * part.n * (itemsize(part.residual.dtype) if part.residual else 0)
+    )
     too_large = max(*part.tensor_bytes, residual_bytes) / MAX_TENSOR_BYTES
     if too_large > 1:
         return too_large

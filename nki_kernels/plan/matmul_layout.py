@@ -74,7 +74,9 @@ class Share:
         """The sum over the parts of K of `count(depth of the part)`."""
         tiles, longer = divmod(ceil_div(self.k, TILE), self.parts)
         last = tiles * TILE - -self.k % TILE
-        others = longer * count((tiles + 1) * TILE) + (self.parts - longer - 1) * count(tiles * TILE)
+        others = longer * count((tiles + 1) * TILE) + (self.parts - longer - 1) * count(
+            tiles * TILE
+        )
         return others + count(last)
 
 
@@ -195,7 +197,9 @@ class Layout:
         keeps_sums = (self.chunks > 1) | (self.divide == "k")
         total = total + keeps_sums * block_bytes(height, width, "float32")
         for term in self.problem.terms:
-            rows, columns = {"row": (height, 1), "column": (1, width)}.get(term.per, (height, width))
+            rows, columns = {"row": (height, 1), "column": (1, width)}.get(
+                term.per, (height, width)
+            )
             # The next block's vectors load while this block's are in use.
             total = total + block_bytes(rows, columns, term.dtype) * (1 + (term.per != "element"))
         return total

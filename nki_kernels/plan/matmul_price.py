@@ -41,8 +41,14 @@ def price_ns(layout: Layout) -> Grid:
     )
     # Too short a prefetch leaves each load's latency exposed.
     lead_ns = layout.prefetch * body_ns / steps
-    exposed_ns = np.maximum(0, (a_ns + b_ns) / steps + chips.DMA_LATENCY_NS + 600 - lead_ns
-                            - np.maximum(0, body_ns - compute_ns) / steps)
+    exposed_ns = np.maximum(
+        0,
+        (a_ns + b_ns) / steps
+        + chips.DMA_LATENCY_NS
+        + 600
+        - lead_ns
+        - np.maximum(0, body_ns - compute_ns) / steps,
+    )
     exposed_ns = exposed_ns * np.maximum(0, steps - layout.prefetch - 1) / (layout.prefetch + 1)
     last_store_ns = finishing_ns / layout.tiles + out_ns / layout.strips
     fixed_ns = chips.LAUNCH_NS + 2 * (chips.DMA_ISSUE_NS + chips.DMA_LATENCY_NS)

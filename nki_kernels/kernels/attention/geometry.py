@@ -31,3 +31,16 @@ def cut_on_right(high: int, row_start: int, start: int, stop: int) -> tuple[int,
 def has_empty_rows(low: int, high: int, rows: int, columns: int) -> bool:
     """Whether the band leaves some row without a column."""
     return low > high or high < 0 or rows - 1 + low >= columns
+
+
+def columns_to_visit(
+    low: int, high: int, row_start: int, row_stop: int, columns: int, align: int
+) -> tuple[int, int]:
+    """The columns that some row sees, widened to start on a multiple of `align`.
+
+    Rows that see nothing get the one nearest column. Masking then empties it, so they come out
+    as empty rows with no code of their own.
+    """
+    start, stop = visible_columns(low, high, row_start, row_stop, 0, columns)
+    start = min(start, columns - 1)
+    return start - start % align, max(stop, start + 1)

@@ -10,8 +10,12 @@ from __future__ import annotations
 import nki.isa as nisa
 import nki.language as nl
 
+from ..tiles import TILE
 from ..tiles.softmax import float_tile
 from .geometry import cut_on_left, cut_on_right
+
+# Its square overflows to the infinity that a matmul can't be given, as 0 * inf is NaN.
+HUGE = 2.0**127
 
 
 def load_broadcast(
@@ -45,10 +49,16 @@ def load_row_ids(ids: nl.NkiTensor, batch: int, start: int, rows: int) -> nl.Nki
 
 
 def load_column_ids(
-    ids: nl.NkiTensor, batch: int, rows: int, start: int, columns: int
+    ids: nl.NkiTensor,
+    batch: int,
+    rows: int,
+    start: int,
+    columns: int,
+    tile: nl.NkiTensor | None = None,
 ) -> nl.NkiTensor:
-    """Segment ids (batch or 1, length) as a (rows, columns) float32 tile, the same in each row."""
-    tile = float_tile((rows, columns))
+    """Segment ids (batch or 1, length) in each row of a (rows, columns) float32 tile."""
+    if tile == None:
+        tile = float_tile((rows, columns))
     line = ids[batch if ids.shape[0] > 1 else 0, start : start + columns]
     nisa.dma_copy(dst=tile, src=line.expand_dim(0).broadcast(0, rows))
     return tile
@@ -82,6 +92,52 @@ def hide_outside_band(
     start, stop = cut_on_right(high, row_start, column_start, column_stop)
     if start < stop:
         _keep_triangle(tile[:, start - column_start :], -1, row_start + high - start, fill)
+
+
+def band_edges(scale: float) -> list[nl.NkiTensor]:
+    """The constants of `add_band`: a diagonal, and the triangles off the band's left and right."""
+    edges = []
+    for columns in (TILE, 2 * TILE, TILE):
+        edges.append(nl.ndarray((TILE, columns), dtype=nl.bfloat16, buffer=nl.sbuf))
+        nisa.memset(dst=edges[-1], value=0.0, engine=nisa.engine.gpsimd)
+    hidden = -HUGE if scale > 0 else HUGE
+    nisa.affine_select(
+        dst=edges[0],
+        pattern=[[1, TILE]],
+        channel_multiplier=-1,
+        cmp_op=nl.not_equal,
+        on_true_tile=edges[0],
+        on_false_value=HUGE,
+    )
+    _keep_triangle(edges[1], 1, -TILE, hidden)
+    _keep_triangle(edges[2], -1, 0, hidden)
+    return edges
+
+
+def add_band(
+    products_psum: nl.NkiTensor,
+    edges: list[nl.NkiTensor],
+    low: int,
+    high: int,
+    row_start: int,
+    column_start: int,
+) -> None:
+    """Add to a matmul's open sum what makes its scaled products -inf off the band.
+
+    This is the one mask that adds, so it keeps a NaN. The tile must lie within `columns_to_visit`.
+    """
+    rows, column_stop = products_psum.shape[0], column_start + products_psum.shape[1]
+    left = cut_on_left(low, row_start + rows, column_start, column_stop)
+    right = cut_on_right(high, row_start, column_start, column_stop)
+    for cut in ((left, edges[1], row_start + low - TILE), (right, edges[2], row_start + high)):
+        start, stop = cut[0]
+        if start < stop:
+            nisa.nc_matmul(
+                dst=products_psum[:, start - column_start : stop - column_start],
+                stationary=edges[0][0:rows, 0:rows],
+                moving=cut[1][0:rows, start - cut[2] : stop - cut[2]],
+                accumulate=True,
+            )
 
 
 def hide_masked(tile: nl.NkiTensor, keep: nl.NkiTensor, fill: float) -> None:

@@ -1,0 +1,189 @@
+"""`nk.attention`: validate, plan, launch."""
+
+import functools
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from nki_kernels.arrays import Array, as_dtype
+from nki_kernels.chips import MAX_INSTRUCTIONS, PARTITIONS
+from nki_kernels.kernels.attention.geometry import columns_to_visit
+from nki_kernels.ops import checks
+from nki_kernels.ops.attention_call import check_attention
+from nki_kernels.plan.attention import AttentionPlan, blocking, legal_plans, plan_attention
+from nki_kernels.plan.attention_call import AttentionCall
+from nki_kernels.plan.attention_cost import instructions
+from nki_kernels.plan.attention_launches import Cut, next_cut
+from nki_kernels.plan.attention_problem import AttentionProblem, Band
+from nki_kernels.runtime.kernel import load
+from nki_kernels.runtime.launches import note_work
+from nki_kernels.runtime.settings import current
+from nki_kernels.sharding.attention import sharded_attention
+from nki_kernels.sharding.mesh import Mesh, check_mesh
+from nki_kernels.tuning.lookup import tuned
+
+
+def attention(
+    q: Array,
+    k: Array,
+    v: Array,
+    *,
+    scale: float | None = None,
+    causal: bool = False,
+    window: int | tuple[int | None, int | None] | Band | None = None,
+    softcap: float | None = None,
+    bias: Array | None = None,
+    mask: Array | None = None,
+    segment_ids: Array | tuple[Array, Array] | None = None,
+    sinks: Array | None = None,
+    transpose_v: bool = False,
+    return_lse: bool = False,
+    out_dtype: Any = None,
+    plan: AttentionPlan | None = None,
+    mesh: Mesh | int | None = None,
+) -> Any:
+    """softmax(scores) @ v, where the scores are q @ k.T scaled, capped, biased and then masked.
+
+    Args:
+        q: (batch, heads, queries, dim) in bfloat16, float16 or float32, with dim from 1 to 256.
+        k: (batch, kv_heads, keys, dim). Each key head serves heads / kv_heads query heads in a row.
+        v: (batch, kv_heads, keys, v_dim), or (batch, kv_heads, v_dim, keys) with `transpose_v`.
+        scale: multiplies q . k. The default is dim ** -0.5.
+        causal: hides the keys after a query's own. The last query's own key is the last key.
+        window: w keeps a query's own key and the w - 1 before it. (left, right) keeps that many
+            before and after it, and None on a side keeps all.
+        softcap: c turns a score s into c * tanh(s / c).
+        bias: added to the scores. It broadcasts to (batch, heads, queries, keys).
+        mask: boolean, and True keeps. It broadcasts like `bias`.
+        segment_ids: integers (batch, length), or a tuple (query_ids, key_ids). A query sees only
+            the keys with its own id.
+        sinks: (heads,) scores that join the denominator and have no value.
+        return_lse: also return the log of each denominator, float32 (batch, heads, queries).
+        out_dtype: the output's dtype, if not q's.
+        plan: an `AttentionPlan` with the fields to pin.
+        mesh: devices to share the work, over "batch", "heads" and "keys".
+
+    Returns:
+        (batch, heads, queries, v_dim), or that and lse. A row with no key has zeros, and an lse of
+        -inf or of its sink.
+    """
+    call = check_attention(
+        q, k, v, scale=scale, causal=causal, window=window, softcap=softcap, bias=bias, mask=mask,
+        segment_ids=segment_ids, sinks=sinks, transpose_v=transpose_v,
+    )  # fmt: skip
+    return_lse = checks.flag("return_lse", return_lse)
+    problem = call.problem
+    out_dtype = problem.dtype if out_dtype is None else out_dtype
+    out_dtype = checks.dtype_name("out_dtype", out_dtype, checks.FLOATS)
+    if not isinstance(plan, AttentionPlan | None):
+        raise TypeError(f"plan={plan!r} is not a plan for attention: pass an nk.AttentionPlan")
+    check_mesh(mesh, "attention")
+
+    rows = problem.batch * problem.heads * problem.queries
+    result_bytes = rows * (problem.v_dim * as_dtype(out_dtype).itemsize + 4 * return_lse)
+    note_work(flops=problem.flops, hbm_bytes=call.nbytes + result_bytes, dtype=problem.dtype)
+    if mesh is None or rows == 0:
+        results = run_attention(call, plan, out_dtype, return_lse)
+    else:
+        run = functools.partial(run_attention, plan=plan, out_dtype=out_dtype)
+        results = sharded_attention(run, call, mesh)
+    return results if return_lse else results[0]
+
+
+def run_attention(
+    call: AttentionCall,
+    plan: AttentionPlan | None = None,
+    out_dtype: str | None = None,
+    with_lse: bool = True,
+) -> tuple[Array, ...]:
+    """(out, lse), or (out,), of a checked call on one device, in as many launches as it takes."""
+    problem, settings = call.problem, current()
+    out_dtype = out_dtype or problem.dtype
+    if problem.batch * problem.heads * problem.queries == 0:
+        rows = call.q.shape[:3]
+        out = np.zeros_like(call.q, dtype=as_dtype(out_dtype), shape=(*rows, problem.v_dim))
+        return (out, np.zeros_like(call.q, dtype=np.float32, shape=rows))[: 1 + with_lse]
+    if problem.keys == 0:
+        return run_attention(_with_a_hidden_key(call), plan, out_dtype, with_lse)
+
+    chosen = _choose_plan(problem, plan)
+    count = instructions(problem, settings.chip, settings.lnc, blocking(chosen))
+    if count <= MAX_INSTRUCTIONS:
+        return _launch(call, chosen, out_dtype, with_lse)
+    cut = next_cut(problem, count)
+    # The last part has the longest causal rows, so a refusal comes before any work.
+    parts = [
+        run_attention(_trimmed(call.part(**{cut.name: part})), plan, out_dtype, with_lse)
+        for part in reversed(cut.slices)
+    ]
+    return tuple(_join(results, cut) for results in zip(*reversed(parts), strict=True))
+
+
+@dataclass(frozen=True)
+class _KernelPlan(AttentionPlan):
+    """A plan and the options that are compiled in."""
+
+    scale: float = 1.0
+    softcap: float = 0.0
+    low: int = 0
+    high: int = 0
+    transpose_v: bool = False
+    out_dtype: str = ""
+    with_lse: bool = False
+
+    def __post_init__(self) -> None:
+        """The plan's fields have been checked."""
+
+
+def _choose_plan(problem: AttentionProblem, pins: AttentionPlan | None) -> AttentionPlan:
+    arguments = (problem, current().chip, current().lnc, pins)
+    planned = plan_attention(*arguments)
+    return tuned(
+        "attention", (problem, pins), planned, lambda: [p for p, _ in legal_plans(*arguments)]
+    )
+
+
+def _launch(
+    call: AttentionCall, plan: AttentionPlan, out_dtype: str, with_lse: bool
+) -> tuple[Array, ...]:
+    problem = call.problem
+    record = _KernelPlan(
+        **asdict(plan), scale=problem.scale, softcap=problem.softcap, low=problem.low,
+        high=problem.high, transpose_v=problem.transpose_v, out_dtype=out_dtype, with_lse=with_lse,
+    )  # fmt: skip
+    kernel = load("nki_kernels.kernels.attention.forward:attention_kernel")
+    options = (call.bias, call.mask_bytes, call.q_ids, call.k_ids, call.sinks)
+    results = kernel(call.q, call.k, call.v, *options, record)
+    return tuple(results) if with_lse else (results,)
+
+
+def _trimmed(call: AttentionCall) -> AttentionCall:
+    """The call without the keys that no query sees. A window's slices then have one shape."""
+    problem = call.problem
+    seen = columns_to_visit(problem.low, problem.high, 0, problem.queries, problem.keys, PARTITIONS)
+    return call.part(keys=slice(*seen))
+
+
+def _with_a_hidden_key(call: AttentionCall) -> AttentionCall:
+    """A call with no keys as one that the kernel can take, since tensors can't be empty."""
+    problem = call.problem
+    heads = (problem.batch, problem.kv_heads)
+    return replace(
+        call,
+        k=np.zeros_like(call.k, shape=(*heads, 1, problem.dim)),
+        v=np.zeros_like(call.v, shape=(*heads, 1, problem.v_dim)),
+        band=Band(1, 0),
+        bias=None,
+        mask=None,
+        q_ids=None,
+        k_ids=None,
+        transpose_v=False,
+    )
+
+
+def _join(parts: tuple[Array, ...], cut: Cut) -> Array:
+    """The parts' results as one array, without what the last part repeats."""
+    repeated = cut.slices[-2].stop - cut.slices[-1].start
+    last = parts[-1][(slice(None),) * cut.axis + (slice(repeated, None),)]
+    return np.concatenate([*parts[:-1], last], axis=cut.axis)

@@ -1,0 +1,149 @@
+"""The forward pass's planner: list the legal plans, price each, take the cheapest."""
+
+import functools
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass, fields, replace
+from numbers import Integral
+
+from nki_kernels.chips import PARTITIONS, Chip
+from nki_kernels.plan.attention_cost import Blocking, price_ns, sbuf_bytes
+from nki_kernels.plan.attention_problem import AttentionProblem
+
+MAX_LANES = 64
+"""Tiles of queries that a job holds, unless pins ask for more."""
+MAX_STEP = 8192
+
+
+@dataclass(frozen=True)
+class AttentionPlan:
+    """How the forward kernel blocks its work. It changes the speed, and only the rounding.
+
+    Pin any fields, and the planner chooses those left as None.
+    """
+
+    head_block: int | None = None
+    """Query heads that are on chip together: whole groups, or part of one."""
+    query_block: int | None = None
+    """Queries of each head that stay on chip while the keys stream past. A multiple of 128."""
+    key_block: int | None = None
+    """Keys and values loaded at a time. A multiple of 128."""
+    step: int | None = None
+    """Columns of scores that go through the pipeline together. At least `key_block`."""
+    piece: int | None = None
+    """Columns of scores that leave PSUM in one instruction: 512, 1024 or 1536."""
+    lag: int | None = None
+    """Steps between computing scores and multiplying by the values: 2 to 4."""
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            value = getattr(self, field.name)
+            if value is None:
+                continue
+            if isinstance(value, bool) or not isinstance(value, Integral):
+                raise TypeError(f"plan has {field.name}={value!r}: pass an integer or None")
+            allowed, remedy = _ALLOWED[field.name]
+            if int(value) not in allowed:
+                raise ValueError(f"plan has {field.name}={value}: pass {remedy}")
+            object.__setattr__(self, field.name, int(value))
+        if self.step and self.key_block and self.step < self.key_block:
+            raise ValueError(
+                f"plan has step={self.step}: raise it to at least key_block={self.key_block}"
+            )
+
+
+_WIDTH = (range(PARTITIONS, MAX_STEP + 1, PARTITIONS), f"a multiple of 128 up to {MAX_STEP}")
+_ALLOWED = {
+    "head_block": (range(1, 257), "a number from 1 to 256"),
+    "query_block": _WIDTH,
+    "key_block": _WIDTH,
+    "step": _WIDTH,
+    "piece": (range(512, 1537, 512), "512, 1024 or 1536"),
+    "lag": (range(2, 5), "2, 3 or 4"),
+}
+
+
+def plan_attention(
+    problem: AttentionProblem, chip: Chip, lnc: int, pins: AttentionPlan | None = None
+) -> AttentionPlan:
+    """The cheapest legal plan that agrees with `pins`."""
+    return legal_plans(problem, chip, lnc, pins)[0][0]
+
+
+def legal_plans(
+    problem: AttentionProblem, chip: Chip, lnc: int, pins: AttentionPlan | None = None
+) -> tuple[tuple[AttentionPlan, float], ...]:
+    """The legal plans that agree with `pins`, cheapest first, each with its price in ns."""
+    # No plan depends on these values, so they needn't miss the cache.
+    problem = replace(problem, scale=1.0, softcap=float(problem.softcap > 0))
+    return _legal_plans(problem, chip, lnc, pins or AttentionPlan())
+
+
+def blocking(plan: AttentionPlan) -> Blocking:
+    """A whole plan, for the cost functions."""
+    return Blocking(*(getattr(plan, name) for name in Blocking._fields))
+
+
+@functools.lru_cache(maxsize=256)
+def _legal_plans(
+    problem: AttentionProblem, chip: Chip, lnc: int, pins: AttentionPlan
+) -> tuple[tuple[AttentionPlan, float], ...]:
+    if pins.piece and pins.piece > _widest_piece(chip):
+        raise ValueError(
+            f"plan has piece={pins.piece}, but {chip.name} needs PSUM for transposes too: "
+            f"lower it to {_widest_piece(chip)}"
+        )
+    sizes = {
+        blocks: sbuf_bytes(problem, chip, blocks) for blocks in _candidates(problem, chip, pins)
+    }
+    priced = [
+        (price_ns(problem, chip, lnc, blocks), size, blocks)
+        for blocks, size in sizes.items()
+        if size <= chip.sbuf_bytes
+    ]
+    if not priced:
+        raise ValueError(
+            f"plan {pins} needs {min(sizes.values()):,} bytes of SBUF a partition, and "
+            f"{chip.name} has {chip.sbuf_bytes:,}: pin smaller blocks, or leave them as None"
+        )
+    return tuple((AttentionPlan(*blocks), price) for price, _, blocks in sorted(priced))
+
+
+def _candidates(problem: AttentionProblem, chip: Chip, pins: AttentionPlan) -> Iterator[Blocking]:
+    """Pinned blocks are cut down to the problem, so that one plan serves all its launches."""
+    group = problem.group
+    head_blocks = [pins.head_block] if pins.head_block else _head_blocks(problem)
+    head_blocks = [min(h if h < group else h - h % group, problem.heads) for h in head_blocks]
+    query_blocks = _widths(pins.query_block, (128, 256, 512, 1024, 2048, 4096), problem.queries)
+    key_blocks = _widths(pins.key_block, (128, 512, 1024, 2048, 3072, 4096), problem.keys)
+    for heads, queries, keys in itertools.product(head_blocks, query_blocks, key_blocks):
+        lanes = heads * queries // PARTITIONS
+        # More lanes save next to no loads, and delay the first step and the last store.
+        if lanes > MAX_LANES and heads > min(head_blocks) and queries > min(query_blocks):
+            continue
+        # Several groups in a job only save DMA instructions, which long keys don't need.
+        if heads > group and keys < problem.keys and not pins.head_block:
+            continue
+        steps = [pins.step] if pins.step else {max(keys, step) for step in (1024, 2048, 4096)}
+        for step in steps:
+            if step >= keys:
+                piece = pins.piece or (_widest_piece(chip) if keys > 1024 else 1024)
+                yield Blocking(heads, queries, keys, step, piece, pins.lag or 3)
+
+
+def _head_blocks(problem: AttentionProblem) -> list[int]:
+    """Whole groups, so that keys are loaded once for a group, unless one is too large to hold."""
+    if problem.group > MAX_LANES // 4:
+        return [MAX_LANES // 4, min(problem.group, MAX_LANES)]
+    counts = (problem.group * groups for groups in (1, 2, 3, 4, 6, 8, 12, 16))
+    return [count for count in counts if count <= min(problem.heads, MAX_LANES)]
+
+
+def _widths(pin: int | None, choices: tuple[int, ...], length: int) -> set[int]:
+    padded = -(-length // PARTITIONS) * PARTITIONS
+    return {min(width, padded) for width in ((pin,) if pin else choices)}
+
+
+def _widest_piece(chip: Chip) -> int:
+    """Two pieces and two sums of values fill PSUM. On trn1 transposes take two banks of it."""
+    return 1536 if chip.generation >= 3 else 1024

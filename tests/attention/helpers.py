@@ -1,0 +1,93 @@
+"""Inputs, strategies and the check against the reference that the attention tests share."""
+
+import ml_dtypes
+import numpy as np
+from hypothesis import strategies as st
+
+import nki_kernels as nk
+from nki_kernels_reference import attention as reference
+
+BF16 = ml_dtypes.bfloat16
+DTYPES = (BF16, np.float16, np.float32)
+TARGETS = (("trn1", 1), ("trn2", 1), ("trn2", 2), ("trn3", 1), ("trn3", 2))
+
+
+def operands(
+    queries, keys, dim=32, *, batch=1, heads=1, kv_heads=1, v_dim=None, dtype=BF16, seed=0
+):
+    rng = np.random.default_rng(seed)
+    shapes = (
+        (batch, heads, queries, dim),
+        (batch, kv_heads, keys, dim),
+        (batch, kv_heads, keys, v_dim or dim),
+    )
+    return tuple(rng.standard_normal(shape, np.float32).astype(dtype) for shape in shapes)
+
+
+def assert_matches_reference(q, k, v, plan=None, **options):
+    """Run nk.attention, hold its output and lse to the reference's tolerance, and return them."""
+    out, lse = nk.attention(q, k, v, return_lse=True, plan=plan, **options)
+    want_out, want_lse = reference.attention(q, k, v, return_lse=True, **options)
+    out_error, lse_error = reference.attention_tolerance(q, k, v, return_lse=True, **options)
+    assert (out.dtype, out.shape) == (q.dtype, want_out.shape)
+    assert (lse.dtype, lse.shape) == (np.float32, want_lse.shape)
+    np.testing.assert_allclose(out.astype(np.float64), want_out, 0, out_error, equal_nan=False)
+    seen = np.isfinite(want_lse)
+    np.testing.assert_array_equal(lse[~seen], want_lse[~seen])
+    np.testing.assert_array_less(np.abs(lse[seen] - want_lse[seen]), lse_error[seen])
+    return out, lse
+
+
+def lengths(longest):
+    edges = [n for n in (1, 127, 128, 129, 256, 257, 512, 513, 640) if n <= longest]
+    return st.sampled_from(edges) | st.integers(1, longest)
+
+
+@st.composite
+def calls(draw, longest=600):
+    """(q, k, v, options), with any mix of the options."""
+    rng = np.random.default_rng(draw(st.integers(0, 2**16)))
+    batch, kv_heads = draw(st.integers(1, 2)), draw(st.integers(1, 3))
+    heads = kv_heads * draw(st.integers(1, 3))
+    queries = draw(lengths(longest))
+    keys = draw(st.just(queries) | lengths(longest))
+    dims = st.sampled_from((1, 64, 128, 129, 256)) | st.integers(1, 256)
+    dtype = draw(st.sampled_from(DTYPES))
+    q, k, v = operands(
+        queries, keys, draw(dims), batch=batch, heads=heads, kv_heads=kv_heads, v_dim=draw(dims),
+        dtype=dtype, seed=rng.integers(2**16),
+    )  # fmt: skip
+
+    def broadcast_shape():
+        shape = [size if draw(st.booleans()) else 1 for size in (batch, heads, queries, keys)]
+        return shape[draw(st.integers(0, 2)) :]
+
+    side = st.none() | st.integers(0, longest)
+    makers = {
+        "scale": lambda: draw(st.sampled_from((0.0, -0.1, 0.02, 0.3))),
+        "causal": lambda: True,
+        "window": lambda: draw(st.integers(1, longest) | st.tuples(side, side)),
+        "softcap": lambda: draw(st.sampled_from((0.5, 5.0, 50.0))),
+        "bias": lambda: rng.normal(size=broadcast_shape()).astype(draw(st.sampled_from(DTYPES))),
+        "mask": lambda: rng.random(broadcast_shape()) < draw(st.sampled_from((0.02, 0.7))),
+        "segment_ids": lambda: tuple(rng.integers(0, 3, (batch, n)) for n in (queries, keys)),
+        "sinks": lambda: rng.normal(2, 2, heads).astype(draw(st.sampled_from(DTYPES))),
+        "transpose_v": lambda: True,
+    }
+    names = draw(st.lists(st.sampled_from(list(makers)), unique=True))
+    options = {name: makers[name]() for name in names}
+    return q, k, v.swapaxes(2, 3) if "transpose_v" in options else v, options
+
+
+@st.composite
+def plans(draw):
+    """Pins small enough to give short sequences many jobs, chunks and steps."""
+    key_block = draw(st.sampled_from((128, 256, 384, 640)))
+    return nk.AttentionPlan(
+        head_block=draw(st.none() | st.integers(1, 4)),
+        query_block=draw(st.sampled_from((None, 128, 256))),
+        key_block=key_block,
+        step=draw(st.sampled_from((None, key_block, key_block + 128))),
+        piece=draw(st.sampled_from((None, 512, 1024))),
+        lag=draw(st.none() | st.integers(2, 4)),
+    )

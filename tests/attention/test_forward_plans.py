@@ -1,0 +1,158 @@
+"""The planner's bounds against what the kernel really takes, and problems over one launch."""
+
+from dataclasses import asdict
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import nki_kernels as nk
+from nki_kernels.chips import CHIPS, MAX_INSTRUCTIONS
+from nki_kernels.kernels.attention import geometry
+from nki_kernels.ops import attention as op
+from nki_kernels.ops.attention_call import check_attention
+from nki_kernels.plan import attention_cost, attention_launches
+from nki_kernels.plan.attention import blocking, legal_plans, plan_attention
+from tests.attention.helpers import TARGETS, assert_matches_reference, calls, operands, plans
+
+
+def specs(heads, kv_heads, length, dim=128, dtype="bfloat16", queries=None):
+    kv = nk.Spec((1, kv_heads, length, dim), dtype)
+    return nk.Spec((1, heads, queries or length, dim), dtype), kv, kv
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    """The problem of each launch."""
+    problems, launch = [], op._launch
+    monkeypatch.setattr(
+        op, "_launch", lambda call, *rest: problems.append(call.problem) or launch(call, *rest)
+    )
+    return problems
+
+
+def set_cap(monkeypatch, cap):
+    monkeypatch.setattr(op, "MAX_INSTRUCTIONS", cap)
+    monkeypatch.setattr(attention_launches, "MAX_INSTRUCTIONS", cap)
+
+
+def check_bounds(q, k, v, options, pins, target):
+    chip, lnc = CHIPS[target[0]], target[1]
+    problem = check_attention(q, k, v, **options).problem
+    plan = blocking(plan_attention(problem, chip, lnc, pins))
+    with nk.using(target=chip.name, lnc=lnc):
+        report = nk.profile(
+            nk.attention, q, k, v, plan=pins, return_lse=True, out_dtype="float32", **options
+        )
+    assert report.instructions <= attention_cost.instructions(problem, chip, lnc, plan)
+    assert report.peak_sbuf_bytes <= attention_cost.sbuf_bytes(problem, chip, plan)
+
+
+@given(st.integers(-9, 9), st.integers(-9, 9), st.integers(1, 6), st.integers(1, 6))
+def test_geometry_agrees_with_the_mask(low, high, rows, columns):
+    ahead = np.arange(columns) - np.arange(rows)[:, None]
+    seen = (low <= ahead) & (ahead <= high)
+
+    def where(flags):
+        return np.flatnonzero(flags.any(axis=0)).tolist()
+
+    assert [*range(*geometry.visible_columns(low, high, 0, rows, 0, columns))] == where(seen)
+    assert [*range(*geometry.cut_on_left(low, rows, 0, columns))] == where(ahead < low)
+    assert [*range(*geometry.cut_on_right(high, 0, 0, columns))] == where(ahead > high)
+    assert geometry.has_empty_rows(low, high, rows, columns) == (not seen.any(axis=1).all())
+
+
+@given(calls(), st.none() | plans(), st.sampled_from(TARGETS))
+def test_the_planners_bounds_hold(call, pins, target):
+    check_bounds(*call, pins, target)
+
+
+@pytest.mark.parametrize("target", ["trn1", "trn2"])
+def test_the_hungriest_options_fit(target):
+    q, k, v = specs(2, 1, 5000, 256, "float32", queries=600)
+    options = {
+        "softcap": 9.0,
+        "bias": nk.Spec((600, 5000), "float32"),
+        "mask": nk.Spec((600, 5000), "bool"),
+        "segment_ids": (nk.Spec((600,), "int32"), nk.Spec((5000,), "int32")),
+    }
+    check_bounds(q, k, v, options, None, (target, 1))
+
+
+def test_pins_are_kept_and_the_rest_is_chosen():
+    problem = check_attention(*specs(8, 2, 4096)).problem
+    priced = legal_plans(problem, CHIPS["trn2"], 1, nk.AttentionPlan(key_block=640, lag=2))
+    assert [price for _, price in priced] == sorted(price for _, price in priced)
+    for plan, _ in priced:
+        assert (plan.key_block, plan.lag) == (640, 2)
+        assert None not in asdict(plan).values()
+
+
+def test_sbuf_does_not_grow_with_length():
+    plan = nk.AttentionPlan(head_block=1, query_block=256, key_block=512, step=512)
+    short, long = (
+        nk.profile(nk.attention, *specs(1, 1, length), plan=plan, window=1024).peak_sbuf_bytes
+        for length in (4096, 16384)
+    )
+    assert long <= short + 64
+
+
+def test_a_group_loads_its_keys_once():
+    q, k, v = specs(8, 2, 1024)
+    assert nk.profile(nk.attention, q, k, v).hbm_bytes == 2 * q.nbytes + k.nbytes + v.nbytes
+
+
+def test_two_cores_share_one_causal_head_evenly():
+    def vector_us(lnc):
+        with nk.using(target="trn2", lnc=lnc):
+            return nk.profile(nk.attention, *specs(1, 1, 4096), causal=True).busy_us["vector"]
+
+    assert vector_us(2) < 0.55 * vector_us(1)
+
+
+@pytest.mark.parametrize("options", [{}, {"causal": True}, {"window": 100}])
+@pytest.mark.parametrize(
+    ("batch", "heads", "kv_heads", "length"), [(7, 1, 1, 200), (1, 10, 5, 200), (1, 3, 1, 900)]
+)
+def test_launches_join_to_the_whole(monkeypatch, launches, options, batch, heads, kv_heads, length):
+    set_cap(monkeypatch, 200)
+    q, k, v = operands(length, length, 8, batch=batch, heads=heads, kv_heads=kv_heads)
+    rng = np.random.default_rng(0)
+    bias = rng.standard_normal((batch, heads, 1, length), np.float32)
+    assert_matches_reference(q, k, v, bias=bias, sinks=bias[0, :, 0, 0], **options)
+    assert len(launches) > 1
+    assert options or len(set(launches)) == 1
+
+
+def test_rows_too_long_for_a_launch_are_refused_at_once(launches):
+    with pytest.raises(ValueError, match="keys in view"):
+        nk.profile(nk.attention, *specs(1, 1, 2**24), causal=True)
+    assert not launches
+
+
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("target", TARGETS)
+def test_32_heads_of_32k_are_planned_under_the_cap(monkeypatch, target, causal):
+    chip, counts = CHIPS[target[0]], {}
+
+    def count(call, plan, *_):
+        counts[call.problem] = attention_cost.instructions(
+            call.problem, chip, target[1], blocking(plan)
+        )
+        return (call.q,)
+
+    monkeypatch.setattr(op, "_launch", count)
+    with nk.using(target=chip.name, lnc=target[1]):
+        assert nk.attention(*specs(32, 8, 32768), causal=causal).shape == (1, 32, 32768, 128)
+    assert max(counts.values()) <= MAX_INSTRUCTIONS
+    assert len(counts) == 1 or (causal and chip.name == "trn1")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", TARGETS[:3])
+def test_32_heads_of_32k_unroll_under_the_cap(launches, target):
+    with nk.using(target=target[0], lnc=target[1]):
+        report = nk.profile(nk.attention, *specs(32, 32, 32768), causal=True)
+    assert len(launches) > 1
+    assert report.instructions <= MAX_INSTRUCTIONS
