@@ -1,0 +1,50 @@
+"""Whether the tiles that are live at one time fit the chip.
+
+A tile is live from its first use to its last, which is how the compiler sees it.
+"""
+
+import heapq
+
+from ..chips import PSUM_BANK_BYTES, PSUM_BANKS, Chip
+from ..errors import KernelError
+from .faults import WARNINGS, located
+from .memory import Allocation
+from .names import PSUM, SBUF
+from .trace import Program
+
+
+def check_capacity(program: Program, chip: Chip) -> None:
+    """Record the program's peaks. Too much PSUM is an error; SBUF would spill, so it warns."""
+    program.peak_sbuf_bytes, at = _peak([t for t in program.tiles if t.buffer is SBUF], 4)
+    if program.peak_sbuf_bytes > chip.sbuf_bytes:
+        room = f"SBUF, and {chip.name} has {chip.sbuf_bytes}: the compiler would spill"
+        WARNINGS.get()[(SBUF,)] = _overflow(program, at, program.peak_sbuf_bytes, room)
+    in_psum = [tile for tile in program.tiles if tile.buffer is PSUM]
+    program.peak_psum_bytes, at = _peak(in_psum, PSUM_BANK_BYTES)
+    if program.peak_psum_bytes > PSUM_BANKS * PSUM_BANK_BYTES:
+        room = f"PSUM in whole banks, and it has {PSUM_BANKS} banks of {PSUM_BANK_BYTES}"
+        raise KernelError(_overflow(program, at, program.peak_psum_bytes, room))
+
+
+def _overflow(program: Program, at: int, needed: int, room: str) -> str:
+    instruction = program.instructions[at]
+    problem = f"the live tiles need {needed} bytes a partition of {room}"
+    return located(instruction.name, instruction.site, problem)
+
+
+def _peak(tiles: list[Allocation], unit: int) -> tuple[int, int]:
+    """The most bytes live at once, in whole units, and the instruction at which they are."""
+    peak = at = live = 0
+    ends: list[tuple[int, int]] = []
+    for tile in tiles:
+        while ends and ends[0][0] < tile.first:
+            live -= heapq.heappop(ends)[1]
+        if tile.address:
+            needed = tile.address[1] + tile.nbytes
+        else:
+            size = -(-tile.nbytes // unit) * unit
+            heapq.heappush(ends, (tile.last, size))
+            needed = live = live + size
+        if needed > peak:
+            peak, at = needed, tile.first
+    return peak, at

@@ -1,0 +1,135 @@
+"""One NeuronCore while it runs a kernel: its memories, its accumulators and its trace."""
+
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ..chips import PARTITIONS, PSUM_BANK_BYTES, PSUM_BANKS
+from .faults import caller, refuse, warn
+from .footprint import region_of
+from .memory import FRESH, Allocation, Region, Space, Storage
+from .names import ON_CHIP, PSUM, SBUF, MemoryRegion
+from .tensor import NkiTensor
+from .trace import Instruction, Program
+
+if TYPE_CHECKING:
+    from .machine import Machine
+
+RUNNING: ContextVar["Core"] = ContextVar("core")
+PROGRESS_STEP = 256
+
+
+def running() -> "Core":
+    core = RUNNING.get(None)
+    if core is None:
+        refuse("it works only inside a kernel: call the kernel through nk.load")
+    return core
+
+
+class Core:
+    def __init__(self, machine: "Machine", index: int) -> None:
+        self.machine = machine
+        self.index = index
+        self.chip = machine.chip
+        self.values = machine.values
+        """Whether instructions compute, or only shapes are traced."""
+        self.program = Program()
+        self.capacity = {SBUF: self.chip.sbuf_bytes, PSUM: PSUM_BANKS * PSUM_BANK_BYTES}
+        self.accumulators: dict[str, np.ndarray] = {}
+        """By engine: a float32 register for each partition."""
+        self.psum_groups: dict[Allocation, Any] = {}
+        self.shared_allocations = 0
+        self._memories: dict[MemoryRegion, tuple[Space, np.ndarray | None]] = {}
+
+    def fresh(self, nbytes: int) -> np.ndarray | None:
+        return np.full(nbytes, FRESH, np.uint8) if self.values else None
+
+    def place(self, tile: Allocation) -> Storage:
+        """Storage for a tile: its own, or at its address in the core's memory."""
+        partition, start = tile.address or (0, 0)
+        room = self.capacity[tile.buffer]
+        if partition < 0 or partition + tile.partitions > PARTITIONS:
+            refuse(f"partitions {partition} to {partition + tile.partitions} exceed {PARTITIONS}")
+        if start < 0 or start + tile.nbytes > room:
+            refuse(
+                f"the tile needs {start + tile.nbytes} bytes a partition, "
+                f"and {tile.buffer.name.upper()} on {self.chip.name} has {room}"
+            )
+        if tile.address is None:
+            return Storage(tile, self.fresh(tile.partitions * tile.nbytes), tile.nbytes)
+        if tile.buffer not in self._memories:
+            self._memories[tile.buffer] = (Space(), self.fresh(PARTITIONS * room))
+        tile.space, data = self._memories[tile.buffer]
+        return Storage(tile, None if data is None else data[partition * room + start :], room)
+
+    def issue(
+        self,
+        name: str,
+        engine: str,
+        writes: dict[str, NkiTensor],
+        reads: dict[str, NkiTensor],
+        detail: str = "",
+    ) -> Instruction:
+        """Add an instruction to the trace, and check what it reads. Operands come by name."""
+        now = len(self.program.instructions)
+        offsets = {
+            f"the offset of {role}": tensor.indirection.offsets
+            for operands in (reads, writes)
+            for role, tensor in operands.items()
+            if tensor.indirection
+        }
+        if offsets:
+            reads = reads | offsets
+        read = tuple([self._read(role, tensor, now) for role, tensor in reads.items()])
+        written = tuple([self._write(name, tensor, now) for tensor in writes.values()])
+        instruction = Instruction(name, engine, caller()[1], written, read, detail)
+        self.program.instructions.append(instruction)
+        if self.machine.progress and (now + 1) % PROGRESS_STEP == 0:
+            self.machine.progress(PROGRESS_STEP)
+        return instruction
+
+    def _use(self, tile: Allocation, now: int) -> None:
+        if tile.first < 0:
+            tile.first = now
+            self.program.tiles.append(tile)
+        tile.last = now
+
+    def _read(self, role: str, tensor: NkiTensor, now: int) -> Region:
+        region, tile = region_of(tensor), tensor.storage.allocation
+        if tensor.buffer in ON_CHIP:
+            self._use(tile, now)
+            if region.valid_for is not tile and not tensor.indirection:
+                _check_written(role, tensor, region)
+                region.valid_for = tile
+            if tile in self.psum_groups:
+                self.psum_groups[tile].note_read(region)
+        return region
+
+    def _write(self, name: str, tensor: NkiTensor, now: int) -> Region:
+        region, tile = region_of(tensor), tensor.storage.allocation
+        if tensor.buffer in ON_CHIP:
+            self._use(tile, now)
+            if tile.first_write < 0:
+                tile.first_write = now
+            if tile.address:
+                for other in region.overlaps:
+                    if other.valid_for is not tile:
+                        other.valid_for = None
+            region.written_at, region.written_by = now, name
+            region.writer = region.valid_for = tile
+        return region
+
+
+def _check_written(role: str, tensor: NkiTensor, region: Region) -> None:
+    tile = tensor.storage.allocation
+    for source in region.sources():
+        if source and source.writer is tile:
+            continue
+        if source and source.writer and 0 <= tile.first_write < source.written_at:
+            file, line = source.writer.site
+            refuse(
+                f"{role} ({tensor}) was overwritten while live, "
+                f"through the tile allocated at the same address at {file}:{line}"
+            )
+        warn(f"{role} ({tensor}) reads unwritten memory")

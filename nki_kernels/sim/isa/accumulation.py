@@ -1,0 +1,99 @@
+"""How matmuls may add up in PSUM, and how reductions add up in an engine's registers."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ...chips import PSUM_BANK_BYTES
+from .. import names
+from ..core import Core
+from ..faults import refuse, warn
+from ..memory import Region
+from ..numerics import F32, REDUCTIONS
+from ..tensor import NkiTensor
+from ..values import read, write
+
+MAX_MATMULS_PER_TILE = 8000
+_MATMULS = ("nc_matmul", "nc_transpose")
+
+
+def _banks(region: Region) -> int:
+    return (2 << (region.high - 1) // PSUM_BANK_BYTES) - (1 << region.low // PSUM_BANK_BYTES)
+
+
+@dataclass(slots=True)
+class Groups:
+    """The accumulation groups of one PSUM tile. Each field but the count has a bit per bank."""
+
+    matmuls: int = 0
+    started: int = 0
+    started_twice: int = 0
+    added_to: int = 0
+    read: int = 0
+
+    def note_read(self, region: Region) -> None:
+        self.read |= _banks(region)
+
+
+def accumulates(core: Core, dst: NkiTensor, region: Region, accumulate: bool | None) -> bool:
+    """Whether a matmul adds to `dst` or overwrites it, and whether it may."""
+    tile = dst.storage.allocation
+    writers = {region.written_by}
+    if region.valid_for is not tile or region.overlaps or not region.written_by:
+        writers = {s.written_by if s and s.writer is tile else "" for s in region.sources()}
+    summed = not writers.isdisjoint(_MATMULS)
+    adds = summed if accumulate is None else bool(accumulate)
+    if accumulate and "" in writers:
+        refuse(f"it accumulates onto dst ({dst}), which no matmul has started")
+    preloaded = writers.difference(_MATMULS, [""])
+    if preloaded and (accumulate is None or (accumulate and core.chip.generation < 4)):
+        problem = f"dst ({dst}) holds values from {min(preloaded)}, which a matmul can't add to"
+        if accumulate and preloaded != {"memset"}:
+            refuse(problem)
+        warn(problem)
+    if tile not in core.psum_groups:
+        core.psum_groups[tile] = Groups()
+    _check_group(core.psum_groups[tile], dst, _banks(region), adds, restarts=summed and not adds)
+    return adds
+
+
+def _check_group(groups: Groups, dst: NkiTensor, banks: int, adds: bool, restarts: bool) -> None:
+    groups.matmuls += 1
+    if groups.matmuls == MAX_MATMULS_PER_TILE + 1:
+        warn(f"more than {MAX_MATMULS_PER_TILE} matmuls into one tile, dst ({dst}), run slowly")
+    if adds:
+        groups.added_to |= banks
+        if groups.read & banks:
+            warn(f"dst ({dst}) was read while its accumulation group was open")
+    else:
+        groups.started_twice |= groups.started & banks
+        groups.started |= banks
+        groups.read &= ~banks
+    if restarts or groups.started_twice & groups.added_to & banks:
+        warn(f"dst ({dst}) shares its tile with another accumulation group: allocate a fresh one")
+
+
+def reduce_into(
+    core: Core,
+    unit: str,
+    values: np.ndarray,
+    op: str,
+    command: names.reduce_cmd,
+    result: NkiTensor | None,
+    initial: Any = None,
+    negate: bool = False,
+) -> None:
+    """Fold each row of `values` into the engine's accumulator, and read that into `result`."""
+    function, identity = REDUCTIONS[op]
+    if unit not in core.accumulators:
+        core.accumulators[unit] = np.full((128, 1), np.nan, F32)
+    registers = core.accumulators[unit][: len(values)]
+    if command in (names.reduce_cmd.reset, names.reduce_cmd.reset_reduce):
+        registers[...] = identity
+    elif command is names.reduce_cmd.load_reduce:
+        registers[...] = read(initial)
+    if command not in (names.reduce_cmd.idle, names.reduce_cmd.reset):
+        registers[...] = function(registers, function.reduce(values, axis=1, keepdims=True))
+    if result is not None:
+        write(result, -registers if negate else registers)

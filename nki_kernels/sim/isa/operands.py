@@ -1,0 +1,117 @@
+"""The rules that the operands of all compute instructions keep."""
+
+from collections.abc import Collection
+from typing import Any
+
+from ..core import Core, running
+from ..faults import refuse, warn
+from ..names import ON_CHIP, PSUM, SBUF, MemoryRegion, engine
+from ..numerics import Operator
+from ..tensor import NkiTensor
+from ..trace import Instruction
+
+REACH = {"tensor": ON_CHIP, "vector": ON_CHIP, "scalar": ON_CHIP, "gpsimd": (SBUF,)}
+"""The memories that each engine can read and write."""
+
+ROWS_FROM = {0: 128, 32: 32, 64: 64, 96: 32}
+"""Where a compute operand may start, and how many partitions it may then have."""
+
+GENERATIONS = {2: "trn1", 3: "trn2", 4: "trn3"}
+
+
+def since(generation: int, what: str = "it") -> Core:
+    """The running core, which must be of this generation or later."""
+    core = running()
+    if core.chip.generation < generation:
+        refuse(f"{what} needs {GENERATIONS[generation]} or later, not {core.chip.name}")
+    return core
+
+
+def require(buffers: Collection[MemoryRegion], **operands: Any) -> None:
+    """Each operand is a tensor in one of these memories."""
+    for role, operand in operands.items():
+        if not isinstance(operand, NkiTensor) or operand.buffer not in buffers:
+            places = " or ".join(buffer.name for buffer in buffers)
+            refuse(f"{role} must be a tensor in {places}, not {operand!r}")
+
+
+def same_size(dst: NkiTensor, **inputs: Any) -> None:
+    """Each input has the partitions of `dst`, and as many elements in each."""
+    require(ON_CHIP, dst=dst, **inputs)
+    for role, tile in inputs.items():
+        if tile.shape != dst.shape and (tile.shape[0] != dst.shape[0] or tile.size != dst.size):
+            refuse(f"{role} ({tile}) doesn't match dst ({dst}), and nothing broadcasts")
+
+
+def per_row(data: NkiTensor, dtypes: Collection[str] | None, **operands: Any) -> dict[str, Any]:
+    """Of operands that are a number or one value for each partition, those that are tiles."""
+    tiles = {}
+    for role, operand in operands.items():
+        if isinstance(operand, NkiTensor):
+            if not operand.size == operand.shape[0] == data.shape[0]:
+                refuse(f"{role} ({operand}) must have shape ({data.shape[0]}, 1)")
+            if dtypes and operand.dtype not in dtypes:
+                refuse(f"{role} ({operand}) must be {' or '.join(dtypes)}")
+            tiles[role] = operand
+        elif operand is not None and not hasattr(operand, "__float__"):
+            refuse(f"{role} must be a number or a tile, not {operand!r}")
+    return tiles
+
+
+def not_both_in_psum(**inputs: NkiTensor) -> None:
+    if all(tile.buffer is PSUM for tile in inputs.values()):
+        refuse(f"{' and '.join(inputs)} can't both be in PSUM")
+
+
+def operator_name(role: str, op: Any, *tables: Collection[str]) -> str:
+    """The name of an operator, which one of the tables must have."""
+    if isinstance(op, Operator):
+        for table in tables:
+            if op.name in table:
+                return op.name
+        if op.name in ("divide", "mod", "fmod"):
+            refuse(f"{role}: the chip has no {op.name}; multiply by a reciprocal")
+    refuse(f"{role} can't be {op!r}")
+
+
+def engine_name(requested: engine, *allowed: str) -> str:
+    """The engine that was asked for, or the first that can run the instruction."""
+    if requested is engine.unknown:
+        return allowed[0]
+    if getattr(requested, "name", None) not in allowed:
+        refuse(f"engine must be {' or '.join(allowed)} here, not {requested}")
+    return requested.name
+
+
+def compute(
+    core: Core,
+    name: str,
+    unit: str,
+    writes: dict[str, NkiTensor],
+    reads: dict[str, NkiTensor],
+    detail: str = "",
+) -> Instruction:
+    """Issue an instruction on a compute engine, whose operands it must be able to reach."""
+    reach, operands = REACH[unit], writes | reads
+    for role, tile in operands.items():
+        if tile.buffer not in reach:
+            refuse(f"the {unit} engine can't reach {role} ({tile})")
+    instruction = core.issue(name, unit, writes, reads, detail)
+    for region in instruction.writes + instruction.reads:
+        if region.first_partition:
+            _check_partitions(instruction, list(writes), list(reads))
+            break
+    return instruction
+
+
+def _check_partitions(instruction: Instruction, written: list[str], read: list[str]) -> None:
+    inputs = list(zip(read, instruction.reads, strict=False))
+    for role, region in [*zip(written, instruction.writes, strict=True), *inputs]:
+        if region.partitions > ROWS_FROM.get(region.first_partition, 0):
+            refuse(
+                f"{role} starts at partition {region.first_partition} with {region.partitions} "
+                "rows: start at 0, at 64 with up to 64 rows, or at 32 or 96 with up to 32"
+            )
+    starts = {role: region.first_partition for role, region in inputs if region.buffer is SBUF}
+    if len(set(starts.values())) > 1:
+        warn(f"its SBUF inputs start at different partitions: {starts}")

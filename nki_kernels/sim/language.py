@@ -1,0 +1,139 @@
+"""The core of `nki.language`: allocation, loops, and the place of a core in its launch."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ..chips import MAX_STATIONARY, PARTITIONS, PSUM_BANK_BYTES, PSUM_BANKS
+from .core import Core, running
+from .faults import caller, refuse
+from .isa.operands import since
+from .memory import Allocation, Storage
+from .names import HBM, ON_CHIP, PSUM, SBUF, SHARED_HBM, MemoryRegion, nc_version
+from .numerics import ITEMSIZE
+from .tensor import NkiTensor, row_major
+
+
+def ndarray(
+    shape: Sequence[int],
+    dtype: str,
+    buffer: MemoryRegion = SBUF,
+    name: str = "",
+    address: tuple[int, int] | None = None,
+) -> NkiTensor:
+    """A new tensor, whose elements are NaN until they are written."""
+    core = running()
+    shape = _checked_shape(shape)
+    if not isinstance(dtype, str) or dtype not in ITEMSIZE:
+        refuse(f"dtype must be one of NKI's, such as nl.float32, not {dtype!r}")
+    if dtype == "float8_e4m3fn":
+        since(4, dtype)
+    if not isinstance(buffer, MemoryRegion):
+        refuse(f"buffer must be nl.sbuf, nl.psum or a kind of HBM, not {buffer!r}")
+    nbytes, site = math.prod(shape) * ITEMSIZE[dtype], caller()[1]
+    if buffer in HBM:
+        return _in_hbm(core, Allocation(name, buffer, site, 1, nbytes), shape, dtype)
+    if len(shape) < 2:
+        refuse(f"a tile on chip needs a partition and a free dimension, not the shape {shape}")
+    place = None if address is None else (address[0], address[1])
+    tile = Allocation(name, buffer, site, shape[0], nbytes // shape[0], place)
+    return NkiTensor(core.place(tile), dtype, shape, row_major(shape))
+
+
+def _checked_shape(shape: Any) -> tuple[int, ...]:
+    sizes = tuple(shape) if isinstance(shape, tuple | list) else (shape,)
+    if not sizes or not all(isinstance(size, int | np.integer) and size > 0 for size in sizes):
+        refuse(f"shape must hold positive compile-time integers, not {shape}")
+    return tuple(map(int, sizes))
+
+
+def _in_hbm(core: Core, allocation: Allocation, shape: tuple[int, ...], dtype: str) -> NkiTensor:
+    shared = core.machine.shared
+    if allocation.buffer is SHARED_HBM:
+        core.shared_allocations += 1
+        if core.shared_allocations <= len(shared):
+            theirs = shared[core.shared_allocations - 1]
+            if (theirs.shape, theirs.dtype) != (shape, dtype):
+                refuse(f"both cores must allocate alike in shared_hbm: the other made {theirs}")
+            return theirs
+    storage = Storage(allocation, core.fresh(allocation.nbytes))
+    if core.values:
+        storage.marks = np.zeros(allocation.nbytes, np.uint8)
+    tensor = NkiTensor(storage, dtype, shape, row_major(shape))
+    if allocation.buffer is SHARED_HBM:
+        shared.append(tensor)
+    return tensor
+
+
+def ds(start: int, size: int) -> slice:
+    return slice(start, start + size)
+
+
+def static_range(start: int, stop: int | None = None, step: int = 1) -> range:
+    return range(0, start, step) if stop is None else range(start, stop, step)
+
+
+affine_range = sequential_range = static_range
+
+
+def program_id(axis: int = 0) -> int:
+    return running().index
+
+
+def num_programs(axes: int = 0) -> int:
+    return len(running().machine.cores)
+
+
+def program_ndim() -> int:
+    return 1
+
+
+def is_hbm(buffer: MemoryRegion) -> bool:
+    return buffer in HBM
+
+
+def is_on_chip(buffer: MemoryRegion) -> bool:
+    return buffer in ON_CHIP
+
+
+def is_psum(buffer: MemoryRegion) -> bool:
+    return buffer is PSUM
+
+
+def is_sbuf(buffer: MemoryRegion) -> bool:
+    return buffer is SBUF
+
+
+def get_nc_version() -> nc_version:
+    return nc_version(running().chip.generation)
+
+
+class _TileSize:
+    """`nl.tile_size`. The sizes of SBUF depend on the chip, so they work only inside a kernel."""
+
+    pmax = PARTITIONS
+    psum_fmax = psum_bank_fmax = gemm_moving_fmax = bn_stats_fmax = PSUM_BANK_BYTES // 4
+    psum_bank_fmax_bytes = PSUM_BANK_BYTES
+    psum_num_banks = PSUM_BANKS
+    gemm_stationary_fmax = MAX_STATIONARY
+    psum_min_align = 4
+    sbuf_min_align = 1
+
+    @property
+    def sbuf_fmax_bytes(self) -> int:
+        return running().chip.sbuf_bytes
+
+    total_available_sbuf_size = sbuf_fmax_bytes
+
+    @property
+    def sbuf_fmax(self) -> int:
+        return self.sbuf_fmax_bytes // 4
+
+    @property
+    def sbuf_size_bytes(self) -> int:
+        return self.sbuf_fmax_bytes * PARTITIONS
+
+
+tile_size = _TileSize()

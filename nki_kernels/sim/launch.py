@@ -1,0 +1,118 @@
+"""Run a kernel on simulated cores: arrays in, arrays and a trace out."""
+
+import contextlib
+import functools
+import threading
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import threadpoolctl
+
+from ..arrays import DTYPES, Spec
+from ..chips import Chip
+from ..errors import KernelError, KernelWarning
+from .capacity import check_capacity
+from .coherence import never_written
+from .faults import WARNINGS, Site, located
+from .machine import Machine
+from .memory import Allocation, Storage
+from .names import SHARED_HBM
+from .tensor import NkiTensor, row_major
+from .trace import Trace
+from .values import elements
+
+
+def launch(
+    kernel: Callable[..., Any],
+    arguments: Mapping[str, Any],
+    chip: Chip,
+    lnc: int,
+    *,
+    values: bool = True,
+    progress: Callable[[int], None] | None = None,
+) -> tuple[Any, Trace]:
+    """Run `kernel`, which was imported against the simulator.
+
+    Without `values` only shapes are read and the outputs are `Spec`s. `progress` is told, now and
+    then, how many more instructions have run.
+    """
+    site = (kernel.__code__.co_filename, kernel.__code__.co_firstlineno)
+    tensors = {name: _argument(name, value, site, values) for name, value in arguments.items()}
+    machine = Machine(chip, lnc, values, progress)
+    noted: dict[tuple, str] = {}
+    token = WARNINGS.set(noted)
+    try:
+        with _BLAS.on_one_thread() if values else contextlib.nullcontext():
+            returned = machine.run(lambda: kernel(**tensors))
+        for core in machine.cores:
+            check_capacity(core.program, chip)
+            if core.shared_allocations != len(machine.shared):
+                problem = "the two cores must make the same allocations in shared_hbm"
+                raise KernelError(located(kernel.__name__, site, problem))
+        outputs = _output(returned, values)
+    finally:
+        WARNINGS.reset(token)
+    for message in noted.values():
+        warnings.warn(message, KernelWarning, stacklevel=2)
+    return outputs, Trace(chip, [core.program for core in machine.cores])
+
+
+def _argument(name: str, value: Any, site: Site, values: bool) -> Any:
+    if type(value) is tuple:
+        return tuple(_argument(name, item, site, values) for item in value)
+    if not isinstance(value, np.ndarray | Spec):
+        return value
+    data = np.ascontiguousarray(value).reshape(-1).view(np.uint8) if values else None
+    storage = Storage(Allocation(name, SHARED_HBM, site, 1, value.nbytes), data)
+    return NkiTensor(storage, value.dtype.name, value.shape, row_major(value.shape))
+
+
+def _output(returned: Any, values: bool) -> Any:
+    if isinstance(returned, tuple | list):
+        return tuple(_output(item, values) for item in returned)
+    if not isinstance(returned, NkiTensor):
+        return returned
+    site = returned.storage.allocation.site
+    if returned.buffer is not SHARED_HBM:
+        problem = f"the output {returned} must be allocated in shared_hbm"
+        raise KernelError(located("ndarray", site, problem))
+    if not values:
+        return Spec(returned.shape, DTYPES[returned.dtype])
+    if missing := never_written(returned):
+        problem = f"{missing} elements of the output {returned} are never written"
+        WARNINGS.get()[(site,)] = located("ndarray", site, problem)
+    is_unchanged_argument = returned.storage.marks is None
+    result = elements(returned)
+    return result.copy() if is_unchanged_argument else np.ascontiguousarray(result)
+
+
+class _Blas:
+    """Keeps BLAS on one thread while any launch runs: on tiles, more threads are far slower."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._launches = 0
+        self._limit: Any = None
+
+    @functools.cached_property
+    def _controller(self) -> Any:
+        return threadpoolctl.ThreadpoolController()
+
+    @contextlib.contextmanager
+    def on_one_thread(self) -> Iterator[None]:
+        with self._lock:
+            if self._launches == 0:
+                self._limit = self._controller.limit(limits=1, user_api="blas")
+            self._launches += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._launches -= 1
+                if self._launches == 0:
+                    self._limit.restore_original_limits()
+
+
+_BLAS = _Blas()

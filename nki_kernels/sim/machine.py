@@ -1,0 +1,96 @@
+"""The cores of one launch. They take turns, changing where one must wait for the other."""
+
+import contextvars
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ..chips import Chip
+from .core import RUNNING, Core
+from .faults import refuse
+from .tensor import NkiTensor
+
+
+class _Abandoned(BaseException):
+    """Unwinds a waiting core after the other has failed."""
+
+
+class Machine:
+    def __init__(
+        self, chip: Chip, lnc: int, values: bool, progress: Callable[[int], None] | None
+    ) -> None:
+        self.chip = chip
+        self.values = values
+        self.progress = progress
+        self.cores = [Core(self, index) for index in range(lnc)]
+        self.shared: list[NkiTensor] = []
+        """The tensors in shared HBM: each core's nth allocation is the same one."""
+        self._offers: list[list[tuple[str, Any]]] = [[] for _ in self.cores]
+        self._turns = [threading.Semaphore(0) for _ in self.cores]
+        self._finished = [False for _ in self.cores]
+        self._results: list[Any] = [None for _ in self.cores]
+        self._thread: threading.Thread | None = None
+        self._failure: BaseException | None = None
+        self._kernel: Callable[[], Any]
+
+    def run(self, kernel: Callable[[], Any]) -> Any:
+        """Run the kernel on each core, and give what it returns on core 0.
+
+        Core 1 gets a thread of its own only if core 0 has to wait for it.
+        """
+        self._kernel = kernel
+        self._run_core(0)
+        if self._thread:
+            self._turns[1].release()
+            self._thread.join()
+        elif len(self.cores) == 2 and not self._failure:
+            self._run_core(1)
+        if self._failure:
+            raise self._failure
+        return self._results[0]
+
+    def meet(self, core: Core, purpose: str, gift: Any = None) -> tuple[Any, bool]:
+        """Wait for the other core to come with the same purpose.
+
+        Gives what it brought, and whether this core came last.
+        """
+        mine, other = self._offers[core.index], 1 - core.index
+        theirs = self._offers[other]
+        mine.append((purpose, gift))
+        came_last = len(theirs) >= len(mine)
+        if not came_last and not self._finished[other]:
+            self._yield_turn(core.index)
+        if len(theirs) < len(mine):
+            refuse(f"core {core.index} would hang: core {other} ends without reaching {purpose}")
+        their_purpose, their_gift = theirs[len(mine) - 1]
+        if their_purpose != purpose:
+            refuse(f"the cores would hang: one waits at {purpose}, the other at {their_purpose}")
+        return their_gift, came_last
+
+    def _yield_turn(self, index: int) -> None:
+        if self._thread is None:
+            context = contextvars.copy_context()
+            self._thread = threading.Thread(target=context.run, args=(self._run_second,))
+            self._thread.start()
+        else:
+            self._turns[1 - index].release()
+        self._turns[index].acquire()
+        if self._failure:
+            raise _Abandoned
+
+    def _run_second(self) -> None:
+        self._run_core(1)
+        self._turns[0].release()
+
+    def _run_core(self, index: int) -> None:
+        token = RUNNING.set(self.cores[index])
+        try:
+            with np.errstate(all="ignore"):
+                self._results[index] = self._kernel()
+        except BaseException as failure:
+            self._failure = self._failure or failure
+        finally:
+            self._finished[index] = True
+            RUNNING.reset(token)

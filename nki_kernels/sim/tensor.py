@@ -1,0 +1,311 @@
+"""`NkiTensor`: a strided view of an allocation, with NKI's view methods."""
+
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .faults import refuse
+from .memory import Storage, pattern_extent
+from .names import ON_CHIP, MemoryRegion
+from .numerics import ITEMSIZE
+
+MAX_DIMS = 5
+
+
+class Indirection(NamedTuple):
+    """An offset that is read from a tile at run time, in steps of `stride` elements."""
+
+    offsets: "NkiTensor"
+    stride: int
+    limit: int
+    per_partition: bool
+
+
+def row_major(shape: Sequence[int]) -> tuple[int, ...]:
+    strides = [1] * len(shape)
+    for dim in range(len(shape) - 1, 0, -1):
+        strides[dim - 1] = strides[dim] * shape[dim]
+    return tuple(strides)
+
+
+class NkiTensor:
+    """Strides and offset count elements; on chip, as if the partitions lay end to end."""
+
+    __slots__ = ("buffer", "dtype", "indirection", "offset", "shape", "storage", "strides")
+
+    def __init__(
+        self,
+        storage: Storage,
+        dtype: str,
+        shape: tuple[int, ...],
+        strides: tuple[int, ...],
+        offset: int = 0,
+        indirection: Indirection | None = None,
+    ) -> None:
+        self.storage = storage
+        self.buffer: MemoryRegion = storage.allocation.buffer
+        self.dtype = dtype
+        self.shape = shape
+        self.strides = strides
+        self.offset = offset
+        self.indirection = indirection
+
+    @property
+    def name(self) -> str:
+        return self.storage.allocation.name
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def __repr__(self) -> str:
+        return f"{self.dtype}{list(self.shape)} in {self.buffer.name}"
+
+    def is_contiguous(self) -> bool:
+        first = self.buffer in ON_CHIP
+        _, _, count, run = pattern_extent(self.shape[first:], self.strides[first:])
+        return count == run
+
+    def is_indirect(self) -> bool:
+        return self.indirection is not None
+
+    def get_pattern(self) -> list[list[int]]:
+        return [[stride, size] for stride, size in zip(self.strides, self.shape, strict=True)]
+
+    def __getitem__(self, key: Any) -> "NkiTensor":
+        keys = key if type(key) is tuple else (key,)
+        if ... in keys:
+            at = keys.index(...)
+            keys = keys[:at] + (slice(None),) * (len(self.shape) - len(keys) + 1) + keys[at + 1 :]
+        if len(keys) > len(self.shape):
+            refuse(f"{len(keys)} indices into {self}")
+        on_chip = self.buffer in ON_CHIP
+        shape, strides, offset = [], [], self.offset
+        for dim, item in enumerate(keys):
+            size, stride = self.shape[dim], self.strides[dim]
+            if type(item) is slice:
+                start = item.start or 0
+                stop = size if item.stop is None else item.stop
+                step = 1 if item.step is None else item.step
+                if type(start) is not int or type(stop) is not int:
+                    start, stop = _integer(start), _integer(stop)
+                start, stop = start + size * (start < 0), stop + size * (stop < 0)
+                if not (0 <= start < stop <= size and step >= 1):
+                    refuse(f"{start}:{stop}:{step} is empty or outside dimension {dim} of {self}")
+                shape.append((stop - start + step - 1) // step)
+                strides.append(stride * step)
+            else:
+                start = item if type(item) is int else _integer(item)
+                if not -size <= start < size:
+                    refuse(f"index {start} is outside dimension {dim} of {self}")
+                start %= size
+                if on_chip and dim == 0:
+                    shape.append(1)
+                    strides.append(stride)
+            offset += start * stride
+        shape += self.shape[len(keys) :]
+        strides += self.strides[len(keys) :]
+        if len(shape) <= on_chip:
+            shape.append(1)
+            strides.append(1)
+        if self.indirection and self._pinned() and shape[0] != self.shape[0]:
+            refuse("the indirect dimension of a view can't be sliced")
+        return NkiTensor(
+            self.storage, self.dtype, tuple(shape), tuple(strides), offset, self.indirection
+        )
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        from .composites import assign
+
+        assign(self[key], value)
+
+    def __iter__(self) -> Any:
+        refuse("a tensor can't be iterated: index it in a loop over a range")
+
+    def slice(self, dim: int, start: int, end: int, step: int = 1) -> "NkiTensor":
+        return self[(slice(None),) * self._dim(dim) + (slice(start, end, step),)]
+
+    def select(self, dim: int, index: Any) -> "NkiTensor":
+        dim = self._dim(dim)
+        chosen = self[(slice(None),) * dim + (0 if isinstance(index, NkiTensor) else index,)]
+        if isinstance(index, NkiTensor):
+            chosen.indirection = self._indirect(self._free_dim(dim), index, per_partition=False)
+        return chosen
+
+    def vector_select(self, dim: int, vector_offset: "NkiTensor") -> "NkiTensor":
+        if dim != 0 or self.buffer in ON_CHIP:
+            refuse(f"it takes dimension 0 of a tensor in HBM, not dimension {dim} of {self}")
+        chosen = self._with((vector_offset.shape[0], *self.shape[1:]), self.strides)
+        chosen.indirection = self._indirect(0, vector_offset, per_partition=True)
+        return chosen
+
+    def permute(self, dims: Sequence[int]) -> "NkiTensor":
+        if sorted(dims) != list(range(self.ndim)):
+            refuse(f"{tuple(dims)} is no permutation of the dimensions of {self}")
+        if dims[0] != 0:
+            self._free_dim(0)
+        return self._with([self.shape[d] for d in dims], [self.strides[d] for d in dims])
+
+    def broadcast(self, dim: int, size: int) -> "NkiTensor":
+        return self._splice(self._unit_dim(dim), 1, (size,), (0,))
+
+    def expand_dim(self, dim: int) -> "NkiTensor":
+        if not 0 <= dim <= self.ndim:
+            refuse(f"{self} has no place for a dimension {dim}")
+        if dim == self.ndim:
+            return self._splice(dim, 0, (1,), (1,))
+        return self._splice(self._free_dim(dim), 0, (1,), (self.strides[dim] * self.shape[dim],))
+
+    def squeeze_dim(self, dim: int) -> "NkiTensor":
+        return self._splice(self._unit_dim(dim), 1, (), ())
+
+    def reshape_dim(self, dim: int, shape: Sequence[int]) -> "NkiTensor":
+        dim = self._dim(dim) if len(shape) == 1 else self._free_dim(dim)
+        sizes = self._filled_in(shape, self.shape[dim])
+        return self._splice(dim, 1, sizes, [self.strides[dim] * s for s in row_major(sizes)])
+
+    def flatten_dims(self, start_dim: int, end_dim: int) -> "NkiTensor":
+        start, end = self._free_dim(start_dim), self._dim(end_dim) + 1
+        merged = math.prod(self.shape[start:end])
+        return self.reshape((*self.shape[:start], merged, *self.shape[end:]))
+
+    def reshape(self, shape: Sequence[int]) -> "NkiTensor":
+        sizes, kept = self._filled_in(shape, self.size), int(self._pinned())
+        if sizes[:kept] != self.shape[:kept]:
+            refuse(f"{sizes} changes the partition dimension of {self}")
+        strides = _restrided(self.shape[kept:], self.strides[kept:], sizes[kept:])
+        if strides is None:
+            refuse(f"{self} with strides {self.strides} can't be viewed as {sizes}")
+        return self._with(sizes, (*self.strides[:kept], *strides))
+
+    def rearrange(
+        self, src_pattern: tuple, dst_pattern: tuple, fixed_sizes: dict[str, int] | None = None
+    ) -> "NkiTensor":
+        source, target = (
+            [(group,) if isinstance(group, str) else group for group in pattern]
+            for pattern in (src_pattern, dst_pattern)
+        )
+        split = self
+        for dim, group in reversed(list(enumerate(source))):
+            split = split.reshape_dim(dim, [(fixed_sizes or {}).get(name, -1) for name in group])
+        names = [name for group in source for name in group]
+        sizes = dict(zip(names, split.shape, strict=True))
+        moved = split.permute([names.index(name) for group in target for name in group])
+        return moved.reshape([math.prod(sizes[name] for name in group) for group in target])
+
+    def view(self, dtype: str) -> "NkiTensor":
+        old, new = ITEMSIZE[self.dtype], ITEMSIZE[dtype]
+        if self.indirection:
+            refuse("an indirect view can't change its dtype")
+        if old == new:
+            return NkiTensor(self.storage, dtype, self.shape, self.strides, self.offset)
+        counts = (self.shape[-1], self.offset, *self.strides[:-1])
+        if (self.strides[-1] != 1 and self.shape[-1] > 1) or any(n * old % new for n in counts):
+            refuse(f"the last dimension of {self} is no whole, contiguous number of {dtype}")
+        last, offset, *strides = (n * old // new for n in counts)
+        return NkiTensor(self.storage, dtype, (*self.shape[:-1], last), (*strides, 1), offset)
+
+    reinterpret_cast = view
+
+    def ap(
+        self,
+        pattern: Sequence[Sequence[int]],
+        offset: int | None = None,
+        scalar_offset: "NkiTensor | None" = None,
+        vector_offset: "NkiTensor | None" = None,
+        indirect_dim: int = 0,
+        dtype: str | None = None,
+    ) -> "NkiTensor":
+        strides, shape = zip(*pattern, strict=True)
+        result = self._with(shape, strides)
+        result.dtype = dtype or self.dtype
+        width = ITEMSIZE[result.dtype]
+        result.offset = self.offset * ITEMSIZE[self.dtype] // width + (offset or 0)
+        if self.buffer in ON_CHIP:
+            row = self.storage.allocation.nbytes // width
+            if shape[0] > 1 and (strides[0] <= 0 or strides[0] % row):
+                refuse(f"the first stride, {strides[0]}, must be the tile's row of {row} elements")
+        index = scalar_offset if vector_offset is None else vector_offset
+        if index is not None:
+            result.indirection = self._indirect(indirect_dim, index, vector_offset is not None)
+        return result
+
+    def _with(self, shape: Sequence[int], strides: Sequence[int]) -> "NkiTensor":
+        if len(shape) > MAX_DIMS or min(shape, default=0) < 1:
+            refuse(f"a view has 1 to {MAX_DIMS} dimensions, none empty, not {tuple(shape)}")
+        return NkiTensor(
+            self.storage, self.dtype, tuple(shape), tuple(strides), self.offset, self.indirection
+        )
+
+    def _splice(
+        self, dim: int, count: int, sizes: Sequence[int], strides: Sequence[int]
+    ) -> "NkiTensor":
+        return self._with(
+            (*self.shape[:dim], *sizes, *self.shape[dim + count :]),
+            (*self.strides[:dim], *strides, *self.strides[dim + count :]),
+        )
+
+    def _pinned(self) -> bool:
+        """Whether dimension 0 lies along the partitions."""
+        return self.buffer in ON_CHIP or bool(self.indirection and self.indirection.per_partition)
+
+    def _dim(self, dim: int) -> int:
+        if not 0 <= dim < len(self.shape):
+            refuse(f"{self} has no dimension {dim}")
+        return dim
+
+    def _free_dim(self, dim: int) -> int:
+        if self._dim(dim) == 0 and self._pinned():
+            refuse(f"no view moves, repeats or splits the partition dimension of {self}")
+        return dim
+
+    def _unit_dim(self, dim: int) -> int:
+        if self.shape[self._free_dim(dim)] != 1:
+            refuse(f"dimension {dim} of {self} must have size 1")
+        return dim
+
+    def _filled_in(self, shape: Sequence[int], count: int) -> tuple[int, ...]:
+        known = math.prod(size for size in shape if size != -1)
+        sizes = tuple(count // max(known, 1) if size == -1 else size for size in shape)
+        if math.prod(sizes) != count:
+            refuse(f"{tuple(shape)} doesn't hold the {count} elements of {self}")
+        return sizes
+
+    def _indirect(self, dim: int, index: "NkiTensor", per_partition: bool) -> Indirection:
+        if self.indirection:
+            refuse("a view can have one run-time offset only")
+        return Indirection(index, self.strides[dim], self.shape[dim], per_partition)
+
+
+def _integer(index: Any) -> int:
+    if not isinstance(index, int | np.integer):
+        refuse(f"an index must be a compile-time integer or a slice, not {index!r}")
+    return operator.index(index)
+
+
+def _restrided(
+    shape: Sequence[int], strides: Sequence[int], sizes: Sequence[int]
+) -> list[int] | None:
+    """Strides that walk the same elements in the shape `sizes`, if any do."""
+    runs: list[tuple[int, int]] = []
+    for size, stride in zip(shape, strides, strict=True):
+        if runs and runs[-1][1] == size * stride:
+            runs[-1] = (runs[-1][0] * size, stride)
+        elif size > 1:
+            runs.append((size, stride))
+    result, left, step = [], 1, 1
+    for size in reversed(sizes):
+        if left == 1 and size > 1:
+            left, step = runs.pop()
+        if left % size:
+            return None
+        result.append(step)
+        left, step = left // size, step * size
+    return result[::-1]

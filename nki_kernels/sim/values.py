@@ -1,0 +1,72 @@
+"""Reading and writing the values behind a view."""
+
+from typing import Any
+
+import numpy as np
+
+from ..arrays import DTYPES
+from .faults import refuse
+from .memory import pattern_extent
+from .names import ON_CHIP
+from .numerics import F32, ITEMSIZE, rounded
+from .tensor import NkiTensor
+
+
+def strided(tensor: NkiTensor, data: np.ndarray | None, dtype: np.dtype) -> np.ndarray:
+    """The elements of a direct view within `data`: its storage's bytes, or an array like them."""
+    width = dtype.itemsize
+    offset, strides = tensor.offset * width, [stride * width for stride in tensor.strides]
+    if tensor.buffer in ON_CHIP:
+        row, pitch = tensor.storage.allocation.nbytes, tensor.storage.pitch
+        offset = offset // row * pitch + offset % row
+        strides[0] = strides[0] // row * pitch
+    return np.ndarray(tensor.shape, dtype, data, offset, strides)
+
+
+def elements(tensor: NkiTensor) -> np.ndarray:
+    """A writable numpy view of the tensor, in its own dtype."""
+    if tensor.indirection:
+        tensor = resolved(tensor, skip=False)[0][1]
+    return strided(tensor, tensor.storage.data, DTYPES[tensor.dtype])
+
+
+def rows(tile: NkiTensor) -> np.ndarray:
+    """The tile as (partitions, elements), in its own dtype."""
+    return elements(tile).reshape(tile.shape[0], -1)
+
+
+def read(operand: Any) -> Any:
+    """A tile as float32 (partitions, elements), or a number as float32."""
+    if isinstance(operand, NkiTensor):
+        return elements(operand).astype(F32, copy=False).reshape(operand.shape[0], -1)
+    return F32(operand)
+
+
+def write(tile: NkiTensor, values: Any) -> None:
+    """Round `values`, which are one number or one for each element, into the tile."""
+    values = rounded(values, tile.dtype)
+    elements(tile)[...] = values.reshape(tile.shape) if values.ndim else values
+
+
+def resolved(tensor: NkiTensor, skip: bool) -> list[tuple[slice, NkiTensor]]:
+    """Direct views for an indirect one, each with the part of dimension 0 that it stands for.
+
+    An offset out of bounds is an error, or with `skip` leaves its part out.
+    """
+    if not tensor.indirection:
+        return [(slice(None), tensor)]
+    index, stride, limit, per_partition = tensor.indirection
+    shape = (1, *tensor.shape[1:]) if per_partition else tensor.shape
+    offsets = rows(index).T.reshape(-1)[: tensor.shape[0] if per_partition else 1].tolist()
+    end = pattern_extent(shape, tensor.strides)[1] + tensor.offset
+    allocation = tensor.storage.allocation
+    size = allocation.partitions * allocation.nbytes // ITEMSIZE[tensor.dtype]
+    views = []
+    for row, step in enumerate(offsets):
+        if 0 <= step < limit and end + step * stride <= size:
+            offset = tensor.offset + step * stride
+            view = NkiTensor(tensor.storage, tensor.dtype, shape, tensor.strides, offset)
+            views.append((slice(row, row + 1) if per_partition else slice(None), view))
+        elif not skip:
+            refuse(f"run-time offset {step} leads outside {tensor}, whose dimension has {limit}")
+    return views
