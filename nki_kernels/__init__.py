@@ -26,6 +26,10 @@ _HOMES = {
     "attention_backward": "ops.attention_backward",
     "decode_attention": "ops.decode_attention",
     "tune": "ops.tune",
+    "layout": "sharding.describe",
+    "Layout": "sharding.layout",
+    "ShardError": "sharding.dispatch",
+    "TuningWarning": "tuning.cache",
 }
 
 

@@ -1,0 +1,76 @@
+"""What a benchmark gives back: tables, plots, and its figures against their targets."""
+
+import contextlib
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import nki_kernels as nk
+
+
+@dataclass(frozen=True)
+class Target:
+    """A figure, and the bound that it should keep."""
+
+    what: str
+    value: float
+    bound: float
+    form: str = "{:.2f}"
+    """How to print both, such as "{:.1%}" or "{:.2f}x"."""
+    at_most: bool = False
+    source: str = "modelled"
+    """Or "measured", for what is timed on the host."""
+
+    @property
+    def met(self) -> bool:
+        return self.value <= self.bound if self.at_most else self.value >= self.bound
+
+
+@dataclass(frozen=True)
+class Table:
+    caption: str
+    """It says whether the figures are modelled or measured."""
+    columns: Sequence[str]
+    rows: Sequence[Sequence[object]]
+
+
+@dataclass(frozen=True)
+class Plot:
+    name: str
+    """Saved as docs/figures/<name>.png."""
+    caption: str
+    draw: Callable[[Any], None]
+    """Draws on a matplotlib `Figure`."""
+    size: tuple[float, float] = (8.0, 4.0)
+
+
+@dataclass
+class Section:
+    title: str
+    method: str
+    """A short paragraph of Markdown: what is compared, and how."""
+    tables: list[Table] = field(default_factory=list)
+    plots: list[Plot] = field(default_factory=list)
+    targets: list[Target] = field(default_factory=list)
+
+
+@contextlib.contextmanager
+def as_peer() -> Iterator[None]:
+    """Peers may do what the simulator only warns of."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", nk.KernelWarning)
+        yield
+
+
+def bars(axes: Any, labels: Sequence[str], series: dict[str, Sequence[float]], unit: str) -> None:
+    """Horizontal bars, one group for each label. A value of NaN leaves a gap."""
+    height = 0.8 / len(series)
+    for index, (name, values) in enumerate(series.items()):
+        places = [row - 0.4 + (index + 0.5) * height for row in range(len(labels))]
+        axes.barh(places, values, height, label=name)
+    axes.set_yticks(range(len(labels)), labels)
+    axes.invert_yaxis()
+    axes.set_xlabel(unit)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=len(series), frameon=False)

@@ -1,0 +1,125 @@
+"""One launch of a kernel, as a value."""
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ..arrays import DTYPES, Spec
+from ..chips import Chip
+from ..sim.names import NKIObject
+from .source import Source
+
+
+@dataclass(frozen=True)
+class Record:
+    """The fields of a plan, on their way to the `NKIObject` class that the kernel names."""
+
+    kind: str
+    fields: tuple[tuple[str, Any], ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Call:
+    source: Source
+    arguments: dict[str, Any]
+    """By parameter name."""
+    chip: Chip
+    lnc: int
+    device: int
+
+    @functools.cached_property
+    def key(self) -> tuple:
+        """All that a compiled kernel depends on. Its `repr` is the same in every process."""
+        shapes = tuple((name, repr(value)) for name, value in self.shapes().arguments.items())
+        source = self.source
+        return (source.module, source.name, source.version, self.chip.name, self.lnc, shapes)
+
+    def shapes(self) -> "Call":
+        """This call with a `Spec` for each array."""
+        arguments = {name: _without_values(value) for name, value in self.arguments.items()}
+        return dataclasses.replace(self, arguments=arguments)
+
+    def bound(self, function: Callable[..., Any]) -> dict[str, Any]:
+        """The keyword arguments for one import of the kernel, with records as its own classes."""
+        return {
+            name: _scope(function, self.source)[value.kind](**dict(value.fields))
+            if isinstance(value, Record)
+            else value
+            for name, value in self.arguments.items()
+        }
+
+
+def is_array(value: Any) -> bool:
+    return hasattr(value, "__array_function__")
+
+
+def _without_values(value: Any) -> Any:
+    if type(value) is tuple:
+        return tuple(_without_values(item) for item in value)
+    return Spec.of(value) if is_array(value) else value
+
+
+def _scope(function: Callable[..., Any], source: Source) -> Mapping[str, Any]:
+    plain = inspect.unwrap(getattr(function, "func", function))
+    return getattr(plain, "__globals__", None) or vars(source.imported(simulated=False))
+
+
+def arguments_for(source: Source, args: tuple, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Match a caller's arguments to the kernel's parameters, in the forms that a launch takes."""
+    function = source.function(simulated=True)
+    signature, records = _parameters(function)
+    try:
+        given = signature.bind(*args, **kwargs).arguments
+    except TypeError as error:
+        raise TypeError(f"{source.name}: {error}") from None
+    return {
+        name: _record(name, value, *records[name])
+        if name in records and value is not None
+        else _plain(name, value)
+        for name, value in given.items()
+    }
+
+
+@functools.lru_cache(maxsize=256)
+def _parameters(function: Any) -> tuple[inspect.Signature, dict[str, tuple[str, Any]]]:
+    """The signature, and the `NKIObject` dataclass that each parameter is annotated with."""
+    signature, records = inspect.signature(function), {}
+    for name, parameter in signature.parameters.items():
+        kind = getattr(parameter.annotation, "__name__", str(parameter.annotation))
+        found = function.__globals__.get(kind)
+        if dataclasses.is_dataclass(found) and isinstance(found, type):  # noqa: SIM102
+            if issubclass(found, NKIObject):
+                records[name] = (kind, found)
+    return signature, records
+
+
+def _record(name: str, value: Any, kind: str, cls: Any) -> Record:
+    fields = []
+    for field in dataclasses.fields(cls):
+        lookup = value.get if isinstance(value, Mapping) else functools.partial(getattr, value)
+        item = lookup(field.name, field.default)
+        if item is dataclasses.MISSING:
+            raise TypeError(f"{name} lacks {field.name!r}, which the kernel's {kind} needs")
+        fields.append((field.name, _plain(f"{name}.{field.name}", item)))
+    return Record(kind, tuple(fields))
+
+
+def _plain(name: str, value: Any) -> Any:
+    if isinstance(value, np.generic):
+        return value.item()
+    if isinstance(value, list):
+        raise TypeError(f"{name} is a list, which a kernel can't take: pass a tuple or an array")
+    if type(value) is tuple:
+        return tuple(_plain(name, item) for item in value)
+    if not is_array(value):
+        return value
+    if value.dtype.name not in DTYPES:
+        raise TypeError(f"{name} is {value.dtype}, which the chip lacks: convert it first")
+    if value.ndim == 0 or value.size == 0:
+        raise ValueError(f"{name} has shape {value.shape}: a kernel takes no empty or 0-d array")
+    return value

@@ -1,0 +1,118 @@
+"""Watching launches, and redirecting them. All of it is per thread and task."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from .call import Call
+
+T = TypeVar("T")
+
+
+class Cancelled(Exception):
+    """A launch was stopped because its result is no longer wanted."""
+
+
+@dataclass
+class Recording:
+    """What ran within a `recording` block. Its calls hold shapes, not values."""
+
+    phases: list[list[Call]] = field(default_factory=lambda: [[]])
+    """Within a phase, devices run side by side. A phase waits for the one before it."""
+    flops: float = 0.0
+    hbm_bytes: float = 0.0
+    """The useful work, and the bytes of operands and results, as the ops have stated them."""
+    dtype: str | None = None
+    transfer_bytes: int = 0
+    transfer_us: float = 0.0
+
+    @property
+    def calls(self) -> list[Call]:
+        return [call for phase in self.phases for call in phase]
+
+
+_RECORDINGS: ContextVar[tuple[Recording, ...]] = ContextVar("recordings", default=())
+_EXECUTOR: ContextVar[Callable[[Call], Any] | None] = ContextVar("executor", default=None)
+_WATCHERS: ContextVar[tuple[Callable[[int], None], ...]] = ContextVar("watchers", default=())
+_PART: ContextVar[bool] = ContextVar("part", default=False)
+
+
+@contextlib.contextmanager
+def _set(variable: ContextVar[T], value: T) -> Iterator[None]:
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)
+
+
+@contextlib.contextmanager
+def recording(alone: bool = False) -> Iterator[Recording]:
+    """List the launches of the block. With `alone`, recordings around it don't see them."""
+    record = Recording()
+    outer = () if alone else _RECORDINGS.get()
+    with _set(_RECORDINGS, (*outer, record)), _set(_PART, _PART.get() and not alone):
+        yield record
+
+
+def intercepting(executor: Callable[[Call], Any]) -> AbstractContextManager[None]:
+    """Have `executor` run the block's launches, whatever the mode."""
+    return _set(_EXECUTOR, executor)
+
+
+def reporting_progress(callback: Callable[[int], None]) -> AbstractContextManager[None]:
+    """Tell `callback`, now and then, how many more instructions the simulator has run."""
+    return _set(_WATCHERS, (*_WATCHERS.get(), callback))
+
+
+def cancellable(stop: threading.Event) -> AbstractContextManager[None]:
+    """Once `stop` is set, the block's launches raise `Cancelled`."""
+
+    def check(_: int) -> None:
+        if stop.is_set():
+            raise Cancelled
+
+    return reporting_progress(check)
+
+
+def as_parts() -> AbstractContextManager[None]:
+    """The ops in the block are parts of one that has stated its work, so theirs isn't counted."""
+    return _set(_PART, True)
+
+
+def note_work(flops: float, hbm_bytes: float, dtype: str) -> None:
+    """State an op's useful work, for the share of peak and the roofline."""
+    for record in () if _PART.get() else _RECORDINGS.get():
+        record.flops += flops
+        record.hbm_bytes += hbm_bytes
+        record.dtype = record.dtype or dtype
+
+
+def note_transfer(nbytes: int, microseconds: float) -> None:
+    """State traffic between devices, and its modelled time."""
+    for record in _RECORDINGS.get():
+        record.transfer_bytes += nbytes
+        record.transfer_us += microseconds
+
+
+def next_phase() -> None:
+    """Later launches, on any device, wait for all earlier ones."""
+    for record in _RECORDINGS.get():
+        record.phases.append([])
+
+
+def note_progress(instructions: int) -> None:
+    for callback in _WATCHERS.get():
+        callback(instructions)
+
+
+def begin(call: Call) -> Callable[[Call], Any] | None:
+    """Announce a launch, and give the executor that intercepts it, if any does."""
+    note_progress(0)
+    for record in _RECORDINGS.get():
+        record.phases[-1].append(call.shapes())
+    return _EXECUTOR.get()
