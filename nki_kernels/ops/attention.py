@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from nki_kernels.arrays import Array, as_dtype
-from nki_kernels.chips import MAX_INSTRUCTIONS, PARTITIONS
+from nki_kernels.chips import PARTITIONS
 from nki_kernels.kernels.attention.geometry import columns_to_visit
 from nki_kernels.ops import checks
 from nki_kernels.ops.attention_call import check_attention
@@ -20,6 +20,7 @@ from nki_kernels.runtime.kernel import load
 from nki_kernels.runtime.launches import note_work
 from nki_kernels.runtime.settings import current
 from nki_kernels.sharding.attention import sharded_attention
+from nki_kernels.sharding.merge import merge_attention
 from nki_kernels.sharding.mesh import Mesh, check_mesh
 from nki_kernels.tuning.lookup import tuned
 
@@ -108,16 +109,16 @@ def run_attention(
         return run_attention(_with_a_hidden_key(call), plan, out_dtype, with_lse)
 
     chosen = _choose_plan(problem, plan)
-    count = instructions(problem, settings.chip, settings.lnc, blocking(chosen))
-    if count <= MAX_INSTRUCTIONS:
+    cut = next_cut(problem, instructions(problem, settings.chip, settings.lnc, blocking(chosen)))
+    if cut is None:
         return _launch(call, chosen, out_dtype, with_lse)
-    cut = next_cut(problem, count)
-    # The last part has the longest causal rows, so a refusal comes before any work.
-    parts = [
-        run_attention(_trimmed(call.part(**{cut.name: part})), plan, out_dtype, with_lse)
-        for part in reversed(cut.slices)
-    ]
-    return tuple(_join(results, cut) for results in zip(*reversed(parts), strict=True))
+    calls = [_trimmed(call.part(**{cut.name: part})) for part in cut.slices]
+    if cut.name == "keys":
+        calls[1:] = [replace(part, sinks=None) for part in calls[1:]]
+        outs, lses = zip(*(run_attention(part, plan, "float32") for part in calls), strict=True)
+        return merge_attention(outs, lses, out_dtype=out_dtype)[: 1 + with_lse]
+    parts = [run_attention(part, plan, out_dtype, with_lse) for part in calls]
+    return tuple(_join(results, cut) for results in zip(*parts, strict=True))
 
 
 @dataclass(frozen=True)

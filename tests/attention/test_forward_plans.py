@@ -32,11 +32,6 @@ def launches(monkeypatch):
     return problems
 
 
-def set_cap(monkeypatch, cap):
-    monkeypatch.setattr(op, "MAX_INSTRUCTIONS", cap)
-    monkeypatch.setattr(attention_launches, "MAX_INSTRUCTIONS", cap)
-
-
 def check_bounds(q, k, v, options, pins, target):
     chip, lnc = CHIPS[target[0]], target[1]
     problem = check_attention(q, k, v, **options).problem
@@ -116,7 +111,7 @@ def test_two_cores_share_one_causal_head_evenly():
     ("batch", "heads", "kv_heads", "length"), [(7, 1, 1, 200), (1, 10, 5, 200), (1, 3, 1, 900)]
 )
 def test_launches_join_to_the_whole(monkeypatch, launches, options, batch, heads, kv_heads, length):
-    set_cap(monkeypatch, 200)
+    monkeypatch.setattr(attention_launches, "MAX_INSTRUCTIONS", 200)
     q, k, v = operands(length, length, 8, batch=batch, heads=heads, kv_heads=kv_heads)
     rng = np.random.default_rng(0)
     bias = rng.standard_normal((batch, heads, 1, length), np.float32)
@@ -125,10 +120,16 @@ def test_launches_join_to_the_whole(monkeypatch, launches, options, batch, heads
     assert options or len(set(launches)) == 1
 
 
-def test_rows_too_long_for_a_launch_are_refused_at_once(launches):
-    with pytest.raises(ValueError, match="keys in view"):
-        nk.profile(nk.attention, *specs(1, 1, 2**24), causal=True)
-    assert not launches
+def test_rows_too_long_for_a_launch_are_merged(monkeypatch, launches):
+    monkeypatch.setattr(attention_launches, "MAX_INSTRUCTIONS", 120)
+    assert_matches_reference(*operands(3, 9000, 8), causal=True, sinks=np.array([7], np.float32))
+    assert sum(problem.keys for problem in launches) == 9000 > launches[0].keys
+
+
+def test_a_bias_whose_rows_span_4_gib_is_cut(launches):
+    bias = nk.Spec((128, 2**23 + 1024), "float32")
+    nk.profile(nk.attention, *specs(1, 1, bias.shape[1], queries=128), bias=bias, window=256)
+    assert max(problem.keys for problem in launches) <= 512
 
 
 @pytest.mark.parametrize("causal", [False, True])
