@@ -60,7 +60,7 @@ def _excess(part: MatmulProblem, chip: Chip, lnc: int, pins: MatmulPlan) -> floa
 
 
 def _cut(problem: MatmulProblem, part: MatmulProblem, excess: float) -> MatmulProblem:
-    """`part` with one axis shorter: the batch, else the longer of M and N, and K only if it must."""
+    """`part` with one axis shorter: the batch, else the longer of M and N, and K as the last."""
 
     def shorter(whole: int, size: int, unit: int) -> int:
         """Down by the excess, or by half if that is less, in pieces that cover `whole` evenly."""

@@ -93,7 +93,7 @@ def _main_loop(hbm: Tensors, blocks: list[Block], chunks: list[Span], schedule: 
         block, turn = blocks[step // len(chunks)], step % len(chunks)
         own = own_half(block) if swaps else block
         finishes = turn == len(chunks) - 1 and own.width > 0
-        loaded = _load_epilogue(hbm, own, schedule) if finishes else None
+        loaded: Any = _load_epilogue(hbm, own, schedule) if finishes else None
         own_hbm = _block_of(hbm.out, own) if finishes else None
         if step + schedule.prefetch < steps:
             _fetch(hbm, a, b, blocks, chunks, step + schedule.prefetch)

@@ -1,0 +1,259 @@
+"""The arguments of `nk.matmul`, checked and brought to one form."""
+
+import numbers
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from nki_kernels.arrays import Array
+from nki_kernels.chips import Chip
+from nki_kernels.ops import checks
+from nki_kernels.plan.activations import ACTIVATIONS
+from nki_kernels.plan.matmul import UNPINNED, MatmulPlan
+from nki_kernels.plan.matmul_problem import MatmulProblem, Term
+
+FLOAT8S = ("float8_e4m3", "float8_e4m3fn", "float8_e5m2")
+OPERAND_DTYPES = (*checks.FLOATS, *FLOAT8S, "int8")
+COMPUTE_DTYPES = ("bfloat16", "float16", "tfloat32", "float32")
+TERMS = ("scale", "bias", "residual")
+
+
+@dataclass(frozen=True)
+class MatmulCall:
+    """Every array has the same rank, of at least 3, and the leading dimensions broadcast."""
+
+    a: Array
+    b: Array
+    transpose_a: bool
+    transpose_b: bool
+    factor: float
+    """The scale if that is a number, and otherwise 1."""
+    scale: Array | None
+    bias: Array | None
+    activation: str | None
+    residual: Array | None
+    out_dtype: str
+    compute_dtype: str | None
+    pins: MatmulPlan
+
+    @property
+    def arrays(self) -> dict[str, Array]:
+        named = {name: getattr(self, name) for name in ("a", "b", *TERMS)}
+        return {name: array for name, array in named.items() if array is not None}
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """Of the result."""
+        batch = np.broadcast_shapes(self.a.shape[:-2], self.b.shape[:-2])
+        m = self.a.shape[-1 if self.transpose_a else -2]
+        return (*batch, m, self.b.shape[-2 if self.transpose_b else -1])
+
+    @property
+    def depth(self) -> int:
+        return self.a.shape[-2 if self.transpose_a else -1]
+
+    @property
+    def epilogue(self) -> dict[str, Any]:
+        """As keywords of `nk.matmul`."""
+        number = None if self.factor == 1 else self.factor
+        scale = number if self.scale is None else self.scale
+        names = ("bias", "activation", "residual", "out_dtype")
+        return {"scale": scale} | {name: getattr(self, name) for name in names}
+
+    def problem(self) -> MatmulProblem:
+        def vector(term: Array | None) -> Term | None:
+            if term is None:
+                return None
+            return Term("row" if term.shape[-1] == 1 else "column", term.dtype.name)
+
+        return MatmulProblem(
+            m=self.shape[-2],
+            k=self.depth,
+            n=self.shape[-1],
+            a_dtype=self.a.dtype.name,
+            b_dtype=self.b.dtype.name,
+            out_dtype=self.out_dtype,
+            compute_dtype=self.compute_dtype,
+            transpose_a=self.transpose_a,
+            transpose_b=self.transpose_b,
+            a_batch=tuple(self.a.shape[:-2]),
+            b_batch=tuple(self.b.shape[:-2]),
+            scale=vector(self.scale) or (None if self.factor == 1 else "number"),
+            bias=vector(self.bias),
+            activation=self.activation,
+            residual=None if self.residual is None else Term("element", self.residual.dtype.name),
+        )
+
+
+def checked_call(
+    chip: Chip,
+    a: Any,
+    b: Any,
+    *,
+    transpose_a: Any = False,
+    transpose_b: Any = False,
+    scale: Any = None,
+    bias: Any = None,
+    activation: Any = None,
+    residual: Any = None,
+    out_dtype: Any = None,
+    compute_dtype: Any = None,
+    split_k: Any = None,
+    plan: Any = None,
+) -> tuple[MatmulCall, tuple[int, ...]]:
+    """The call, and the shape in which the caller gets its result."""
+    a, b = checks.array("a", a, OPERAND_DTYPES), checks.array("b", b, OPERAND_DTYPES)
+    transpose_a = checks.flag("transpose_a", transpose_a) and a.ndim > 1
+    transpose_b = checks.flag("transpose_b", transpose_b) and b.ndim > 1
+    compute_dtype = _compute_dtype(a.dtype.name, b.dtype.name, compute_dtype)
+    _check_pair(chip, a.dtype.name, b.dtype.name, compute_dtype)
+    full_shape = _full_shape(a, b, transpose_a, transpose_b)
+    # As in numpy, a vector is a matrix of one row or column, and the result drops that axis.
+    kept = [True] * (len(full_shape) - 2) + [a.ndim > 1, b.ndim > 1]
+    shape = tuple(size for size, keep in zip(full_shape, kept, strict=True) if keep)
+
+    is_number = isinstance(scale, numbers.Number | str | np.generic) or (
+        isinstance(scale, np.ndarray) and scale.ndim == 0
+    )
+    terms = {"scale": None if is_number else scale, "bias": bias, "residual": residual}
+    rank = max(3, len(full_shape))
+    for name, term in terms.items():
+        if term is not None:
+            terms[name] = _with_rank(_term(name, term, shape, kept, a.dtype.name), rank)
+    call = MatmulCall(
+        a=_with_rank(a, rank),
+        b=_with_rank(b if b.ndim > 1 else b.reshape(b.shape[0], 1), rank),
+        transpose_a=transpose_a,
+        transpose_b=transpose_b,
+        factor=checks.number("scale", scale) if is_number else 1.0,
+        activation=None
+        if activation is None
+        else checks.choice("activation", activation, ACTIVATIONS),
+        out_dtype=_out_dtype(a.dtype.name, b.dtype.name, out_dtype),
+        compute_dtype=compute_dtype,
+        pins=_pins(plan, split_k),
+        **terms,
+    )
+    if call.out_dtype == "int32":
+        _check_exact(call)
+    return call, shape
+
+
+def _full_shape(a: Array, b: Array, transpose_a: bool, transpose_b: bool) -> tuple[int, ...]:
+    for name, operand in (("a", a), ("b", b)):
+        if operand.ndim == 0:
+            raise ValueError(f"{name} has shape (): pass a matrix, or give a number as scale")
+    m, a_depth = (1, *a.shape)[-2:][:: -1 if transpose_a else 1]
+    b_depth, n = (*b.shape, 1) if b.ndim == 1 else b.shape[-2:][:: -1 if transpose_b else 1]
+    shapes = f"a has shape {tuple(a.shape)} and b has shape {tuple(b.shape)}"
+    if a_depth != b_depth:
+        raise ValueError(
+            f"{shapes}, so K is {a_depth} in a but {b_depth} in b: make them equal, or set "
+            "transpose_a if a is stored (K, M) and transpose_b if b is stored (N, K)"
+        )
+    try:
+        return (*np.broadcast_shapes(a.shape[:-2], b.shape[:-2]), m, n)
+    except ValueError:
+        raise ValueError(
+            f"{shapes}, whose leading dimensions don't broadcast: make each pair equal or one 1"
+        ) from None
+
+
+def _term(name: str, value: Any, shape: tuple[int, ...], kept: list[bool], operands: str) -> Array:
+    """A tensor of the epilogue, which broadcasts to the result, with any dropped axis put back."""
+    integers = ("int32",) if operands == "int8" and name != "scale" else ()
+    term = checks.array(name, value, (*checks.FLOATS, *integers))
+    if name == "bias" and term.ndim == 1 and kept[-1] and term.shape != shape[-1:]:
+        raise ValueError(
+            f"bias has shape {tuple(term.shape)} but the result has {shape[-1]} columns: "
+            f"pass shape ({shape[-1]},)"
+        )
+    matrix = shape[len(kept) - 2 :]
+    if name == "residual" and tuple(term.shape[max(0, term.ndim - len(matrix)) :]) != matrix:
+        raise ValueError(f"residual has shape {tuple(term.shape)}: give it the result's, {shape}")
+    checks.broadcastable(name, term, shape)
+    sizes = iter(_with_rank(term, len(shape)).shape)
+    full = term.reshape([next(sizes) if keep else 1 for keep in kept])
+    if name != "residual" and 1 not in full.shape[-2:]:
+        m, n = full.shape[-2:]
+        raise ValueError(
+            f"{name} has shape {tuple(term.shape)}, a value for every element: "
+            f"pass one for each row, ({m}, 1), or for each column, (1, {n})"
+        )
+    return full
+
+
+def _with_rank(array: Array, rank: int) -> Array:
+    return array.reshape((1,) * (rank - array.ndim) + tuple(array.shape))
+
+
+def _compute_dtype(a: str, b: str, value: Any) -> str | None:
+    """What float32 operands are cast to, or None if there is nothing to cast."""
+    if value is None:
+        return None
+    name = checks.dtype_name("compute_dtype", value, COMPUTE_DTYPES)
+    if "float32" in (a, b):
+        return None if name == "float32" else name
+    if name not in (a, b):
+        raise TypeError(
+            f"compute_dtype={name!r} casts float32 inputs, but a is {a} and b is {b}: leave it out"
+        )
+    return None
+
+
+def _check_pair(chip: Chip, a: str, b: str, compute_dtype: str | None) -> None:
+    """The tensor engine multiplies any two floats of 16 bits or fewer, with a few exceptions."""
+    for name, dtype in (("a", a), ("b", b)):
+        if dtype == "float8_e4m3fn" and chip.generation < 4:
+            raise TypeError(
+                f"{name} has dtype float8_e4m3fn, which {chip.name} lacks: "
+                "convert it to float8_e4m3 (at most 240) or bfloat16, or target trn3"
+            )
+    wide = "float32" in (a, b) and compute_dtype in (None, "tfloat32")
+    if a != b and (wide or "int8" in (a, b) or {a, b} == {"float8_e4m3", "float8_e4m3fn"}):
+        cast = (
+            ", or set compute_dtype to bfloat16 or float16" if wide and "int8" not in (a, b) else ""
+        )
+        raise TypeError(
+            f"a has dtype {a} and b has {b}, which the chip can't multiply: "
+            f"convert them to one dtype with .astype(){cast}"
+        )
+
+
+def _out_dtype(a: str, b: str, value: Any) -> str:
+    if value is not None:
+        integers = ("int32",) if a == "int8" else ()
+        return checks.dtype_name("out_dtype", value, (*checks.FLOATS, *integers))
+    if a == "int8":
+        return "int32"
+    wide = {a, b}.difference(FLOAT8S) or {"bfloat16"}
+    return wide.pop() if len(wide) == 1 else "float32"
+
+
+def _check_exact(call: MatmulCall) -> None:
+    """An int32 result is exact, so its epilogue must keep to integers."""
+    inexact = {
+        "scale": call.scale is not None or call.factor != 1,
+        f"activation={call.activation!r}": call.activation not in (None, "relu"),
+        "a float bias": call.bias is not None and call.bias.dtype != np.int32,
+        "a float residual": call.residual is not None and call.residual.dtype != np.int32,
+    }
+    for what, present in inexact.items():
+        if present:
+            raise TypeError(
+                f"{what} gives fractions, and the result of int8 inputs is int32: "
+                f"set out_dtype to {checks.one_of(checks.FLOATS)}"
+            )
+
+
+def _pins(plan: Any, split_k: Any) -> MatmulPlan:
+    pins = UNPINNED if plan is None else plan
+    if not isinstance(pins, MatmulPlan):
+        raise TypeError(f"plan={plan!r} is not a plan: pass an nk.MatmulPlan")
+    if split_k is None:
+        return pins
+    split_k = checks.integer("split_k", split_k)
+    if pins.split_k not in (None, split_k):
+        raise ValueError(f"split_k={split_k} contradicts plan={pins}: give it in one place")
+    return replace(pins, split_k=split_k)
