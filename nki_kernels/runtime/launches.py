@@ -64,6 +64,10 @@ def intercepting(executor: Callable[[Call], Any]) -> AbstractContextManager[None
     return _set(_EXECUTOR, executor)
 
 
+def is_intercepted() -> bool:
+    return _EXECUTOR.get() is not None
+
+
 def reporting_progress(callback: Callable[[int], None]) -> AbstractContextManager[None]:
     """Tell `callback`, now and then, how many more instructions the simulator has run."""
     return _set(_WATCHERS, (*_WATCHERS.get(), callback))

@@ -119,7 +119,7 @@ def _per_device(calls: Sequence[Call], times: Sequence[float]) -> dict[int, floa
 
 
 def _latency(record: Recording, times: Sequence[float]) -> float:
-    total, done = record.transfer_us, 0
+    total, done = 0.0, 0
     for phase in record.phases:
         total += max(_per_device(phase, times[done : done + len(phase)]).values(), default=0.0)
         done += len(phase)

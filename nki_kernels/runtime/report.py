@@ -64,8 +64,12 @@ class Report:
     devices_us: tuple[float, ...] = ()
     transfer_bytes: int = 0
     transfer_us: float = 0.0
-    """Modelled traffic between the devices of a mesh, which `latency_us` includes."""
+    """Modelled traffic between the devices of a mesh, which `latency_us` leaves out."""
     timing: Timing | None = None
+
+    @property
+    def with_transfers_us(self) -> float:
+        return self.latency_us + self.transfer_us
 
     @property
     def flops_per_s(self) -> float:
@@ -116,7 +120,8 @@ class Report:
         ]
         if len(self.devices_us) > 1:
             times = f"{min(self.devices_us):,.1f} to {max(self.devices_us):,.1f} us"
-            moved = f"{self.transfer_bytes / 2**20:,.1f} MiB, {self.transfer_us:,.1f} us (modelled)"
+            moved = f"{self.transfer_bytes / 2**20:,.1f} MiB"
+            moved += f", {self.transfer_us:,.1f} us more (modelled)"
             rows += [("devices", f"{len(self.devices_us)}, each {times}"), ("transfers", moved)]
         if timing := self.timing:
             spread = f"min {timing.min_us:,.1f}, p99 {timing.p99_us:,.1f}"
