@@ -1,0 +1,44 @@
+"""Inputs for matmuls, and the comparison with the reference."""
+
+import numpy as np
+
+import nki_kernels as nk
+from nki_kernels.arrays import DTYPES
+from nki_kernels_reference import matmul as reference
+
+BF16 = DTYPES["bfloat16"]
+LAYOUTS = [(False, False), (False, True), (True, False), (True, True)]
+MACHINES = [("trn1", 1), ("trn2", 1), ("trn2", 2), ("trn3", 1), ("trn3", 2)]
+
+
+def random(shape, dtype="bfloat16", seed=0):
+    rng = np.random.default_rng([seed, *shape])
+    if dtype in ("int8", "int32"):
+        limit = 128 if dtype == "int8" else 2**29
+        return rng.integers(-limit, limit, shape, dtype=dtype)
+    return rng.standard_normal(shape, np.float32).astype(DTYPES[dtype])
+
+
+def operands(m, k, n, dtype="bfloat16", layout=(False, False), batches=((), ()), make=random):
+    """`a`, `b` and the keywords for their layout. `dtype` may be a pair."""
+    a_dtype, b_dtype = (dtype, dtype) if isinstance(dtype, str) else dtype
+    a = make((*batches[0], *((k, m) if layout[0] else (m, k))), a_dtype)
+    b_shape = (*batches[1], *((n, k) if layout[1] else (k, n)))
+    b = random(b_shape, b_dtype, seed=1) if make is random else make(b_shape, b_dtype)
+    return a, b, {"transpose_a": layout[0], "transpose_b": layout[1]}
+
+
+def checked_matmul(a, b, **options):
+    """`nk.matmul`'s result, once its shape, its dtype and every element have been found right."""
+    got = nk.matmul(a, b, **options)
+    expected = reference.matmul(a, b, **options)
+    assert got.shape == expected.shape
+    assert got.dtype == reference.result_dtype(a.dtype, b.dtype, options.get("out_dtype"))
+    allowed = reference.matmul_tolerance(a, b, expected=expected, **options)
+    wide = got.astype(np.float64)
+    with np.errstate(invalid="ignore"):
+        right = (np.abs(wide - expected) <= allowed) | (wide == expected)
+    right |= np.isnan(wide) & np.isnan(expected)
+    wrong = np.argwhere(~right)
+    assert right.all(), f"{len(wrong)} wrong, from {wrong[0]}: {wide[~right]}, {expected[~right]}"
+    return got
