@@ -1,0 +1,120 @@
+"""The backward pass of attention against nki-library's `attention_bwd`."""
+
+from typing import Any, NamedTuple
+
+import nki_kernels as nk
+from bench.harness import Plot, Section, Table, Target, as_peer, bars
+from bench.peers import Peers
+
+PEER = "src/nkilib_src/nkilib/core/attention/attention_bwd.py"
+SPEEDUP = 1.6
+
+
+class Shape(NamedTuple):
+    heads: int
+    kv_heads: int
+    length: int
+    dim: int
+    causal: bool
+    lnc: int = 1
+
+    def __str__(self) -> str:
+        name = f"{self.heads}/{self.kv_heads}, {self.length}, {self.dim}"
+        return name + ", causal" * self.causal + ", LNC 2" * (self.lnc == 2)
+
+
+TARGETED = (Shape(4, 1, 4096, 128, True), Shape(1, 1, 8192, 128, False))
+OTHERS = (
+    Shape(1, 1, 2048, 128, False),
+    Shape(12, 12, 1024, 64, True),
+    Shape(2, 1, 2048, 256, True),
+    Shape(8, 2, 4096, 128, True, lnc=2),
+)
+
+
+def run(peers: Peers) -> Section:
+    kernel = nk.load(f"{peers.path('nki-library', PEER)}:attention_bwd")
+    shapes = TARGETED + OTHERS
+    ours = [profile_ours(shape) for shape in shapes]
+    theirs = [profile_peer(kernel, shape) for shape in shapes]
+    speedups = [peer.latency_us / own.latency_us for own, peer in zip(ours, theirs, strict=True)]
+    rows = [
+        (shape, f"{own.latency_us:,.0f}", f"{peer.latency_us:,.0f}", f"{speedup:.2f}x",
+         f"{own.peak_share:.0%}", own.limiting_engine)
+        for shape, own, peer, speedup in zip(shapes, ours, theirs, speedups, strict=True)
+    ]  # fmt: skip
+
+    def draw(figure: Any) -> None:
+        shares = [100 * own.peak_share for own in ours]
+        peer_shares = [share / speedup for share, speedup in zip(shares, speedups, strict=True)]
+        series = {"nk.attention_backward": shares, "attention_bwd": peer_shares}
+        bars(figure.add_subplot(), list(map(str, shapes)), series, "% of bf16 peak, modelled")
+
+    columns = ("Heads / key heads, length, dim", "Ours, µs", "`attention_bwd`, µs", "Speed-up")
+    return Section(
+        title="Attention, backward",
+        method=(
+            "trn2, bfloat16, LNC 1 unless stated, against nki-library's `attention_bwd`, "
+            "unmodified. Ours takes (heads, length, dim). The peer takes only (heads, dim, length) "
+            "and a tiled lse, and is not charged for turning them. It runs with and without "
+            "`mixed_precision`, and the faster counts. Shares of peak count five matmuls over the "
+            "visible pairs."
+        ),
+        tables=[
+            Table("Modelled times", (*columns, "Our share of peak", "Our limit"), rows),
+            Table("Modelled cost of options", OPTION_COLUMNS, option_rows()),
+        ],
+        plots=[Plot("attention-backward", "Share of peak in the backward pass, modelled", draw)],
+        targets=[
+            Target(f"Backward ({shape}) against attention_bwd", speedup, SPEEDUP, "{:.2f}x")
+            for shape, speedup in zip(TARGETED, speedups, strict=False)
+        ],
+    )
+
+
+OPTION_COLUMNS = ("Option at 4/1, 2048, 128, causal", "µs", "Against none", "Limit")
+
+
+def option_rows() -> list[tuple[object, ...]]:
+    shape = Shape(4, 1, 2048, 128, True)
+    heads, length = shape.heads, shape.length
+    bias = nk.Spec((1, heads, length, length), "bfloat16")
+    options: dict[str, dict[str, Any]] = {
+        "none": {},
+        "window of 512": {"window": 512},
+        "softcap": {"softcap": 50.0},
+        "mask of keys": {"mask": nk.Spec((1, 1, 1, length), "bool")},
+        "segment ids": {"segment_ids": nk.Spec((1, length), "int32")},
+        "sinks": {"sinks": nk.Spec((heads,), "float32")},
+        "bias, without dbias": {"bias": bias, "bias_grad": False},
+        "bias": {"bias": bias},
+        "bias shared by the heads": {"bias": bias[:, :1]},
+    }
+    reports = {name: profile_ours(shape, **option) for name, option in options.items()}
+    plain = reports["none"].latency_us
+    return [
+        (name, f"{r.latency_us:,.0f}", f"{r.latency_us / plain:.2f}x", r.limiting_engine)
+        for name, r in reports.items()
+    ]
+
+
+def profile_ours(shape: Shape, **options: Any) -> Any:
+    q = nk.Spec((1, shape.heads, shape.length, shape.dim), "bfloat16")
+    k = nk.Spec((1, shape.kv_heads, shape.length, shape.dim), "bfloat16")
+    lse = nk.Spec(q.shape[:3], "float32")
+    with nk.using(target="trn2", lnc=shape.lnc):
+        return nk.profile(nk.attention_backward, q, k, k, q, lse, q, causal=shape.causal, **options)
+
+
+def profile_peer(kernel: Any, shape: Shape) -> Any:
+    q = nk.Spec((1, shape.heads, shape.dim, shape.length), "bfloat16")
+    k = nk.Spec((1, shape.kv_heads, shape.dim, shape.length), "bfloat16")
+    lse = nk.Spec((1, shape.heads, 128, shape.length // 128), "float32")
+    with nk.using(target="trn2", lnc=shape.lnc), as_peer():
+        reports = [
+            nk.profile(
+                kernel, q, k, k, q, q, lse, use_causal_mask=shape.causal, mixed_precision=mix
+            )
+            for mix in (True, False)
+        ]
+    return min(reports, key=lambda report: report.latency_us)

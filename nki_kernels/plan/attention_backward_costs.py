@@ -1,0 +1,132 @@
+"""What a backward plan takes, in closed form: instructions, SBUF and time."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from nki_kernels.chips import DMA_ISSUE_NS, DMA_TRANSPOSE_ON_CHIP, PARTITIONS, Chip
+from nki_kernels.plan.attention_problem import AttentionProblem
+
+# What the vector and scalar engines spend on an instruction, beside a cycle for each element.
+_VECTOR_OVERHEAD = 145
+_SCALAR_OVERHEAD = 200
+# The steps from a load to the last store that depends on it.
+PIPELINE_DEPTH = 5
+# The most instructions that dsinks takes for each head, and for each block of its queries.
+SINKS_PER_HEAD = 8
+SINKS_PER_BLOCK = 22
+
+
+@dataclass(frozen=True)
+class Walk:
+    """What one core does for one key head: its query blocks, visits of key blocks, and steps."""
+
+    blocks: int
+    visits: int
+    steps: int
+    key_blocks: int
+
+
+def walk(problem: AttentionProblem, block: int, resident: int, cores: int, shifted: bool) -> Walk:
+    """The busier core's walk, if `cores` share a key head.
+
+    With `shifted` it is an upper bound for any slice of this size, wherever the band crosses it.
+    """
+    key_blocks = _tiles(problem.keys, block)
+    if shifted:
+        blocks = _tiles(problem.group * _tiles(problem.queries, block), cores)
+        seen = min(key_blocks, max(problem.high - problem.low, 0) // block + 3)
+        visits = _tiles(blocks, resident) * min(key_blocks, seen + cores * resident)
+        return Walk(blocks, min(visits, blocks * seen), blocks * seen, key_blocks)
+    top = np.arange(0, problem.queries, block).repeat(problem.group)
+    start = np.clip(top + problem.low, 0, problem.keys)
+    stop = np.clip(np.minimum(top + block, problem.queries) + problem.high, 0, problem.keys)
+    first, last = start // block, np.where(start < stop, -(-stop // block), start // block)
+    owner = (np.arange(len(top)) + 1) // 2 % cores
+    walks = []
+    for core in np.unique(owner):
+        lows, highs = first[owner == core], last[owner == core]
+        chunks = np.arange(0, len(lows), resident)
+        visits = int((np.maximum.reduceat(highs, chunks) - lows[chunks]).sum())
+        steps = int((highs - lows).sum())
+        walks.append((len(lows), min(visits, steps), steps))
+    blocks, visits, steps = (max(counts) for counts in zip(*walks, strict=True))
+    return Walk(blocks, visits, steps, key_blocks)
+
+
+def instructions(
+    problem: AttentionProblem, chip: Chip, block: int, counts: Walk, bias_grad: bool
+) -> int:
+    """An upper bound on the instructions of a walk."""
+    strips = _tiles(min(block, problem.queries))
+    columns = _tiles(min(block, problem.keys))
+    dims, v_dims = _tiles(problem.dim), _tiles(problem.v_dim)
+    by_dma = chip.generation >= 3
+
+    def turn(rows: int, columns: int) -> int:
+        return 4 if by_dma else 2 * rows * columns + 2
+
+    strip = 2 * (dims + v_dims) + 2 + 5 * bool(problem.softcap) + 2 * problem.has_segments
+    strip += 2 * (problem.bias_shape is not None) + 2 * (problem.mask_shape is not None) + bias_grad
+    step = strips * strip + dims * (columns + 1) + (1 if by_dma else turn(strips, columns))
+    step += (strips + 11) * bias_grad
+    # The band cuts at most two steps at each end of a query block, and lengths are ragged once.
+    edges = min(counts.steps, 4 * counts.blocks) * 4 * strips
+    edges += 3 * min(counts.steps, counts.blocks + problem.group * counts.key_blocks)
+    queries = 28 + strips + 2 * turn(strips, dims) + turn(strips, v_dims)
+    visit = 13 + dims + v_dims + turn(columns, dims) + turn(columns, v_dims)
+    visit += (6 + 2 * columns * dims) * (problem.mask_shape is not None)
+    finish = 26 + turn(columns, dims) + turn(columns, v_dims)
+    cleared = 2 * (counts.key_blocks + 1) * (counts.blocks + problem.group) * bias_grad
+    total = counts.steps * step + edges + counts.blocks * queries + counts.visits * visit
+    return total + counts.key_blocks * finish + cleared
+
+
+def sbuf_bytes(problem: AttentionProblem, block: int, resident: int, bias_grad: bool) -> int:
+    """An upper bound on the bytes of a partition in use at once."""
+    size, tiles = problem.itemsize, block // PARTITIONS
+    q, v = (_tiles(dim) * block for dim in (problem.dim, problem.v_dim))
+    square = tiles * block
+    held = 2 * size * (q + v) + 4 * q + 256 * tiles
+    # Two more query blocks are loading, and three are on their way out with their dq alone.
+    queries = (resident + 2) * held + (3 * size + 4) * v + (12 + 2 * size) * q
+    keys = size * (PIPELINE_DEPTH * q + 3 * (q + v)) + (8 + 2 * size) * (q + v)
+    options = 8 * (problem.bias_shape is not None) + 2 * (problem.mask_shape is not None)
+    scores = (6 * size + options + 12 * bias_grad) * square
+    return queries + keys + scores + 4 * block * (3 + 3 * problem.has_segments)
+
+
+def walk_ns(
+    problem: AttentionProblem, chip: Chip, lnc: int, block: int, counts: Walk, bias_grad: bool
+) -> float:
+    """The time of a walk: that of the engine with the most to do."""
+    rows, width = min(block, problem.queries), min(block, problem.keys)
+    strips, dims, v_dims = _tiles(rows), _tiles(problem.dim), _tiles(problem.v_dim)
+    has_bias, has_mask = problem.bias_shape is not None, problem.mask_shape is not None
+
+    columns = strips * 2 * (dims + v_dims) * max(width, 64) + _tiles(width) * dims * max(rows, 64)
+    tensor = counts.steps * columns * (4 if problem.itemsize == 4 else 1) / chip.tensor_ghz
+
+    passes = (
+        1 + has_bias + has_mask + 2 * (problem.has_segments + bool(problem.softcap) + bias_grad)
+    )
+    passes = counts.steps * (strips * passes + dims) + counts.visits * (dims + v_dims)
+    vector = (passes + 2 * v_dims * counts.blocks) * (width + _VECTOR_OVERHEAD) / chip.vector_ghz
+    scalar = counts.steps * strips * (1 + 2 * bool(problem.softcap)) * (width + _SCALAR_OVERHEAD)
+
+    both = problem.dim + problem.v_dim
+    moved = counts.visits * width * both * (8 + 2 * problem.itemsize)
+    moved += counts.blocks * rows * both * 4 * problem.itemsize
+    moved += counts.steps * rows * width * (4 * has_bias + has_mask + 12 * bias_grad)
+    turned = counts.steps * rows * width * problem.itemsize / DMA_TRANSPOSE_ON_CHIP
+    dma = moved * lnc / chip.hbm_gbps(lnc) + turned / chip.dma_gbps
+    issued = counts.steps * (1 + strips * (has_bias + has_mask)) + 7 * counts.visits
+    issue = (issued + 8 * counts.blocks) * DMA_ISSUE_NS
+
+    busy = (tensor, vector, scalar / chip.scalar_ghz, dma, issue)
+    # No overlap is perfect: of two plans with one bottleneck, the one that does less else wins.
+    return 0.95 * max(busy) + 0.05 * sum(busy)
+
+
+def _tiles(count: int, size: int = PARTITIONS) -> int:
+    return -(-count // size)

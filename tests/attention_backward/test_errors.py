@@ -1,0 +1,66 @@
+"""Bad calls are refused before any work, with the argument and the remedy."""
+
+import numpy as np
+import pytest
+
+import nki_kernels as nk
+from nki_kernels.plan.attention_backward import AttentionBackwardPlan
+from tests.attention_backward.helpers import arguments, operands, specs
+
+NAMES = ("q", "k", "v", "out", "lse", "d_out")
+GOOD = dict(zip(NAMES, arguments(*operands(1, 2, 1, 5, 7, 8, 4)), strict=True))
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "message"),
+    [
+        ({"out": GOOD["q"]}, ValueError, r"out has shape \(1, 2, 5, 8\).*\(1, 2, 5, 4\)"),
+        ({"d_out": GOOD["d_out"][0]}, ValueError, "d_out has shape"),
+        ({"lse": GOOD["lse"][..., None]}, ValueError, r"lse has shape.*\(batch, heads, queries\)"),
+        ({"d_lse": GOOD["lse"][:, :1]}, ValueError, "d_lse has shape"),
+        ({"lse": GOOD["lse"].astype(np.float16)}, TypeError, "lse has dtype float16.*float32"),
+        ({"d_out": GOOD["d_out"].astype(np.float64)}, TypeError, "d_out has dtype float64"),
+        ({"out": GOOD["out"].astype(np.float16)}, TypeError, "out has dtype float16"),
+        ({"lse": None}, TypeError, "return_lse=True"),
+        ({"window": 0}, ValueError, "window is 0"),
+        ({"grad_dtype": "int8"}, TypeError, "grad_dtype='int8'"),
+        ({"bias_grad": "no"}, TypeError, "bias_grad='no'"),
+        ({"plan": {"block": 128}}, TypeError, "AttentionBackwardPlan"),
+        ({"plan": AttentionBackwardPlan(max_instructions=5)}, ValueError, "max_instructions=5"),
+    ],
+)
+def test_bad_arguments(change, error, message):
+    with pytest.raises(error, match=message):
+        nk.attention_backward(**GOOD | change)
+
+
+@pytest.mark.parametrize(
+    ("fields", "error"),
+    [
+        ({"block": 100}, ValueError),
+        ({"block": 128.0}, TypeError),
+        ({"resident": 0}, ValueError),
+        ({"resident": True}, TypeError),
+        ({"split_queries": 1}, TypeError),
+        ({"max_instructions": 100_001}, ValueError),
+    ],
+)
+def test_bad_plan_fields(fields, error):
+    with pytest.raises(error, match=next(iter(fields))):
+        AttentionBackwardPlan(**fields)
+
+
+def test_splitting_queries_takes_two_cores():
+    with nk.using(lnc=1), pytest.raises(ValueError, match="LNC 2"):
+        nk.attention_backward(**GOOD, plan=AttentionBackwardPlan(split_queries=True))
+
+
+def test_a_plan_too_large_for_sbuf():
+    plan = AttentionBackwardPlan(block=512, resident=64)
+    with pytest.raises(ValueError, match=r"SBUF.*lower block or resident"):
+        nk.profile(nk.attention_backward, *specs(1, 1, 1, 65536, 512, 128), plan=plan)
+
+
+def test_the_forwards_plan_is_taken_and_pins_nothing():
+    found = nk.attention_backward(**GOOD, plan=nk.AttentionPlan(key_block=128))
+    np.testing.assert_array_equal(found.dq, nk.attention_backward(**GOOD).dq)

@@ -1,0 +1,165 @@
+"""The kernels' gradients over shapes, options, plans and chips."""
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import nki_kernels as nk
+from nki_kernels.plan.attention_backward import AttentionBackwardPlan
+from nki_kernels_reference.attention_backward import attention_backward
+from tests.attention_backward.helpers import MACHINES, arguments, check, normal, operands
+
+DTYPES = ("bfloat16", "float16", "float32")
+SMALL_BLOCKS = AttentionBackwardPlan(block=128, resident=2)
+lengths = st.one_of(st.integers(1, 300), st.sampled_from([1, 127, 128, 129, 256, 385, 513, 640]))
+dims = st.one_of(st.integers(1, 256), st.sampled_from([1, 64, 128, 129, 256]))
+
+
+@st.composite
+def calls(draw):
+    """Arrays and options, each option present about one time in three."""
+
+    def sometimes():
+        return draw(st.integers(0, 2)) == 2
+
+    def broadcast_shape():
+        shape = [size if draw(st.booleans()) else 1 for size in (batch, heads, queries, keys)]
+        return tuple(shape[draw(st.integers(0, 2)) :])
+
+    batch, kv_heads, group = draw(st.sampled_from([(1, 1, 1), (1, 1, 3), (2, 1, 2), (1, 3, 1)]))
+    heads, queries, keys = kv_heads * group, draw(lengths), draw(lengths)
+    dtype, seed = draw(st.sampled_from(DTYPES)), draw(st.integers(0, 999))
+    q, k, v, d_out = operands(
+        batch, heads, kv_heads, queries, keys, draw(dims), draw(dims), dtype, seed
+    )
+    options = {"causal": draw(st.booleans())}
+    side = st.none() | st.integers(0, 300)
+    if sometimes():
+        options["window"] = draw(st.integers(1, 300) | st.tuples(side, side))
+    if sometimes():
+        options["scale"] = draw(st.sampled_from([0.05, -0.1, 0.0]))
+    if sometimes():
+        options["softcap"] = draw(st.sampled_from([1.0, 30.0]))
+    if sometimes():
+        options["bias"] = normal(broadcast_shape(), draw(st.sampled_from([dtype, "float32"])), seed)
+    if sometimes():
+        options["mask"] = normal(broadcast_shape(), seed=seed + 1) > -0.7
+    if sometimes():
+        pair = (np.sort(normal((batch, size), seed=seed)).round() for size in (queries, keys))
+        options["segment_ids"] = tuple(ids.astype(np.int32) for ids in pair)
+    if sometimes():
+        options["sinks"] = normal(heads, draw(st.sampled_from([dtype, "float32"])), seed + 2)
+    if sometimes():
+        options["d_lse"] = normal((batch, heads, queries), seed=seed + 3)
+    if sometimes():
+        v, options["transpose_v"] = v.swapaxes(2, 3), True
+    return (q, k, v, d_out), options
+
+
+@st.composite
+def machines_and_plans(draw):
+    target, lnc = draw(st.sampled_from(MACHINES))
+    plan = AttentionBackwardPlan(
+        block=draw(st.sampled_from([None, 128, 256])),
+        resident=draw(st.sampled_from([None, 1, 2, 3])),
+        split_queries=draw(st.sampled_from([None, False, True][: lnc + 1])),
+        max_instructions=draw(st.sampled_from([None, 800])),
+    )
+    return target, lnc, plan
+
+
+def check_drawn(call, machine):
+    (arrays, options), (target, lnc, plan) = call, machine
+    with nk.using(target=target, lnc=lnc):
+        check(*arrays, plan=plan, **options)
+
+
+@given(calls(), machines_and_plans())
+def test_any_shape_options_and_plan(call, machine):
+    check_drawn(call, machine)
+
+
+@pytest.mark.slow
+@settings(max_examples=500)
+@given(calls(), machines_and_plans())
+def test_many_more_shapes_options_and_plans(call, machine):
+    check_drawn(call, machine)
+
+
+@pytest.mark.parametrize(("target", "lnc"), MACHINES)
+def test_every_option_at_once(target, lnc):
+    q, k, v, d_out = operands(1, 2, 1, 530, 600, 136, 40, "bfloat16")
+    with nk.using(target=target, lnc=lnc):
+        check(
+            q, k, v.swapaxes(2, 3), d_out, transpose_v=True, causal=True, window=400, softcap=5.0,
+            bias=normal((2, 530, 600), "bfloat16"), mask=normal((530, 600)) > -1,
+            segment_ids=(np.arange(70, 600) // 450, np.arange(600) // 450), sinks=normal(2),
+            d_lse=normal((1, 2, 530)),
+        )  # fmt: skip
+
+
+@pytest.mark.parametrize("lnc", [1, 2])
+@pytest.mark.parametrize(
+    "shape",
+    [(2, 2, 200, 270), (2, 200, 270), (2, 1, 1, 270), (200, 270), (2, 2, 200, 1), (2, 1, 1), ()],
+    ids=str,
+)
+def test_dbias_has_the_shape_of_the_bias(shape, lnc):
+    arrays = operands(2, 2, 1, 200, 270, 16)
+    with nk.using(lnc=lnc):
+        check(*arrays, plan=SMALL_BLOCKS, bias=normal(shape), window=(20, 3))
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("causal", [False, True])
+def test_the_error_is_at_most_twice_that_of_plain_autograd(dtype, causal):
+    q, k, v, d_out = operands(1, 2, 1, 640, 640, 64, dtype=dtype)
+    out, lse = nk.attention(q, k, v, causal=causal, return_lse=True)
+    found = nk.attention_backward(q, k, v, out, lse, d_out, causal=causal)
+    true = attention_backward(q, k, v, None, None, d_out, causal=causal)
+    plain = attention_backward(q, k, v, None, None, d_out, causal=causal, precision=q.dtype)
+    for ours, baseline, right in zip(found[:3], plain[:3], true[:3], strict=True):
+        assert np.abs(ours.astype(np.float64) - right).max() <= 2 * np.abs(baseline - right).max()
+
+
+@pytest.mark.parametrize("split_queries", [False, True])
+def test_results_repeat_bit_for_bit_and_inputs_stay(split_queries):
+    options = {"bias": normal((300, 300)), "sinks": normal(4), "causal": True}
+    arrays = arguments(*operands(1, 4, 2, 300, 300, 32, dtype="bfloat16"), **options)
+    before = [array.tobytes() for array in arrays]
+    plan = AttentionBackwardPlan(block=128, resident=1, split_queries=split_queries)
+    with nk.using(target="trn2", lnc=2):
+        first, second = (nk.attention_backward(*arrays, plan=plan, **options) for _ in range(2))
+    assert [x.tobytes() for x in first] == [x.tobytes() for x in second]
+    assert [array.tobytes() for array in arrays] == before
+
+
+def test_slices_of_the_keys_add_up_in_float32():
+    q, k, v, out, lse, d_out = arguments(*operands(1, 2, 1, 150, 400, 32, dtype="bfloat16"))
+    whole = nk.attention_backward(q, k, v, out, lse, d_out, grad_dtype="float32")
+    left, right = (
+        nk.attention_backward(q, k[:, :, s], v[:, :, s], out, lse, d_out, grad_dtype="float32")
+        for s in (slice(0, 170), slice(170, None))
+    )
+    assert whole.dq.dtype == whole.dk.dtype == whole.dv.dtype == np.float32
+    np.testing.assert_allclose(left.dq + right.dq, whole.dq, atol=1e-4)
+    np.testing.assert_allclose(np.concatenate([left.dk, right.dk], axis=2), whole.dk, atol=1e-4)
+    np.testing.assert_allclose(np.concatenate([left.dv, right.dv], axis=2), whole.dv, atol=1e-4)
+
+
+def test_dbias_can_be_left_out():
+    bias = normal((40, 50))
+    arrays = arguments(*operands(1, 1, 1, 40, 50, 8), bias=bias)
+    wanted = nk.attention_backward(*arrays, bias=bias)
+    skipped = nk.attention_backward(*arrays, bias=bias, bias_grad=False)
+    assert skipped.dbias is None
+    for with_dbias, without in zip(wanted[:3], skipped[:3], strict=True):
+        np.testing.assert_array_equal(with_dbias, without)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("heads", "length", "causal"), [(4, 4096, True), (1, 8192, False)])
+def test_the_benchmarked_sizes(heads, length, causal):
+    with nk.using(target="trn2", lnc=1):
+        check(*operands(1, heads, 1, length, length, 128, dtype="bfloat16"), causal=causal)
