@@ -10,7 +10,7 @@ from ..arrays import DTYPES
 from . import composites, language, names, numerics
 from .core import running
 from .faults import refuse
-from .isa import dma, partitions, scalar_engine, tensor_engine, vector_engine
+from .isa import dma, partitions, scalar_engine, selections, tensor_engine, vector_engine
 from .numerics import Operator
 from .tensor import NkiTensor
 
@@ -78,7 +78,7 @@ _OPERATORS = {
 
 _ISA = _module(
     "nki.isa",
-    _functions(dma, partitions, scalar_engine, tensor_engine, vector_engine)
+    _functions(dma, partitions, scalar_engine, selections, tensor_engine, vector_engine)
     | {enum.__name__: enum for enum in _ENUMS}
     | {f"{engine.name}_engine": engine for engine in names.engine if engine.name != "dma"}
     | {"get_nc_version": language.get_nc_version},

@@ -12,6 +12,7 @@ from ..arrays import DTYPES
 F32 = np.float32
 ITEMSIZE = {name: dtype.itemsize for name, dtype in DTYPES.items()}
 INTEGERS = frozenset(name for name, dtype in DTYPES.items() if dtype.kind in "iub")
+FLOATS = frozenset(DTYPES) - INTEGERS
 FLOAT8 = frozenset(name for name in DTYPES if name.startswith("float8"))
 
 

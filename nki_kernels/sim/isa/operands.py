@@ -16,6 +16,7 @@ REACH = {"tensor": ON_CHIP, "vector": ON_CHIP, "scalar": ON_CHIP, "gpsimd": (SBU
 ROWS_FROM = {0: 128, 32: 32, 64: 64, 96: 32}
 """Where a compute operand may start, and how many partitions it may then have."""
 
+FLOAT32 = ("float32",)
 GENERATIONS = {2: "trn1", 3: "trn2", 4: "trn3"}
 
 
@@ -35,6 +36,12 @@ def require(buffers: Collection[MemoryRegion], **operands: Any) -> None:
             refuse(f"{role} must be a tensor in {places}, not {operand!r}")
 
 
+def of_dtype(dtypes: Collection[str], **tiles: NkiTensor) -> None:
+    for role, tile in tiles.items():
+        if tile.dtype not in dtypes:
+            refuse(f"{role} ({tile}) must be {' or '.join(sorted(dtypes))}")
+
+
 def same_size(dst: NkiTensor, **inputs: Any) -> None:
     """Each input has the partitions of `dst`, and as many elements in each."""
     require(ON_CHIP, dst=dst, **inputs)
@@ -51,7 +58,7 @@ def per_row(data: NkiTensor, dtypes: Collection[str] | None, **operands: Any) ->
             if not operand.size == operand.shape[0] == data.shape[0]:
                 refuse(f"{role} ({operand}) must have shape ({data.shape[0]}, 1)")
             if dtypes and operand.dtype not in dtypes:
-                refuse(f"{role} ({operand}) must be {' or '.join(dtypes)}")
+                of_dtype(dtypes, **{role: operand})
             tiles[role] = operand
         elif operand is not None and not hasattr(operand, "__float__"):
             refuse(f"{role} must be a number or a tile, not {operand!r}")

@@ -14,6 +14,7 @@ from ..tensor import NkiTensor
 from ..values import read, rows, write
 from .accumulation import reduce_into
 from .operands import (
+    FLOAT32,
     compute,
     engine_name,
     not_both_in_psum,
@@ -25,8 +26,6 @@ from .operands import (
 )
 
 ANY_ENGINE = names.engine.unknown
-FLOAT32 = ("float32",)
-FLOAT32_MIN = float(np.finfo(F32).min)
 _EXACT = frozenset(("int32", "uint32"))
 
 
@@ -69,28 +68,6 @@ def memset(
     compute(core, "memset", engine_name(engine, "vector", "gpsimd"), {"dst": dst}, {})
     if core.values:
         write(dst, value)
-
-
-def tensor_copy_predicated(
-    dst: NkiTensor,
-    src: NkiTensor | float,
-    predicate: NkiTensor,
-    reverse_pred: bool = False,
-    name: str | None = None,
-) -> None:
-    """Copy where the predicate is not zero, and leave the rest of `dst`."""
-    core = running()
-    inputs = {"predicate": predicate} | ({"src": src} if isinstance(src, NkiTensor) else {})
-    same_size(dst, **inputs)
-    if predicate.dtype not in ("uint8", "uint16", "uint32"):
-        refuse(f"predicate ({predicate}) must be uint8, uint16 or uint32")
-    if isinstance(src, NkiTensor):
-        not_both_in_psum(src=src, predicate=predicate)
-    compute(core, "tensor_copy_predicated", "vector", {"dst": dst}, inputs)
-    if core.values:
-        same = isinstance(src, NkiTensor) and src.dtype == dst.dtype
-        new, old = (rows(inputs["src"]), rows(dst)) if same else (read(src), read(dst))
-        write(dst, np.where((rows(predicate) != 0) != reverse_pred, new, old))
 
 
 def tensor_tensor(
@@ -247,38 +224,3 @@ def reciprocal(dst: NkiTensor, data: NkiTensor, name: str | None = None) -> None
     compute(core, "reciprocal", "vector", {"dst": dst}, {"data": data})
     if core.values:
         write(dst, 1 / read(data))
-
-
-def range_select(
-    dst: NkiTensor,
-    on_true_tile: NkiTensor,
-    comp_op0: Operator,
-    comp_op1: Operator,
-    bound0: NkiTensor,
-    bound1: NkiTensor,
-    reduce_cmd: names.reduce_cmd = names.reduce_cmd.reset_reduce,
-    reduce_res: NkiTensor | None = None,
-    reduce_op: Operator = Operator("maximum"),  # noqa: B008
-    range_start: int = 0,
-    on_false_value: float = FLOAT32_MIN,
-    name: str | None = None,
-) -> None:
-    """Keep the elements whose index is within each row's bounds, and take the row's maximum."""
-    core = since(3)
-    same_size(dst, on_true_tile=on_true_tile)
-    require(ON_CHIP, bound0=bound0, bound1=bound1)
-    comparisons = ("equal", "less", "less_equal", "greater", "greater_equal")
-    first = operator_name("comp_op0", comp_op0, comparisons)
-    second = operator_name("comp_op1", comp_op1, comparisons)
-    fold = operator_name("reduce_op", reduce_op, ("maximum", "max"))
-    if F32(on_false_value) != FLOAT32_MIN:
-        refuse(f"on_false_value must be float32's minimum, not {on_false_value}")
-    inputs = {"on_true_tile": on_true_tile} | per_row(dst, FLOAT32, bound0=bound0, bound1=bound1)
-    outputs = {"dst": dst} | per_row(dst, None, reduce_res=reduce_res)
-    compute(core, "range_select", "vector", outputs, inputs)
-    if core.values:
-        index = np.arange(dst.size // dst.shape[0], dtype=F32) + F32(range_start)
-        keep = BINARY[first](index, read(bound0)) & BINARY[second](index, read(bound1))
-        result = np.where(keep, read(on_true_tile), F32(FLOAT32_MIN))
-        write(dst, result)
-        reduce_into(core, "vector", result, fold, reduce_cmd, reduce_res)
