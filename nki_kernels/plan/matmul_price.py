@@ -51,7 +51,7 @@ def price_ns(layout: Layout) -> Grid:
     )
     exposed_ns = exposed_ns * np.maximum(0, steps - layout.prefetch - 1) / (layout.prefetch + 1)
     last_store_ns = finishing_ns / layout.tiles + out_ns / layout.strips
-    fixed_ns = chips.LAUNCH_NS + 2 * (chips.DMA_ISSUE_NS + chips.DMA_LATENCY_NS)
+    fixed_ns = chips.LAUNCH_NS + 2 * chips.DMA_LATENCY_NS + 1500
     return (
         fixed_ns
         + body_ns
@@ -63,22 +63,26 @@ def price_ns(layout: Layout) -> Grid:
     )
 
 
-def _transfer_ns(layout: Layout, elements: Grid, dtype: str, run: Grid, count: Grid) -> Grid:
-    """`count` DMA instructions that move `elements` in contiguous runs of `run`."""
+def _transfer_ns(
+    layout: Layout, nbytes: Grid, run_bytes: Grid, count: Grid, rate_share: Grid = 1.0
+) -> Grid:
+    """`count` DMA instructions that move `nbytes` in contiguous runs of `run_bytes`."""
     chip = layout.chip
-    size = elements * itemsize(dtype)
-    moving_ns = size / chip.dma_gbps + elements / run * chips.DMA_RUN_NS / chips.DMA_ENGINES
+    per_byte_ns = 1 / chip.dma_gbps + chips.DMA_RUN_NS / chips.DMA_ENGINES / run_bytes
+    per_byte_ns = np.maximum(per_byte_ns, 1 / chip.dma_gbps / rate_share)
     if layout.divide != "none":
-        moving_ns = np.maximum(moving_ns, 2 * size / chip.pair_gbps)
-    return np.maximum(moving_ns, count * chips.DMA_ISSUE_NS)
+        per_byte_ns = np.maximum(per_byte_ns, 2 / chip.pair_gbps)
+    return np.maximum(nbytes * per_byte_ns, count * chips.DMA_ISSUE_NS)
 
 
 def _chunks_ns(layout: Layout, stream: Stream, depth: Grid, width: Grid, count: Grid) -> Grid:
-    elements = count * depth * width
-    dtype = max(stream.stored_dtype, stream.dtype, key=itemsize)
+    size = max(itemsize(stream.stored_dtype), itemsize(stream.dtype))
+    rows, run = (width, depth) if stream.k_last else (depth, width)
     if stream.route in ("transpose", "convert"):
-        return _transfer_ns(layout, elements / chips.DMA_TRANSPOSE_FROM_HBM, dtype, np.inf, count)
-    return _transfer_ns(layout, elements, dtype, depth if stream.k_last else width, count)
+        share = chips.DMA_TRANSPOSE_FROM_HBM
+    else:
+        share = np.minimum(1, rows / TILE)
+    return _transfer_ns(layout, count * rows * run * size, run * size, count, share)
 
 
 def _load_ns(layout: Layout, stream: Stream) -> Grid:
@@ -96,10 +100,12 @@ def _result_ns(layout: Layout) -> Grid:
     problem, share = layout.problem, layout.share
     width = share.n / layout.acrosses / (2 if layout.divide == "k" else 1)
     elements = share.items * share.m * layout.acrosses * width
-    total_ns = _transfer_ns(layout, elements, problem.out_dtype, width, layout.strips)
+    size, engines = itemsize(problem.out_dtype), np.clip(layout.block_m, 8, TILE) / TILE
+    total_ns = _transfer_ns(layout, elements * size, width * size, layout.strips, engines)
     for term in problem.terms:
-        size = {"element": elements, "column": layout.blocks * TILE * width, "row": 0}[term.per]
-        total_ns = total_ns + _transfer_ns(layout, size, term.dtype, width, layout.blocks)
+        count = {"element": elements, "column": layout.blocks * TILE * width, "row": 0}[term.per]
+        size = itemsize(term.dtype)
+        total_ns = total_ns + _transfer_ns(layout, count * size, width * size, layout.blocks)
     return total_ns
 
 
@@ -108,7 +114,9 @@ def _tensor_ns(layout: Layout) -> Grid:
     least = np.minimum(MIN_MATMUL_CYCLES, layout.block_m)
 
     def across(width: Grid) -> Grid:
-        return width - width % BANK + (width % BANK > 0) * np.maximum(width % BANK, least)
+        rest = width % BANK
+        last = np.maximum(rest, least) + np.minimum(16, 2048 / np.maximum(rest, 1))
+        return width // BANK * (BANK + 4) + (rest > 0) * last
 
     columns = share.n // layout.block_n * across(layout.block_n) + across(share.n % layout.block_n)
     slowdown = 4 if layout.problem.rate_dtype(chip) == "float32" else 1
