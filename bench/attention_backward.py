@@ -56,9 +56,9 @@ def run(peers: Peers) -> Section:
         method=(
             "trn2, bfloat16, LNC 1 unless stated, against nki-library's `attention_bwd`, "
             "unmodified. Ours takes (heads, length, dim). The peer takes only (heads, dim, length) "
-            "and a tiled lse, and is not charged for turning them. It runs with and without "
-            "`mixed_precision`, and the faster counts. Shares of peak count five matmuls over the "
-            "visible pairs."
+            "and a tiled lse, and is not charged for turning them. It runs with "
+            "`mixed_precision`, as in its own tests, so both sum in float32. Shares of peak count "
+            "five matmuls over the visible pairs."
         ),
         tables=[
             Table("Modelled times", (*columns, "Our share of peak", "Our limit"), rows),
@@ -111,10 +111,5 @@ def profile_peer(kernel: Any, shape: Shape) -> Any:
     k = nk.Spec((1, shape.kv_heads, shape.dim, shape.length), "bfloat16")
     lse = nk.Spec((1, shape.heads, 128, shape.length // 128), "float32")
     with nk.using(target="trn2", lnc=shape.lnc), as_peer():
-        reports = [
-            nk.profile(
-                kernel, q, k, k, q, q, lse, use_causal_mask=shape.causal, mixed_precision=mix
-            )
-            for mix in (True, False)
-        ]
-    return min(reports, key=lambda report: report.latency_us)
+        options = {"use_causal_mask": shape.causal, "mixed_precision": True}
+        return nk.profile(kernel, q, k, k, q, q, lse, **options)

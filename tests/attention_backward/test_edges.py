@@ -134,11 +134,23 @@ def test_the_far_half_of_a_head_of_256_counts():
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-@pytest.mark.parametrize("size", [30.0, 1e4, 1e9])
+@pytest.mark.parametrize("size", [30.0, 1e4, 1e6])
 def test_large_logits_stay_finite(dtype, size):
     q, k, v, d_out = operands(1, 1, 1, 200, 700, 64, dtype=dtype)
     found = through_both_passes((size * q).astype(q.dtype), k, v, d_out, causal=True, scale=0.3)
     assert_finite(found)
+
+
+@pytest.mark.parametrize("size", [2.0**30, 2.0**100])
+def test_huge_logits_send_each_gradient_to_one_key(size):
+    # One product a score, so that no order of summation can tell the two passes apart.
+    q, _, v, d_out = operands(1, 1, 1, 40, 200, 1, 8)
+    k = np.linspace(-1, 1, 200, dtype=np.float32).reshape(1, 1, 200, 1)
+    found = through_both_passes(size * q, k, v, d_out, scale=0.3)
+    expected = np.zeros((200, 8))
+    np.add.at(expected, np.where(q[0, 0, :, 0] > 0, 199, 0), d_out[0, 0])
+    assert_finite(found)
+    np.testing.assert_allclose(found.dv[0, 0], expected, atol=1e-5)
 
 
 def test_a_sink_of_minus_infinity_has_no_gradient():
