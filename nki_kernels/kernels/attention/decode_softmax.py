@@ -1,0 +1,176 @@
+"""Decode's arithmetic on one step, with keys on the partitions.
+
+A few queries would leave most partitions idle, so scores are held the other way round, as
+(lanes, run, rows). Only each row's maximum and its output are turned, to meet the online
+softmax, whose state has a row a partition.
+"""
+
+from __future__ import annotations
+
+import nki.isa as nisa
+import nki.language as nl
+
+from ..tiles import BANK, TILE, copy_tile, itemsize, new_accumulator, spans
+from ..tiles.softmax import HIDDEN, LOWEST, accumulate, float_tile, next_shift
+from .decode_steps import DecodePlan
+from .scores import hide_masked, squash
+
+# The vector engine also clears the values, so it takes only one in this many copies of the keys.
+VECTOR_TURN = 3
+
+
+def turn_keys(keys: nl.NkiTensor) -> list[nl.NkiTensor]:
+    """From (lanes, key heads, run, dim), a (dims, key heads * run, lanes) for each 128 dims."""
+    lanes, dim = keys.shape[0], keys.shape[3]
+    tiles = keys.flatten_dims(1, 2)
+    dtype = _turned_dtype(keys.dtype)
+    per_bank = BANK * 4 // (TILE * itemsize(dtype))
+    turned = []
+    for dims in spans(0, dim, TILE):
+        result = nl.ndarray((dims.size, tiles.shape[1], lanes), dtype=keys.dtype, buffer=nl.sbuf)
+        for bank in spans(0, tiles.shape[1], per_bank):
+            bank_psum = nl.ndarray((dims.size, bank.size, TILE), dtype=dtype, buffer=nl.psum)
+            for index in range(bank.size):
+                nisa.nc_transpose(
+                    dst=bank_psum[:, index, 0:lanes],
+                    data=tiles[:, bank.start + index, dims.start : dims.stop],
+                    engine=nisa.engine.tensor,
+                )
+            engine = "vector" if bank.start // per_bank % VECTOR_TURN == 1 else "scalar"
+            copy_tile(result[:, bank.start : bank.stop, :], bank_psum[:, :, 0:lanes], engine)
+        turned.append(result)
+    return turned
+
+
+def score(
+    queries: nl.NkiTensor,
+    turned: list[nl.NkiTensor],
+    seen: nl.NkiTensor,
+    zero: nl.NkiTensor,
+    plan: DecodePlan,
+) -> nl.NkiTensor:
+    """The scaled, capped and masked scores. `queries` is a block of (dim, rows)."""
+    lanes, run, tokens = seen.shape
+    rows = queries.shape[2]
+    scores = float_tile((lanes, run, rows))
+    for dims in range(len(turned)):
+        for bank in spans(0, run, BANK // rows):
+            products_psum = _products(queries[:, dims, :], turned[dims], run, bank.start, bank.size)
+            part = scores[:, bank.start : bank.stop, :]
+            if dims > 0:
+                nisa.tensor_tensor(dst=part, data1=part, data2=products_psum, op=nl.add)
+                _scale(part, part, zero[0:lanes, :], plan)
+            elif len(turned) > 1:
+                copy_tile(part, products_psum, "scalar")
+            else:
+                _scale(part, products_psum, zero[0:lanes, :], plan)
+    by_token = scores.reshape_dim(2, (rows // tokens, tokens))
+    hide_masked(by_token, seen.expand_dim(2).broadcast(2, rows // tokens), HIDDEN)
+    return scores
+
+
+def raise_shift(scores: nl.NkiTensor, old_shift: nl.NkiTensor | None) -> nl.NkiTensor:
+    """The (rows, 1) shift that covers these scores as well as those before them."""
+    maxima = float_tile((scores.shape[0], scores.shape[2]))
+    nisa.tensor_reduce(dst=maxima, op=nl.maximum, data=scores.permute((0, 2, 1)), axis=2)
+    nisa.tensor_scalar(dst=maxima, data=maxima, op0=nl.maximum, operand0=LOWEST)
+    return next_shift(_turn(maxima), old_shift)
+
+
+def weigh(scores: nl.NkiTensor, shift: nl.NkiTensor, dtype: str) -> nl.NkiTensor:
+    """Turn the scores into exp(scores + shift), and return a copy of those in `dtype`."""
+    lanes, run, rows = scores.shape
+    repeated = float_tile((rows, lanes))
+    copy_tile(repeated, shift.broadcast(1, lanes))
+    shifts_psum = _turn(repeated).expand_dim(1).broadcast(1, run)
+    nisa.tensor_tensor(dst=scores, data1=scores, data2=shifts_psum, op=nl.add)
+    nisa.activation(dst=scores, op=nl.exp, data=scores)
+    if dtype == nl.float32:
+        return scores
+    weights = nl.ndarray(scores.shape, dtype=dtype, buffer=nl.sbuf)
+    copy_tile(weights, scores, "scalar")
+    return weights
+
+
+def add_totals(
+    totals: nl.NkiTensor, factor: nl.NkiTensor | None, powers: nl.NkiTensor, ones: nl.NkiTensor
+) -> None:
+    """totals = factor * totals + each row's sum. Without a factor it starts the totals."""
+    lanes, _, rows = powers.shape
+    lane_sums = float_tile((lanes, rows))
+    nisa.tensor_reduce(dst=lane_sums, op=nl.add, data=powers.permute((0, 2, 1)), axis=2)
+    sums_psum = new_accumulator(rows, 1)
+    nisa.nc_matmul(dst=sums_psum, stationary=lane_sums, moving=ones[0:lanes, :], accumulate=False)
+    _add(totals, factor, sums_psum)
+
+
+def add_values(
+    output: nl.NkiTensor, factor: nl.NkiTensor | None, weights: nl.NkiTensor, values: nl.NkiTensor
+) -> None:
+    """output = factor * output + weights @ values. Without a factor it starts the output."""
+    for dims in spans(0, values.shape[3], TILE):
+        turned = _weighted_values(weights, values[:, :, :, dims.start : dims.stop])
+        _add(output[:, dims.start : dims.stop], factor, _turn(turned))
+
+
+def _products(
+    queries: nl.NkiTensor, turned: nl.NkiTensor, run: int, first: int, count: int
+) -> nl.NkiTensor:
+    """k . q for `count` keys of each run. Each matmul alone writes its columns of the bank."""
+    dims, tiles, lanes = turned.shape
+    rows = queries.shape[1]
+    per_head = rows // (tiles // run)
+    products_psum = nl.ndarray((lanes, count, rows), dtype=nl.float32, buffer=nl.psum)
+    for head in spans(0, rows, per_head):
+        for key in range(count):
+            nisa.nc_matmul(
+                dst=products_psum[:, key, head.start : head.stop],
+                stationary=turned[:, head.start // per_head * run + first + key, :],
+                moving=queries[0:dims, head.start : head.stop],
+                accumulate=False,
+            )
+    return products_psum
+
+
+def _scale(dst: nl.NkiTensor, src: nl.NkiTensor, zero: nl.NkiTensor, plan: DecodePlan) -> None:
+    if plan.softcap > 0:
+        squash(dst, src, plan.scale, plan.softcap, zero)
+        nisa.activation(dst=dst, op=nl.copy, data=dst, scale=plan.softcap, bias=zero)
+    else:
+        nisa.activation(dst=dst, op=nl.copy, data=src, scale=plan.scale, bias=zero)
+
+
+def _weighted_values(weights: nl.NkiTensor, values: nl.NkiTensor) -> nl.NkiTensor:
+    """The (dims, rows) transpose of weights @ values, which takes half the tensor engine's time."""
+    _, heads, run, dims = values.shape
+    rows = weights.shape[2]
+    output = float_tile((dims, rows))
+    for head in spans(0, rows, rows // heads):
+        head_psum = new_accumulator(dims, head.size)
+        for key in range(run):
+            nisa.nc_matmul(
+                dst=head_psum,
+                stationary=values[:, head.start // head.size, key, :],
+                moving=weights[:, key, head.start : head.stop],
+                accumulate=key > 0,
+            )
+        copy_tile(output[:, head.start : head.stop], head_psum, "scalar")
+    return output
+
+
+def _add(running: nl.NkiTensor, factor: nl.NkiTensor | None, block_psum: nl.NkiTensor) -> None:
+    if factor == None:
+        copy_tile(running, block_psum)
+    else:
+        accumulate(running, factor, block_psum)
+
+
+def _turn(tile: nl.NkiTensor) -> nl.NkiTensor:
+    """The transpose of a float32 tile, in PSUM."""
+    turned_psum = new_accumulator(tile.shape[1], tile.shape[0])
+    nisa.nc_transpose(dst=turned_psum, data=tile, engine=nisa.engine.tensor)
+    return turned_psum
+
+
+def _turned_dtype(dtype: str) -> str:
+    return dtype if nisa.get_nc_version() >= nisa.nc_version.gen3 else nl.float32

@@ -1,0 +1,83 @@
+"""Caches that are full of traps, and the check against the reference."""
+
+import numpy as np
+from hypothesis import strategies as st
+
+import nki_kernels as nk
+from nki_kernels_reference import decode_attention as reference
+from tests.attention.helpers import BF16, DTYPES, operands
+
+JUNK_PAGES = (-1, -(2**31), 2**31 - 1, 10**6)
+
+
+def step(lengths, capacity, tokens=1, dim=32, *, page_size=None, seen=None, seed=0, **shapes):
+    """(q, k_cache, v_cache, lengths), and the options that go with them.
+
+    Only the last `seen` keys of a sequence are numbers: every other slot holds NaN or infinity.
+    Pages are shuffled, and table entries without such a key hold junk.
+    """
+    lengths = np.array(lengths, np.int32)
+    shapes.setdefault("dtype", BF16)
+    q, k, v = operands(tokens, capacity, dim, batch=len(lengths), seed=seed, **shapes)
+    slots = np.arange(capacity)
+    used = (slots < lengths[:, None]) & (slots >= lengths[:, None] - (seen or capacity))
+    for cache in (k, v):
+        cache.swapaxes(1, 2)[~used] = np.resize([np.nan, np.inf], cache.shape[3])
+    if page_size is None:
+        return (q, k, v, lengths), {}
+    rng = np.random.default_rng(seed)
+    order = rng.permutation(len(lengths) * capacity // page_size)
+    table = np.argsort(order).reshape(len(lengths), -1).astype(np.int32)
+    unused = ~used.reshape(*table.shape, page_size).any(axis=2)
+    table[unused] = rng.choice(JUNK_PAGES, unused.sum())
+    k, v = (_pages(cache, page_size)[order] for cache in (k, v))
+    return (q, k, v, lengths), {"block_table": table}
+
+
+def _pages(cache, page_size):
+    batch, heads, _, dim = cache.shape
+    by_page = cache.reshape(batch, heads, -1, page_size, dim).swapaxes(1, 2)
+    return by_page.reshape(-1, heads, page_size, dim)
+
+
+def assert_matches_reference(arrays, **options):
+    out, lse = nk.decode_attention(*arrays, return_lse=True, **options)
+    options.pop("mesh", None)
+    want_out, want_lse = reference.decode_attention(*arrays, return_lse=True, **options)
+    out_error, lse_error = reference.decode_attention_tolerance(*arrays, return_lse=True, **options)
+    assert (out.dtype, out.shape) == (arrays[0].dtype, want_out.shape)
+    assert (lse.dtype, lse.shape) == (np.float32, want_lse.shape)
+    excess = np.abs(out.astype(np.float64) - want_out) - out_error
+    assert (excess <= 0).all(), f"{np.sum(~(excess <= 0))} elements are off, by {excess.max()}"
+    seen = np.isfinite(want_lse)
+    np.testing.assert_array_equal(lse[~seen], want_lse[~seen])
+    np.testing.assert_array_less(np.abs(lse[seen] - want_lse[seen]), lse_error[seen])
+    return out, lse
+
+
+@st.composite
+def steps(draw, longest=1400):
+    """What `step` returns, with any mix of the options."""
+    page_size = draw(st.sampled_from((None, None, None, 1, 6, 16, 48, 128, 257)))
+    grain = page_size or 1
+    capacity = grain * max(1, draw(st.integers(1, longest) | st.integers(900, longest)) // grain)
+    length = st.integers(0, capacity) | st.sampled_from((0, 1, capacity))
+    tokens = draw(st.just(1) | st.integers(1, 16))
+    kv_heads = draw(st.integers(1, 3))
+    heads = kv_heads * draw(st.sampled_from((1, 2, 4, 7, 11)))
+    dims = st.sampled_from((1, 64, 128, 129, 256)) | st.integers(1, 256)
+    window = draw(st.none() | st.integers(1, longest // 2))
+    seed = draw(st.integers(0, 2**16))
+    arrays, options = step(
+        draw(st.lists(length, min_size=1, max_size=3)), capacity, tokens, draw(dims),
+        page_size=page_size, seen=window and window + tokens - 1, seed=seed, heads=heads,
+        kv_heads=kv_heads, v_dim=draw(dims), dtype=draw(st.sampled_from(DTYPES)),
+    )  # fmt: skip
+    sinks = np.random.default_rng(seed).normal(2, 2, heads).astype(draw(st.sampled_from(DTYPES)))
+    return arrays, options | {
+        "window": window and draw(st.sampled_from((window, (window - 1, 0), (window - 1, None)))),
+        "scale": draw(st.sampled_from((None, None, 0.0, -0.1, 0.3))),
+        "softcap": draw(st.sampled_from((None, None, 0.5, 50.0))),
+        "sinks": draw(st.sampled_from((None, sinks))),
+        "splits": draw(st.none() | st.integers(1, 5)),
+    }
