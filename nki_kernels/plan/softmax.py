@@ -1,0 +1,101 @@
+"""Planning softmax: whether rows lie flat or are folded over the lanes, and how many a step."""
+
+import functools
+from dataclasses import dataclass
+
+from nki_kernels.arrays import as_dtype
+from nki_kernels.chips import (
+    DMA_ENGINES,
+    DMA_ISSUE_NS,
+    DMA_RUN_NS,
+    LAUNCH_NS,
+    MAX_INSTRUCTIONS,
+    PARTITIONS,
+    Chip,
+)
+from nki_kernels.plan.arithmetic import ceil_div
+
+MAX_COLUMNS = 2**29
+MAX_ELEMENTS = 2**31 - 1
+"""Of a launch: the kernel's offsets are 32-bit."""
+MAX_STACK = 512
+WIDE = 192
+"""From this width the kernel spends two instructions on each row of a stack."""
+
+
+@dataclass(frozen=True)
+class SoftmaxProblem:
+    rows: int
+    columns: int
+    dtype: str
+
+
+@dataclass(frozen=True)
+class SoftmaxPlan:
+    folded: bool
+    """Whether a row is spread over all the partitions."""
+    stack: int
+    """Rows that a partition holds, or has a part of, in a step."""
+    chunk: int
+    """The most columns that are on chip at once. A longer row is read twice."""
+    rows: int
+    """Rows in a launch."""
+
+
+@functools.lru_cache(maxsize=1024)
+def priced_plans(
+    problem: SoftmaxProblem, chip: Chip, lnc: int
+) -> tuple[tuple[float, SoftmaxPlan], ...]:
+    """The legal plans with their nanoseconds, cheapest first."""
+    # An element of a step is in three inputs, a float32 power and a result; the rest is slack.
+    room = min(16384, int(0.9 * chip.sbuf_bytes) // (4 * as_dtype(problem.dtype).itemsize + 4))
+    core_rows = ceil_div(problem.rows, lnc)
+    priced = []
+    for folded in (False, True):
+        width = ceil_div(problem.columns, PARTITIONS) if folded else problem.columns
+        most = min(MAX_STACK, room // (width + 4), core_rows // (1 if folded else PARTITIONS))
+        if width > room and not folded:
+            continue
+        chunk = problem.columns if width <= room else 4096 * PARTITIONS
+        for power in range(max(1, most).bit_length()):
+            priced.append(_priced(problem, folded, 2**power, chunk, chip, lnc))
+    return tuple(sorted(priced, key=lambda pair: pair[0]))
+
+
+def _priced(
+    problem: SoftmaxProblem, folded: bool, stack: int, chunk: int, chip: Chip, lnc: int
+) -> tuple[float, SoftmaxPlan]:
+    width = ceil_div(chunk, PARTITIONS) if folded else chunk
+    step_rows = stack if folded else stack * PARTITIONS
+    visits = 1 if chunk == problem.columns else 2 * ceil_div(problem.columns, chunk)
+    instructions = visits * (2 * stack * (width >= WIDE) + (24 if folded else 12))
+    ragged_steps = 0 if folded else 2
+    most = (MAX_INSTRUCTIONS // instructions - ragged_steps) * step_rows * lnc
+    launches = ceil_div(problem.rows, min(most, MAX_ELEMENTS // problem.columns))
+    rows = ceil_div(problem.rows, launches)
+    core_rows = ceil_div(rows, lnc)
+    lanes = PARTITIONS if folded else min(PARTITIONS, core_rows)
+    stages = _stage_ns(problem, folded, lanes, stack, width, chip, lnc)
+    steps = visits * max(ceil_div(core_rows, step_rows), 1)
+    launch_ns = LAUNCH_NS + (steps - 1) * max(stages) + sum(stages)
+    return launches * launch_ns, SoftmaxPlan(folded, stack, chunk, rows)
+
+
+def _stage_ns(
+    problem: SoftmaxProblem, folded: bool, lanes: int, stack: int, width: int, chip: Chip, lnc: int
+) -> tuple[float, float, float]:
+    """A step's time on the DMA, the vector engine and the scalar engine."""
+    elements = stack * width
+    lane_bytes = 2 * elements * as_dtype(problem.dtype).itemsize
+    ragged = folded and problem.columns % PARTITIONS > 0
+    runs = 2 * (stack * (1 + ragged) if folded else 1)
+    engine_ns = lane_bytes * DMA_ENGINES / chip.dma_gbps + runs * DMA_RUN_NS
+    dma_ns = max(
+        min(lanes, PARTITIONS // DMA_ENGINES) * engine_ns,
+        lanes * lane_bytes * lnc / chip.hbm_gbps(lnc),
+        2 * (1 + ragged) * DMA_ISSUE_NS,
+    )
+    by_row = width >= WIDE or stack == 1
+    vector_cycles = 2 * elements + 100 * stack if by_row else 6 * elements
+    vector_ns = (vector_cycles + 8 * stack) / chip.vector_ghz + (2500 if folded else 600)
+    return dma_ns, vector_ns, elements / chip.scalar_ghz + 230 * (stack if by_row else 1)
