@@ -1,0 +1,251 @@
+"""Planning `activation(a @ b0) @ b1`: rows in a block, the weights' chunks, and what stays put."""
+
+import functools
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from nki_kernels.arrays import as_dtype
+from nki_kernels.chips import (
+    DMA_ENGINES,
+    DMA_ISSUE_NS,
+    DMA_RUN_NS,
+    DMA_TRANSPOSE_FROM_HBM,
+    LAUNCH_NS,
+    MAX_INSTRUCTIONS,
+    Chip,
+)
+from nki_kernels.chips import PARTITIONS as TILE
+from nki_kernels.plan.arithmetic import ceil_div, round_up
+
+MAX_SIZE = 2**20
+"""Of K, H and N: beyond it the rows of one chunk could span 4 GiB."""
+MAX_ELEMENTS = 2**31 - 1
+"""Of a tensor in a launch: the kernel's offsets are 32-bit."""
+BANK = 512
+SBUF_SHARE = 0.96
+
+
+@dataclass(frozen=True)
+class ChainProblem:
+    """`items` products of (m, k) @ (k, h) @ (h, n)."""
+
+    items: int
+    m: int
+    k: int
+    h: int
+    n: int
+    dtype: str
+    out_dtype: str
+    activation: str = ""
+
+
+@dataclass(frozen=True)
+class ChainPlan:
+    activation: str
+    out_dtype: str
+    divide_hidden: bool
+    """Whether two cores divide the middle's columns, and so the weights, rather than the rows."""
+    block_m: int
+    """The rows whose middle is on chip at once."""
+    depth0: int
+    width0: int
+    """A chunk of b0 is depth0 x width0, and one of b1 depth1 x width1."""
+    depth1: int
+    width1: int
+    prefetch: int
+    a_buffers: int
+    b0_buffers: int
+    b1_buffers: int
+    """An operand with a buffer for each of its chunks is loaded once."""
+    most_blocks: int
+    """The blocks of rows that one launch may take."""
+
+
+@functools.lru_cache(maxsize=1024)
+def priced_plans(
+    problem: ChainProblem, chip: Chip, lnc: int
+) -> tuple[tuple[float, ChainPlan], ...]:
+    """The legal plans with their nanoseconds, cheapest first.
+
+    There are none if even a few rows' middle overflows SBUF, or their product a launch.
+    """
+    if problem.h * max(problem.k, problem.n) > MAX_ELEMENTS:
+        return ()
+    priced = {}
+    for layout in _layouts(problem, chip, lnc):
+        if layout.sbuf_bytes <= SBUF_SHARE * chip.sbuf_bytes and layout.most_blocks > 0:
+            priced[layout.plan] = layout.ns
+    return tuple(sorted(((ns, plan) for plan, ns in priced.items()), key=lambda pair: pair[0]))
+
+
+@dataclass(frozen=True)
+class _Product:
+    """One of the two products of a block: weights of `depth` x `width`, in chunks."""
+
+    depth: int
+    width: int
+    chunk_depth: int
+    chunk_width: int
+
+    @classmethod
+    def cut(cls, depth: int, width: int, chunk_depth: int, chunk_width: int) -> "_Product":
+        return cls(depth, width, min(depth, chunk_depth), min(width, chunk_width))
+
+    @property
+    def chunks(self) -> int:
+        return ceil_div(self.depth, self.chunk_depth)
+
+    @property
+    def panels(self) -> int:
+        return ceil_div(self.width, self.chunk_width)
+
+    @property
+    def steps(self) -> int:
+        return self.chunks * self.panels
+
+
+@dataclass(frozen=True)
+class _Layout:
+    problem: ChainProblem
+    chip: Chip
+    lnc: int
+    divide_hidden: bool
+    block_m: int
+    first: _Product
+    second: _Product
+    prefetch: int
+    keeps: str
+    """What stays on chip: "nothing", a block of "a", or "all" of that and the weights."""
+
+    @property
+    def itemsize(self) -> int:
+        return as_dtype(self.problem.dtype).itemsize
+
+    @property
+    def row_cores(self) -> int:
+        return 1 if self.divide_hidden else self.lnc
+
+    @property
+    def buffers(self) -> tuple[int, int, int]:
+        rotating = self.prefetch + 1
+        # The next block's first chunks arrive while the second product runs, or else before it.
+        a = self.first.chunks + max(0, self.prefetch - self.second.steps)
+        if self.keeps == "all":
+            return max(a, rotating), self.first.steps, self.second.steps
+        return max(a, rotating) if self.keeps == "a" else rotating, rotating, rotating
+
+    @property
+    def sbuf_bytes(self) -> int:
+        def block(rows: int, columns: int, itemsize: int = self.itemsize) -> int:
+            return ceil_div(rows, TILE) * round_up(columns * itemsize, 32)
+
+        first, second, (a, b0, b1) = self.first, self.second, self.buffers
+        landings = (self.prefetch + 1) * (self.chip.generation < 3)
+        return (
+            a * block(first.chunk_depth, self.block_m)
+            + landings * block(self.block_m, first.chunk_depth)
+            + b0 * block(first.chunk_depth, first.chunk_width)
+            + b1 * block(second.chunk_depth, second.chunk_width)
+            + block(second.depth, self.block_m)
+            + 2 * block(self.block_m, second.chunk_width, as_dtype(self.problem.out_dtype).itemsize)
+            + self.divide_hidden * block(self.block_m, second.chunk_width, 6)
+        )
+
+    @property
+    def a_loads(self) -> int:
+        return self.first.panels if self.keeps == "nothing" else 1
+
+    @property
+    def most_blocks(self) -> int:
+        first, second, row_tiles = self.first, self.second, ceil_div(self.block_m, TILE)
+        k_tiles, h_tiles = ceil_div(first.depth, TILE), ceil_div(first.width, TILE)
+        instructions = (
+            h_tiles * (k_tiles + 1)
+            + row_tiles * ceil_div(second.width, BANK) * (h_tiles + 3)
+            + 2 * (first.steps + second.steps + second.panels + self.a_loads * first.chunks)
+            + 2 * self.a_loads * k_tiles * row_tiles * (self.chip.generation < 3)
+        )
+        return MAX_INSTRUCTIONS // instructions * self.row_cores
+
+    @property
+    def ns(self) -> float:
+        problem, size = self.problem, min(TILE, self.block_m)
+        tiles = ceil_div(problem.items * ceil_div(problem.m, size), self.row_cores)
+        rows = min(problem.m, tiles * size)
+        blocks = [self.block_m] * (rows // self.block_m > 0), [rows % self.block_m]
+        item_ns = sum(self._block_ns(height) * (rows // height) for height in blocks[0])
+        item_ns += sum(self._block_ns(height) for height in blocks[1] if height)
+        launches = ceil_div(problem.items * ceil_div(problem.m, self.block_m), self.most_blocks)
+        first_ns = self._load_ns(self.first.chunk_depth, self.first.chunk_width + self.block_m)
+        last_ns = self._load_ns(self.block_m, self.second.chunk_width) + 3000 * self.divide_hidden
+        kept_ns = (
+            (self.keeps == "all")
+            * 0.3
+            * (self._weights_ns(self.first) + self._weights_ns(self.second))
+        )
+        fixed_ns = LAUNCH_NS + first_ns + last_ns + kept_ns
+        return launches * fixed_ns + item_ns * tiles / ceil_div(rows, size)
+
+    @property
+    def plan(self) -> ChainPlan:
+        first, second = self.first, self.second
+        return ChainPlan(
+            self.problem.activation,
+            self.problem.out_dtype,
+            self.divide_hidden,
+            self.block_m,
+            *(first.chunk_depth, first.chunk_width, second.chunk_depth, second.chunk_width),
+            self.prefetch,
+            *self.buffers,
+            self.most_blocks,
+        )
+
+    def _block_ns(self, rows: int) -> float:
+        """Each product takes the longer of its matmuls and its transfers."""
+        first, second = self.first, self.second
+        ns_a_cycle = (4 if self.itemsize == 4 else 1) / self.chip.tensor_ghz
+        h_tiles = ceil_div(first.width, TILE)
+        first_ns = ceil_div(first.depth, TILE) * h_tiles * max(64, rows) * ns_a_cycle
+        second_ns = h_tiles * ceil_div(rows, TILE) * max(64, second.width) * ns_a_cycle
+        a_bytes = first.depth * rows * self.itemsize
+        a_ns = self.a_loads * max(
+            a_bytes / (DMA_TRANSPOSE_FROM_HBM * self.chip.dma_gbps), first.chunks * DMA_ISSUE_NS
+        )
+        out_ns = second.panels * self._load_ns(rows, second.chunk_width)
+        streams = (
+            self.keeps != "all" or self.problem.items * self.problem.m <= self.row_cores * rows
+        )
+        return (
+            max(first_ns, a_ns + streams * self._weights_ns(first))
+            + max(second_ns, out_ns + streams * self._weights_ns(second))
+            + 500
+        )
+
+    def _weights_ns(self, product: _Product) -> float:
+        chunk_ns = self._load_ns(product.chunk_depth, product.chunk_width)
+        chunks = product.depth * product.width / (product.chunk_depth * product.chunk_width)
+        # With few bytes under way, the DMA idles through its latency.
+        return chunks * max(chunk_ns, (chunk_ns + 1500) / self.prefetch)
+
+    def _load_ns(self, rows: int, columns: int) -> float:
+        row_ns = columns * self.itemsize * DMA_ENGINES / self.chip.dma_gbps + DMA_RUN_NS
+        hbm_ns = rows * columns * self.itemsize * self.lnc / self.chip.hbm_gbps(self.lnc)
+        return max(max(rows / DMA_ENGINES, min(rows, 8)) * row_ns, hbm_ns, DMA_ISSUE_NS)
+
+
+def _layouts(problem: ChainProblem, chip: Chip, lnc: int) -> Iterator[_Layout]:
+    heights = sorted({min(problem.m, rows) for rows in (16, 64, 128, 256, 384, 512)})
+    depths = (256, 512, 1024) if problem.dtype != "float32" else (128, 256, 512)
+    for divide_hidden, block_m in itertools.product({False, lnc > 1 and problem.h > TILE}, heights):
+        hidden = round_up(ceil_div(problem.h, 2), TILE) if divide_hidden else problem.h
+        # A panel's sums take at most 6 banks, which leaves PSUM room for a transpose.
+        widths = [(BANK, BANK)]
+        if block_m <= 256:
+            widths.append((768, 4 * BANK // ceil_div(block_m, TILE)))
+        for (width0, width1), depth, prefetch in itertools.product(widths, depths, (2, 4)):
+            first = _Product.cut(problem.k, hidden, depth, width0)
+            second = _Product.cut(hidden, problem.n, max(TILE, depth * BANK // width1), width1)
+            for keeps in ("nothing", "a", "all") if problem.items == 1 else ("nothing", "a"):
+                choices = divide_hidden, block_m, first, second, prefetch, keeps
+                yield _Layout(problem, chip, lnc, *choices)
