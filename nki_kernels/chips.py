@@ -19,7 +19,7 @@ LAUNCH_NS = 15_000.0
 DMA_LATENCY_NS = 1_300.0
 """From triggering a transfer until its completion is seen, beyond the time that it moves bytes."""
 DMA_ISSUE_NS = 600.0
-"""A core makes the descriptors of one DMA instruction in this time, whatever its size."""
+"""A DMA queue makes the descriptors of one instruction in this time, whatever its size."""
 DMA_RUN_NS = 6.0
 """What a DMA engine spends on each contiguous run: half the rate at 140 bytes, 94% at 2 KiB."""
 DMA_TRANSPOSE_FROM_HBM = 0.9

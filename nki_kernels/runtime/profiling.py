@@ -8,7 +8,8 @@ from typing import Any
 
 from ..arrays import Spec
 from ..sim.launch import launch
-from ..sim.timing.schedule import Event, schedule
+from ..sim.timing.dependencies import Event
+from ..sim.timing.schedule import schedule
 from ..sim.timing.summary import ENGINES, Summary, summarise
 from ..sim.trace import Trace
 from .call import Call

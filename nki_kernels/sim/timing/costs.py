@@ -21,8 +21,6 @@ FLOAT32_PASSES = 4
 """AWS."""
 MATMUL_GAP_CYCLES = {128: 16, 256: 8, 512: 4}
 """Reported: matmuls of so many moving columns issue every 60, 110 and 215 ns at 2.4 GHz."""
-TENSOR_DRAIN_CYCLES = 256
-"""The last result has to cross the 128 rows and the 128 columns of the systolic array."""
 WARM_UP_NS = 3_000.0
 """AWS: the tensor engine runs at half rate until it has been half busy for this long."""
 
@@ -40,8 +38,6 @@ IN_EVERY_TABLE = frozenset(("", "copy", "relu", "abs", "square", "sign"))
 """Functions simple enough to need no table of their own."""
 GPSIMD_SETUP_CYCLES = 150
 """AWS."""
-SEMAPHORE_NS = 50.0
-"""From one engine's signal until another has seen it."""
 
 _TWO_TENSORS = ("tensor_tensor", "scalar_tensor_tensor", "tensor_copy_predicated")
 _PACKED = ("tensor_copy", "tensor_scalar")
@@ -93,8 +89,7 @@ def _vector_cycles(instruction: Instruction, chip: Chip) -> float:
             cycles /= 4 if _packs(src) and _packs(dst) and not in_psum else 2
     elif name == "reciprocal":
         cycles *= RECIPROCAL_CYCLES
-    read_out = ACCUMULATOR_READ_CYCLES * (len(instruction.writes) - 1)
-    return cycles + read_out + VECTOR_SETUP_CYCLES[PSUM if in_psum else SBUF]
+    return cycles + VECTOR_SETUP_CYCLES[PSUM if in_psum else SBUF]
 
 
 def _packs(region: Region) -> bool:

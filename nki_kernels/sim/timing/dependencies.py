@@ -2,26 +2,35 @@
 
 import heapq
 from collections import deque
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from ...chips import PSUM_BANK_BYTES, PSUM_BANKS, Chip
 from ..memory import Allocation, Region
-from ..names import HBM, PSUM, SBUF
-from ..trace import Instruction, Program
-
-Users: TypeAlias = dict[str, int]
-"""By queue, the last instruction that used something. Queues keep their order, so that will do."""
+from ..names import HBM, PSUM
+from ..trace import Instruction
 
 
-@dataclass
-class Graph:
-    """For each instruction of one core."""
+@dataclass(slots=True, eq=False)
+class Event:
+    """One instruction on the timeline. Times are nanoseconds after the kernel begins."""
 
-    queues: list[str] = field(default_factory=list)
-    waits: list[set[int]] = field(default_factory=list)
-    banks: list[tuple[int, ...]] = field(default_factory=list)
+    core: int
+    queue: str
+    instruction: Instruction
+    waits: list["Event"] = field(default_factory=list)
+    banks: tuple[int, ...] = ()
     """The PSUM banks that it touches, if it runs on the vector or scalar engine."""
+    start: float = 0.0
+    end: float = 0.0
+    """Its engine is busy from `start` to `end`."""
+    done: float | None = None
+    """When other queues can see its result."""
+
+
+Users: TypeAlias = dict[str, Event]
+"""By queue, the last to use something. Queues keep their order, so the others needn't be kept."""
 
 
 def queue_of(instruction: Instruction) -> str:
@@ -38,7 +47,7 @@ class _Allocator:
 
     def __init__(self, chip: Chip) -> None:
         self.users: dict[Allocation, Users] = {}
-        self.inherited: dict[Allocation, list[int]] = {}
+        self.inherited: dict[Allocation, list[Event]] = {}
         """What a tile's first writes wait for: the last uses of the tiles that were there."""
         self.banks: dict[Allocation, list[int]] = {}
         self._live: list[tuple[int, int, Allocation]] = []
@@ -56,7 +65,7 @@ class _Allocator:
             self.banks[tile] = [bank for bank, _ in taken]
         else:
             taken = self._take_bytes(tile.nbytes)
-        self.inherited[tile] = [index for _, users in taken for index in users.values()]
+        self.inherited[tile] = [event for _, users in taken for event in users.values()]
 
     def _take_bytes(self, needed: int) -> list[tuple[int, Users]]:
         taken = []
@@ -83,49 +92,60 @@ class _Allocator:
         return self.banks[region.home][first:last] if region.home else list(range(first, last))
 
 
-def dependencies(program: Program, chip: Chip) -> Graph:
-    graph, allocator = Graph(), _Allocator(chip)
-    arrivals = deque(tile for tile in program.tiles if not tile.address)
-    writer: dict[Region, int] = {}
-    users: dict[Region, Users] = {}
-    stores: dict[Allocation | None, list[tuple[int, int, int]]] = {}
-    for index, instruction in enumerate(program.instructions):
-        while arrivals and arrivals[0].first == index:
-            allocator.admit(arrivals.popleft())
-        queue = queue_of(instruction)
-        waits: set[int] = set()
-        banks: list[int] = []
+class _Memory:
+    """Who last wrote and used each region, as one core's program is read in order."""
+
+    def __init__(self, chip: Chip) -> None:
+        self.allocator = _Allocator(chip)
+        self._writer: dict[Region, Event] = {}
+        self._users: dict[Region, Users] = {}
+        self._stores: dict[Allocation | None, list[tuple[Region, Event]]] = {}
+
+    def read(self, region: Region, event: Event) -> None:
+        if region.buffer not in HBM:
+            writer = self._writer
+            event.waits += [writer[r] for r in (region, *region.overlaps) if r in writer]
+            return
+        for stored, store in reversed(self._stores.get(region.home, ())):
+            if stored.low < region.high and region.low < stored.high:
+                event.waits.append(store)
+                return
+
+    def write(self, region: Region, event: Event) -> None:
+        if region.buffer in HBM:
+            self._stores.setdefault(region.home, []).append((region, event))
+            return
+        for each in (region, *region.overlaps):
+            if each in self._users:
+                event.waits += self._users[each].values()
+        if region.home and region not in self._writer:
+            event.waits += self.allocator.inherited[region.home]
+        self._writer[region], self._users[region] = event, {}
+
+    def use(self, region: Region, event: Event) -> None:
+        self._users.setdefault(region, {})[event.queue] = event
+        if region.home:
+            self.allocator.users[region.home][event.queue] = event
+        if region.buffer is PSUM and event.queue != "tensor":
+            event.banks += tuple(self.allocator.banks_of(region))
+
+
+def linked(
+    core: int, instructions: Iterable[tuple[int, Instruction]], tiles: list[Allocation], chip: Chip
+) -> list[Event]:
+    """An event for each instruction of a core, with the events that it waits for."""
+    memory, events = _Memory(chip), []
+    arrivals = deque(tile for tile in tiles if not tile.address)
+    for index, instruction in instructions:
+        while arrivals and arrivals[0].first <= index:
+            memory.allocator.admit(arrivals.popleft())
+        event = Event(core, queue_of(instruction), instruction)
         for region in instruction.reads:
-            if region.buffer in HBM:
-                waits.update(_last_store(stores.get(region.home, []), region))
-            else:
-                waits.update([writer[r] for r in (region, *region.overlaps) if r in writer])
+            memory.read(region, event)
         for region in instruction.writes:
-            if region.buffer in HBM:
-                stores.setdefault(region.home, []).append((region.low, region.high, index))
-                continue
-            for other in (region, *region.overlaps):
-                if other in users:
-                    waits.update(users[other].values())
-            if region.home and region not in writer:
-                waits.update(allocator.inherited[region.home])
-            writer[region], users[region] = index, {}
+            memory.write(region, event)
         for region in instruction.reads + instruction.writes:
-            if region.buffer is SBUF or region.buffer is PSUM:
-                users.setdefault(region, {})[queue] = index
-                if region.home:
-                    allocator.users[region.home][queue] = index
-                if region.buffer is PSUM and queue != "tensor":
-                    banks += allocator.banks_of(region)
-        graph.queues.append(queue)
-        graph.waits.append(waits)
-        graph.banks.append(tuple(banks))
-    return graph
-
-
-def _last_store(stores: list[tuple[int, int, int]], region: Region) -> list[int]:
-    """The latest store that may have written part of the region, if there is one."""
-    for low, high, index in reversed(stores):
-        if low < region.high and region.low < high:
-            return [index]
-    return []
+            if region.buffer not in HBM:
+                memory.use(region, event)
+        events.append(event)
+    return events

@@ -2,32 +2,16 @@
 
 import heapq
 from collections import defaultdict
-from dataclasses import dataclass, field
 
 from ... import chips
 from ...chips import Chip
 from ..names import PSUM, SBUF
-from ..trace import Instruction, Trace
+from ..trace import Trace
 from . import costs
-from .dependencies import dependencies
+from .compiler import loads_in_order_of_need, remaining
+from .dependencies import Event, linked
 
 _MEETINGS = ("sendrecv", "core_barrier")
-
-
-@dataclass(slots=True, eq=False)
-class Event:
-    """One instruction on the timeline. Times are nanoseconds after the kernel begins."""
-
-    core: int
-    queue: str
-    instruction: Instruction
-    banks: tuple[int, ...]
-    waits: list["Event"] = field(default_factory=list)
-    start: float = 0.0
-    end: float = 0.0
-    """Its engine is busy from `start` to `end`."""
-    done: float | None = None
-    """When other queues can see its result."""
 
 
 class _Core:
@@ -38,7 +22,6 @@ class _Core:
         self.hbm_free = hbm_free
         """One clock for both cores of a pair."""
         self.dma_free = [0.0] * chips.DMA_ENGINES
-        self.descriptors_free = 0.0
         self.port_free: dict[object, float] = defaultdict(float)
         self.table = ""
         self.warm = False
@@ -52,8 +35,7 @@ class _Core:
         busy = costs.compute_ns(event.instruction, self.chip)
         if engine == "tensor":
             event.start, event.end = ready, ready + self._throttled(ready, busy)
-            drain = costs.TENSOR_DRAIN_CYCLES / self.chip.tensor_ghz
-            event.done = event.end + drain + costs.SEMAPHORE_NS
+            event.done = event.end
             return event.end
         function = event.instruction.detail if engine == "scalar" else ""
         if function != self.table and function not in costs.IN_EVERY_TABLE:
@@ -64,7 +46,7 @@ class _Core:
         event.start, event.end = ready, ready + busy
         for port in ports:
             self.port_free[port] = event.end
-        event.done = event.end + costs.SEMAPHORE_NS
+        event.done = event.end
         return event.end
 
     def _ports(self, event: Event) -> tuple[object, ...]:
@@ -84,9 +66,7 @@ class _Core:
         self.window_busy += busy
         return busy
 
-    def _transfer(self, event: Event, ready: float) -> float:
-        issued = max(ready, self.descriptors_free)
-        self.descriptors_free = issued + chips.DMA_ISSUE_NS
+    def _transfer(self, event: Event, issued: float) -> float:
         busy, first, last = costs.transfer(event.instruction, self.chip)
         event.start = max(issued, *self.dma_free[first:last])
         event.end = event.start + busy
@@ -95,21 +75,17 @@ class _Core:
             event.end = max(event.end, self.hbm_free[0])
         self.dma_free[first:last] = [event.end] * (last - first)
         event.done = event.end + chips.DMA_LATENCY_NS
-        return self.descriptors_free
+        return issued + chips.DMA_ISSUE_NS
 
 
 def _events(trace: Trace) -> list[list[Event]]:
     """Each core's events in program order, linked to those that they wait for."""
-    cores = []
-    for core, program in enumerate(trace.programs):
-        graph = dependencies(program, trace.chip)
-        events = [
-            Event(core, *each)
-            for each in zip(graph.queues, program.instructions, graph.banks, strict=True)
-        ]
-        for event, waits in zip(events, graph.waits, strict=True):
-            event.waits = [events[index] for index in waits]
-        cores.append(events)
+    cores = [
+        loads_in_order_of_need(
+            linked(core, remaining(program.instructions), program.tiles, trace.chip)
+        )
+        for core, program in enumerate(trace.programs)
+    ]
     meetings = [[e for e in events if e.instruction.name in _MEETINGS] for events in cores]
     for pair in zip(*meetings, strict=True):
         both = [wait for event in pair for wait in event.waits]

@@ -7,7 +7,7 @@ from ... import chips
 from ..faults import Site
 from ..trace import Trace
 from . import costs
-from .schedule import Event
+from .dependencies import Event
 
 ENGINES = ("tensor", "vector", "scalar", "gpsimd", "dma")
 
@@ -35,10 +35,12 @@ def summarise(trace: Trace, events: list[Event]) -> Summary:
     busy = [dict.fromkeys(ENGINES, 0.0) for _ in range(cores)]
     lines: dict[tuple[Site, str], float] = {}
     flops: Counter[str] = Counter()
+    transfers: Counter[tuple[int, str]] = Counter()
     hbm_bytes = 0
     for event in events:
         instruction, time = event.instruction, event.end - event.start
         if instruction.engine == "dma":
+            transfers[event.core, event.queue] += 1
             hbm_bytes += costs.hbm_bytes(instruction)
             _, first, last = costs.transfer(instruction, trace.chip)
             time = time * (last - first) / chips.DMA_ENGINES
@@ -48,10 +50,9 @@ def summarise(trace: Trace, events: list[Event]) -> Summary:
         busy[event.core][instruction.engine] += time
         line = (instruction.site, instruction.engine)
         lines[line] = lines.get(line, 0.0) + time / cores
-    for totals, program in zip(busy, trace.programs, strict=True):
-        # Small transfers are bound by the making of their descriptors.
-        transfers = sum(instruction.engine == "dma" for instruction in program.instructions)
-        totals["dma"] = max(totals["dma"], transfers * chips.DMA_ISSUE_NS)
+    # Small transfers are bound by the making of their descriptors.
+    for (core, _), count in transfers.items():
+        busy[core]["dma"] = max(busy[core]["dma"], count * chips.DMA_ISSUE_NS)
     return Summary(
         latency_ns=chips.LAUNCH_NS + max((event.done or 0.0 for event in events), default=0.0),
         busy_ns={engine: max(totals[engine] for totals in busy) for engine in ENGINES},
