@@ -23,7 +23,7 @@ class Point:
 
     id: str
     kind: str
-    """A "measurement", or a "bound" that a test suite holds the kernel under."""
+    """A "measurement", one "held out" from calibration, or a test suite's upper "bound"."""
     repo: str
     commit: str
     path: str

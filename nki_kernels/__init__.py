@@ -19,6 +19,8 @@ _HOMES = {
     "Mesh": "sharding.mesh",
     "MatmulPlan": "plan.matmul",
     "AttentionPlan": "plan.attention",
+    "AttentionBackwardPlan": "plan.attention_backward",
+    "Gradients": "ops.attention_backward",
     "matmul": "ops.matmul",
     "matmul_chain": "ops.matmul_chain",
     "softmax": "ops.softmax",

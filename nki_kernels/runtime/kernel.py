@@ -30,7 +30,7 @@ class Kernel:
         arguments = arguments_for(self.source, args, kwargs)
         call = Call(self.source, arguments, settings.chip, settings.lnc, settings.device)
         executor = launches.begin(call)
-        return executor(call) if executor else _run(_on_host(call), settings.mode)
+        return executor(call) if executor else _run(on_host(call), settings.mode)
 
     def __repr__(self) -> str:
         return f"<kernel {self.source.module}:{self.source.name}>"
@@ -43,7 +43,8 @@ def load(reference: str | os.PathLike[str]) -> Kernel:
     return Kernel(source)
 
 
-def _on_host(call: Call) -> Call:
+def on_host(call: Call) -> Call:
+    """The call with each array as contiguous numpy memory."""
     arguments = {name: _contiguous(name, value) for name, value in call.arguments.items()}
     return dataclasses.replace(call, arguments=arguments)
 

@@ -27,11 +27,15 @@ class Settings:
 _CHOSEN: ContextVar[dict[str, Any]] = ContextVar("settings")
 
 
+def chosen_mode() -> str | None:
+    """The mode that `using` or the environment asks for, if either does."""
+    return _CHOSEN.get({}).get("mode") or _from_environment("NKI_KERNELS_MODE", _mode)
+
+
 def current() -> Settings:
     """What `using` has chosen; then the environment; then what the machine has."""
     chosen = _CHOSEN.get({})
-    mode = chosen.get("mode") or _from_environment("NKI_KERNELS_MODE", _mode)
-    mode = mode or ("baremetal" if machine.chips_present() else "simulator")
+    mode = chosen_mode() or ("baremetal" if machine.chips_present() else "simulator")
     chip = chosen.get("chip") or _from_environment("NEURON_PLATFORM_TARGET_OVERRIDE", chip_named)
     chip = chip or machine.detected_chip() or TRN2
     lnc = chosen.get("lnc") or _from_environment("NEURON_LOGICAL_NC_CONFIG", _lnc) or chip.max_lnc

@@ -45,6 +45,6 @@ def loads_in_order_of_need(events: list[Event]) -> list[Event]:
             if wait.queue == "dma load":
                 needed[wait] = min(when, needed.get(wait, when))
     ordered: list[Event] = []
-    for are_loads, run in itertools.groupby(events, lambda event: event.queue == "dma load"):
-        ordered += sorted(run, key=lambda e: needed.get(e, len(events))) if are_loads else run
+    for _, run in itertools.groupby(events, lambda event: event.queue == "dma load"):
+        ordered += sorted(run, key=lambda event: needed.get(event, len(events)))
     return ordered

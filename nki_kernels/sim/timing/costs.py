@@ -26,8 +26,8 @@ WARM_UP_NS = 3_000.0
 
 VECTOR_SETUP_CYCLES = {SBUF: 100, PSUM: 146}
 """Reported: 100 to 150 cycles an instruction, and 685 ns for 512 elements of PSUM on trn2."""
-RECIPROCAL_CYCLES = 8
-"""AWS, per element."""
+CYCLES_PER_ELEMENT = {"reciprocal": 8, "tensor_tensor_scan": 2}
+"""AWS: the vector instructions that take more than one."""
 SCALAR_SETUP_CYCLES = 204
 """Reported: 170 ns at 1.2 GHz."""
 ACCUMULATOR_READ_CYCLES = 64
@@ -39,7 +39,7 @@ IN_EVERY_TABLE = frozenset(("", "copy", "relu", "abs", "square", "sign"))
 GPSIMD_SETUP_CYCLES = 150
 """AWS."""
 
-_TWO_TENSORS = ("tensor_tensor", "scalar_tensor_tensor", "tensor_copy_predicated")
+_TWO_TENSORS = ("tensor_tensor", "scalar_tensor_tensor", "tensor_copy_predicated", "select_reduce")
 _PACKED = ("tensor_copy", "tensor_scalar")
 
 
@@ -87,8 +87,8 @@ def _vector_cycles(instruction: Instruction, chip: Chip) -> float:
         # AWS: the performance modes for 16-bit elements.
         if ITEMSIZE[src.dtype] == ITEMSIZE[dst.dtype] == 2:
             cycles /= 4 if _packs(src) and _packs(dst) and not in_psum else 2
-    elif name == "reciprocal":
-        cycles *= RECIPROCAL_CYCLES
+    else:
+        cycles *= CYCLES_PER_ELEMENT.get(name, 1)
     return cycles + VECTOR_SETUP_CYCLES[PSUM if in_psum else SBUF]
 
 
