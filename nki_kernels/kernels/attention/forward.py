@@ -17,21 +17,9 @@ online softmax's bookkeeping, paid once a step, competes with the scores for the
 from __future__ import annotations
 
 import nki
-import nki.isa as nisa
 import nki.language as nl
 
-from ..tiles import (
-    BANK,
-    TILE,
-    block_matmul,
-    can_dma_transpose,
-    ceil_div,
-    copy_tile,
-    new_accumulator,
-    slot,
-    spans,
-)
-from ..tiles.softmax import accumulate, exponentiate, float_tile, inverse_total
+from ..tiles import TILE, share
 from .forward_memory import (
     Buffers,
     Tensors,
@@ -42,9 +30,9 @@ from .forward_memory import (
     start_softmax,
     store_results,
 )
-from .forward_schedule import Box, ForwardPlan, Step, lane_head, list_jobs, list_steps
-from .forward_scores import find_shifts, score_step
-from .geometry import has_empty_rows
+from .forward_schedule import Box, ForwardPlan, Step, list_jobs, list_pieces, list_steps
+from .forward_scores import finish_scores, score_piece, start_scores
+from .forward_weights import gather_tiles, weigh_strip
 
 
 @nki.jit
@@ -69,7 +57,7 @@ def attention_kernel(
     hbm = Tensors(q, k, v, bias, mask, q_ids, k_ids, sinks, out, lse, heads // k.shape[1])
     jobs = list_jobs(q.shape, hbm.group, k.shape[2], plan)
     if len(jobs) > 0:
-        chunks, steps = list_steps(jobs, hbm.group, k.shape[2], plan)
+        chunks, steps = list_steps(jobs, hbm.group, k.shape[2], sinks != None, plan)
         _run_pipeline(hbm, new_buffers(hbm, plan), jobs, chunks, steps, plan)
     if plan.with_lse:
         return out, lse
@@ -84,126 +72,67 @@ def _run_pipeline(
     steps: list[Step],
     plan: ForwardPlan,
 ) -> None:
-    """A stage that starts on a job or chunk has finished with the one before, and so loads the
-    next into that buffer."""
     load_queries(hbm, sbuf, jobs[0], 0)
-    load_keys(hbm, sbuf, chunks[0], 0)
+    load_keys(hbm, sbuf, chunks[0], 0, plan)
     load_values(hbm, sbuf, chunks[0], 0, plan)
-    maxima, decays = [], []
     for tick in range(len(steps) + plan.lag):
-        if tick < len(steps):
-            step = steps[tick]
-            if tick == 0 or steps[tick - 1].job != step.job:
-                start_softmax(hbm, sbuf, jobs[step.job], step.job)
-                if step.job + 1 < len(jobs):
-                    load_queries(hbm, sbuf, jobs[step.job + 1], step.job + 1)
-            if _starts_chunk(steps, tick) and step.chunk + 1 < len(chunks):
-                load_keys(hbm, sbuf, chunks[step.chunk + 1], step.chunk + 1)
-            maxima.append(
-                score_step(hbm, sbuf, jobs[step.job], chunks[step.chunk], step, tick, plan)
-            )
-        if 1 <= tick and tick <= len(steps):
-            decays.append(_weigh(hbm, sbuf, steps[tick - 1], tick - 1, maxima[tick - 1]))
-        if tick < len(steps):
-            find_shifts(sbuf, steps[tick], maxima[tick], _resumes(hbm, steps[tick]))
-        turn = tick - plan.lag
-        if turn >= 0:
-            step = steps[turn]
-            if _starts_chunk(steps, turn) and step.chunk + 1 < len(chunks):
-                load_values(hbm, sbuf, chunks[step.chunk + 1], step.chunk + 1, plan)
-            _gather(hbm, sbuf, jobs[step.job], chunks[step.chunk], step, turn, decays[turn], plan)
-            if turn + 1 == len(steps) or steps[turn + 1].job != step.job:
-                store_results(hbm, sbuf, jobs[step.job], step.job)
+        scored, weighed = _step_at(steps, tick), _step_at(steps, tick - 1)
+        gathered = _step_at(steps, tick - plan.lag)
+        _prefetch(hbm, sbuf, jobs, chunks, steps, tick, plan)
+        pieces = []
+        if scored != None:
+            pieces = list_pieces(scored, plan)
+            start_scores(scored, plan)
+        # The stages take turns in small shares. Engines run in program order, so a long run of one
+        # stage would starve the others, and a pause would halve the tensor engine's rate.
+        rounds = max(len(pieces), 1)
+        for turn in range(rounds):
+            if scored != None:
+                job, chunk = jobs[scored.job], chunks[scored.chunk]
+                score_piece(hbm, sbuf, job, chunk, scored, pieces[turn], plan)
+            if weighed != None:
+                strips = share(len(weighed.starts), rounds, turn)
+                for strip in range(strips.start, strips.stop):
+                    weigh_strip(sbuf, weighed, strip)
+            if gathered != None:
+                job, chunk = jobs[gathered.job], chunks[gathered.chunk]
+                tiles = share(gathered.width // TILE, rounds, turn)
+                gather_tiles(hbm, sbuf, job, chunk, gathered, tiles, plan)
+        if scored != None:
+            finish_scores(sbuf, scored)
+        if gathered != None and _changes(steps, gathered.turn + 1)[0]:
+            store_results(hbm, sbuf, jobs[gathered.job], gathered.job)
 
 
-def _weigh(
-    hbm: Tensors, sbuf: Buffers, step: Step, turn: int, maxima: nl.NkiTensor
-) -> nl.NkiTensor:
-    """Exponentiate and transpose a step. Returns the factor by which each lane's past decays."""
-    scores = slot(sbuf.scores, turn)[0 : step.rows, :]
-    weights = slot(sbuf.weights, turn)[0 : step.rows, 0 : step.width]
-    decays = float_tile((step.rows, len(step.starts)))
-    for strip in range(len(step.starts)):
-        lane = step.lane + strip
-        shift = slot(sbuf.shifts, step.job)[0 : step.rows, lane : lane + 1]
-        total = slot(sbuf.totals, step.job)[0 : step.rows, lane : lane + 1]
-        start = step.offsets[strip]
-        stop = start + step.stops[strip] - step.starts[strip]
-        if stop % TILE > 0:
-            padding = weights[:, stop : ceil_div(stop, TILE) * TILE]
-            nisa.memset(dst=padding, value=0.0, engine=nisa.engine.gpsimd)
-        if _resumes(hbm, step):
-            added = exponentiate(weights[:, start:stop], scores[:, start:stop], shift)
-            decay, old_max = decays[:, strip : strip + 1], maxima[:, strip, maxima.shape[2] - 1]
-            nisa.activation(dst=decay, op=nl.exp, data=old_max, bias=shift)
-            nisa.activation(dst=total, op=nl.copy, data=total, scale=decay, bias=added)
-        else:
-            exponentiate(weights[:, start:stop], scores[:, start:stop], shift, total)
-    _transpose(slot(sbuf.turned, turn)[:, 0 : step.width // TILE, 0 : step.rows], weights)
-    return decays
-
-
-def _transpose(turned: nl.NkiTensor, weights: nl.NkiTensor) -> None:
-    """Turn (rows, tiles * 128) into (128, tiles, rows)."""
-    rows, tiles = weights.shape[0], turned.shape[1]
-    if can_dma_transpose(weights.dtype):
-        nisa.dma_transpose(dst=turned, src=weights.reshape_dim(1, (tiles, TILE)), axes=(2, 1, 0))
-    else:
-        for bank in spans(0, tiles, BANK // TILE):
-            turned_psum = nl.ndarray((TILE, bank.size, rows), dtype=nl.float32, buffer=nl.psum)
-            for tile in range(bank.start, bank.stop):
-                nisa.nc_transpose(
-                    dst=turned_psum[:, tile - bank.start, :],
-                    data=weights[:, tile * TILE : (tile + 1) * TILE],
-                    engine=nisa.engine.tensor,
-                )
-            copy_tile(turned[:, bank.start : bank.stop, :], turned_psum, "scalar")
-
-
-def _gather(
+def _prefetch(
     hbm: Tensors,
     sbuf: Buffers,
-    job: Box,
-    chunk: Box,
-    step: Step,
-    turn: int,
-    decays: nl.NkiTensor,
+    jobs: list[Box],
+    chunks: list[Box],
+    steps: list[Step],
+    tick: int,
     plan: ForwardPlan,
 ) -> None:
-    """Add weights @ v to each lane's sum. After a lane's last strip, divide by its total."""
-    rows, strips = step.rows, len(step.starts)
-    inverses = None
-    if step.closes:
-        totals = slot(sbuf.totals, step.job)[0:rows, step.lane : step.lane + strips]
-        inverses = inverse_total(totals, _may_have_empty_rows(hbm, plan))
-    for strip in range(strips):
-        head, tile = lane_head(job, step.lane + strip), (step.lane + strip) // job.heads
-        first_key = step.starts[strip] - chunk.start
-        weights = slot(sbuf.turned, turn)[:, step.offsets[strip] // TILE :, 0:rows]
-        values = slot(sbuf.values, step.chunk)[:, head // hbm.group, first_key // TILE :, :]
-        result = new_accumulator(rows, values.shape[2])
-        block_matmul(result, weights, values, step.stops[strip] - step.starts[strip])
-        if not step.opens:
-            accumulate(sbuf.sums[0][0:rows, head, tile, :], decays[:, strip : strip + 1], result)
-            result = sbuf.sums[0][0:rows, head, tile, :]
-        if inverses != None:
-            output = slot(sbuf.outputs, step.job)[0:rows, head, tile, :]
-            nisa.activation(
-                dst=output, op=nl.copy, data=result, scale=inverses[:, strip : strip + 1]
-            )
-        elif step.opens:
-            copy_tile(sbuf.sums[0][0:rows, head, tile, :], result, "scalar")
+    """A stage that starts on a job or a chunk has freed a buffer, so the next one is loaded."""
+    scored, gathered = _step_at(steps, tick), _step_at(steps, tick - plan.lag)
+    if scored != None:
+        new_job, new_chunk = _changes(steps, scored.turn)
+        if new_job:
+            start_softmax(hbm, sbuf, jobs[scored.job], scored.job)
+        if new_job and scored.job + 1 < len(jobs):
+            load_queries(hbm, sbuf, jobs[scored.job + 1], scored.job + 1)
+        if new_chunk and scored.chunk + 1 < len(chunks):
+            load_keys(hbm, sbuf, chunks[scored.chunk + 1], scored.chunk + 1, plan)
+    if gathered != None and _changes(steps, gathered.turn)[1] and gathered.chunk + 1 < len(chunks):
+        load_values(hbm, sbuf, chunks[gathered.chunk + 1], gathered.chunk + 1, plan)
 
 
-def _starts_chunk(steps: list[Step], turn: int) -> bool:
-    return turn == 0 or steps[turn - 1].chunk != steps[turn].chunk
+def _step_at(steps: list[Step], turn: int) -> Step | None:
+    return steps[turn] if turn >= 0 and turn < len(steps) else None
 
 
-def _resumes(hbm: Tensors, step: Step) -> bool:
-    """Whether the step's lanes have seen scores before. A sink counts as one."""
-    return not step.opens or hbm.sinks != None
-
-
-def _may_have_empty_rows(hbm: Tensors, plan: ForwardPlan) -> bool:
-    is_masked = hbm.bias != None or hbm.mask != None or hbm.q_ids != None
-    return is_masked or has_empty_rows(plan.low, plan.high, hbm.q.shape[2], hbm.k.shape[2])
+def _changes(steps: list[Step], turn: int) -> tuple[bool, bool]:
+    """Whether the job, and whether the chunk, changes on the way into this turn."""
+    if turn == 0 or turn == len(steps):
+        return True, True
+    return steps[turn].job != steps[turn - 1].job, steps[turn].chunk != steps[turn - 1].chunk

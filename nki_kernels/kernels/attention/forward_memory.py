@@ -9,7 +9,7 @@ import nki.language as nl
 
 from ..tiles import TILE, broadcast_row, ceil_div, slot
 from ..tiles.softmax import LOWEST, float_tile, log_sum_exp
-from .forward_schedule import Box, ForwardPlan
+from .forward_schedule import Box, ForwardPlan, Step, even_spans
 from .scores import band_edges, load_column_ids
 from .stacks import load_stack, load_stack_transposed, new_stacks, store_stack
 
@@ -36,6 +36,7 @@ class Buffers(nl.NKIObject):
     """Rings in SBUF, none of whose sizes grows with a length."""
 
     queries: list[nl.NkiTensor]  # by job: stacks of (dim, queries)
+    query_ids: list[nl.NkiTensor]
     shifts: list[nl.NkiTensor]  # by job: a column for each lane
     totals: list[nl.NkiTensor]
     outputs: list[nl.NkiTensor]  # by job: stacks of (queries, v_dim)
@@ -55,17 +56,19 @@ def new_buffers(hbm: Tensors, plan: ForwardPlan) -> Buffers:
     heads, kv_heads = plan.head_block, ceil_div(plan.head_block, hbm.group)
     lanes = heads * plan.query_block // TILE
     streams = hbm.k.shape[2] > plan.key_block
+    id_rings = 0 if hbm.k_ids == None else 2
     zero = float_tile((TILE, 1))
     nisa.memset(dst=zero, value=0.0, engine=nisa.engine.gpsimd)
     return Buffers(
         queries=new_stacks(2, heads, dim, plan.query_block, dtype),
+        query_ids=new_stacks(id_rings, 1, plan.query_block, 1, nl.float32),
         shifts=_new_tiles(plan.lag + 1, (TILE, lanes), nl.float32),
         totals=_new_tiles(plan.lag + 1, (TILE, lanes), nl.float32),
         outputs=new_stacks(2, heads, plan.query_block, v_dim, plan.out_dtype),
         sums=new_stacks(1 if streams else 0, heads, plan.query_block, v_dim, nl.float32),
         keys=new_stacks(2, kv_heads, dim, plan.key_block, dtype),
         values=new_stacks(2, kv_heads, plan.key_block, v_dim, dtype),
-        key_ids=_new_tiles(0 if hbm.k_ids == None else 2, (TILE, plan.key_block), nl.float32),
+        key_ids=_new_tiles(id_rings, (TILE, plan.key_block), nl.float32),
         scores=_new_tiles(2, (TILE, plan.step), nl.float32),
         weights=_new_tiles(2, (TILE, plan.step), dtype),
         turned=_new_tiles(plan.lag, (TILE, plan.step // TILE, TILE), dtype),
@@ -74,14 +77,26 @@ def new_buffers(hbm: Tensors, plan: ForwardPlan) -> Buffers:
     )
 
 
+def lane_columns(ring: list[nl.NkiTensor], step: Step) -> nl.NkiTensor:
+    """The (rows, strips) shifts or totals of a step's lanes."""
+    return slot(ring, step.job)[0 : step.rows, step.lane : step.lane + len(step.starts)]
+
+
 def load_queries(hbm: Tensors, sbuf: Buffers, job: Box, turn: int) -> None:
     load_stack_transposed(slot(sbuf.queries, turn), _tokens(hbm.q, job), "tensor")
+    if hbm.q_ids != None:
+        ids = hbm.q_ids[job.batch % hbm.q_ids.shape[0], job.start : job.start + job.size]
+        load_stack(slot(sbuf.query_ids, turn), ids.expand_dim(0).expand_dim(2))
 
 
-def load_keys(hbm: Tensors, sbuf: Buffers, chunk: Box, turn: int) -> None:
+def load_keys(hbm: Tensors, sbuf: Buffers, chunk: Box, turn: int, plan: ForwardPlan) -> None:
     # trn1's tensor engine would spread a masked key's NaN over its neighbours.
     engine = "tensor" if hbm.mask == None else "vector"
-    load_stack_transposed(slot(sbuf.keys, turn), _tokens(hbm.k, chunk), engine)
+    keys = _tokens(hbm.k, chunk)
+    # Nothing hides the first load, so it comes in parts, and work starts on the first.
+    for part in even_spans(0, chunk.size, plan.piece if turn == 0 else plan.key_block):
+        stack = slot(sbuf.keys, turn)[:, :, :, part.start : part.stop]
+        load_stack_transposed(stack, keys[:, part.start : part.stop, :], engine)
     if hbm.k_ids != None:
         ids = slot(sbuf.key_ids, turn)[:, 0 : chunk.size]
         load_column_ids(hbm.k_ids, chunk.batch, TILE, chunk.start, chunk.size, ids)

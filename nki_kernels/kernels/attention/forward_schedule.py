@@ -5,6 +5,7 @@
 - A *chunk* is a block of keys and values. A job's chunks stream past it.
 - A *strip* is the scores of one lane for the keys of one chunk that it sees.
 - A *step* is as many strips of consecutive lanes, side by side, as fit the plan's width.
+- A *piece* is as much of a strip as is computed in PSUM at once.
 """
 
 from __future__ import annotations
@@ -53,6 +54,7 @@ class Step(nl.NKIObject):
 
     It lies at column `offsets[i]` of the step, a multiple of 128. The lanes have `rows` rows
     each. `opens` says that these are their first strips, and `closes` that they are their last.
+    `resumes` says that they have seen scores before, and a sink counts as one.
     """
 
     job: int
@@ -61,10 +63,29 @@ class Step(nl.NKIObject):
     rows: int
     opens: bool
     closes: bool
+    resumes: bool
     starts: list[int]
     stops: list[int]
     offsets: list[int]
-    width: int
+    decays: list[nl.NkiTensor]
+    width: int = 0
+    turn: int = 0
+    # What the stages leave for each other, as `decays` is too.
+    maxima: nl.NkiTensor = None
+    transposed: int = 0
+    inverses: nl.NkiTensor = None
+    sum_psum: nl.NkiTensor = None
+
+
+@dataclass
+class Piece(nl.NKIObject):
+    """Piece `index` of a strip: keys `start` to `stop`, at `column` of the step."""
+
+    strip: int
+    index: int
+    start: int
+    stop: int
+    column: int
 
 
 def lane_head(job: Box, lane: int) -> int:
@@ -93,11 +114,11 @@ def list_jobs(q_shape: tuple[int, ...], group: int, keys: int, plan: ForwardPlan
 
 
 def list_steps(
-    jobs: list[Box], group: int, keys: int, plan: ForwardPlan
+    jobs: list[Box], group: int, keys: int, has_sinks: bool, plan: ForwardPlan
 ) -> tuple[list[Box], list[Step]]:
     """The chunks in the order of loading, and the steps. Jobs in a row may share a chunk."""
     chunks: list[Box] = []
-    steps = []
+    steps: list[Step] = []
     for index in range(len(jobs)):
         job = jobs[index]
         seen = _keys_of(span(job.start, job.start + job.size), keys, plan)
@@ -110,8 +131,27 @@ def list_steps(
                 chunks.append(chunk)
             packed = _pack_strips(job, index, part, len(chunks) - 1, keys, plan)
             while len(packed) > 0:
-                steps.append(packed.pop())
+                step = packed.pop()
+                step.turn = len(steps)
+                step.resumes = step.resumes or has_sinks
+                steps.append(step)
     return chunks, steps
+
+
+def list_pieces(step: Step, plan: ForwardPlan) -> list[Piece]:
+    pieces = []
+    for strip in range(len(step.starts)):
+        parts = even_spans(step.starts[strip], step.stops[strip], plan.piece)
+        for index in range(len(parts)):
+            column = step.offsets[strip] + parts[index].start - step.starts[strip]
+            pieces.append(Piece(strip, index, parts[index].start, parts[index].stop, column))
+    return pieces
+
+
+def even_spans(start: int, stop: int, widest: int) -> list[Span]:
+    """The fewest spans of whole tiles, and of about one width: a short one lets engines idle."""
+    tiles = ceil_div(stop - start, TILE)
+    return spans(start, stop, ceil_div(tiles, ceil_div(stop - start, widest)) * TILE)
 
 
 def _pack_strips(
@@ -125,7 +165,9 @@ def _pack_strips(
         if start < stop:
             width = ceil_div(stop - start, TILE) * TILE
             opens, closes = start == seen.start, stop == seen.stop
-            alone = Step(job_index, chunk_index, lane, queries.size, opens, closes, [], [], [], 0)
+            alone = Step(
+                job_index, chunk_index, lane, queries.size, opens, closes, not opens, [], [], [], []
+            )
             if len(steps) == 0 or steps[-1].width + width > plan.step:
                 steps.append(alone)
             elif not _can_join(steps[-1], alone):

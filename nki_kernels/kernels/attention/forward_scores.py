@@ -9,10 +9,10 @@ from __future__ import annotations
 import nki.isa as nisa
 import nki.language as nl
 
-from ..tiles import BANK, TILE, Span, block_matmul, ceil_div, slot, span, spans
+from ..tiles import BANK, Span, block_matmul, ceil_div, slot, span, spans
 from ..tiles.softmax import HIDDEN, LOWEST, float_tile, scale_with_max
-from .forward_memory import Buffers, Tensors
-from .forward_schedule import Box, ForwardPlan, Step, lane_head, lane_queries
+from .forward_memory import Buffers, Tensors, lane_columns
+from .forward_schedule import Box, ForwardPlan, Piece, Step, lane_head, lane_queries
 from .geometry import cut_on_left, cut_on_right, has_empty_rows
 from .scores import (
     add_band,
@@ -20,79 +20,81 @@ from .scores import (
     hide_masked,
     hide_outside_band,
     load_broadcast,
-    load_row_ids,
     same_segment,
     squash,
 )
 
-
-def score_step(
-    hbm: Tensors, sbuf: Buffers, job: Box, chunk: Box, step: Step, turn: int, plan: ForwardPlan
-) -> nl.NkiTensor:
-    """Fill the step's scores. Returns the maxima as (rows, strips, pieces + 1), the last spare."""
-    strips = len(step.starts)
-    maxima = float_tile((step.rows, strips, ceil_div(plan.key_block, plan.piece) + 1))
-    nisa.memset(dst=maxima, value=LOWEST, engine=nisa.engine.gpsimd)
-    for strip in range(strips):
-        head, rows = lane_head(job, step.lane + strip), lane_queries(job, step.lane + strip)
-        q = slot(sbuf.queries, step.job)[:, head, :, rows.start - job.start : rows.stop - job.start]
-        k = slot(sbuf.keys, step.chunk)[:, head // hbm.group]
-        row_ids = None
-        if hbm.q_ids != None:
-            row_ids = load_row_ids(hbm.q_ids, job.batch, rows.start, rows.size)
-        pieces = _even_pieces(step.starts[strip], step.stops[strip], plan.piece)
-        for index in range(len(pieces)):
-            keys = pieces[index]
-            held = span(keys.start - chunk.start, keys.stop - chunk.start)
-            keeps = []
-            if hbm.mask != None:
-                keeps.append(_load_piece(hbm.mask, job, head, rows, keys))
-            if row_ids != None:
-                key_ids = slot(sbuf.key_ids, step.chunk)[0 : rows.size, held.start : held.stop]
-                keeps.append(same_segment(row_ids, key_ids))
-            column = step.offsets[strip] + keys.start - step.starts[strip]
-            scores = slot(sbuf.scores, turn)[0 : rows.size, column : column + keys.size]
-            row_max = maxima[:, strip, index : index + 1]
-            products = _multiply(hbm, sbuf, q, k[:, :, held.start : held.stop], rows, keys, plan)
-            if _is_plain(hbm, plan) or not (_has_options(hbm, plan) or _is_cut(rows, keys, plan)):
-                scale_with_max(scores, products, plan.scale, row_max)
-            else:
-                bias = None if hbm.bias == None else _load_piece(hbm.bias, job, head, rows, keys)
-                _apply_options(scores, products, bias, sbuf.zero, plan)
-                hide_outside_band(scores, plan.low, plan.high, rows.start, keys.start, HIDDEN)
-                _hide_with_max(scores, keeps, row_max)
-    return maxima
+# The chip may flush a smaller scale to 0, and 0 * -inf is NaN.
+SMALLEST_SCALE = 1e-30
 
 
-def find_shifts(sbuf: Buffers, step: Step, maxima: nl.NkiTensor, resumes: bool) -> None:
-    """Update the lanes' shifts. If they had one, the maxima's spare column keeps its maximum."""
-    shift = slot(sbuf.shifts, step.job)[0 : step.rows, step.lane : step.lane + len(step.starts)]
-    if resumes:
-        nisa.activation(dst=maxima[:, :, maxima.shape[2] - 1], op=nl.copy, data=shift, scale=-1.0)
-    nisa.tensor_reduce(dst=shift, op=nl.maximum, data=maxima, axis=2, negate=True)
+def start_scores(step: Step, plan: ForwardPlan) -> None:
+    """Give each strip a place for each piece's maximum, and a last one for its lane's so far."""
+    places = ceil_div(plan.key_block, plan.piece) + 1
+    step.maxima = float_tile((step.rows, len(step.starts), places))
+    nisa.memset(dst=step.maxima, value=LOWEST, engine=nisa.engine.gpsimd)
 
 
-def _multiply(
-    hbm: Tensors,
-    sbuf: Buffers,
-    q: nl.NkiTensor,
-    k: nl.NkiTensor,
-    rows: Span,
-    keys: Span,
-    plan: ForwardPlan,
-) -> nl.NkiTensor:
-    """q . k in PSUM. Plain scores get their band here, from the tensor engine's spare time."""
+def score_piece(
+    hbm: Tensors, sbuf: Buffers, job: Box, chunk: Box, step: Step, piece: Piece, plan: ForwardPlan
+) -> None:
+    lane = step.lane + piece.strip
+    head, rows, keys = lane_head(job, lane), lane_queries(job, lane), span(piece.start, piece.stop)
+    held = span(keys.start - chunk.start, keys.stop - chunk.start)
+    q = slot(sbuf.queries, step.job)[:, head, :, rows.start - job.start : rows.stop - job.start]
+    k = slot(sbuf.keys, step.chunk)[:, head // hbm.group, :, held.start : held.stop]
+    scores = slot(sbuf.scores, step.turn)[0 : rows.size, piece.column : piece.column + keys.size]
+    row_max = step.maxima[:, piece.strip, piece.index : piece.index + 1]
+
+    is_plain = _is_plain(hbm, rows, keys, plan)
     products = nl.ndarray((rows.size, plan.piece), dtype=nl.float32, buffer=nl.psum)
     for bank in spans(0, keys.size, BANK):
         bank_psum = products[:, bank.start : bank.stop]
         block_matmul(bank_psum, q, k[:, :, bank.start : bank.stop], hbm.q.shape[3])
-        if _is_plain(hbm, plan):
-            corner = keys.start + bank.start
-            add_band(bank_psum, sbuf.edges, plan.low, plan.high, rows.start, corner)
-    return products[:, 0 : keys.size]
+        if is_plain:
+            add_band(
+                bank_psum, sbuf.edges, plan.low, plan.high, rows.start, keys.start + bank.start
+            )
+    if is_plain:
+        scale_with_max(scores, products[:, 0 : keys.size], plan.scale, row_max)
+        return
+
+    bias = None if hbm.bias == None else _load_piece(hbm.bias, job, head, rows, keys)
+    keeps = [] if hbm.mask == None else [_load_piece(hbm.mask, job, head, rows, keys)]
+    if hbm.q_ids != None:
+        tile = lane // job.heads
+        row_ids = slot(sbuf.query_ids, step.job)[0 : rows.size, 0, tile, :]
+        key_ids = slot(sbuf.key_ids, step.chunk)[0 : rows.size, held.start : held.stop]
+        keeps.append(same_segment(row_ids, key_ids))
+    _cap_and_bias(scores, products[:, 0 : keys.size], bias, sbuf.zero, plan)
+    hide_outside_band(scores, plan.low, plan.high, rows.start, keys.start, HIDDEN)
+    _hide_with_max(scores, keeps, row_max)
 
 
-def _apply_options(
+def finish_scores(sbuf: Buffers, step: Step) -> None:
+    """Update the shifts of the step's lanes. Their old maxima stay in `step.maxima`."""
+    shifts = lane_columns(sbuf.shifts, step)
+    if step.resumes:
+        old_maxima = step.maxima[:, :, step.maxima.shape[2] - 1]
+        nisa.activation(dst=old_maxima, op=nl.copy, data=shifts, scale=-1.0)
+    nisa.tensor_reduce(dst=shifts, op=nl.maximum, data=step.maxima, axis=2, negate=True)
+
+
+def _is_plain(hbm: Tensors, rows: Span, keys: Span, plan: ForwardPlan) -> bool:
+    """Whether scaling is all that a piece needs, once the tensor engine has added the band."""
+    if plan.softcap > 0 or hbm.bias != None or hbm.mask != None or hbm.q_ids != None:
+        return False
+    left = cut_on_left(plan.low, rows.stop, keys.start, keys.stop)
+    right = cut_on_right(plan.high, rows.start, keys.start, keys.stop)
+    if left[0] == left[1] and right[0] == right[1]:
+        return True
+    is_sparse = has_empty_rows(
+        plan.low + rows.start, plan.high + rows.start, rows.size, hbm.k.shape[2]
+    )
+    return not is_sparse and abs(plan.scale) >= SMALLEST_SCALE
+
+
+def _cap_and_bias(
     scores: nl.NkiTensor,
     products: nl.NkiTensor,
     bias: nl.NkiTensor | None,
@@ -127,28 +129,6 @@ def _hide_with_max(scores: nl.NkiTensor, keeps: list[nl.NkiTensor], row_max: nl.
         )
 
 
-def _has_options(hbm: Tensors, plan: ForwardPlan) -> bool:
-    return plan.softcap > 0 or hbm.bias != None or hbm.mask != None or hbm.q_ids != None
-
-
-def _is_plain(hbm: Tensors, plan: ForwardPlan) -> bool:
-    """Whether scaling is all that scores need, once `add_band` has done its part."""
-    is_sparse = has_empty_rows(plan.low, plan.high, hbm.q.shape[2], hbm.k.shape[2])
-    return not (_has_options(hbm, plan) or is_sparse or abs(plan.scale) < 1e-30)
-
-
-def _is_cut(rows: Span, keys: Span, plan: ForwardPlan) -> bool:
-    left = cut_on_left(plan.low, rows.stop, keys.start, keys.stop)
-    right = cut_on_right(plan.high, rows.start, keys.start, keys.stop)
-    return left[0] < left[1] or right[0] < right[1]
-
-
 def _load_piece(source: nl.NkiTensor, job: Box, head: int, rows: Span, keys: Span) -> nl.NkiTensor:
     head = job.head + head
     return load_broadcast(source, job.batch, head, rows.start, rows.size, keys.start, keys.size)
-
-
-def _even_pieces(start: int, stop: int, widest: int) -> list[Span]:
-    """The fewest pieces, and of about one width: a short one would let the vector engine idle."""
-    tiles = ceil_div(stop - start, TILE)
-    return spans(start, stop, ceil_div(tiles, ceil_div(stop - start, widest)) * TILE)

@@ -1,0 +1,125 @@
+"""The forward pass's later stages: from a step's scores to weights, and from those to outputs."""
+
+from __future__ import annotations
+
+import nki.isa as nisa
+import nki.language as nl
+
+from ..tiles import (
+    BANK,
+    TILE,
+    Span,
+    block_matmul,
+    can_dma_transpose,
+    ceil_div,
+    copy_tile,
+    new_accumulator,
+    slot,
+    span,
+    spans,
+)
+from ..tiles.softmax import accumulate, float_tile, inverse_total
+from .forward_memory import Buffers, Tensors, lane_columns
+from .forward_schedule import Box, ForwardPlan, Step, even_spans, lane_head
+from .geometry import has_empty_rows
+
+# Columns of weights in one transpose: enough to outlast its issue, few enough to follow exp closely.
+TRANSPOSE_LEAST = 1024
+TRANSPOSE_MOST = 2048
+
+
+def weigh_strip(sbuf: Buffers, step: Step, strip: int) -> None:
+    """weights = exp(scores + shift), transposed for the tensor engine, and the lane's new total."""
+    scores = slot(sbuf.scores, step.turn)[0 : step.rows, :]
+    weights = slot(sbuf.weights, step.turn)[0 : step.rows, :]
+    shift = lane_columns(sbuf.shifts, step)[:, strip : strip + 1]
+    total = lane_columns(sbuf.totals, step)[:, strip : strip + 1]
+    added = float_tile((step.rows, 1)) if step.resumes else total
+    start = step.offsets[strip]
+    stop = start + step.stops[strip] - step.starts[strip]
+    padded = ceil_div(stop, TILE) * TILE
+    if stop < padded:
+        nisa.memset(dst=weights[:, stop:padded], value=0.0, engine=nisa.engine.gpsimd)
+    for part in even_spans(start, stop, TRANSPOSE_MOST):
+        nisa.activation(
+            dst=weights[:, part.start : part.stop],
+            op=nl.exp,
+            data=scores[:, part.start : part.stop],
+            bias=shift,
+            reduce_op=nl.add,
+            reduce_cmd=nisa.reduce_cmd.reset_reduce
+            if part.start == start
+            else nisa.reduce_cmd.reduce,
+            reduce_res=added if part.stop == stop else None,
+        )
+        if part.stop < stop and can_dma_transpose(weights.dtype):
+            _transpose_up_to(sbuf, step, part.stop)
+    if padded == step.width or padded - step.transposed >= TRANSPOSE_LEAST:
+        _transpose_up_to(sbuf, step, padded)
+    if step.resumes:
+        step.decays.append(float_tile((step.rows, 1)))
+        old_max = step.maxima[:, strip, step.maxima.shape[2] - 1 :]
+        nisa.activation(dst=step.decays[strip], op=nl.exp, data=old_max, bias=shift)
+        nisa.activation(dst=total, op=nl.copy, data=total, scale=step.decays[strip], bias=added)
+
+
+def gather_tiles(
+    hbm: Tensors, sbuf: Buffers, job: Box, chunk: Box, step: Step, tiles: Span, plan: ForwardPlan
+) -> None:
+    """Multiply some tiles of a step's weights by their values, and finish the strips that end."""
+    if step.closes and tiles.start == 0:
+        step.inverses = inverse_total(lane_columns(sbuf.totals, step), _may_be_empty(hbm, plan))
+    for strip in range(len(step.starts)):
+        first, size = step.offsets[strip], step.stops[strip] - step.starts[strip]
+        part = span(max(tiles.start * TILE, first), min(tiles.stop * TILE, first + size))
+        if part.size > 0:
+            kv_head = lane_head(job, step.lane + strip) // hbm.group
+            key = step.starts[strip] - chunk.start + part.start - first
+            weights = slot(sbuf.turned, step.turn)[:, part.start // TILE :, 0 : step.rows]
+            values = slot(sbuf.values, step.chunk)[:, kv_head, key // TILE :, :]
+            if part.start == first:
+                step.sum_psum = new_accumulator(step.rows, values.shape[2])
+            block_matmul(step.sum_psum, weights, values, part.size, part.start > first)
+            if part.stop == first + size:
+                _finish_strip(sbuf, job, step, strip)
+
+
+def _finish_strip(sbuf: Buffers, job: Box, step: Step, strip: int) -> None:
+    """Add a strip's sum to its lane's. After the lane's last strip, divide by the total."""
+    head, tile = lane_head(job, step.lane + strip), (step.lane + strip) // job.heads
+    result = step.sum_psum
+    if not step.opens:
+        result = sbuf.sums[0][0 : step.rows, head, tile, :]
+        accumulate(result, step.decays[strip], step.sum_psum)
+    if step.closes:
+        output = slot(sbuf.outputs, step.job)[0 : step.rows, head, tile, :]
+        inverse = step.inverses[:, strip : strip + 1]
+        nisa.activation(dst=output, op=nl.copy, data=result, scale=inverse)
+    elif step.opens:
+        copy_tile(sbuf.sums[0][0 : step.rows, head, tile, :], result, "scalar")
+
+
+def _transpose_up_to(sbuf: Buffers, step: Step, column: int) -> None:
+    """Transpose the weights from where the last call stopped. On trn1 that goes through PSUM."""
+    tiles = span(step.transposed // TILE, column // TILE)
+    weights = slot(sbuf.weights, step.turn)[0 : step.rows, step.transposed : column]
+    weights = weights.reshape_dim(1, (tiles.size, TILE))
+    turned = slot(sbuf.turned, step.turn)[:, tiles.start : tiles.stop, 0 : step.rows]
+    step.transposed = column
+    if can_dma_transpose(weights.dtype):
+        nisa.dma_transpose(dst=turned, src=weights, axes=(2, 1, 0))
+        return
+    for bank in spans(0, tiles.size, BANK // TILE):
+        turned_psum = nl.ndarray((TILE, bank.size, step.rows), dtype=nl.float32, buffer=nl.psum)
+        for tile in range(bank.size):
+            nisa.nc_transpose(
+                dst=turned_psum[:, tile, :],
+                data=weights[:, bank.start + tile, :],
+                engine=nisa.engine.tensor,
+            )
+        copy_tile(turned[:, bank.start : bank.stop, :], turned_psum, "scalar")
+
+
+def _may_be_empty(hbm: Tensors, plan: ForwardPlan) -> bool:
+    is_masked = hbm.bias != None or hbm.mask != None or hbm.q_ids != None
+    return is_masked or has_empty_rows(plan.low, plan.high, hbm.q.shape[2], hbm.k.shape[2])
