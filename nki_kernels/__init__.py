@@ -14,6 +14,7 @@ _HOMES = {
     "simulate": "runtime.modes",
     "baremetal": "runtime.modes",
     "profile": "runtime.profiling",
+    "timeline": "runtime.timeline",
     "Report": "runtime.report",
     "benchmark": "runtime.benchmarking",
     "Mesh": "sharding.mesh",
