@@ -62,10 +62,11 @@ class MatmulCall:
         return {"scale": scale} | {name: getattr(self, name) for name in names}
 
     def problem(self) -> MatmulProblem:
-        def vector(term: Array | None) -> Term | None:
+        def described(term: Array | None, per: Any = None) -> Term | None:
             if term is None:
                 return None
-            return Term("row" if term.shape[-1] == 1 else "column", term.dtype.name)
+            per = per or ("row" if term.shape[-1] == 1 else "column")
+            return Term(per, term.dtype.name, batched=max(term.shape[:-2]) > 1)
 
         return MatmulProblem(
             m=self.shape[-2],
@@ -79,10 +80,10 @@ class MatmulCall:
             transpose_b=self.transpose_b,
             a_batch=tuple(self.a.shape[:-2]),
             b_batch=tuple(self.b.shape[:-2]),
-            scale=vector(self.scale) or (None if self.factor == 1 else "number"),
-            bias=vector(self.bias),
+            scale=described(self.scale) or (None if self.factor == 1 else "number"),
+            bias=described(self.bias),
             activation=self.activation,
-            residual=None if self.residual is None else Term("element", self.residual.dtype.name),
+            residual=described(self.residual, "element"),
         )
 
 

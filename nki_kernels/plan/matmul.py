@@ -1,7 +1,6 @@
 """Plans for `nk.matmul`: list the legal ones, price each in closed form, take the cheapest."""
 
 import functools
-import itertools
 import numbers
 from collections.abc import Iterator
 from dataclasses import dataclass, fields, replace
@@ -18,6 +17,7 @@ MAX_BLOCK = 16384
 MAX_EXACT_DEPTH = 1024
 """The products of int8 that float32 can sum without rounding."""
 
+_SIZES = ("block_items", "block_m", "block_n", "block_k", "prefetch")
 _CHOICES = {
     "resident": ("none", "a", "b"),
     "divide": ("none", "batch", "m", "n", "k"),
@@ -32,6 +32,8 @@ class MatmulPlan:
     A block or a `split_k` that is larger than the problem is cut down to it.
     """
 
+    block_items: int | None = None
+    """Matrices of a batch that move together. Above 1, each is a whole block and a whole step."""
     block_m: int | None = None
     """Rows of the block of the result that stays on chip while K streams past."""
     block_n: int | None = None
@@ -107,14 +109,19 @@ def layout_of(problem: MatmulProblem, chip: Chip, plan: MatmulPlan) -> Layout:
     assert plan.divide and plan.split_k and plan.resident and plan.transpose_engine  # noqa: PT018
     share = Share.of(problem, plan.divide, plan.split_k)
     choices = plan.divide, plan.resident, plan.transpose_engine
-    sizes = plan.block_m, plan.block_n, plan.block_k, plan.prefetch
-    return Layout(problem, chip, share, *choices, *sizes)
+    sizes = [getattr(plan, name) for name in _SIZES]
+    return Layout(problem, chip, share, *choices, plan.block_items != 1, *sizes)
 
 
 def _cheapest_first(
     problem: MatmulProblem, chip: Chip, lnc: int, pins: MatmulPlan
 ) -> Iterator[PricedPlan]:
     grids = list(_grids(problem, chip, lnc, pins))
+    if not grids:
+        raise ValueError(
+            f"plan={pins} stacks matrices, which takes a simple batch of small ones that are "
+            "neither cut nor split: leave block_items unpinned"
+        )
     sbuf_bytes = np.concatenate([layout.sbuf_bytes for _, layout in grids])
     fits = sbuf_bytes <= chip.sbuf_bytes
     if not fits.any():
@@ -132,34 +139,64 @@ def _cheapest_first(
         yield PricedPlan(replace(plan, **sizes), float(prices[index]) / 1e3, *estimates)
 
 
-_SIZES = ("block_m", "block_n", "block_k", "prefetch")
-
-
 def _grids(
     problem: MatmulProblem, chip: Chip, lnc: int, pins: MatmulPlan
 ) -> Iterator[tuple[MatmulPlan, Layout]]:
     """For each way to divide the work and keep a panel, the layout of all sizes worth trying."""
     engine = pins.transpose_engine or "tensor"
-    residents = (pins.resident,) if pins.resident else _CHOICES["resident"]
-    for (divide, split_k), resident in itertools.product(_divisions(problem, lnc, pins), residents):
-        share = Share.of(problem, divide, split_k)
-        options = (
-            _block_sizes("block_m", pins.block_m, share.m, TILE, (1, 2, 4, 6, 8, 12, 16)),
-            _block_sizes("block_n", pins.block_n, share.n, TILE, (1, 2, 4, 8, 12, 16, 32)),
-            _depths(problem, pins.block_k, share),
-            [pins.prefetch] if pins.prefetch else [1, 2, 4],
-        )
-        sizes = [axis.ravel() for axis in np.meshgrid(*options, indexing="ij")]
+    prefetches = [pins.prefetch] if pins.prefetch else [1, 2, 4]
+
+    def grid(resident: str, stacked: bool, sizes: list[np.ndarray]) -> tuple[MatmulPlan, Layout]:
         plan = MatmulPlan(
             resident=resident, split_k=split_k, divide=divide, transpose_engine=engine
         )
-        layout = Layout(problem, chip, share, divide, resident, engine, *sizes)
-        if resident != "none" and not pins.resident:
+        return plan, Layout(problem, chip, share, divide, resident, engine, stacked, *sizes)
+
+    for divide, split_k in _divisions(problem, lnc, pins):
+        share = Share.of(problem, divide, split_k)
+        stacks = _stack_sizes(problem, share, divide, pins)
+        if stacks:
+            yield grid("none", True, _mesh(stacks, [share.m], [share.n], [share.k], prefetches))
+        if _pins_stacks(problem, pins):
+            continue
+        sizes = _mesh(
+            [1],
+            _block_sizes("block_m", pins.block_m, share.m, TILE, (1, 2, 4, 6, 8, 12, 16)),
+            _block_sizes("block_n", pins.block_n, share.n, TILE, (1, 2, 4, 8, 12, 16, 32)),
+            _depths(problem, pins.block_k, share),
+            prefetches,
+        )
+        plan, streamed = grid(pins.resident or "none", False, sizes)
+        yield plan, streamed
+        for name in () if pins.resident else ("a", "b"):
             # A panel that only one block reads need not stay.
-            reused = layout.loads(getattr(layout, resident)) < layout.blocks * layout.chunks
-            sizes = [axis[reused] for axis in sizes]
-            layout = Layout(problem, chip, share, divide, resident, engine, *sizes)
-        yield plan, layout
+            saves = getattr(grid(name, False, sizes)[1], name).panels < streamed.blocks
+            yield grid(name, False, [axis[saves] for axis in sizes])
+
+
+def _mesh(*options: list[int]) -> list[np.ndarray]:
+    """Every combination of the options, as an array for each."""
+    return [axis.ravel() for axis in np.meshgrid(*options, indexing="ij")]
+
+
+def _pins_stacks(problem: MatmulProblem, pins: MatmulPlan) -> bool:
+    return min(pins.block_items or 1, problem.items) > 1
+
+
+def _stack_sizes(problem: MatmulProblem, share: Share, divide: str, pins: MatmulPlan) -> list[int]:
+    """The values of `block_items` above 1 that are worth trying, if the pins allow stacks."""
+    blocks = ((pins.block_m, share.m), (pins.block_n, share.n), (pins.block_k, share.k))
+    allowed = (
+        len(problem.batch) == 1
+        and divide in ("none", "batch")
+        and share.parts == 1
+        and pins.resident in (None, "none")
+        and all(pinned is None or pinned >= size for pinned, size in blocks)
+        and not (problem.is_integer and share.k > MAX_EXACT_DEPTH)
+    )
+    counts = [pins.block_items] if pins.block_items else [2, 4, 8, 16, 32, 64, 128]
+    counts = sorted({min(count, problem.items) for count in counts} - {1})
+    return [count for count in counts if allowed and count * max(share.m, share.n) <= MAX_BLOCK]
 
 
 def _divisions(problem: MatmulProblem, lnc: int, pins: MatmulPlan) -> list[tuple[str, int]]:

@@ -82,24 +82,25 @@ class Share:
 
 @dataclass(frozen=True)
 class Stream:
-    """One operand on its way to the tensor engine."""
+    """One operand on its way to the tensor engine. Its columns are those across K."""
 
     stored_dtype: str
     dtype: str
     k_last: bool
     route: str
-    """"copy" or "transpose" by DMA alone; else "convert" after it, or "engine" transposes."""
-    size: int
-    """Of the core's share, across K."""
-    block: Grid
-    passes: Grid
-    """How often a matrix of that share is loaded, summed over the batch."""
+    """"copy" or "transpose" by the DMA alone, "convert" after that, or "engine" to transpose."""
+    width: Grid
+    """The columns of a buffer."""
     buffers: Grid
+    panels: Grid
+    """How often `width` columns or fewer are loaded, over all of K."""
+    columns: Grid
+    """In all of those."""
 
 
 @dataclass(frozen=True)
 class Layout:
-    """Block sizes are at most the share's."""
+    """Block sizes are at most the share's. Stacks have whole matrices as blocks and chunks."""
 
     problem: MatmulProblem
     chip: Chip
@@ -107,6 +108,8 @@ class Layout:
     divide: str
     resident: str
     transpose_engine: str
+    stacked: bool
+    block_items: Grid
     block_m: Grid
     block_n: Grid
     block_k: Grid
@@ -122,7 +125,7 @@ class Layout:
 
     @cached_property
     def blocks(self) -> Grid:
-        return self.share.items * self.downs * self.acrosses
+        return ceil_div(self.share.items, self.block_items) * self.downs * self.acrosses
 
     @cached_property
     def chunks(self) -> Grid:
@@ -156,35 +159,50 @@ class Layout:
 
     @cached_property
     def a(self) -> Stream:
-        problem = self.problem
-        operand = problem.a_dtype, problem.engine_dtypes(self.chip)[0], not problem.transpose_a
-        return self._stream("a", *operand, self.share.m, self.block_m, self.acrosses)
+        return self._stream("a", self.share.m, self.block_m, uses=self.acrosses)
 
     @cached_property
     def b(self) -> Stream:
-        problem = self.problem
-        operand = problem.b_dtype, problem.engine_dtypes(self.chip)[1], problem.transpose_b
-        return self._stream("b", *operand, self.share.n, self.block_n, self.downs)
+        return self._stream("b", self.share.n, self.block_n, uses=self.downs)
 
     @cached_property
     def store_rows(self) -> Grid:
+        if self.stacked:
+            return self.block_m
         tiles = ceil_div(STORE_BYTES, self.block_n * itemsize(self.problem.out_dtype))
         return np.minimum(tiles, ceil_div(self.block_m, TILE)) * TILE
 
     @cached_property
     def strips(self) -> Grid:
-        share = self.share
-        whole, rest = divmod(share.m, self.block_m)
+        if self.stacked:
+            return self.blocks
+        whole, rest = divmod(self.share.m, self.block_m)
         downs = whole * ceil_div(self.block_m, self.store_rows) + ceil_div(rest, self.store_rows)
-        return share.items * downs * self.acrosses
+        return self.share.items * downs * self.acrosses
+
+    @cached_property
+    def stores(self) -> Grid:
+        """The DMA instructions for the strips, at most."""
+        if self.stacked:
+            return self.strips * ceil_div(self.block_m, TILE)
+        ragged = (self.block_m > TILE) & ((self.block_m % TILE > 0) | (self.problem.m % TILE > 0))
+        return self.strips + ragged * self.blocks
+
+    @cached_property
+    def term_loads(self) -> Grid:
+        """How often the epilogue's terms are loaded."""
+        if not self.stacked:
+            return self.blocks
+        return self.share.items if any(term.batched for term in self.problem.terms) else 1
 
     @cached_property
     def strip_bytes(self) -> Grid:
-        return block_bytes(self.store_rows, self.block_n, self.problem.out_dtype)
+        return block_bytes(self.store_rows, self.block_n * self.block_items, self.problem.out_dtype)
 
     @cached_property
     def out_buffers(self) -> Grid:
-        return np.minimum(np.maximum(2, STRIPS_BYTES // self.strip_bytes), self.strips)
+        least = 3 if self.stacked else 2
+        return np.minimum(np.maximum(least, STRIPS_BYTES // self.strip_bytes), self.strips)
 
     @cached_property
     def sbuf_bytes(self) -> Grid:
@@ -197,11 +215,9 @@ class Layout:
         keeps_sums = (self.chunks > 1) | (self.divide == "k")
         total = total + keeps_sums * block_bytes(height, width, "float32")
         for term in self.problem.terms:
-            rows, columns = {"row": (height, 1), "column": (1, width)}.get(
-                term.per, (height, width)
-            )
-            # The next block's vectors load while this block's are in use.
-            total = total + block_bytes(rows, columns, term.dtype) * (1 + (term.per != "element"))
+            rows, columns = 1 if term.per == "column" else height, 1 if term.per == "row" else width
+            # Unless steps lie between them, the next block's terms load while these are in use.
+            total = total + block_bytes(rows, columns, term.dtype) * (1 + (self.chunks == 1))
         return total
 
     @cached_property
@@ -209,58 +225,64 @@ class Layout:
         """An upper bound for either core."""
         problem = self.problem
         per_sum = 2 if problem.is_integer else 1
-        finish = len(problem.terms) + 2 * bool(problem.activation) + 1
-        if self.divide == "k":
-            finish += 2
-        per_tile = self.matmuls_per_tile + per_sum * self.chunks + finish
+        finish = len(problem.terms) + 2 * bool(problem.activation) + 1 + 2 * (self.divide == "k")
+        total = self.tiles * (self.matmuls_per_tile + per_sum * self.chunks + finish)
+        total = total + 2 * len(problem.terms) * self.term_loads + self.stores
         first_pieces = 2 * (1 + ceil_div(self.block_m, BANK) + ceil_div(self.block_n, BANK))
-        return (
-            self.tiles * per_tile
-            + self._stream_instructions(self.a)
-            + self._stream_instructions(self.b)
-            + first_pieces
-            + 2 * len(problem.terms) * self.blocks
-            + self.strips
-            + self.blocks
-        )
+        per_transpose = 16 if self.transpose_engine == "vector" else 2
+        for stream in (self.a, self.b):
+            total = total + self.loads(stream) * (2 if stream.route == "convert" else 1)
+            total = total + per_transpose * self.engine_transposes(stream)
+        return total + first_pieces
 
     def engine_transposes(self, stream: Stream) -> Grid:
-        """The tiles of `stream` that an engine transposes."""
-        tiles = stream.passes * pieces(stream.size, stream.block, TILE) * self.depth_tiles
-        return tiles * (stream.route == "engine")
+        """The tiles of `stream` that an engine transposes, at most."""
+        if stream.route != "engine":
+            return 0
+        return stream.panels * ceil_div(stream.width, TILE) * self.depth_tiles
 
     def loads(self, stream: Stream) -> Grid:
-        """The chunks of `stream` that are loaded."""
-        return stream.passes * ceil_div(stream.size, stream.block) * self.chunks
+        """The DMA instructions for `stream`, at most. A short last tile takes one of its own."""
+        if self.stacked and not stream.k_last:
+            return stream.panels * self.depth_tiles
+        if stream.route == "engine":
+            ragged = (stream.width % TILE > 0) | (stream.columns % TILE > 0) | self._is_ragged
+            return stream.panels * self.chunks * (1 + ((stream.width > TILE) & ragged))
+        ragged_chunks = np.where(self.block_k % TILE, self.chunks, self.problem.k % TILE > 0)
+        return stream.panels * (self.chunks + (self.block_k > TILE) * ragged_chunks)
 
-    def _stream(
-        self, name: str, stored: str, dtype: str, k_last: bool, size: int, block: Grid, uses: Grid
-    ) -> Stream:
+    @cached_property
+    def _is_ragged(self) -> bool:
+        return self.problem.m % TILE > 0 or self.problem.n % TILE > 0
+
+    def _stream(self, name: str, size: int, block: Grid, uses: Grid) -> Stream:
+        """`uses` is the number of blocks of one result that read each panel."""
+        problem, items = self.problem, self.share.items
+        a_dtype, b_dtype = problem.engine_dtypes(self.chip)
+        stored, dtype, k_last, batch = {
+            "a": (problem.a_dtype, a_dtype, not problem.transpose_a, problem.a_batch),
+            "b": (problem.b_dtype, b_dtype, problem.transpose_b, problem.b_batch),
+        }[name]
         if not k_last:
             route = "copy"
         elif self.chip.generation < 3 or itemsize(stored) == 1:
             route = "engine"
         else:
             route = "transpose" if stored == dtype else "convert"
-        passes, buffers = self.share.items * uses, self.prefetch + 1
-        if self.resident == name:
-            batch = self.problem.a_batch if name == "a" else self.problem.b_batch
-            passes = min(math.prod(batch), self.share.items)
-            buffers = np.maximum(buffers, self.chunks)
-        buffers = np.minimum(buffers, passes * ceil_div(size, block) * self.chunks)
-        return Stream(stored, dtype, k_last, route, size, block, passes, buffers)
+        passes, buffers = items * uses, self.prefetch + 1
+        if self.resident == name or self.stacked:
+            passes, buffers = min(math.prod(batch), items), np.maximum(buffers, self.chunks)
+        panels = ceil_div(passes, self.block_items) * ceil_div(size, block)
+        buffers = np.minimum(buffers, panels * self.chunks)
+        width = block * np.minimum(self.block_items, math.prod(batch))
+        return Stream(stored, dtype, k_last, route, width, buffers, panels, passes * size)
 
     def _stream_bytes(self, stream: Stream) -> Grid:
         landing = 0
         if stream.route == "convert":
-            landing = block_bytes(self.block_k, stream.block, stream.stored_dtype)
+            landing = block_bytes(self.block_k, stream.width, stream.stored_dtype)
         elif stream.route == "engine":
             dtype = stream.dtype if itemsize(stream.dtype) > 1 else "bfloat16"
-            landing = block_bytes(stream.block, self.block_k, dtype)
-        ring = stream.buffers * block_bytes(self.block_k, stream.block, stream.dtype)
+            landing = block_bytes(stream.width, self.block_k, dtype)
+        ring = stream.buffers * block_bytes(self.block_k, stream.width, stream.dtype)
         return ring + (self.prefetch + 1) * landing
-
-    def _stream_instructions(self, stream: Stream) -> Grid:
-        per_transpose = 16 if self.transpose_engine == "vector" else 2
-        per_load = 4 if stream.route == "convert" else 2
-        return per_load * self.loads(stream) + per_transpose * self.engine_transposes(stream)

@@ -14,6 +14,8 @@ class Term:
 
     per: Literal["row", "column", "element"]
     dtype: str
+    batched: bool = False
+    """Whether it differs between the matrices of the batch."""
 
 
 Batch: TypeAlias = tuple[int, ...]

@@ -23,6 +23,7 @@ class Schedule:
     """Used when there is no tensor of scales."""
     activation: str
     """Empty for none."""
+    block_items: int
     block_m: int
     block_n: int
     block_k: int
@@ -55,6 +56,7 @@ def schedule(problem: MatmulProblem, chip: Chip, plan: MatmulPlan, scale: float)
         out_dtype=problem.out_dtype,
         scale=scale,
         activation=problem.activation or "",
+        block_items=layout.block_items,
         block_m=layout.block_m,
         block_n=layout.block_n,
         block_k=layout.block_k,

@@ -68,6 +68,17 @@ def on(machine):
     return nk.using(target=machine[0], lnc=machine[1])
 
 
+def check_estimates(a, b, options, machine):
+    chip = CHIPS[machine[0]]
+    checked, _ = checked_call(chip, a, b, **options)
+    problem = simplified(checked).problem()
+    priced = plan_matmul(problem, chip, machine[1], checked.pins)
+    with on(machine):
+        report = nk.profile(nk.matmul, a, b, **options)
+    assert report.instructions <= priced.instructions
+    assert report.peak_sbuf_bytes <= priced.sbuf_bytes
+
+
 @given(sizes, sizes, sizes, floats, layouts, plans, machines)
 def test_plain_products(m, k, n, dtype, layout, plan, machine):
     a, b, options = operands(m, k, n, dtype, layout)
@@ -88,6 +99,19 @@ def test_epilogues(data, m, k, n, plan, machine):
     a, b, _ = operands(m, k, n)
     with on(machine):
         checked_matmul(a, b, plan=plan, **data.draw(epilogues(m, n)))
+
+
+@settings(max_examples=2 * settings.default.max_examples)
+@given(st.data(), st.integers(2, 9), st.integers(2, 5), precisions, layouts, machines)
+def test_stacks_of_small_matrices(data, items, block_items, precision, layout, machine):
+    m, k, n = (data.draw(st.integers(1, limit)) for limit in (150, 270, 140))
+    shapes = data.draw(st.sampled_from([((items,), (items,)), ((), (items,)), ((items,), ())]))
+    a, b, options = operands(m, k, n, precision[0], layout, shapes)
+    options |= data.draw(st.just({}) | epilogues(m, n, (items,)))
+    plan = nk.MatmulPlan(block_items=block_items)
+    check_estimates(a, b, options | {"compute_dtype": precision[1], "plan": plan}, machine)
+    with on(machine):
+        checked_matmul(a, b, compute_dtype=precision[1], plan=plan, **options)
 
 
 @given(st.data(), sizes, st.integers(1, 2500), sizes, layouts, plans, machines)
@@ -113,12 +137,4 @@ def test_all_options_combine(call, machine):
 @settings(max_examples=2 * settings.default.max_examples)
 @given(calls(), machines)
 def test_the_planner_never_underestimates_instructions_or_sbuf(call, machine):
-    a, b, options = call
-    chip = CHIPS[machine[0]]
-    checked, _ = checked_call(chip, a, b, **options)
-    problem = simplified(checked).problem()
-    priced = plan_matmul(problem, chip, machine[1], checked.pins)
-    with on(machine):
-        report = nk.profile(nk.matmul, a, b, **options)
-    assert report.instructions <= priced.instructions
-    assert report.peak_sbuf_bytes <= priced.sbuf_bytes
+    check_estimates(*call, machine)

@@ -41,6 +41,12 @@ def core_blocks(
     return blocks
 
 
+def core_stacks(out: nl.NkiTensor, schedule: Schedule) -> list[Span]:
+    """This core's matrices of the batch, `block_items` at a time."""
+    items = _core_span(item_count(out), "batch", schedule)
+    return spans(items.start, items.stop, schedule.block_items)
+
+
 def core_chunks(depth: int, schedule: Schedule) -> list[Span]:
     """This core's parts of K, each cut into chunks. Parts are whole tiles, but for K's last."""
     mine = _core_span(depth, "k", schedule)

@@ -51,24 +51,26 @@ def write_tile(
     strip = slot(writer.ring, len(writer.stored))
     top = rows.start - rows.start % writer.strip_rows
     dst = strip[0 : rows.size, (rows.start - top) // TILE, columns.start : columns.stop]
-    _finish(dst, partial, sum_sbuf, loaded, rows, columns)
+    finish_tile(dst, partial, sum_sbuf, loaded, rows, columns, 0)
     height, width = block_hbm.shape
     if columns.stop == width and rows.stop == min(top + writer.strip_rows, height):
         store_block(block_hbm[top : rows.stop, :], strip)
         writer.stored.append(top)
 
 
-def _finish(
+def finish_tile(
     dst: nl.NkiTensor,
     partial: nl.NkiTensor,
     sum_sbuf: Any,
     loaded: Epilogue,
     rows: Span,
     columns: Span,
+    turn: int,
 ) -> None:
+    """Write to `dst` the result for the total of `partial`, and `sum_sbuf` unless that is None."""
     if sum_sbuf == None and is_plain(loaded):
         # With a short K one engine can't empty PSUM as fast as it fills, so two take turns.
-        odd = (rows.start // TILE + columns.start // BANK) % 2 == 1
+        odd = (turn + rows.start // TILE + columns.start // BANK) % 2 == 1
         copy_tile(dst, partial, "scalar" if odd else "vector")
     elif sum_sbuf == None:
         apply_epilogue(dst, partial, loaded, rows, columns)

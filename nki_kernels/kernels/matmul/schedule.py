@@ -21,6 +21,7 @@ class Schedule(nl.NKIObject):
     scale: float
     activation: str
     # Which blocks a core takes, and in what order.
+    block_items: int
     block_m: int
     block_n: int
     block_k: int

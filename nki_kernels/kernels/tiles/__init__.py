@@ -13,15 +13,23 @@ from .blocks import (
     copy_tile,
     itemsize,
     load_block,
+    load_stack,
     new_block,
     new_ring,
     slot,
     store_block,
+    store_stack,
     tile_of,
 )
 from .multiply import block_matmul, new_accumulator
 from .spans import BANK, TILE, Span, ceil_div, core_share, share, span, spans
-from .transposes import can_dma_transpose, load_block_transposed, transpose_block, transpose_tile
+from .transposes import (
+    can_dma_transpose,
+    load_block_transposed,
+    transpose_block,
+    transpose_block_tile,
+    transpose_tile,
+)
 
 __all__ = [
     "BANK",
@@ -37,6 +45,7 @@ __all__ = [
     "itemsize",
     "load_block",
     "load_block_transposed",
+    "load_stack",
     "new_accumulator",
     "new_block",
     "new_ring",
@@ -46,7 +55,9 @@ __all__ = [
     "span",
     "spans",
     "store_block",
+    "store_stack",
     "tile_of",
     "transpose_block",
+    "transpose_block_tile",
     "transpose_tile",
 ]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import nki.isa as nisa
 import nki.language as nl
 
-from .spans import TILE, ceil_div
+from .spans import TILE, Span, ceil_div, spans
 
 # A transposing DMA needs the address and the row step of its target to be multiples of this.
 ROW_ALIGNMENT_BYTES = 32
@@ -68,6 +68,20 @@ def store_block(matrix_hbm: nl.NkiTensor, block: nl.NkiTensor) -> None:
         nisa.dma_copy(dst=matrix_hbm[rows - rest : rows, :], src=block[0:rest, whole, 0:columns])
 
 
+def load_stack(block: nl.NkiTensor, stack_hbm: nl.NkiTensor) -> None:
+    """Copy the matrices of a 3-D view of HBM side by side into a block, an instruction a tile."""
+    for rows in spans(0, stack_hbm.shape[1], TILE):
+        tile, rows_hbm = _stack_tile(block, stack_hbm, rows)
+        nisa.dma_copy(dst=tile, src=rows_hbm)
+
+
+def store_stack(stack_hbm: nl.NkiTensor, block: nl.NkiTensor) -> None:
+    """Fill a 3-D view of HBM from matrices that lie side by side: the reverse of `load_stack`."""
+    for rows in spans(0, stack_hbm.shape[1], TILE):
+        tile, rows_hbm = _stack_tile(block, stack_hbm, rows)
+        nisa.dma_copy(dst=rows_hbm, src=tile)
+
+
 def broadcast_row(tile_sbuf: nl.NkiTensor, row_hbm: nl.NkiTensor) -> None:
     """Load a (1, columns) view of HBM into every row of a 2-D tile, as no engine broadcasts."""
     rows, columns = tile_sbuf.shape[0], row_hbm.shape[1]
@@ -91,6 +105,16 @@ def copy_block(
         copy_tile(dst[:, 0:whole, 0:columns], src[:, 0:whole, 0:columns], engine)
     if rest > 0:
         copy_tile(dst[0:rest, whole, 0:columns], src[0:rest, whole, 0:columns], engine)
+
+
+def _stack_tile(
+    block: nl.NkiTensor, stack_hbm: nl.NkiTensor, rows: Span
+) -> tuple[nl.NkiTensor, nl.NkiTensor]:
+    """One tile's rows of every matrix, in the block and in HBM, as (rows, matrices, columns)."""
+    count, columns = stack_hbm.shape[0], stack_hbm.shape[2]
+    tile = block[0 : rows.size, rows.start // TILE, 0 : count * columns]
+    rows_hbm = stack_hbm[:, rows.start : rows.stop, :].permute((1, 0, 2))
+    return tile.reshape_dim(1, (count, columns)), rows_hbm
 
 
 def _as_tiles(matrix_hbm: nl.NkiTensor, tiles: int) -> nl.NkiTensor:

@@ -10,7 +10,7 @@ import nki.isa as nisa
 import nki.language as nl
 
 from .blocks import copy_block, copy_tile, itemsize, load_block, new_block
-from .spans import TILE, spans
+from .spans import TILE, ceil_div, spans
 
 # The vector engine transposes squares of this size.
 VECTOR_SQUARE = 32
@@ -47,21 +47,31 @@ def transpose_block(
     dst: nl.NkiTensor, src: nl.NkiTensor, rows: int, columns: int, engine: str = "tensor"
 ) -> None:
     """Write to block `dst` the transpose of the `rows` x `columns` matrix in block `src`."""
-    for across in spans(0, columns, TILE):
-        for down in spans(0, rows, TILE):
-            transpose_tile(
-                dst[0 : across.size, across.start // TILE, down.start : down.stop],
-                src[0 : down.size, down.start // TILE, across.start : across.stop],
-                engine,
-            )
+    for index in range(ceil_div(rows, TILE) * ceil_div(columns, TILE)):
+        transpose_block_tile(dst, src, rows, columns, index, engine)
 
 
-def transpose_tile(dst: nl.NkiTensor, src: nl.NkiTensor, engine: str = "tensor") -> None:
+def transpose_block_tile(
+    dst: nl.NkiTensor, src: nl.NkiTensor, rows: int, columns: int, index: int, engine: str
+) -> None:
+    """The share of `transpose_block` that is its square of 128 number `index`, row by row."""
+    down, across = index // ceil_div(columns, TILE), index % ceil_div(columns, TILE)
+    top, left = down * TILE, across * TILE
+    height, width = min(TILE, rows - top), min(TILE, columns - left)
+    # Copying out of PSUM takes longer than transposing, so two engines take turns at it.
+    copier = "scalar" if index % 2 == 1 else "vector"
+    square = src[0:height, down, left : left + width]
+    transpose_tile(dst[0:width, across, top : top + height], square, engine, copier)
+
+
+def transpose_tile(
+    dst: nl.NkiTensor, src: nl.NkiTensor, engine: str = "tensor", copier: str = "vector"
+) -> None:
     """Transpose a 2-D tile of up to 128 x 128, of 2- or 4-byte floats, from SBUF to SBUF.
 
-    The "tensor" engine is fast, converts to `dst`'s dtype and takes a PSUM bank. On trn1 it
-    multiplies by the identity, so a NaN or infinity spreads along its row of `dst`. The "vector"
-    engine keeps every bit on every chip, at an instruction for each square of 32.
+    The "tensor" engine is fast, and writes a PSUM bank, which `copier` converts to `dst`'s dtype.
+    On trn1 it multiplies by the identity, so a NaN or infinity spreads along its row of `dst`.
+    The "vector" engine keeps every bit on every chip, at an instruction for each square of 32.
     """
     rows, columns = src.shape
     if engine == "vector":
@@ -76,7 +86,7 @@ def transpose_tile(dst: nl.NkiTensor, src: nl.NkiTensor, engine: str = "tensor")
         dtype = src.dtype if nisa.get_nc_version() >= nisa.nc_version.gen3 else nl.float32
         turned_psum = nl.ndarray((columns, rows), dtype=dtype, buffer=nl.psum)
         nisa.nc_transpose(dst=turned_psum, data=src, engine=nisa.engine.tensor)
-        copy_tile(dst, turned_psum)
+        copy_tile(dst, turned_psum, copier)
 
 
 def _dma_transpose(block: nl.NkiTensor, matrix_hbm: nl.NkiTensor) -> None:
