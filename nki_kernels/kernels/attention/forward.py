@@ -82,7 +82,7 @@ def _run_pipeline(
         pieces = []
         if scored != None:
             pieces = list_pieces(scored, plan)
-            start_scores(scored, plan)
+            start_scores(sbuf, scored, plan)
         # The stages take turns in small shares. Engines run in program order, so a long run of one
         # stage would starve the others, and a pause would halve the tensor engine's rate.
         rounds = max(len(pieces), 1)

@@ -28,11 +28,14 @@ from .scores import (
 SMALLEST_SCALE = 1e-30
 
 
-def start_scores(step: Step, plan: ForwardPlan) -> None:
+def start_scores(sbuf: Buffers, step: Step, plan: ForwardPlan) -> None:
     """Give each strip a place for each piece's maximum, and a last one for its lane's so far."""
     places = ceil_div(plan.key_block, plan.piece) + 1
     step.maxima = float_tile((step.rows, len(step.starts), places))
     nisa.memset(dst=step.maxima, value=LOWEST, engine=nisa.engine.gpsimd)
+    if step.resumes:
+        shifts = lane_columns(sbuf.shifts, step)
+        nisa.activation(dst=step.maxima[:, :, places - 1], op=nl.copy, data=shifts, scale=-1.0)
 
 
 def score_piece(
@@ -47,7 +50,7 @@ def score_piece(
     row_max = step.maxima[:, piece.strip, piece.index : piece.index + 1]
 
     is_plain = _is_plain(hbm, rows, keys, plan)
-    products = nl.ndarray((rows.size, plan.piece), dtype=nl.float32, buffer=nl.psum)
+    products = nl.ndarray((rows.size, keys.size), dtype=nl.float32, buffer=nl.psum)
     for bank in spans(0, keys.size, BANK):
         bank_psum = products[:, bank.start : bank.stop]
         block_matmul(bank_psum, q, k[:, :, bank.start : bank.stop], hbm.q.shape[3])
@@ -74,9 +77,6 @@ def score_piece(
 def finish_scores(sbuf: Buffers, step: Step) -> None:
     """Update the shifts of the step's lanes. Their old maxima stay in `step.maxima`."""
     shifts = lane_columns(sbuf.shifts, step)
-    if step.resumes:
-        old_maxima = step.maxima[:, :, step.maxima.shape[2] - 1]
-        nisa.activation(dst=old_maxima, op=nl.copy, data=shifts, scale=-1.0)
     nisa.tensor_reduce(dst=shifts, op=nl.maximum, data=step.maxima, axis=2, negate=True)
 
 
