@@ -25,7 +25,7 @@ from .geometry import has_empty_rows
 
 # Columns of weights in one transpose: enough to outlast its issue, few enough to follow exp closely.
 TRANSPOSE_LEAST = 1024
-TRANSPOSE_MOST = 2048
+TRANSPOSE_MOST = 1536
 
 
 def weigh_strip(sbuf: Buffers, step: Step, strip: int) -> None:
