@@ -18,7 +18,7 @@ from .coherence import never_written
 from .faults import WARNINGS, Site, located
 from .machine import Machine
 from .memory import Allocation, Storage
-from .names import SHARED_HBM
+from .names import PRIVATE_HBM, SHARED_HBM
 from .tensor import NkiTensor, row_major
 from .trace import Trace
 from .values import elements
@@ -51,7 +51,7 @@ def launch(
             if core.shared_allocations != len(machine.shared):
                 problem = "the two cores must make the same allocations in shared_hbm"
                 raise KernelError(located(kernel.__name__, site, problem))
-        outputs = _output(returned, values)
+        outputs = _output(returned, values, lnc)
     finally:
         WARNINGS.reset(token)
     for message in noted.values():
@@ -69,15 +69,18 @@ def _argument(name: str, value: Any, site: Site, values: bool) -> Any:
     return NkiTensor(storage, value.dtype.name, value.shape, row_major(value.shape))
 
 
-def _output(returned: Any, values: bool) -> Any:
+def _output(returned: Any, values: bool, lnc: int) -> Any:
     if isinstance(returned, tuple | list):
-        return tuple(_output(item, values) for item in returned)
+        return tuple(_output(item, values, lnc) for item in returned)
     if not isinstance(returned, NkiTensor):
         return returned
     site = returned.storage.allocation.site
     if returned.buffer is not SHARED_HBM:
-        problem = f"the output {returned} must be allocated in shared_hbm"
-        raise KernelError(located("ndarray", site, problem))
+        problem = located("ndarray", site, f"the output {returned} must be allocated in shared_hbm")
+        if returned.buffer is not PRIVATE_HBM or lnc > 1:
+            raise KernelError(problem)
+        # The release notes forbid it, but AWS's tutorials do it on one core.
+        WARNINGS.get()[(site, PRIVATE_HBM)] = problem
     if not values:
         return Spec(returned.shape, DTYPES[returned.dtype])
     if missing := never_written(returned):

@@ -154,7 +154,7 @@ def scalar_tensor_tensor(
     same_size(dst, data=data, operand1=operand1)
     not_both_in_psum(data=data, operand1=operand1)
     first, second = operator_name("op0", op0, BINARY), operator_name("op1", op1, BINARY)
-    inputs = {"data": data, "operand1": operand1} | per_row(data, FLOAT32, operand0=operand0)
+    inputs = {"data": data, "operand1": operand1} | per_row(data, None, operand0=operand0)
     compute(core, "scalar_tensor_tensor", "vector", {"dst": dst}, inputs)
     if core.values:
         partial = _apply(first, read(data), read(operand0), reverse0)
