@@ -1,0 +1,157 @@
+"""AWS's Neuron SDK: finding its parts, saying what is wrong with them, and its simulator."""
+
+import contextlib
+import importlib
+import importlib.metadata
+import importlib.util
+import inspect
+import os
+import re
+import shutil
+import sys
+import threading
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from nki_kernels.runtime.call import Call
+
+_INDEX = "--extra-index-url https://pip.repos.neuron.amazonaws.com"
+INSTALL = f'pip install --upgrade "nki>=0.5" "neuronx-cc==2.*" {_INDEX}'
+INSTALL_TORCH = f'pip install --upgrade "torch-neuronx>=2.9" {_INDEX}'
+OLDEST_NKI = (0, 5)
+TARGET_VARIABLE = "NEURON_PLATFORM_TARGET_OVERRIDE"
+LNC_VARIABLE = "NEURON_LOGICAL_NC_CONFIG"
+FLAGS_VARIABLE = "NEURON_CC_FLAGS"
+
+_PLACEHOLDER = "the installed `nki` is PyPI's empty placeholder, not the Neuron SDK"
+_environment_lock = threading.RLock()
+
+
+@dataclass(frozen=True)
+class NeffRuntime:
+    """The Python binding of the Neuron Runtime, which loads a compiled kernel and runs it."""
+
+    name: str
+    model: Any
+    tensor: Any
+
+
+def import_nki() -> ModuleType:
+    """AWS's `nki`, or a RuntimeError that says why there is none and how to get it."""
+    try:
+        return importlib.import_module("nki")
+    except (ImportError, OSError) as error:
+        raise RuntimeError(f"{_why_no_nki(error)}. Install AWS's packages: {INSTALL}") from error
+
+
+def sdk_problem() -> str | None:
+    """Why this machine can't compile our kernels, if it can't. `INSTALL` mends all such causes."""
+    try:
+        nki = importlib.import_module("nki")
+    except (ImportError, OSError) as error:
+        return _why_no_nki(error)
+    if not hasattr(nki, "jit"):
+        return _PLACEHOLDER
+    if _is_older("nki", OLDEST_NKI):
+        version = installed_version("nki")
+        return f"nki {version} is too old: the kernels need 0.5, which came with Neuron SDK 2.31"
+    if is_placeholder("neuronx-cc"):
+        return "the installed neuronx-cc is PyPI's empty placeholder, not AWS's compiler"
+    return None
+
+
+def require_compiler() -> None:
+    """Raise a RuntimeError unless this is an SDK that can compile our kernels."""
+    if problem := sdk_problem():
+        raise RuntimeError(f"{problem}. Install AWS's packages: {INSTALL}")
+
+
+def is_placeholder(package: str) -> bool:
+    """Whether `neuronx-cc` or `torch-neuronx` is PyPI's empty package: AWS's start at 1.11."""
+    return _is_older(package, (1, 11))
+
+
+def installed_version(package: str) -> str | None:
+    """The version of a package of the SDK, by its name on the index; None if it is absent."""
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return getattr(sys.modules.get(package), "__version__", None)
+
+
+def neff_runtime() -> NeffRuntime | None:
+    """`nrtpy`, or the copy of it in `nki`, under either name of its classes; else None."""
+    for name in ("nrtpy", "nki.runtime"):
+        try:
+            module = importlib.import_module(name)
+        except (ImportError, OSError):
+            continue
+        for prefix in ("Nrtpy", "Spike"):
+            model, tensor = (getattr(module, prefix + kind, None) for kind in ("Model", "Tensor"))
+            if model and tensor:
+                return NeffRuntime(f"{name}.{prefix}Model", model, tensor)
+    return None
+
+
+def search_path() -> str:
+    """Where the SDK's programs may be: beside this Python, on PATH, or where AWS puts them."""
+    folders = (str(Path(sys.executable).parent), os.environ.get("PATH"), "/opt/aws/neuron/bin")
+    return os.pathsep.join(filter(None, folders))
+
+
+def find_program(*names: str) -> str | None:
+    """The path of the first of these programs that is installed."""
+    return next(filter(None, (shutil.which(name, path=search_path()) for name in names)), None)
+
+
+def run_sdk_simulator(call: Call) -> Any:
+    """Run one launch in `nki.simulate`."""
+    with _targeting(call.chip.name):
+        nki = import_nki()
+        if not hasattr(nki, "simulate"):
+            raise RuntimeError(f"this nki is too old to have nki.simulate. Upgrade: {INSTALL}")
+        return launch(call, nki.simulate)
+
+
+def launch(call: Call, wrapper: Any = None) -> Any:
+    """`kernel[lnc](*arguments)` with AWS's `nki`, or that call through `wrapper`."""
+    kernel = call.source.function(simulated=False)
+    given = inspect.signature(call.source.function(simulated=True)).bind(**call.bound(kernel))
+    launched = kernel[call.lnc]
+    result = (wrapper(launched) if wrapper else launched)(*given.args, **given.kwargs)
+    return tuple(result) if isinstance(result, list) else result
+
+
+@contextlib.contextmanager
+def _targeting(target: str) -> Iterator[None]:
+    """The SDK takes its target only from the environment, which all threads share."""
+    with _environment_lock:
+        before = os.environ.get(TARGET_VARIABLE)
+        os.environ[TARGET_VARIABLE] = target
+        try:
+            yield
+        finally:
+            if before is None:
+                del os.environ[TARGET_VARIABLE]
+            else:
+                os.environ[TARGET_VARIABLE] = before
+
+
+def _why_no_nki(error: Exception) -> str:
+    found = None if "nki" in sys.modules else importlib.util.find_spec("nki")
+    if found is None:
+        if installed_version("neuronx-cc") and not is_placeholder("neuronx-cc"):
+            return "this Neuron SDK has no `nki` package: it is too old, or partly installed"
+        return "the Neuron SDK is not installed: there is no `nki` package"
+    folders = found.submodule_search_locations or ()
+    if not any(next(Path(folder).glob("isa*"), None) for folder in folders):
+        return _PLACEHOLDER
+    return f"the Neuron SDK's `nki` fails to import ({error})"
+
+
+def _is_older(package: str, than: tuple[int, int]) -> bool:
+    numbers = tuple(map(int, re.findall(r"\d+", installed_version(package) or "")[:2]))
+    return () < numbers < than
