@@ -1,8 +1,10 @@
 """Options that several commands share, and the parsing of their values."""
 
+import dataclasses
 import json
 import math
 import re
+from pathlib import Path
 from typing import Annotated, Any
 
 import numpy as np
@@ -10,6 +12,7 @@ import typer
 from rich.console import Console
 
 from nki_kernels.arrays import DTYPES
+from nki_kernels.sharding.mesh import Mesh
 
 _WHERE = "Where it runs"
 
@@ -38,6 +41,47 @@ Mode = Annotated[
     ),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object instead of text.")]
+
+# For the commands that run one op.
+Output = Annotated[
+    Path | None,
+    typer.Option("--output", "-o", help="Write the result to a .npy, .npz or .safetensors file."),
+]
+Dtype = Annotated[
+    str | None,
+    typer.Option(
+        "--dtype",
+        help="The dtype of random data (default: bfloat16), or one to convert the files to.",
+    ),
+]
+OutDtype = Annotated[str | None, typer.Option("--out-dtype", help="The result's dtype.")]
+Activation = Annotated[
+    str | None,
+    typer.Option("--activation", help="relu, gelu, gelu_tanh, silu, sigmoid or tanh."),
+]
+Seed = Annotated[int, typer.Option("--seed", help="Of the random data.")]
+Pins = Annotated[
+    list[str] | None,
+    typer.Option("--plan", metavar="NAME=VALUE,...", help="Pin these fields of the plan."),
+]
+Devices = Annotated[
+    str | None,
+    typer.Option(
+        "--mesh",
+        help="Shard over a number of devices, or over so many per dimension, as in batch=2.",
+        rich_help_panel=_WHERE,
+    ),
+]
+NoLimits = Annotated[
+    bool, typer.Option("--no-limits", help="Lift the limits on memory and instruction count.")
+]
+
+# For the commands that go through the catalogue.
+Quick = Annotated[bool, typer.Option("--quick", help="Only the small cases of each family.")]
+Only = Annotated[
+    list[str] | None,
+    typer.Option("--only", metavar="TEXT", help="Only the cases with this in their name."),
+]
 
 _SHORT_DTYPES = {
     "bf16": "bfloat16",
@@ -78,6 +122,27 @@ def parse_fields(pairs: list[str] | None, option: str) -> dict[str, Any]:
         except ValueError:
             fields[name] = value
     return fields
+
+
+def parse_plan(kind: Any, pins: list[str] | None) -> Any:
+    """A plan of this dataclass with the fields of `--plan` pinned; None if there are none."""
+    given, known = parse_fields(pins, "--plan"), [field.name for field in dataclasses.fields(kind)]
+    for name in given:
+        if name not in known:
+            raise ValueError(f"--plan has no field {name!r}: use {', '.join(known)}")
+    return kind(**given) if given else None
+
+
+def parse_mesh(text: str | None) -> Mesh | int | None:
+    """The value of `--mesh`: "8", or "m=4,n=2"."""
+    if text is None:
+        return None
+    return int(text) if text.strip().isdecimal() else Mesh(**parse_fields([text], "--mesh"))
+
+
+def chosen(**options: Any) -> dict[str, Any]:
+    """The options that the user has set: those that are neither None nor a flag left off."""
+    return {name: v for name, v in options.items() if v is not None and v is not False}
 
 
 def console(*, stderr: bool = False) -> Console:

@@ -1,0 +1,106 @@
+"""`nki-kernels matmul`"""
+
+import itertools
+import math
+from typing import Annotated
+
+import typer
+
+from nki_kernels.arrays import Spec
+from nki_kernels.cli import options
+from nki_kernels.cli.jobs import Job, run_job
+from nki_kernels.cli.operands import Operands, padded_shape
+from nki_kernels.cli.reading import Tensor
+from nki_kernels.ops.matmul import matmul_plan
+from nki_kernels.plan.matmul import MatmulPlan
+from nki_kernels.runtime.settings import using
+
+
+def command(
+    a: Annotated[str | None, typer.Argument(help="FILE or FILE:NAME, (..., M, K).")] = None,
+    b: Annotated[str | None, typer.Argument(help="FILE or FILE:NAME, (..., K, N).")] = None,
+    output: options.Output = None,
+    shape: Annotated[
+        str | None, typer.Option(help="MxKxN or BATCHxMxKxN: use random data of this size.")
+    ] = None,
+    dtype: options.Dtype = None,
+    seed: options.Seed = 0,
+    transpose_a: Annotated[bool, typer.Option("--transpose-a", help="A is stored (K, M).")] = False,
+    transpose_b: Annotated[bool, typer.Option("--transpose-b", help="B is stored (N, K).")] = False,
+    scale: Annotated[
+        str | None, typer.Option(help="A number; a file (M, 1) or (1, N); or 'random'.")
+    ] = None,
+    bias: Annotated[str | None, typer.Option(help="A file (N,) or (M, 1), or 'random'.")] = None,
+    activation: options.Activation = None,
+    residual: Annotated[str | None, typer.Option(help="A file (..., M, N), or 'random'.")] = None,
+    out_dtype: options.OutDtype = None,
+    compute_dtype: Annotated[
+        str | None, typer.Option(help="Multiply float32 as bfloat16, float16 or tfloat32.")
+    ] = None,
+    split_k: Annotated[int | None, typer.Option(help="Sum K in this many parts.")] = None,
+    plan: options.Pins = None,
+    mesh: options.Devices = None,
+    target: options.Target = None,
+    lnc: options.Lnc = None,
+    mode: options.Mode = None,
+    no_limits: options.NoLimits = False,
+    as_json: options.Json = False,
+) -> None:
+    """Compute activation(scale * (A @ B) + bias) + residual, and check it against numpy."""
+    operands = Operands(dtype, seed)
+    shapes = None if shape is None else _stored_shapes(shape, transpose_a, transpose_b)
+    inputs = operands.main({"a": a, "b": b}, shapes)
+    batch, m, k, n = _sizes(inputs["a"], inputs["b"], transpose_a, transpose_b)
+    number = _number(scale)
+    inputs |= operands.extra("scale", scale if number is None else None, Spec((1, n), "float32"))
+    inputs |= operands.extra("bias", bias, Spec((n,), "float32"))
+    inputs |= operands.extra("residual", residual, Spec((*batch, m, n), "float32"))
+    settings = options.chosen(
+        transpose_a=transpose_a,
+        transpose_b=transpose_b,
+        scale=number,
+        activation=activation,
+        out_dtype=out_dtype and options.parse_dtype(out_dtype),
+        compute_dtype=compute_dtype and options.parse_dtype(compute_dtype),
+        split_k=split_k,
+        plan=options.parse_plan(MatmulPlan, plan),
+        mesh=options.parse_mesh(mesh),
+    )
+    items = math.prod(batch)
+    shares_b = math.prod(inputs["b"].spec.shape[:-2]) == 1 and not transpose_a
+    tiles = tile_products(items * m, k, n) if shares_b else items * tile_products(m, k, n)
+    job = Job("matmul", inputs, settings, items * m * n, tiles, planner=matmul_plan)
+    with using(mode, target, lnc):
+        run_job(job, output, limits=not no_limits, as_json=as_json)
+
+
+def tile_products(m: int, k: int, n: int) -> int:
+    """The tensor-engine instructions that a matmul can't do without."""
+    return math.ceil(m / 128) * math.ceil(k / 128) * math.ceil(n / 512)
+
+
+def _stored_shapes(text: str, transpose_a: bool, transpose_b: bool) -> list[tuple[int, ...]]:
+    *batch, m, k, n = options.parse_shape(text, "MxKxN", "BATCHxMxKxN")
+    return [
+        (*batch, k, m) if transpose_a else (*batch, m, k),
+        (*batch, n, k) if transpose_b else (*batch, k, n),
+    ]
+
+
+def _sizes(
+    a: Tensor, b: Tensor, transpose_a: bool, transpose_b: bool
+) -> tuple[list[int], int, int, int]:
+    """Batch, M, K and N, if the operands fit each other. The op says so if they don't."""
+    *a_batch, m, k = padded_shape(a, 2)
+    *b_batch, depth, n = padded_shape(b, 2)
+    m, k = (k, m) if transpose_a and a.spec.ndim > 1 else (m, k)
+    n = depth if transpose_b or b.spec.ndim < 2 else n
+    pairs = itertools.zip_longest(a_batch[::-1], b_batch[::-1], fillvalue=1)
+    return [left if right == 1 else right for left, right in pairs][::-1], m, k, n
+
+
+def _number(text: str | None) -> float | None:
+    try:
+        return float(text or "")
+    except ValueError:
+        return None

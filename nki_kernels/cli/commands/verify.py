@@ -1,0 +1,105 @@
+"""`nki-kernels verify`"""
+
+import time
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import nki_kernels as nk
+from nki_kernels.cli import options
+from nki_kernels.cli.catalogue import Case, select
+from nki_kernels.cli.checking import Agreement, as_results, check
+from nki_kernels.cli.diagnosis import diagnose
+from nki_kernels.cli.jobs import require_mode
+from nki_kernels.cli.progress import showing_progress
+from nki_kernels.cli.writing import check_writable
+from nki_kernels.runtime.benchmarking import benchmark
+from nki_kernels.runtime.settings import using
+from nki_kernels.runtime.storage import replacing
+from nki_kernels.sharding.mesh import check_mesh
+
+REPORT_VERSION = 1
+
+
+def command(
+    quick: options.Quick = False,
+    only: options.Only = None,
+    report_path: Annotated[
+        Path, typer.Option("--report", "--output", "-o", help="Where to write the JSON report.")
+    ] = Path("nki-kernels-verify.json"),
+    target: options.Target = None,
+    lnc: options.Lnc = None,
+    mode: options.Mode = None,
+    as_json: options.Json = False,
+) -> None:
+    """Run every kernel family against its numpy reference, time it, and write a JSON report."""
+    cases = select(quick, only)
+    check_writable(report_path)
+    with using(mode, target, lnc) as settings:
+        require_mode()
+        head = {"version": REPORT_VERSION, "mode": settings.mode, "target": settings.chip.name}
+        head |= {"lnc": settings.lnc, "machine": {each.subject: each.found for each in diagnose()}}
+        if not as_json:
+            print(
+                f"{len(cases)} cases in {settings.mode} mode, {head['target']}, LNC {head['lnc']}"
+            )
+        entries: list[dict[str, Any]] = []
+        for case in cases:
+            with showing_progress() as stages:
+                stages.begin(f"{case.name} ({len(entries) + 1} of {len(cases)})")
+                entries.append(_verify(case))
+            # Written after every case, so that a run that hangs or is killed leaves its report.
+            report = head | _tally(entries, len(cases)) | {"cases": entries}
+            with replacing(report_path) as draft:
+                draft.write_text(options.to_json(report) + "\n", encoding="utf-8")
+            if not as_json:
+                print(_as_line(entries[-1]), flush=True)
+    counts = ", ".join(f"{report[status]} {status}" for status in ("passed", "failed", "skipped"))
+    print(options.to_json(report) if as_json else f"{counts}; the report is in {report_path}")
+    if not report["ok"]:
+        raise typer.Exit(1)
+
+
+def _verify(case: Case) -> dict[str, Any]:
+    entry: dict[str, Any] = {"name": case.name, "family": case.op, "status": "failed"}
+    try:
+        check_mesh(case.arguments.get("mesh"), case.op)
+    except ValueError as too_few_cores:
+        return entry | {"status": "skipped", "reason": str(too_few_cores)}
+    started = time.perf_counter()
+    try:
+        op, arguments = getattr(nk, case.op), case.values()
+        agreement = sum(check(case.op, arguments, as_results(op(**arguments))), Agreement())
+        entry["check"] = agreement.to_dict()
+        if agreement.wrong:
+            entry["reason"] = str(agreement)
+        report = benchmark()(op)(**arguments)
+        measured = report.latency_us if report.source == "measured" else None
+        entry |= {"measured_us": measured, "modelled_us": report.modelled_us}
+        entry["report"] = {name: v for name, v in report.to_dict().items() if name != "lines"}
+        entry["status"] = "failed" if agreement.wrong else "passed"
+    except Exception as error:  # Whatever one case does, the others must still be tried.
+        entry["reason"] = "; ".join([*filter(None, [entry.get("reason")]), _described(error)])
+    return entry | {"host_seconds": round(time.perf_counter() - started, 2)}
+
+
+def _described(error: Exception) -> str:
+    return f"{type(error).__name__}: {error}"
+
+
+def _tally(entries: list[dict[str, Any]], total: int) -> dict[str, Any]:
+    statuses = [entry["status"] for entry in entries]
+    counts = {status: statuses.count(status) for status in ("passed", "failed", "skipped")}
+    complete = len(entries) == total
+    ok = complete and counts["passed"] > 0 and not counts["failed"]
+    return {"ok": ok, "complete": complete} | counts
+
+
+def _as_line(entry: dict[str, Any]) -> str:
+    if entry["status"] != "passed":
+        return f"  {entry['status'].upper():<8}{entry['name']:<36}{entry['reason']}"
+    times = f"{entry['modelled_us']:>9,.1f} us modelled"
+    if measured := entry["measured_us"]:
+        times = f"{measured:>9,.1f} us measured,{times}"
+    return f"  {'passed':<8}{entry['name']:<36}{times}"

@@ -1,0 +1,181 @@
+"""Tensors in .npy, .npz and .safetensors files. Shapes come from the header, values on demand."""
+
+import contextlib
+import difflib
+import json
+import tokenize
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO
+
+import numpy as np
+import safetensors
+
+from nki_kernels.arrays import Spec, as_dtype
+
+_SAFETENSORS_DTYPES = {
+    **{f"{kind}{bits}": f"{name}{bits}" for bits in (8, 16, 32, 64)
+       for kind, name in (("I", "int"), ("U", "uint"))},
+    "F16": "float16", "F32": "float32", "F64": "float64", "BF16": "bfloat16", "BOOL": "bool",
+    "F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2",
+}  # fmt: skip
+_DAMAGE = (
+    *(ValueError, EOFError, SyntaxError, tokenize.TokenError, NotImplementedError),
+    *(zipfile.BadZipFile, zlib.error, safetensors.SafetensorError),
+)
+_PICKLED = "holds pickled objects, which are never loaded: save it as .safetensors or plain .npy"
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """An input of a command, whose values have not been read or made yet."""
+
+    label: str
+    spec: Spec
+    load: Callable[[], np.ndarray]
+    path: Path | None = None
+
+
+class _Refused(Exception):
+    """What is wrong with a file, as the end of a sentence that starts with its name."""
+
+
+def open_tensor(text: str) -> Tensor:
+    """The tensor that "file" or "file:name" stands for. The file's content decides its format."""
+    path, name = _split(text)
+    with _explained(path):
+        spec, read = _opener(path)(path, name)
+
+    def load() -> np.ndarray:
+        with _explained(path):
+            return read()
+
+    return Tensor(text, spec, load, path)
+
+
+_Opened = tuple[Spec, Callable[[], np.ndarray]]
+
+
+def _split(text: str) -> tuple[Path, str | None]:
+    """The longest start of `text` that is a file, and the rest: both may contain colons."""
+    parts = text.split(":")
+    for count in range(len(parts), 0, -1):
+        path = Path(":".join(parts[:count])).expanduser()
+        with contextlib.suppress(OSError):
+            if parts[0] and path.exists():
+                return path, ":".join(parts[count:]) or None
+    raise FileNotFoundError(f"{parts[0]!r}: no such file")
+
+
+@contextlib.contextmanager
+def _explained(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except _Refused as refusal:
+        raise ValueError(f"{str(path)!r} {refusal}") from None
+    except _DAMAGE as error:
+        cause = str(error).partition("\n")[0][:200]
+        raise ValueError(f"{str(path)!r} is damaged or truncated ({cause})") from None
+
+
+def _opener(path: Path) -> Callable[[Path, str | None], _Opened]:
+    if not path.is_file():
+        raise _Refused("is not a regular file: name a .npy, .npz or .safetensors file")
+    with path.open("rb") as file:
+        start = file.read(64)
+    if start.startswith(b"\x93NUMPY"):
+        return _open_npy
+    if start.startswith((b"PK\x03\x04", b"PK\x05\x06")):
+        return _open_npz
+    if start[5:9] == b"\0\0\0{":
+        return _open_safetensors
+    if not start:
+        raise _Refused("is empty")
+    if start.startswith(b"version https://git-lfs"):
+        raise _Refused("is a Git LFS pointer: fetch its content with `git lfs pull`")
+    if start[:1] == b"\x80" and start[1:2] in (b"\2", b"\3", b"\4", b"\5"):
+        raise _Refused(_PICKLED)
+    raise _Refused("is not a .npy, .npz or .safetensors file, or is truncated")
+
+
+def _open_npy(path: Path, name: str | None) -> _Opened:
+    if name is not None:
+        raise _Refused(f"holds one array, which has no name: drop {':' + name!r}")
+    return _open_array(lambda: path.open("rb"), path.stat().st_size)
+
+
+def _open_npz(path: Path, name: str | None) -> _Opened:
+    with zipfile.ZipFile(path) as archive:
+        members = {member.filename: member for member in archive.infolist()}
+    names = [member.removesuffix(".npy") for member in members if member.endswith(".npy")]
+    if not names and any(member.endswith(".pkl") for member in members):
+        raise _Refused(_PICKLED)
+    member = members[f"{_choose(names, name)}.npy"]
+
+    def stream() -> IO[bytes]:
+        with zipfile.ZipFile(path) as archive:
+            return archive.open(member)
+
+    return _open_array(stream, member.file_size)
+
+
+def _open_array(stream: Callable[[], IO[bytes]], size: int) -> _Opened:
+    """An array in numpy's format, which saves ml_dtypes' types as nameless bytes."""
+    with stream() as file:
+        major, _ = np.lib.format.read_magic(file)
+        header = (
+            np.lib.format.read_array_header_1_0
+            if major == 1
+            else np.lib.format.read_array_header_2_0
+        )
+        shape, _, stored = header(file)
+        found = size - file.tell()
+    if stored.hasobject:
+        raise _Refused(_PICKLED)
+    if stored.names or (stored.kind not in "biuf" and stored.str not in ("|V1", "|V2")):
+        raise _Refused(f"holds {stored} values, and not real numbers")
+    spec = Spec(shape, "bfloat16" if stored.str == "|V2" else stored.newbyteorder("="))
+    if found < spec.nbytes:
+        raise _Refused(f"is truncated: shape {shape} needs {spec.nbytes} bytes, and it has {found}")
+
+    def read() -> np.ndarray:
+        with stream() as file:
+            array = np.lib.format.read_array(file, allow_pickle=False)
+        return array.view(spec.dtype) if stored.kind == "V" else np.asarray(array, spec.dtype)
+
+    return spec, read
+
+
+def _open_safetensors(path: Path, name: str | None) -> _Opened:
+    with safetensors.safe_open(path, framework="numpy") as checked:
+        name = _choose(checked.keys(), name)
+    # The library has checked the header, but can't give numpy its fp8 tensors.
+    with path.open("rb") as file:
+        entry = json.loads(file.read(int.from_bytes(file.read(8), "little")))[name]
+        offset = file.tell() + entry["data_offsets"][0]
+    if entry["dtype"] not in _SAFETENSORS_DTYPES:
+        raise _Refused(f"stores {name!r} as {entry['dtype']}, which the kernels don't take")
+    spec = Spec(entry["shape"], as_dtype(_SAFETENSORS_DTYPES[entry["dtype"]]))
+
+    def read() -> np.ndarray:
+        stored = np.fromfile(path, np.uint8, spec.nbytes, offset=offset)
+        return stored.view(spec.dtype).reshape(spec.shape)
+
+    return spec, read
+
+
+def _choose(names: Sequence[str], name: str | None) -> str:
+    if not names:
+        raise _Refused("holds no tensor")
+    if name is None and len(names) == 1:
+        return names[0]
+    if name is not None and name in names:
+        return name
+    offered = difflib.get_close_matches(name or "", names, n=4) or names[:4]
+    listed = ", ".join(map(repr, offered)) + (", ..." if len(offered) < len(names) else "")
+    if name is None:
+        raise _Refused(f"holds {len(names)} tensors: pick one with FILE:NAME, from {listed}")
+    raise _Refused(f"has no tensor {name!r}: it has {listed}")
