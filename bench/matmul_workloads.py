@@ -1,0 +1,105 @@
+"""The matmuls that the benchmarks model, and the peers' kernels for the same shapes."""
+
+import contextlib
+import functools
+import itertools
+from dataclasses import dataclass, replace
+from typing import Any
+
+import nki_kernels as nk
+from nki_kernels.runtime.report import Report
+
+from .harness import as_peer
+from .peers import Peers
+
+TUTORIAL = "nki/examples/matrix_multiplication/matrix_multiplication_nki_kernels.py"
+HAND_TUNED = {
+    True: "kernel_library/matmul/lhsT_rhs/kernel_hand_90.92mfu.py:matmul_lhsT_rhs_nkigym",
+    False: "kernel_library/matmul/lhs_rhs/kernel_handtuned_89.26mfu.py:matmul_lhs_rhs_nkigym",
+}
+"""By whether A is stored (K, M). Both take only 2048-cube."""
+
+
+@dataclass(frozen=True)
+class Workload:
+    m: int
+    k: int
+    n: int
+    transpose_a: bool = False
+    transpose_b: bool = False
+    lnc: int = 1
+    dtype: str = "bfloat16"
+    batch: tuple[int, ...] = ()
+
+    def __str__(self) -> str:
+        sizes = f"{self.m} x {self.k} x {self.n}"
+        return f"{self.batch[0]} of {sizes}" if self.batch else sizes
+
+    @property
+    def layout(self) -> str:
+        return f"{'KM' if self.transpose_a else 'MK'}, {'NK' if self.transpose_b else 'KN'}"
+
+    @property
+    def operands(self) -> tuple[nk.Spec, nk.Spec]:
+        a = (self.k, self.m) if self.transpose_a else (self.m, self.k)
+        b = (self.n, self.k) if self.transpose_b else (self.k, self.n)
+        return nk.Spec((*self.batch, *a), self.dtype), nk.Spec((*self.batch, *b), self.dtype)
+
+    @property
+    def transposes(self) -> dict[str, bool]:
+        return {"transpose_a": self.transpose_a, "transpose_b": self.transpose_b}
+
+    def in_all_layouts(self) -> list["Workload"]:
+        layouts = itertools.product((True, False), (False, True))
+        return [replace(self, transpose_a=a, transpose_b=b) for a, b in layouts]
+
+    def profile(self, target: str = "trn2", **options: Any) -> Report:
+        with nk.using(target=target, lnc=self.lnc):
+            return nk.profile(nk.matmul, *self.operands, **self.transposes, **options)
+
+
+def cube(size: int, **fields: Any) -> Workload:
+    return Workload(size, size, size, **fields)
+
+
+@functools.cache
+def tutorial(peers: Peers, m: int, k: int, n: int) -> Report | None:
+    """AWS's tutorial kernel at its best blocking, if any suits the shape.
+
+    It runs on one core, with A stored (K, M) and B stored (K, N). The search is by coordinates:
+    each of its three block sizes in turn takes its best power of two, until none changes.
+    """
+    kernel = nk.load(f"{peers.path('aws-neuron-sdk', TUTORIAL)}:nki_matmul_fully_optimized_")
+    a, b = Workload(m, k, n, transpose_a=True).operands
+    choices = [
+        [tiles for tiles in (1, 2, 4, 8, 16, 32) if size % (tiles * tile) == 0]
+        for size, tile in ((m, 128), (n, 512), (k, 128))
+    ]
+    if not all(choices):
+        return None
+    reports: dict[tuple[int, ...], Report | None] = {}
+
+    def latency(blocking: tuple[int, ...]) -> float:
+        if blocking not in reports:
+            reports[blocking] = None
+            with as_peer(), nk.using(target="trn2", lnc=1), contextlib.suppress(nk.KernelError):
+                reports[blocking] = nk.profile(kernel, a, b, *blocking)
+        report = reports[blocking]
+        return report.latency_us if report else float("inf")
+
+    defaults = zip(choices, (16, 2, 8), strict=True)
+    best, before = tuple(min(options[-1], default) for options, default in defaults), None
+    while best != before:
+        before = best
+        for axis, options in enumerate(choices):
+            best = min(((*best[:axis], tiles, *best[axis + 1 :]) for tiles in options), key=latency)
+    return reports[best]
+
+
+def hand_tuned(peers: Peers, workload: Workload) -> Report | None:
+    """nki-autotune's kernel for the workload's layout of A, which takes B stored (K, N)."""
+    if (workload.m, workload.k, workload.n) != (2048, 2048, 2048):
+        return None
+    kernel = nk.load(str(peers.path("nki-autotune", HAND_TUNED[workload.transpose_a])))
+    with as_peer(), nk.using(target="trn2", lnc=1):
+        return nk.profile(kernel, *workload.operands)
