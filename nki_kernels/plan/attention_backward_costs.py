@@ -10,6 +10,8 @@ from nki_kernels.plan.attention_problem import AttentionProblem
 # What the vector and scalar engines spend on an instruction, beside a cycle for each element.
 _VECTOR_OVERHEAD = 145
 _SCALAR_OVERHEAD = 200
+# What the scalar engine spends on going from tanh to exp, or back.
+_TABLE_LOAD_NS = 1_300
 # The steps from a load to the last store that depends on it.
 PIPELINE_DEPTH = 5
 # The most instructions that dsinks takes for each head, and for each block of its queries.
@@ -66,13 +68,14 @@ def instructions(
     def turn(rows: int, columns: int) -> int:
         return 4 if by_dma else 2 * rows * columns + 2
 
-    strip = 2 * (dims + v_dims) + 2 + 5 * bool(problem.softcap) + 2 * problem.has_segments
-    strip += 2 * (problem.bias_shape is not None) + 2 * (problem.mask_shape is not None) + bias_grad
+    has_bias, has_mask = problem.bias_shape is not None, problem.mask_shape is not None
+    strip = 2 * (dims + v_dims) + 2 + 4 * bool(problem.softcap) + 2 * problem.has_segments
+    strip += has_bias + has_mask + bias_grad
     step = strips * strip + dims * (columns + 1) + (1 if by_dma else turn(strips, columns))
-    step += (strips + 11) * bias_grad
+    step += bool(problem.softcap) + has_bias + has_mask + (strips + 11) * bias_grad
     # The band cuts at most two steps at each end of a query block, and lengths are ragged once.
-    edges = min(counts.steps, 4 * counts.blocks) * 4 * strips
-    edges += 3 * min(counts.steps, counts.blocks + problem.group * counts.key_blocks)
+    edges = min(counts.steps, 4 * counts.blocks) * (3 + bias_grad) * strips
+    edges += 5 * min(counts.steps, counts.blocks + problem.group * counts.key_blocks)
     queries = 28 + strips + 2 * turn(strips, dims) + turn(strips, v_dims)
     visit = 13 + dims + v_dims + turn(columns, dims) + turn(columns, v_dims)
     visit += (6 + 2 * columns * dims) * (problem.mask_shape is not None)
@@ -92,7 +95,7 @@ def sbuf_bytes(problem: AttentionProblem, block: int, resident: int, bias_grad: 
     queries = (resident + 2) * held + (3 * size + 4) * v + (12 + 2 * size) * q
     keys = size * (PIPELINE_DEPTH * q + 3 * (q + v)) + (8 + 2 * size) * (q + v)
     options = 8 * (problem.bias_shape is not None) + 2 * (problem.mask_shape is not None)
-    scores = (6 * size + options + 12 * bias_grad) * square
+    scores = (7 * size + options + 12 * bias_grad + 4 * bool(problem.softcap)) * square
     return queries + keys + scores + 4 * block * (3 + 3 * problem.has_segments)
 
 
@@ -100,30 +103,38 @@ def walk_ns(
     problem: AttentionProblem, chip: Chip, lnc: int, block: int, counts: Walk, bias_grad: bool
 ) -> float:
     """The time of a walk: that of the engine with the most to do."""
-    rows, width = min(block, problem.queries), min(block, problem.keys)
+    rows, keys = min(block, problem.queries), min(block, problem.keys)
     strips, dims, v_dims = _tiles(rows), _tiles(problem.dim), _tiles(problem.v_dim)
     has_bias, has_mask = problem.bias_shape is not None, problem.mask_shape is not None
+    has_cap = bool(problem.softcap)
+    # Strips end with the band, so on average they are narrower than a block of keys.
+    pairs = problem.visible_pairs * counts.blocks / _tiles(problem.queries, block)
+    width = min(keys, pairs / max(counts.steps * rows, 1) + PARTITIONS / 2)
 
-    columns = strips * 2 * (dims + v_dims) * max(width, 64) + _tiles(width) * dims * max(rows, 64)
+    columns = strips * (3 * dims + 2 * v_dims) * max(width, 64)
     tensor = counts.steps * columns * (4 if problem.itemsize == 4 else 1) / chip.tensor_ghz
 
-    passes = (
-        1 + has_bias + has_mask + 2 * (problem.has_segments + bool(problem.softcap) + bias_grad)
-    )
-    passes = counts.steps * (strips * passes + dims) + counts.visits * (dims + v_dims)
-    vector = (passes + 2 * v_dims * counts.blocks) * (width + _VECTOR_OVERHEAD) / chip.vector_ghz
-    scalar = counts.steps * strips * (1 + 2 * bool(problem.softcap)) * (width + _SCALAR_OVERHEAD)
+    passes = 1 + has_bias + has_mask + 2 * (problem.has_segments + has_cap + bias_grad)
+    vector = counts.steps * strips * passes * (width + _VECTOR_OVERHEAD)
+    sums = counts.steps * dims + counts.visits * (dims + v_dims) + 2 * v_dims * counts.blocks
+    vector += sums * (keys + _VECTOR_OVERHEAD)
+    scalar = counts.steps * strips * (1 + 2 * has_cap) * (width + _SCALAR_OVERHEAD)
+    scalar = scalar / chip.scalar_ghz + counts.steps * has_cap * 2 * _TABLE_LOAD_NS
 
     both = problem.dim + problem.v_dim
-    moved = counts.visits * width * both * (8 + 2 * problem.itemsize)
+    moved = counts.visits * keys * both * (8 + 2 * problem.itemsize)
     moved += counts.blocks * rows * both * 4 * problem.itemsize
-    moved += counts.steps * rows * width * (4 * has_bias + has_mask + 12 * bias_grad)
-    turned = counts.steps * rows * width * problem.itemsize / DMA_TRANSPOSE_ON_CHIP
-    dma = moved * lnc / chip.hbm_gbps(lnc) + turned / chip.dma_gbps
-    issued = counts.steps * (1 + strips * (has_bias + has_mask)) + 7 * counts.visits
+    moved += counts.steps * rows * keys * (2 * has_bias + has_mask + 4 * bias_grad)
+    dma = moved * lnc / chip.hbm_gbps(lnc)
+    if chip.generation >= 3:
+        turned = counts.steps * rows * keys * problem.itemsize
+        dma += turned / (DMA_TRANSPOSE_ON_CHIP * chip.dma_gbps)
+    else:
+        vector += counts.steps * strips * _tiles(keys) * (PARTITIONS + _VECTOR_OVERHEAD)
+    issued = counts.steps * (1 + has_bias + has_mask + 2 * bias_grad) + 7 * counts.visits
     issue = (issued + 8 * counts.blocks) * DMA_ISSUE_NS
 
-    busy = (tensor, vector, scalar / chip.scalar_ghz, dma, issue)
+    busy = (tensor, vector / chip.vector_ghz, scalar, dma, issue)
     # No overlap is perfect: of two plans with one bottleneck, the one that does less else wins.
     return 0.95 * max(busy) + 0.05 * sum(busy)
 

@@ -13,7 +13,7 @@ The nest is flattened into one list of steps, and the pipeline runs across all i
 
     step n + 2   load
     step n + 1   prepare: delta and -lse for new queries
-    step n       p and ds, strip by strip, then the transpose of ds
+    step n       p, and a strip behind it ds; then the transpose of ds
     step n - 1   dv and dk, between those strips, while the other engines work on them
     step n - 2   dq, now that the transpose has arrived; store dk and dv
     step n - 3   store dq
@@ -32,7 +32,15 @@ from .backward_keys import add_visit, clean_keys, join_cores, load_keys, load_to
 from .backward_queries import find_row_terms, load_queries, load_row_terms
 from .backward_records import BackwardPlan, Operands, Results
 from .backward_schedule import Rows, Step, Visit, schedule, strips_of
-from .backward_step import add_to_keys, add_to_queries, differentiate, load_scores, turn_scores
+from .backward_step import (
+    add_to_keys,
+    add_to_queries,
+    cap_scores,
+    differentiate,
+    load_scores,
+    turn_scores,
+    weigh,
+)
 from .backward_sums import store_turned, store_zeros
 
 
@@ -106,20 +114,29 @@ def _run_steps(
             strips[n + 1] = strips_of(block, visit, near.opens_visit, plan)
             scores[n + 1] = load_scores(operands, block, visit, strips[n + 1], plan)
 
-        for turn in range(plan.block // TILE):
+        if now.rows >= 0 and plan.softcap != 0.0:
+            cap_scores(scores[n], queries[now.rows], keys[now.visit], strips[n], plan)
+        for turn in range(plan.block // TILE + 1):
             if now.rows >= 0 and turn < len(strips[n]):
-                strip = strips[n][turn]
-                differentiate(scores[n], queries[now.rows], keys[now.visit], strip, turn, plan)
+                weigh(scores[n], queries[now.rows], keys[now.visit], strips[n][turn], turn, plan)
+            if now.rows >= 0 and turn > 0 and turn <= len(strips[n]):
+                strip = strips[n][turn - 1]
+                differentiate(scores[n], queries[now.rows], keys[now.visit], strip, turn - 1, plan)
             if last.rows >= 0 and turn < len(strips[n - 1]):
                 strip, begins = strips[n - 1][turn], last.opens_visit and turn == 0
                 add_to_keys(scores[n - 1], queries[last.rows], keys[last.visit], strip, begins)
         if now.rows >= 0:
             turn_scores(scores[n], strips[n])
         if last.closes_visit:
-            add_visit(totals[last.visit], keys[last.visit], plan.scale)
+            add_visit(totals[last.visit], keys[last.visit], visits[last.visit], plan.scale)
         if older.rows >= 0:
             add_to_queries(
-                scores[n - 2], queries[older.rows], keys[older.visit], strips[n - 2], plan.scale
+                scores[n - 2],
+                queries[older.rows],
+                keys[older.visit],
+                strips[n - 2],
+                plan.scale,
+                older.opens_rows,
             )
         if now.rows >= 0 and results.dbias != None:
             block, visit = rows[now.rows], visits[now.visit]

@@ -57,7 +57,9 @@ def add_to_bias(
     elif rows.size > 1:
         d_scores = _sum_of_rows(d_scores, rows.size)
     if _is_broadcast(operands):
-        add_block(d_scores, loaded(target), target.shape[0])
+        total = loaded(target)
+        add_block(total, d_scores, target.shape[0])
+        d_scores = total
     store_block(target, d_scores)
 
 

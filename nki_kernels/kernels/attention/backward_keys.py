@@ -89,11 +89,11 @@ def load_totals(results: Results, visit: Visit, core: int, plan: BackwardPlan) -
     )
 
 
-def add_visit(totals: KeyTotals, keys: Keys, scale: float) -> None:
+def add_visit(totals: KeyTotals, keys: Keys, visit: Visit, scale: float) -> None:
     for index in range(len(keys.dv_psum)):
-        add_scaled(totals.dv_t, index, keys.dv_psum[index], 1.0)
+        add_scaled(totals.dv_t, index, keys.dv_psum[index], 1.0, visit.is_first)
     for index in range(len(keys.dk_psum)):
-        add_scaled(totals.dk_t, index, keys.dk_psum[index], scale)
+        add_scaled(totals.dk_t, index, keys.dk_psum[index], scale, visit.is_first)
 
 
 def store_totals(results: Results, visit: Visit, totals: KeyTotals, plan: BackwardPlan) -> None:

@@ -78,7 +78,9 @@ def schedule(
         batch, kv_head = pair // kv_heads, pair % kv_heads
         first_row = len(rows)
         rows.extend(_query_blocks(batch, kv_head, q_shape[1] // kv_heads, q_shape[2], keys, plan))
+        # The latest queries go first: under a causal mask their steps hide the others' loads.
         chunks = spans(first_row, len(rows), plan.resident)
+        chunks.reverse()
         columns = spans(0, keys, plan.block)
         first_chunk, last_chunk = _first_and_last_chunks(rows, chunks, len(columns), plan.block)
         for chunk in chunks:

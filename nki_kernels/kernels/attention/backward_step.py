@@ -12,22 +12,22 @@ from dataclasses import dataclass
 import nki.isa as nisa
 import nki.language as nl
 
-from ..tiles import TILE, block_matmul, copy_tile, new_accumulator, new_block, spans
+from ..tiles import TILE, block_matmul, broadcast_row, copy_tile, new_accumulator, new_block, spans
 from ..tiles.softmax import float_tile
 from .backward_keys import Keys
-from .backward_queries import Queries
+from .backward_queries import Queries, loaded
 from .backward_records import BackwardPlan, Operands
 from .backward_schedule import Rows, Strip, Visit
 from .backward_sums import add_scaled, turn_block, zeros
-from .scores import add_bias, hide_masked, hide_outside_band, load_broadcast, same_segment, squash
+from .scores import add_bias, hide_masked, hide_outside_band, same_segment, squash
 
 
 @dataclass
 class Scores(nl.NKIObject):
     """One step's blocks in SBUF, and where they lie in the score matrix.
 
-    `d_products` is the gradient of scale * q . k. `d_scores` is that of the biased scores, in
-    float32, or None unless dbias is wanted. `bias` and `mask` have a tile a strip, or none.
+    `d_products` is the gradient of scale * q . k, and `d_scores` that of the biased scores, if
+    dbias is wanted. Both are zero outside the strips. The lists have a tile a strip, or none.
     """
 
     row_start: int
@@ -38,31 +38,65 @@ class Scores(nl.NKIObject):
     d_scores: nl.NkiTensor
     bias: list[nl.NkiTensor]
     mask: list[nl.NkiTensor]
+    tanh: list[nl.NkiTensor]
 
 
 def load_scores(
     operands: Operands, rows: Rows, visit: Visit, strips: list[Strip], plan: BackwardPlan
 ) -> Scores:
     dtype = operands.q.dtype
+    d_products, d_scores = _new_gradients(rows, visit, strips, dtype), None
+    if plan.dbias_dtype == dtype and plan.softcap == 0.0:
+        d_scores = d_products
+    elif plan.dbias_dtype != "":
+        d_scores = _new_gradients(rows, visit, strips, nl.float32)
     return Scores(
         row_start=rows.start,
         column_start=visit.start,
         weights=new_block(rows.size, visit.size, dtype),
-        d_products=new_block(rows.size, visit.size, dtype),
+        d_products=d_products,
         d_products_t=new_block(visit.size, rows.size, dtype),
-        d_scores=zeros(rows.size, visit.size, nl.float32) if plan.dbias_dtype != "" else None,
+        d_scores=d_scores,
         bias=_load_strips(operands.bias, rows, visit, strips),
         mask=_load_strips(operands.mask, rows, visit, strips),
+        tanh=[],
     )
+
+
+def cap_scores(
+    scores: Scores, queries: Queries, keys: Keys, strips: list[Strip], plan: BackwardPlan
+) -> None:
+    """The softcap's tanh, for all the strips in a row, since going between it and exp is slow."""
+    zero = zeros(TILE, 1, nl.float32)[:, 0, :]
+    for strip in strips:
+        tanh = float_tile((strip.size, strip.width))
+        products_psum = _product(queries.q_t, keys.k_t, strip, queries.q.shape[2])
+        squash(tanh, products_psum, plan.scale, plan.softcap, zero[0 : strip.size, :])
+        scores.tanh.append(tanh)
+
+
+def weigh(
+    scores: Scores, queries: Queries, keys: Keys, strip: Strip, turn: int, plan: BackwardPlan
+) -> None:
+    """exp(score - lse) for strip number `turn`, rounding each score as the forward pass did."""
+    weights = _tile(scores.weights, strip)
+    if plan.softcap == 0.0:
+        source, scale = _product(queries.q_t, keys.k_t, strip, queries.q.shape[2]), plan.scale
+    else:
+        source, scale = scores.tanh[turn], plan.softcap
+    if len(scores.bias) > 0:
+        biased = float_tile(weights.shape)
+        add_bias(biased, source, scale, scores.bias[turn])
+        source, scale = biased, 1.0
+    shift = _column(queries.shift, strip)
+    nisa.activation(dst=weights, op=nl.exp, data=source, scale=scale, bias=shift)
 
 
 def differentiate(
     scores: Scores, queries: Queries, keys: Keys, strip: Strip, turn: int, plan: BackwardPlan
 ) -> None:
-    """Recompute the weights of strip number `turn`, and find the gradients of its scores."""
+    """Mask the weights of strip number `turn`, and find the gradients of its scores."""
     weights = _tile(scores.weights, strip)
-    products_psum = _product(queries.q_t, keys.k_t, strip, queries.q.shape[2])
-    tanh = _exponentiate(weights, products_psum, scores, queries, strip, turn, plan)
     _hide(weights, scores, queries, keys, strip, turn, plan)
 
     d_weights_psum = _product(queries.d_out_t, keys.v_t, strip, queries.d_out.shape[2])
@@ -70,7 +104,7 @@ def differentiate(
     if scores.d_scores != None:
         d_scores = _tile(scores.d_scores, strip)
     else:
-        d_scores = d_products if tanh == None else float_tile(weights.shape)
+        d_scores = d_products if plan.softcap == 0.0 else float_tile(weights.shape)
     nisa.scalar_tensor_tensor(
         dst=d_scores,
         data=d_weights_psum,
@@ -79,9 +113,9 @@ def differentiate(
         op1=nl.multiply,
         operand1=weights,
     )
-    if tanh != None:
-        _through_softcap(d_products, d_scores, tanh)
-    elif scores.d_scores != None:
+    if plan.softcap != 0.0:
+        _through_softcap(d_products, d_scores, scores.tanh[turn])
+    elif d_scores.dtype != d_products.dtype:
         copy_tile(d_products, d_scores, "scalar")
 
 
@@ -92,20 +126,14 @@ def add_to_keys(scores: Scores, queries: Queries, keys: Keys, strip: Strip, begi
 
 
 def turn_scores(scores: Scores, strips: list[Strip]) -> None:
-    """Transpose `d_products`, since dq sums over keys. Strips of one width go together."""
-    stop = strips[0].offset + strips[0].size
-    for turn in range(len(strips)):
-        strip = strips[turn]
-        if turn + 1 == len(strips) or strips[turn + 1].width != strip.width:
-            dst = scores.d_products_t[:, :, strip.offset : stop]
-            turn_block(
-                dst, scores.d_products[:, strip.index :, :], stop - strip.offset, strip.width
-            )
-            stop = strip.offset
+    """Transpose `d_products`, since dq sums over keys: all the strips in one instruction."""
+    start, stop = strips[-1].offset, strips[0].offset + strips[0].size
+    source = scores.d_products[:, strips[-1].index :, :]
+    turn_block(scores.d_products_t[:, :, start:stop], source, stop - start, strips[0].width)
 
 
 def add_to_queries(
-    scores: Scores, queries: Queries, keys: Keys, strips: list[Strip], scale: float
+    scores: Scores, queries: Queries, keys: Keys, strips: list[Strip], scale: float, begins: bool
 ) -> None:
     """dq.T += scale * k.T @ d_products.T, each tile of keys for the strips that reach it."""
     start, stop = strips[-1].offset, strips[0].offset + strips[0].size
@@ -121,34 +149,7 @@ def add_to_queries(
                 moving=scores.d_products_t[0 : part.size, part.start // TILE, first:stop],
                 accumulate=part.start > 0,
             )
-        add_scaled(queries.dq_t[:, :, start:stop], dims.start // TILE, dq_psum, scale)
-
-
-def _exponentiate(
-    weights: nl.NkiTensor,
-    products_psum: nl.NkiTensor,
-    scores: Scores,
-    queries: Queries,
-    strip: Strip,
-    turn: int,
-    plan: BackwardPlan,
-) -> nl.NkiTensor | None:
-    """weights = exp(score - lse), rounding each score as the forward pass did.
-
-    Returns the softcap's tanh, if there is one.
-    """
-    source, scale, tanh = products_psum, plan.scale, None
-    if plan.softcap != 0.0:
-        tanh = float_tile(weights.shape)
-        squash(tanh, source, scale, plan.softcap, zeros(strip.size, 1, nl.float32)[:, 0, :])
-        source, scale = tanh, plan.softcap
-    if len(scores.bias) > 0:
-        biased = float_tile(weights.shape)
-        add_bias(biased, source, scale, scores.bias[turn])
-        source, scale = biased, 1.0
-    shift = _column(queries.shift, strip)
-    nisa.activation(dst=weights, op=nl.exp, data=source, scale=scale, bias=shift)
-    return tanh
+        add_scaled(queries.dq_t[:, :, start:stop], dims.start // TILE, dq_psum, scale, begins)
 
 
 def _hide(
@@ -211,23 +212,37 @@ def _add_product(
         )
 
 
+def _new_gradients(rows: Rows, visit: Visit, strips: list[Strip], dtype: str) -> nl.NkiTensor:
+    """A block for a step, with zeros wherever its strips don't reach."""
+    if len(strips) * TILE < rows.size:
+        return zeros(rows.size, visit.size, dtype)
+    block = new_block(rows.size, visit.size, dtype)
+    for strip in strips:
+        if strip.width < visit.size:
+            beyond = block[0 : strip.size, strip.index, strip.width : visit.size]
+            nisa.memset(dst=beyond, value=0.0, engine=nisa.engine.gpsimd)
+    return block
+
+
 def _load_strips(
     source_hbm: nl.NkiTensor | None, rows: Rows, visit: Visit, strips: list[Strip]
 ) -> list[nl.NkiTensor]:
-    """A bias or mask, strip by strip. One that is the same for all queries is loaded once."""
+    """A step's part of a bias or mask, loaded at once, as a tile for each strip."""
     if source_hbm == None:
         return []
-    batch, head = rows.batch, rows.head
+    batches, heads, queries, keys = source_hbm.shape
+    plane = source_hbm[rows.batch if batches > 1 else 0, rows.head if heads > 1 else 0]
+    if keys > 1:
+        plane = plane[:, visit.start : visit.start + strips[0].width]
+    if queries > 1:
+        block = loaded(plane[rows.start : rows.stop, :])
+    else:
+        block = new_block(min(TILE, rows.size), plane.shape[1], plane.dtype)
+        broadcast_row(block[:, 0, :], plane)
     tiles = []
-    if source_hbm.shape[2] == 1:
-        height = min(TILE, rows.size)
-        shared = load_broadcast(source_hbm, batch, head, 0, height, visit.start, strips[0].width)
-        for strip in strips:
-            tiles.append(shared[0 : strip.size, 0 : strip.width])
-        return tiles
     for strip in strips:
-        top, width = rows.start + strip.offset, strip.width
-        tiles.append(load_broadcast(source_hbm, batch, head, top, strip.size, visit.start, width))
+        tile = block[0 : strip.size, strip.index if queries > 1 else 0, :]
+        tiles.append(tile[:, 0 : strip.width] if keys > 1 else tile.broadcast(1, strip.width))
     return tiles
 
 

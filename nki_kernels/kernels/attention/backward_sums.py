@@ -43,12 +43,17 @@ def new_accumulators(rows: int, columns: int) -> list[nl.NkiTensor]:
     return tiles
 
 
-def add_scaled(total: nl.NkiTensor, index: int, product_psum: nl.NkiTensor, scale: float) -> None:
-    """Add scale * product to tile `index` of a float32 block."""
+def add_scaled(
+    total: nl.NkiTensor, index: int, product_psum: nl.NkiTensor, scale: float, is_zero: bool
+) -> None:
+    """Add scale * product to a block's tile. If that `is_zero`, spare the vector engine."""
     tile = total[0 : product_psum.shape[0], index, :]
-    nisa.scalar_tensor_tensor(
-        dst=tile, data=product_psum, op0=nl.multiply, operand0=scale, op1=nl.add, operand1=tile
-    )
+    if is_zero:
+        nisa.activation(dst=tile, op=nl.copy, data=product_psum, scale=scale)
+    else:
+        nisa.scalar_tensor_tensor(
+            dst=tile, data=product_psum, op0=nl.multiply, operand0=scale, op1=nl.add, operand1=tile
+        )
 
 
 def add_block(total: nl.NkiTensor, other: nl.NkiTensor, rows: int) -> None:

@@ -1,0 +1,174 @@
+"""Launches, on-chip memory and the planner's closed forms, against traces of the kernels."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import nki_kernels as nk
+from nki_kernels.chips import MAX_INSTRUCTIONS, TRN2, chip_named
+from nki_kernels.ops.attention_call import check_attention
+from nki_kernels.plan import attention_backward as planner
+from nki_kernels.plan import attention_backward_costs as costs
+from nki_kernels.plan.attention_backward import AttentionBackwardPlan
+from nki_kernels.plan.attention_problem import Band
+from nki_kernels.runtime.launches import recording
+from nki_kernels.runtime.profiling import launches_of, summary_of
+from tests.attention_backward.helpers import MACHINES, arguments, check, normal, operands, specs
+
+
+def profile(*sizes, target="trn2", lnc=1, **options):
+    with nk.using(target=target, lnc=lnc):
+        return nk.profile(nk.attention_backward, *specs(*sizes), **options)
+
+
+@st.composite
+def shapes_and_options(draw):
+    length = st.one_of(st.integers(1, 1700), st.sampled_from([512, 1024, 2560, 2561]))
+    dim = st.sampled_from([1, 64, 128, 130, 256])
+    batch, heads, kv_heads = draw(st.sampled_from([(1, 1, 1), (1, 3, 1), (2, 2, 2)]))
+    queries, keys = draw(length), draw(length)
+    dtype = draw(st.sampled_from(["bfloat16", "float32"]))
+    scores = [draw(st.sampled_from([size, 1])) for size in (batch, heads, queries, keys)]
+    side = st.none() | st.integers(-1000, 1000)
+    options = {
+        "window": Band(draw(side), draw(side)),
+        "softcap": 5.0,
+        "bias": nk.Spec(scores, "float32"),
+        "mask": nk.Spec(scores, "bool"),
+        "segment_ids": (nk.Spec((queries,), "int32"), nk.Spec((keys,), "int32")),
+        "sinks": nk.Spec((heads,), "float32"),
+        "d_lse": nk.Spec((batch, heads, queries), "float32"),
+    }
+    options = {name: value for name, value in options.items() if draw(st.booleans())}
+    return (batch, heads, kv_heads, queries, keys, draw(dim), draw(dim), dtype), options
+
+
+def check_bounds(drawn, machine, cap, data):
+    (sizes, options), (target, lnc) = drawn, machine
+    shared = {name: value for name, value in options.items() if name != "d_lse"}
+    problem, bias_grad = check_attention(*specs(*sizes)[:3], **shared).problem, "bias" in options
+    pins = AttentionBackwardPlan(max_instructions=cap)
+    plans = planner.legal_plans(problem, chip_named(target), lnc, bias_grad, pins)
+    plan = data.draw(st.sampled_from(plans))
+    pins = AttentionBackwardPlan(**dataclasses.asdict(plan))
+    with nk.using(target=target, lnc=lnc):
+        launches = launches_of(nk.attention_backward, *specs(*sizes), plan=pins, **options).calls
+    for summary in (summary_of(call) for call in launches if "q" in call.arguments):
+        assert summary.instructions <= cap
+        assert summary.peak_sbuf_bytes <= costs.sbuf_bytes(
+            problem, plan.block, plan.resident, bias_grad
+        )
+        # The compiler may keep a bank for itself, to make DMA transposes on the tensor engine.
+        assert summary.peak_psum_bytes <= 7 * 2048
+
+
+@pytest.mark.simulator_only
+@settings(max_examples=12)
+@given(shapes_and_options(), st.sampled_from(MACHINES), st.integers(700, 6000), st.data())
+def test_every_legal_plan_keeps_within_its_bounds(drawn, machine, cap, data):
+    check_bounds(drawn, machine, cap, data)
+
+
+@pytest.mark.slow
+@pytest.mark.simulator_only
+@settings(max_examples=300)
+@given(shapes_and_options(), st.sampled_from(MACHINES), st.integers(700, 6000), st.data())
+def test_many_more_plans_keep_within_their_bounds(drawn, machine, cap, data):
+    check_bounds(drawn, machine, cap, data)
+
+
+def test_32_heads_of_32k_tokens_stay_under_the_cap():
+    report = profile(1, 32, 8, 32768, 32768, 128, causal=True)
+    assert report.launches > 1
+    assert MAX_INSTRUCTIONS / 4 < report.instructions <= MAX_INSTRUCTIONS
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("target", "lnc"), MACHINES[:3])
+def test_32_heads_of_32k_tokens_with_no_mask(target, lnc):
+    sinks = nk.Spec((32,), "float32")
+    report = profile(1, 32, 32, 32768, 32768, 128, target=target, lnc=lnc, sinks=sinks)
+    assert report.instructions <= MAX_INSTRUCTIONS
+
+
+def test_on_chip_memory_does_not_grow_with_length():
+    short, long = (profile(1, 1, 1, size, size, 128) for size in (4096, 8192))
+    assert long.peak_sbuf_bytes <= short.peak_sbuf_bytes
+    assert long.peak_psum_bytes <= short.peak_psum_bytes
+
+
+def test_blocks_off_the_band_are_skipped():
+    full, causal, window = (
+        profile(1, 1, 1, 8192, 8192, 128, **options).instructions
+        for options in ({}, {"causal": True}, {"window": 512})
+    )
+    assert causal < 0.6 * full
+    assert window < 0.2 * full
+
+
+@pytest.mark.parametrize("heads", [1, 3])
+def test_two_cores_share_causal_work_evenly(heads):
+    one, two = (profile(1, heads, heads, 4096, 4096, 128, causal=True, lnc=n) for n in (1, 2))
+    assert two.instructions < 0.58 * one.instructions
+
+
+@pytest.mark.parametrize("lnc", [1, 2])
+@pytest.mark.parametrize("bias_shape", [(2, 4, 300, 420), (300, 420)])
+def test_launches_cut_along_every_axis(lnc, bias_shape):
+    q, k, v, d_out = operands(2, 4, 2, 300, 420, 16, dtype="bfloat16")
+    plan = AttentionBackwardPlan(block=128, split_queries=lnc == 2, max_instructions=300)
+    with nk.using(lnc=lnc), recording() as record:
+        check(q, k, v, d_out, plan=plan, window=100, bias=normal(bias_shape, "bfloat16"))
+    launched = [call.arguments for call in record.calls if "q" in call.arguments]
+    assert all(0 < x < y for x, y in zip(launched[0]["q"].shape[:3], q.shape, strict=False))
+    assert launched[0]["k"].shape[2] < 420
+
+
+@pytest.mark.parametrize("axis", ["heads", "keys"])
+def test_sums_between_launches_are_rounded_once(axis):
+    # Partials of 257 and -256, of which bfloat16 holds only the second.
+    terms = np.zeros(2048)
+    terms[[0, 1, -1]] = 256, 1, -256
+    if axis == "heads":
+        q, k, v, d_out = operands(1, 2, 1, 1024, 1, 1, dtype="bfloat16")
+        d_out[:] = terms.reshape(d_out.shape)
+    else:
+        q, k, v, d_out = operands(1, 1, 1, 1, 2048, 1, dtype="bfloat16")
+        q[:], k[:], v[:], d_out[:] = 0, 2048, (terms / 2).reshape(v.shape), 2
+    q, k, v, out, lse, d_out = arguments(q, k, v, d_out)
+    plan = AttentionBackwardPlan(block=128, resident=4, max_instructions=700)
+    with nk.using(lnc=1), recording() as record:
+        found = nk.attention_backward(q, k, v, np.zeros_like(out), lse, d_out, plan=plan)
+    assert len(record.calls) > 2
+    assert (found.dv if axis == "heads" else found.dq).item() == 1
+
+
+def test_dsinks_is_summed_over_launches(monkeypatch):
+    monkeypatch.setattr(costs, "SINKS_PER_BLOCK", MAX_INSTRUCTIONS // 2)
+    with nk.using(lnc=1), recording() as record:
+        check(*operands(2, 2, 1, 1100, 9, 8), sinks=normal(2))
+    assert sum("sinks" in call.arguments for call in record.calls) == 12
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("lnc", [1, 2])
+@pytest.mark.parametrize(
+    ("sizes", "options"),
+    [
+        ((1, 4, 1, 2048, 2048, 128), {"causal": True}),
+        ((1, 3, 3, 1500, 1500, 64), {}),
+        ((1, 2, 2, 3072, 3072, 128), {"window": 256}),
+        ((2, 2, 1, 100, 3000, 256), {}),
+    ],
+)
+def test_the_planner_is_near_the_best_legal_plan(sizes, options, lnc):
+    problem = check_attention(*specs(*sizes)[:3], **options).problem
+    pins = [
+        AttentionBackwardPlan(**dataclasses.asdict(plan))
+        for plan in planner.legal_plans(problem, TRN2, lnc)
+    ]
+    times = [profile(*sizes, lnc=lnc, plan=plan, **options).latency_us for plan in pins]
+    assert times[0] <= 1.1 * min(times)
