@@ -3,19 +3,19 @@
     out = softmax(mask(cap(scale * q @ k.T))) @ v
 
 The time goes into reading the cache, so the loop keeps the DMA busy and hides the rest behind it.
-A turn of it works on four steps (see `decode_steps`):
+Each step (see `decode_steps`) takes six turns of the loop, and a turn serves six steps:
 
-    step + 3    find its pages
-    step + 2    load its keys and values
-    step + 1    turn its keys, and clear its unused values
-    step        scores, online softmax, weights @ values; after a unit's last step, the result
+    4 turns early    look its pages up in the table
+    2 turns early    work out where its keys lie
+    1 turn early     load its keys and values
+    its own turn     turn the keys; scores, masks and maxima; clear the unused values
+    1 turn late      raise the shift; weights; weights @ values
+    2 turns late     add that to its unit's sums, and after the unit's last step store the result
 
-A unit's state is its `shift` (see `tiles.softmax`) and its `sums`: the output, then the total.
+Within a turn, the order puts other work between each result and the engine that waits for it.
 """
 
 from __future__ import annotations
-
-from dataclasses import dataclass
 
 import nki
 import nki.isa as nisa
@@ -23,20 +23,18 @@ import nki.language as nl
 
 from ..tiles import TILE, copy_tile, load_block_transposed, new_block
 from ..tiles.softmax import accumulate, add_sink, decay, float_tile, inverse_total, log_sum_exp
-from .decode_cache import clear_unused, load_piece, load_positions, locate, visibility
-from .decode_softmax import add_totals, add_values, raise_shift, score, turn_keys, weigh
+from .decode_cache import clear_unused, load_piece, load_positions, locate, look_up, visibility
+from .decode_softmax import (
+    add_step,
+    lane_totals,
+    masked_maxima,
+    raise_shift,
+    score,
+    turn_keys,
+    weigh,
+    weighted_values,
+)
 from .decode_steps import DecodePlan, Step, core_steps, shares_keys
-
-
-@dataclass
-class Loaded(nl.NKIObject):
-    """A step's operands in SBUF. Only the step that opens a unit has `queries` and `sinks`."""
-
-    keys: nl.NkiTensor
-    values: nl.NkiTensor
-    seen: nl.NkiTensor
-    queries: nl.NkiTensor
-    sinks: nl.NkiTensor
 
 
 @nki.jit
@@ -50,58 +48,67 @@ def decode_kernel(
     sinks: nl.NkiTensor,
     plan: DecodePlan,
 ) -> nl.NkiTensor | tuple[nl.NkiTensor, nl.NkiTensor]:
-    """`q` is (batch, heads * tokens, dim) and `sinks` (heads * tokens, 1) or None.
+    """`q` is (batch, heads * tokens, dim), and `sinks` (heads * tokens, 1) or None.
 
-    `decode_cache` describes the other tensors.
+    `decode_cache` describes the other tensors. Each list below gains an entry a step.
     """
     batch, rows, _ = q.shape
-    out = nl.ndarray((batch, rows, plan.v_dim), dtype=plan.out_dtype, buffer=nl.shared_hbm)
-    lse = None
-    if plan.return_lse:
-        lse = nl.ndarray((batch, rows, 1), dtype=nl.float32, buffer=nl.shared_hbm)
+    out, lse = _new_results(batch, rows, plan)
     steps = core_steps(batch, rows, plan)
     positions = load_positions(lengths, first_keys, plan)
-    zero, ones = _column(0.0, nl.float32), _column(1.0, nl.float32)
-
-    places, loaded = [], []
-    turned, queries, unit_sinks, shift, sums = [], None, None, None, None
-    for turn in range(-3, len(steps)):
-        if 0 <= turn + 2 and turn + 2 < len(steps):
-            step = steps[turn + 2]
-            operands = Loaded(
-                queries=_load_queries(q, step) if step.opens_unit else None,
-                keys=load_piece(k_cache, step, places[turn + 2], plan),
-                values=load_piece(v_cache, step, places[turn + 2], plan),
-                sinks=_load_sinks(sinks, step) if step.opens_unit and sinks != None else None,
-                seen=visibility(step, positions, plan),
-            )
-            loaded.append(operands)
-        if turn + 3 < len(steps):
-            places.append(locate(steps[turn + 3], positions, table, k_cache.shape[0], plan))
-        if turn >= 0:
-            step, operands = steps[turn], loaded[turn]
-            if step.opens_unit:
-                queries, unit_sinks, shift = operands.queries, operands.sinks, None
-                sums = float_tile((step.rows, plan.v_dim + 2))
-            scores = score(queries, turned, operands.seen, zero, plan)
-            old_shift, shift = shift, raise_shift(scores, shift)
-            weights = weigh(scores, shift, q.dtype)
-            factor = None if step.opens_unit else decay(old_shift, shift)
-            clear_unused(operands.values, operands.seen)
-            add_values(sums[:, 0 : plan.v_dim], factor, weights, operands.values)
-            add_totals(sums[:, plan.v_dim : plan.v_dim + 1], factor, scores, ones)
-            if step.closes_unit:
-                _finish(out, lse, step, shift, sums, unit_sinks, plan)
-        if 0 <= turn + 1 and turn + 1 < len(steps):
-            operands = loaded[turn + 1]
-            if nisa.get_nc_version() < nisa.nc_version.gen3:
-                clear_unused(operands.keys, operands.seen)  # trn1's transposes spread NaN
-            turned = turn_keys(operands.keys)
+    zero, ones = _column(0.0), _column(1.0)
+    listed, places, keys, values, unit_sinks, seen = [], [], [], [], [], []
+    queries: list[nl.NkiTensor] = []
+    shifts: list[nl.NkiTensor] = []
+    scores, maxima, weights, factors, totals, outputs = [], [], [], [], [], []
+    sums = None
+    for turn in range(-4, len(steps) + 2):
+        for i in _due(steps, turn + 4):
+            listed.append(look_up(steps[i], positions, table, plan))
+        for i in _due(steps, turn + 1):
+            opens = steps[i].opens_unit
+            keys.append(load_piece(k_cache, steps[i], places[i], plan))
+            queries.append(_load_queries(q, steps[i]) if opens else queries[i - 1])
+            values.append(load_piece(v_cache, steps[i], places[i], plan))
+            unit_sinks.append(_load_sinks(sinks, steps[i]))
+        for i in _due(steps, turn + 2):
+            places.append(locate(steps[i], listed[i], positions, k_cache.shape[0], plan))
+        for i in _due(steps, turn - 1):
+            shifts.append(raise_shift(maxima[i], None if steps[i].opens_unit else shifts[i - 1]))
+        for i in _due(steps, turn):
+            seen.append(visibility(steps[i], positions, plan))
+            scores.append(score(queries[i], turn_keys(keys[i], seen[i]), steps[i].run, zero, plan))
+        for i in _due(steps, turn - 1):
+            weights.append(weigh(scores[i], shifts[i], q.dtype))
+            factors.append(None if steps[i].opens_unit else decay(shifts[i - 1], shifts[i]))
+        for i in _due(steps, turn):
+            maxima.append(masked_maxima(scores[i], seen[i]))
+        for i in _due(steps, turn - 2):
+            sums = add_step(sums, factors[i], outputs[i], totals[i], ones)
+            if steps[i].closes_unit:
+                _finish(out, lse, steps[i], shifts[i], sums, unit_sinks[i], plan)
+        for i in _due(steps, turn - 1):
+            totals.append(lane_totals(scores[i]))
+            outputs.append(weighted_values(weights[i], values[i]))
+        for i in _due(steps, turn):
+            clear_unused(values[i], seen[i])
     return (out, lse) if plan.return_lse else out
 
 
-def _column(value: float, dtype: str) -> nl.NkiTensor:
-    column = nl.ndarray((TILE, 1), dtype=dtype, buffer=nl.sbuf)
+def _due(steps: list[Step], index: int) -> list[int]:
+    """`index` if there is such a step, and nothing while the pipeline fills or drains."""
+    return [index] if 0 <= index and index < len(steps) else []
+
+
+def _new_results(batch: int, rows: int, plan: DecodePlan) -> tuple[nl.NkiTensor, nl.NkiTensor]:
+    out = nl.ndarray((batch, rows, plan.v_dim), dtype=plan.out_dtype, buffer=nl.shared_hbm)
+    if not plan.return_lse:
+        return out, None
+    return out, nl.ndarray((batch, rows, 1), dtype=nl.float32, buffer=nl.shared_hbm)
+
+
+def _column(value: float) -> nl.NkiTensor:
+    column = float_tile((TILE, 1))
     nisa.memset(dst=column, value=value)
     return column
 
@@ -112,7 +119,9 @@ def _load_queries(q: nl.NkiTensor, step: Step) -> nl.NkiTensor:
     return queries
 
 
-def _load_sinks(sinks: nl.NkiTensor, step: Step) -> nl.NkiTensor:
+def _load_sinks(sinks: nl.NkiTensor, step: Step) -> nl.NkiTensor | None:
+    if sinks == None or not step.closes_unit:
+        return None
     column = float_tile((step.rows, 1))
     nisa.dma_copy(dst=column, src=sinks[step.row : step.row + step.rows, :])
     return column

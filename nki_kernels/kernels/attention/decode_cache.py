@@ -48,18 +48,55 @@ def load_positions(lengths: nl.NkiTensor, first_keys: nl.NkiTensor, plan: Decode
     return Positions(origin=origin, oldest=oldest, own=own)
 
 
+def look_up(
+    step: Step, positions: Positions, table: nl.NkiTensor, plan: DecodePlan
+) -> list[nl.NkiTensor]:
+    """Each lane's page, and its run within that page. `table` is one long column, or None."""
+    if table == None:
+        return []
+    runs_a_page = plan.page_size // plan.run
+    run = float_tile((step.lanes, 1))
+    nisa.iota(dst=run, pattern=[[0, 1]], offset=step.key // plan.run, channel_multiplier=1)
+    if plan.sliding:
+        origin = _of_sequence(positions.origin, step)
+        nisa.tensor_tensor(dst=run, data1=run, data2=origin, op=nl.add)
+    entry = _floor_divide(run, runs_a_page)
+    entries = table.ap(
+        [[1, step.lanes], [1, 1]],
+        offset=step.sequence * (plan.capacity // plan.page_size),
+        vector_offset=_as_integers(entry, nl.uint32),
+        indirect_dim=0,
+    )
+    page = nl.ndarray((step.lanes, 1), dtype=nl.int32, buffer=nl.sbuf)
+    nisa.dma_copy(dst=page, src=entries)
+    _add_multiple(run, entry, -runs_a_page, run)
+    return [page, run]
+
+
 def locate(
-    step: Step, positions: Positions, table: nl.NkiTensor, pool_runs: int, plan: DecodePlan
+    step: Step, listed: list[nl.NkiTensor], positions: Positions, pool_runs: int, plan: DecodePlan
 ) -> nl.NkiTensor | None:
-    """What `load_piece` needs to find a step's keys: nothing, an origin, or the rows of a pool."""
-    origin = positions.origin[0 : step.lanes, step.sequence : step.sequence + 1]
-    if plan.page_size > 0:
-        return _pool_rows(step, origin, table, pool_runs, plan)
-    return _as_integers(origin[0:1, :], nl.int32) if plan.sliding else None
+    """The (lanes, key heads) rows of a pool that hold a step's runs, or a cache's origin.
+
+    An unused entry of the table may hold anything. It is clamped to some page of the pool, whose
+    keys no token then sees.
+    """
+    if plan.page_size == 0:
+        origin = _of_sequence(positions.origin, step)[0:1, :]
+        return _as_integers(origin, nl.int32) if plan.sliding else None
+    runs_a_page = plan.page_size // plan.run
+    start = float_tile((step.lanes, 1))
+    _clamp(start, listed[0], pool_runs // (plan.kv_heads * runs_a_page) - 1)
+    _add_multiple(start, start, plan.kv_heads * runs_a_page, listed[1])
+    heads = float_tile((step.lanes, step.kv_heads))
+    nisa.iota(dst=heads, pattern=[[runs_a_page, step.kv_heads]], offset=step.kv_head * runs_a_page)
+    rows = nl.ndarray(heads.shape, dtype=nl.uint32, buffer=nl.sbuf)
+    nisa.tensor_scalar(dst=rows, data=heads, op0=nl.add, operand0=start)
+    return rows
 
 
 def load_piece(
-    cache: nl.NkiTensor, step: Step, place: nl.NkiTensor | None, plan: DecodePlan
+    cache: nl.NkiTensor, step: Step, place: nl.NkiTensor, plan: DecodePlan
 ) -> nl.NkiTensor:
     """A step's keys or values, as (lanes, key heads, run, dim).
 
@@ -70,7 +107,7 @@ def load_piece(
     piece = nl.ndarray((step.lanes, step.kv_heads, width), dtype=cache.dtype, buffer=nl.sbuf)
     if plan.page_size > 0:
         for head in range(step.kv_heads):
-            rows = _as_integers(place[:, head : head + 1], nl.uint32)
+            rows = place[:, head : head + 1]
             runs = cache.ap([[width, step.lanes], [1, width]], vector_offset=rows, indirect_dim=0)
             nisa.dma_copy(dst=piece[:, head, :], src=runs)
     else:
@@ -83,20 +120,19 @@ def load_piece(
 def visibility(step: Step, positions: Positions, plan: DecodePlan) -> nl.NkiTensor:
     """A uint8 tile of (lanes, run, tokens): 1 where a new token sees a key."""
     shape = (step.lanes, step.run, plan.tokens)
-    column = step.sequence
     # Token t sees key j just where the first token sees key j - t.
     diagonal = float_tile(shape)
     pattern = [[1, step.run], [-1, plan.tokens]]
     nisa.iota(dst=diagonal, pattern=pattern, offset=step.key, channel_multiplier=step.run)
     seen = nl.ndarray(shape, dtype=nl.uint8, buffer=nl.sbuf)
-    own = positions.own[0 : step.lanes, column : column + 1]
+    own = _of_sequence(positions.own, step)
     nisa.tensor_scalar(dst=seen, data=diagonal, op0=nl.less_equal, operand0=own)
     if plan.left >= 0:
         nisa.scalar_tensor_tensor(
             dst=seen,
             data=diagonal,
             op0=nl.greater_equal,
-            operand0=positions.oldest[0 : step.lanes, column : column + 1],
+            operand0=_of_sequence(positions.oldest, step),
             op1=nl.multiply,
             operand1=seen,
         )
@@ -115,37 +151,8 @@ def clear_unused(piece: nl.NkiTensor, seen: nl.NkiTensor) -> None:
     nisa.tensor_copy_predicated(dst=words, src=0.0, predicate=predicate, reverse_pred=True)
 
 
-def _pool_rows(
-    step: Step, origin: nl.NkiTensor, table: nl.NkiTensor, pool_runs: int, plan: DecodePlan
-) -> nl.NkiTensor:
-    """The (lanes, key heads) rows of the pool that hold a step's runs. `table` is one column.
-
-    An entry past a sequence's length may hold anything. It is clamped to some page of the pool,
-    whose keys no token then sees.
-    """
-    runs_a_page = plan.page_size // plan.run
-    run = float_tile((step.lanes, 1))
-    nisa.iota(dst=run, pattern=[[0, 1]], offset=step.key // plan.run, channel_multiplier=1)
-    if plan.sliding:
-        nisa.tensor_tensor(dst=run, data1=run, data2=origin, op=nl.add)
-    entry = _floor_divide(run, runs_a_page)
-    listed = nl.ndarray((step.lanes, 1), dtype=nl.int32, buffer=nl.sbuf)
-    entries = table.ap(
-        [[1, step.lanes], [1, 1]],
-        offset=step.sequence * (plan.capacity // plan.page_size),
-        vector_offset=_as_integers(entry, nl.uint32),
-        indirect_dim=0,
-    )
-    nisa.dma_copy(dst=listed, src=entries)
-    start = float_tile((step.lanes, 1))
-    _add_multiple(start, entry, -runs_a_page, run)
-    page = float_tile((step.lanes, 1))
-    _clamp(page, listed, pool_runs // (plan.kv_heads * runs_a_page) - 1)
-    _add_multiple(start, page, plan.kv_heads * runs_a_page, start)
-    rows = float_tile((step.lanes, step.kv_heads))
-    nisa.iota(dst=rows, pattern=[[runs_a_page, step.kv_heads]], offset=step.kv_head * runs_a_page)
-    nisa.tensor_scalar(dst=rows, data=rows, op0=nl.add, operand0=start)
-    return rows
+def _of_sequence(tile: nl.NkiTensor, step: Step) -> nl.NkiTensor:
+    return tile[0 : step.lanes, step.sequence : step.sequence + 1]
 
 
 def _load_numbers(row: nl.NkiTensor) -> nl.NkiTensor:

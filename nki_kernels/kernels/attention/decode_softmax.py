@@ -12,6 +12,7 @@ import nki.language as nl
 
 from ..tiles import BANK, TILE, copy_tile, itemsize, new_accumulator, spans
 from ..tiles.softmax import HIDDEN, LOWEST, accumulate, float_tile, next_shift
+from .decode_cache import clear_unused
 from .decode_steps import DecodePlan
 from .scores import hide_masked, squash
 
@@ -19,11 +20,13 @@ from .scores import hide_masked, squash
 VECTOR_TURN = 3
 
 
-def turn_keys(keys: nl.NkiTensor) -> list[nl.NkiTensor]:
+def turn_keys(keys: nl.NkiTensor, seen: nl.NkiTensor) -> list[nl.NkiTensor]:
     """From (lanes, key heads, run, dim), a (dims, key heads * run, lanes) for each 128 dims."""
     lanes, dim = keys.shape[0], keys.shape[3]
-    tiles = keys.flatten_dims(1, 2)
-    dtype = _turned_dtype(keys.dtype)
+    tiles, dtype = keys.flatten_dims(1, 2), keys.dtype
+    if nisa.get_nc_version() < nisa.nc_version.gen3:
+        dtype = nl.float32
+        clear_unused(keys, seen)  # trn1's transposes spread NaN
     per_bank = BANK * 4 // (TILE * itemsize(dtype))
     turned = []
     for dims in spans(0, dim, TILE):
@@ -45,13 +48,12 @@ def turn_keys(keys: nl.NkiTensor) -> list[nl.NkiTensor]:
 def score(
     queries: nl.NkiTensor,
     turned: list[nl.NkiTensor],
-    seen: nl.NkiTensor,
+    run: int,
     zero: nl.NkiTensor,
     plan: DecodePlan,
 ) -> nl.NkiTensor:
-    """The scaled, capped and masked scores. `queries` is a block of (dim, rows)."""
-    lanes, run, tokens = seen.shape
-    rows = queries.shape[2]
+    """The scaled and capped scores. `queries` is a block of (dim, rows)."""
+    lanes, rows = turned[0].shape[2], queries.shape[2]
     scores = float_tile((lanes, run, rows))
     for dims in range(len(turned)):
         for bank in spans(0, run, BANK // rows):
@@ -64,25 +66,30 @@ def score(
                 copy_tile(part, products_psum, "scalar")
             else:
                 _scale(part, products_psum, zero[0:lanes, :], plan)
-    by_token = scores.reshape_dim(2, (rows // tokens, tokens))
-    hide_masked(by_token, seen.expand_dim(2).broadcast(2, rows // tokens), HIDDEN)
     return scores
 
 
-def raise_shift(scores: nl.NkiTensor, old_shift: nl.NkiTensor | None) -> nl.NkiTensor:
-    """The (rows, 1) shift that covers these scores as well as those before them."""
-    maxima = float_tile((scores.shape[0], scores.shape[2]))
+def masked_maxima(scores: nl.NkiTensor, seen: nl.NkiTensor) -> nl.NkiTensor:
+    """Hide the scores that no token sees, and return each lane's (lanes, rows) finite maxima."""
+    lanes, _, rows = scores.shape
+    heads = rows // seen.shape[2]
+    by_token = scores.reshape_dim(2, (heads, seen.shape[2]))
+    hide_masked(by_token, seen.expand_dim(2).broadcast(2, heads), HIDDEN)
+    maxima = float_tile((lanes, rows))
     nisa.tensor_reduce(dst=maxima, op=nl.maximum, data=scores.permute((0, 2, 1)), axis=2)
     nisa.tensor_scalar(dst=maxima, data=maxima, op0=nl.maximum, operand0=LOWEST)
+    return maxima
+
+
+def raise_shift(maxima: nl.NkiTensor, old_shift: nl.NkiTensor | None) -> nl.NkiTensor:
+    """The (rows, 1) shift that covers these maxima as well as those before."""
     return next_shift(_turn(maxima), old_shift)
 
 
 def weigh(scores: nl.NkiTensor, shift: nl.NkiTensor, dtype: str) -> nl.NkiTensor:
     """Turn the scores into exp(scores + shift), and return a copy of those in `dtype`."""
-    lanes, run, rows = scores.shape
-    repeated = float_tile((rows, lanes))
-    copy_tile(repeated, shift.broadcast(1, lanes))
-    shifts_psum = _turn(repeated).expand_dim(1).broadcast(1, run)
+    lanes, run, _ = scores.shape
+    shifts_psum = _turn(shift.broadcast(1, lanes)).expand_dim(1).broadcast(1, run)
     nisa.tensor_tensor(dst=scores, data1=scores, data2=shifts_psum, op=nl.add)
     nisa.activation(dst=scores, op=nl.exp, data=scores)
     if dtype == nl.float32:
@@ -92,25 +99,67 @@ def weigh(scores: nl.NkiTensor, shift: nl.NkiTensor, dtype: str) -> nl.NkiTensor
     return weights
 
 
-def add_totals(
-    totals: nl.NkiTensor, factor: nl.NkiTensor | None, powers: nl.NkiTensor, ones: nl.NkiTensor
-) -> None:
-    """totals = factor * totals + each row's sum. Without a factor it starts the totals."""
-    lanes, _, rows = powers.shape
-    lane_sums = float_tile((lanes, rows))
-    nisa.tensor_reduce(dst=lane_sums, op=nl.add, data=powers.permute((0, 2, 1)), axis=2)
-    sums_psum = new_accumulator(rows, 1)
-    nisa.nc_matmul(dst=sums_psum, stationary=lane_sums, moving=ones[0:lanes, :], accumulate=False)
-    _add(totals, factor, sums_psum)
+def weighted_values(weights: nl.NkiTensor, values: nl.NkiTensor) -> list[nl.NkiTensor]:
+    """(weights @ values).T, as a (dims, rows) tile for each 128 dims.
+
+    With the values stationary, the tensor engine takes half as long as the other way round.
+    """
+    _, heads, run, v_dim = values.shape
+    rows = weights.shape[2]
+    outputs = []
+    for dims in spans(0, v_dim, TILE):
+        output = float_tile((dims.size, rows))
+        for head in spans(0, rows, rows // heads):
+            head_psum = new_accumulator(dims.size, head.size)
+            for key in range(run):
+                nisa.nc_matmul(
+                    dst=head_psum,
+                    stationary=values[:, head.start // head.size, key, dims.start : dims.stop],
+                    moving=weights[:, key, head.start : head.stop],
+                    accumulate=key > 0,
+                )
+            copy_tile(output[:, head.start : head.stop], head_psum, "scalar")
+        outputs.append(output)
+    return outputs
 
 
-def add_values(
-    output: nl.NkiTensor, factor: nl.NkiTensor | None, weights: nl.NkiTensor, values: nl.NkiTensor
-) -> None:
-    """output = factor * output + weights @ values. Without a factor it starts the output."""
-    for dims in spans(0, values.shape[3], TILE):
-        turned = _weighted_values(weights, values[:, :, :, dims.start : dims.stop])
-        _add(output[:, dims.start : dims.stop], factor, _turn(turned))
+def lane_totals(powers: nl.NkiTensor) -> nl.NkiTensor:
+    """Each lane's (lanes, rows) sums. They are of unrounded powers, which keeps `lse` exact."""
+    totals = float_tile((powers.shape[0], powers.shape[2]))
+    nisa.tensor_reduce(dst=totals, op=nl.add, data=powers.permute((0, 2, 1)), axis=2)
+    return totals
+
+
+def add_step(
+    sums: nl.NkiTensor | None,
+    factor: nl.NkiTensor | None,
+    outputs: list[nl.NkiTensor],
+    totals: nl.NkiTensor,
+    ones: nl.NkiTensor,
+) -> nl.NkiTensor:
+    """factor * sums + a step's. Without a factor it starts new sums.
+
+    A row of the sums is the output, the total, and a spare place.
+    """
+    lanes, rows = totals.shape
+    blocks_psum, v_dim = [], 0
+    for output in outputs:
+        blocks_psum.append(_turn(output))
+        v_dim += output.shape[0]
+    if sums == None or factor == None:
+        sums = float_tile((rows, v_dim + 2))
+    total_psum = new_accumulator(rows, 1)
+    nisa.nc_matmul(dst=total_psum, stationary=totals, moving=ones[0:lanes, :], accumulate=False)
+    blocks_psum.append(total_psum)
+    start = 0
+    for block_psum in blocks_psum:
+        running = sums[:, start : start + block_psum.shape[1]]
+        if factor == None:
+            copy_tile(running, block_psum)
+        else:
+            accumulate(running, factor, block_psum)
+        start += block_psum.shape[1]
+    return sums
 
 
 def _products(
@@ -140,37 +189,8 @@ def _scale(dst: nl.NkiTensor, src: nl.NkiTensor, zero: nl.NkiTensor, plan: Decod
         nisa.activation(dst=dst, op=nl.copy, data=src, scale=plan.scale, bias=zero)
 
 
-def _weighted_values(weights: nl.NkiTensor, values: nl.NkiTensor) -> nl.NkiTensor:
-    """The (dims, rows) transpose of weights @ values, which takes half the tensor engine's time."""
-    _, heads, run, dims = values.shape
-    rows = weights.shape[2]
-    output = float_tile((dims, rows))
-    for head in spans(0, rows, rows // heads):
-        head_psum = new_accumulator(dims, head.size)
-        for key in range(run):
-            nisa.nc_matmul(
-                dst=head_psum,
-                stationary=values[:, head.start // head.size, key, :],
-                moving=weights[:, key, head.start : head.stop],
-                accumulate=key > 0,
-            )
-        copy_tile(output[:, head.start : head.stop], head_psum, "scalar")
-    return output
-
-
-def _add(running: nl.NkiTensor, factor: nl.NkiTensor | None, block_psum: nl.NkiTensor) -> None:
-    if factor == None:
-        copy_tile(running, block_psum)
-    else:
-        accumulate(running, factor, block_psum)
-
-
 def _turn(tile: nl.NkiTensor) -> nl.NkiTensor:
     """The transpose of a float32 tile, in PSUM."""
     turned_psum = new_accumulator(tile.shape[1], tile.shape[0])
     nisa.nc_transpose(dst=turned_psum, data=tile, engine=nisa.engine.tensor)
     return turned_psum
-
-
-def _turned_dtype(dtype: str) -> str:
-    return dtype if nisa.get_nc_version() >= nisa.nc_version.gen3 else nl.float32
