@@ -23,7 +23,7 @@ class Point:
 
     id: str
     kind: str
-    """A "measurement", one "held out" from calibration, or a test suite's upper "bound"."""
+    """A "measurement", a "further" one found after calibration, or a test's upper "bound"."""
     repo: str
     commit: str
     path: str

@@ -1,0 +1,76 @@
+"""A module imports only from the layers above its own."""
+
+import ast
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+LAYERS = [
+    *("errors", "arrays", "chips", "kernels", "plan", "sim", "runtime"),
+    *("tuning", "sharding", "ops", "torch", "cli"),
+]
+FILES = [
+    file
+    for file in sorted((ROOT / "nki_kernels").rglob("*.py"))
+    if file.parent.name != "nki_kernels" or not file.name.startswith("__")
+]
+
+
+def imports_of(file):
+    package = file.relative_to(ROOT).parts[:-1]
+    for node in ast.walk(ast.parse(file.read_text(encoding="utf-8"))):
+        if isinstance(node, ast.Import):
+            yield from (alias.name.split(".") for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            base = package[: len(package) - node.level + 1] if node.level else ()
+            module = node.module.split(".") if node.module else []
+            yield from ([*base, *module, alias.name] for alias in node.names)
+
+
+def layer_of(file):
+    return file.relative_to(ROOT).parts[1].removesuffix(".py")
+
+
+def forbidden(layer, name):
+    if layer == "kernels":
+        allowed = ("__future__", "nki", "math", "dataclasses")
+        return name[0] not in allowed and name[:2] != ["nki_kernels", "kernels"]
+    if name[0] in ("torch", "transformers"):
+        return layer != "torch"
+    if name[0] != "nki_kernels":
+        return False
+    if len(name) == 1 or name[1] not in LAYERS:
+        return layer not in ("torch", "cli") and name[1:] != ["__version__"]
+    return (layer, name[1]) == ("sim", "kernels") or LAYERS.index(name[1]) > LAYERS.index(layer)
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+def test_a_layer_imports_only_from_above(layer):
+    files = [file for file in FILES if layer_of(file) == layer]
+    assert files
+    found = [(f.name, ".".join(n)) for f in files for n in imports_of(f) if forbidden(layer, n)]
+    assert found == []
+
+
+def test_every_module_is_in_a_layer():
+    assert {layer_of(file) for file in FILES} == set(LAYERS)
+
+
+def test_the_references_import_nothing_of_ours():
+    names = {name[0] for file in (ROOT / "reference").glob("*.py") for name in imports_of(file)}
+    assert "numpy" in names
+    assert names.isdisjoint({"nki_kernels", "torch", "nki"})
+
+
+def test_running_a_kernel_imports_neither_torch_nor_a_module_named_nki():
+    script = """
+import sys, numpy as np, nki_kernels as nk
+with nk.using(mode="simulator"):
+    nk.matmul(np.ones((2, 2), "f"), np.ones((2, 2), "f"))
+print(sorted({"torch", "nki", "matplotlib"} & set(sys.modules)))
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, cwd=ROOT)
+    assert done.stdout.strip() == "[]", done.stderr
