@@ -21,7 +21,7 @@ def tune(
     *args: Any,
     trials: int | None = DEFAULT_TRIALS,
     save: bool = True,
-    progress: bool | None = None,
+    progress: bool | Callable[[int, int], None] | None = None,
     **options: Any,
 ) -> Tuning:
     """Time `op(*args, **options)` under its legal plans, and have later calls use the fastest.
@@ -33,19 +33,22 @@ def tune(
         trials: How many plans to try, or None for all that are legal.
         save: Whether to write the winner to the tuning cache.
         progress: Whether to show a progress bar. By default it is shown on a terminal.
+            A function is told the plans tried so far and the number to try, instead.
     """
     if not callable(op):
         raise TypeError("tune takes the op first, as in nk.tune(nk.matmul, a, b)")
     budget = None if trials is None else checks.integer("trials", trials)
     save = checks.flag("save", save)
-    console = Console(stderr=True)
-    shown = console.is_terminal if progress is None else checks.flag("progress", progress)
 
     def time() -> Report:
         if current().mode == "baremetal":
             return benchmark()(op)(*args, **options)
         return profile(op, *args, **options)
 
+    if callable(progress):
+        return search(time, budget, save, progress)
+    console = Console(stderr=True)
+    shown = console.is_terminal if progress is None else checks.flag("progress", progress)
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
     with Progress(*columns, console=console, disable=not shown) as bar:
         task = bar.add_task("Timing plans", total=None)

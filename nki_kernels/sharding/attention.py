@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from nki_kernels.arrays import Array, Spec, as_dtype
+from nki_kernels.arrays import Array, Spec
 from nki_kernels.chips import PARTITIONS
 from nki_kernels.plan.attention_call import AttentionCall
 from nki_kernels.plan.attention_problem import AttentionProblem
@@ -119,21 +119,22 @@ def _ramp(count: int, ceiling: int) -> int:
 
 
 def sharded_attention(
-    plain: Callable[..., tuple[Array, Array]], call: AttentionCall, mesh: Mesh | int
+    plain: Callable[..., tuple[Array, Array]], call: AttentionCall, mesh: Mesh | int, out_dtype: str | None = None
 ) -> tuple[Array, Array]:
-    """`plain(call)` on a mesh: the output and its log-sum-exp."""
-    rows = call.q.shape[:3]
-    results = {"out": Spec((*rows, call.problem.v_dim), call.q.dtype), "lse": Spec(rows, "float32")}
+    """`plain(call, out_dtype=out_dtype)` on a mesh: the output and its log-sum-exp."""
+    rows, out_dtype = call.q.shape[:3], out_dtype or call.problem.dtype
+    results = {"out": Spec((*rows, call.problem.v_dim), out_dtype), "lse": Spec(rows, "float32")}
     operands = _present({name: getattr(call, name) for name in _CALL_ARRAYS})
     layout = _layout("attention", call, operands, results, mesh)
     if layout is None:
-        return plain(call)
-    out_dtype = "float32" if layout.is_partial else None
+        return plain(call, out_dtype=out_dtype)
+    shard_dtype = "float32" if layout.is_partial else out_dtype
 
     def run_shard(shard: Shard, cut: Arrays) -> Arrays:
-        return dict(zip(results, plain(_part(call, shard, cut), out_dtype=out_dtype), strict=True))
+        out, lse = plain(_part(call, shard, cut), out_dtype=shard_dtype)
+        return {"out": out, "lse": lse}
 
-    whole = execute(layout, operands, run_shard, merge_named_attention(call.q.dtype))
+    whole = execute(layout, operands, run_shard, merge_named_attention(out_dtype))
     return whole["out"], whole["lse"]
 
 
@@ -142,7 +143,7 @@ def sharded_attention_backward(
     call: AttentionCall,
     mesh: Mesh | int,
     *,
-    grad_dtype: Any,
+    grad_dtype: str | None,
     bias_grad: bool,
     **saved: Array | None,
 ) -> dict[str, Array | None]:
@@ -155,12 +156,12 @@ def sharded_attention_backward(
     results = {f"d{n}": Spec(operands[n].shape, grad_dtype or operands[n].dtype) for n in wanted}
     layout = _layout("attention_backward", call, operands, results, mesh)
     if layout is None:
-        return vars(plain(call, grad_dtype=grad_dtype, **saved))
-    shard_dtype = as_dtype("float32") if layout.is_partial else grad_dtype
+        return plain(call, grad_dtype=grad_dtype, **saved)._asdict()
+    shard_dtype = "float32" if layout.is_partial else grad_dtype
 
     def run_shard(shard: Shard, cut: Arrays) -> Arrays:
         rows = {name: cut.get(name) for name in saved}
-        return vars(plain(_part(call, shard, cut), grad_dtype=shard_dtype, **rows))
+        return plain(_part(call, shard, cut), grad_dtype=shard_dtype, **rows)._asdict()
 
     def run_merge(partials: dict[str, list[Array]], cut: Arrays) -> Arrays:
         return {n: sum_partials(parts, out_dtype=results[n].dtype) for n, parts in partials.items()}

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from nki_kernels.arrays import Array, Spec
+from nki_kernels.plan.arithmetic import ceil_div
 from nki_kernels.sharding.describe import layout_to_run
 from nki_kernels.sharding.execute import Arrays, execute
 from nki_kernels.sharding.heads import attention_shards, in_rounds_of_heads
@@ -116,5 +117,5 @@ def _filled(operands: Arrays) -> int:
     lengths = operands["lengths"]
     if not isinstance(lengths, np.ndarray):
         return _capacity(operands)
-    reach = -(-whole_tiles(max(1, int(lengths.max()))) // _keys_in_one(operands))
+    reach = ceil_div(whole_tiles(max(1, int(lengths.max()))), _keys_in_one(operands))
     return min(_capacity(operands), 1 << (reach - 1).bit_length())

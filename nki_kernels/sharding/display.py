@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from rich.console import Console
 from rich.table import Table
 
+from nki_kernels.plan.arithmetic import ceil_div
 from nki_kernels.sharding.partition import Box, cells, shape_of
 
 if TYPE_CHECKING:
@@ -54,7 +55,7 @@ def draw(layout: "Layout", path: str | os.PathLike | None) -> Any:
     except ImportError as error:
         raise ImportError("drawing needs matplotlib: pip install 'nki-kernels[plot]'") from error
     names = list(layout.tensors)
-    columns, rows = min(len(names), PANELS_IN_ROW), -(-len(names) // PANELS_IN_ROW)
+    columns, rows = min(len(names), PANELS_IN_ROW), ceil_div(len(names), PANELS_IN_ROW)
     figure = Figure(figsize=(3.6 * columns, 3.4 * rows), layout="constrained")
     figure.suptitle(f"{layout.op} on {layout.mesh}: the devices that hold each part")
     for index, name in enumerate(names):

@@ -7,7 +7,7 @@ from typing import TypeAlias
 import numpy as np
 
 from nki_kernels.arrays import Array
-from nki_kernels.runtime.launches import next_phase, note_transfer
+from nki_kernels.runtime.launches import is_intercepted, next_phase, note_transfer
 from nki_kernels.runtime.settings import current
 from nki_kernels.sharding.dispatch import run_on_devices
 from nki_kernels.sharding.layout import Layout, Merge, Shard
@@ -77,7 +77,8 @@ class _Run:
         for name, box in boxes.items():
             if (name, box) not in self.cuts:
                 cut = self.operands[name][index_of(box)]
-                self.cuts[name, box] = np.ascontiguousarray(cut) if _has_values(cut) else cut
+                copies = isinstance(cut, np.ndarray) and not is_intercepted()
+                self.cuts[name, box] = np.ascontiguousarray(cut) if copies else cut
         return {name: self.cuts[name, box] for name, box in boxes.items()}
 
     def _parts(self, merge: Merge) -> dict[str, list[Array]]:
@@ -98,14 +99,10 @@ def _phase(jobs: Sequence[tuple[int, Callable[[], Arrays]]]) -> list[Arrays]:
     return run_on_devices(jobs)
 
 
-def _has_values(array: Array) -> bool:
-    return isinstance(array, np.ndarray)
-
-
 def _assemble(parts: dict[Box, Array], shape: tuple[int, ...]) -> Array:
     """One array from disjoint parts, each of which is let go as soon as it has been copied."""
     first = next(iter(parts))
-    if len(parts) == 1 or not _has_values(parts[first]):
+    if len(parts) == 1 or not isinstance(parts[first], np.ndarray):
         return _concatenated(parts, axis=0)
     whole = np.empty(shape, parts[first].dtype)
     while parts:

@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 
 from nki_kernels.arrays import Array, as_dtype
+from nki_kernels.plan.arithmetic import ceil_div
 from nki_kernels.sharding.mesh import Mesh
 from nki_kernels.sharding.partition import Box, cells, index_of, shape_of, split, volume
 
@@ -194,7 +195,7 @@ class Layout:
         named = [axis for axis, follows in enumerate(self.results[name].axes) if follows]
         for merge in whole:
             shape = shape_of(merge.box)
-            wanted = min(-(-devices // in_round[merge.round]), len(merge.shards))
+            wanted = min(ceil_div(devices, in_round[merge.round]), len(merge.shards))
             parts = max(1, min(wanted, math.prod(shape) // SMALLEST_MERGE))
             # The outermost axis that is long enough is cut, which keeps the rows long.
             axis = max(named, key=lambda axis: min(shape[axis], parts), default=0)

@@ -10,6 +10,7 @@ import numpy as np
 from nki_kernels.arrays import Array, as_dtype
 from nki_kernels.chips import MAX_INSTRUCTIONS, PARTITIONS
 from nki_kernels.runtime.kernel import load
+from nki_kernels.plan.arithmetic import ceil_div
 from nki_kernels.sharding.partition import split
 
 BLOCK_ELEMENTS = 2048
@@ -91,7 +92,7 @@ def merge_attention(
         np.stack(lses).reshape(count, rows),
     )
     depth = max(1, min(2 * BLOCK_ELEMENTS // max(dim, count), rows // (4 * PARTITIONS)))
-    instructions = -(-rows // (PARTITIONS * depth)) * (count * (depth + 1) + 20)
+    instructions = ceil_div(rows, PARTITIONS * depth) * (count * (depth + 1) + 20)
     kernel = load("nki_kernels.kernels.merge_attention:merge_kernel")
     merged = [
         kernel(
@@ -99,7 +100,7 @@ def merge_attention(
             all_lses[:, s.start : s.stop],
             _MergePlan(depth, dtype.name),
         )
-        for s in split(range(rows), -(-2 * instructions // MAX_INSTRUCTIONS))
+        for s in split(range(rows), ceil_div(2 * instructions, MAX_INSTRUCTIONS))
     ]
     out, lse = merged[0] if len(merged) == 1 else map(np.concatenate, zip(*merged, strict=True))
     return out.reshape(shape), lse.reshape(shape[:-1])
@@ -118,14 +119,14 @@ def merge_named_attention(out_dtype: Any) -> Callable[..., dict[str, Array]]:
 def _sum(stacked: Array, terms: list[Array | None], finish: tuple[float, str, str]) -> Array:
     """One launch, or for a result past the limits of one, its two halves."""
     count, *batch, rows, columns = stacked.shape
-    tiles = [*batch, -(-rows // PARTITIONS), -(-columns // BLOCK_ELEMENTS)]
+    tiles = [*batch, ceil_div(rows, PARTITIONS), ceil_div(columns, BLOCK_ELEMENTS)]
     if columns > MAX_COLUMNS:
         axis = len(tiles) - 1
     elif math.prod(tiles) * (2 * count + 12) > MAX_INSTRUCTIONS and max(tiles) > 1:
         axis = tiles.index(max(tiles))
     else:
         width = min(columns, BLOCK_ELEMENTS)
-        height = min(BLOCK_ELEMENTS // width, 16, -(-tiles[-2] // 2)) * PARTITIONS
+        height = min(BLOCK_ELEMENTS // width, 16, ceil_div(tiles[-2], 2)) * PARTITIONS
         kernel = load("nki_kernels.kernels.merge_sums:sum_kernel")
         return kernel(stacked, *terms, _SumPlan(min(height, rows), width, *finish))
     halves = []

@@ -6,6 +6,8 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TypeAlias, TypeVar
 
+from nki_kernels.plan.arithmetic import ceil_div
+
 Box: TypeAlias = tuple[range, ...]
 Owner = TypeVar("Owner")
 
@@ -50,7 +52,7 @@ def boxes_of(flat: range, shape: Sequence[int]) -> list[Box]:
     if not shape:
         return [()]
     inner = math.prod(shape[1:])
-    whole = range(-(-flat.start // inner), flat.stop // inner)
+    whole = range(ceil_div(flat.start, inner), flat.stop // inner)
 
     def within_row(part: range) -> list[Box]:
         row, start = divmod(part.start, inner)

@@ -7,6 +7,7 @@ from functools import lru_cache
 from typing import Protocol
 
 from nki_kernels.chips import PARTITIONS, Chip
+from nki_kernels.plan.arithmetic import round_up
 from nki_kernels.sharding.layout import PARTIAL_ITEMSIZE, Layout, Merge, Shard
 from nki_kernels.sharding.mesh import DIMENSIONS_OF, Mesh, meshes_of
 from nki_kernels.sharding.partition import volume
@@ -33,7 +34,7 @@ class Problem(Protocol):
 
 def whole_tiles(size: int) -> int:
     """`size` rounded up to the tiles that it occupies."""
-    return -(-size // PARTITIONS) * PARTITIONS
+    return round_up(size, PARTITIONS)
 
 
 @lru_cache(maxsize=256)

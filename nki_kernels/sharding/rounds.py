@@ -7,6 +7,7 @@ result. Each round takes a part of every shard, and merges it before the next ro
 from collections.abc import Sequence
 from dataclasses import replace
 
+from nki_kernels.plan.arithmetic import ceil_div
 from nki_kernels.sharding.layout import Layout, Shard
 from nki_kernels.sharding.partition import split
 
@@ -21,7 +22,7 @@ def in_rounds(layout: Layout, choices: Sequence[tuple[str, ...]]) -> Layout:
     proportion, as query heads follow key heads. The longest is taken.
     """
     allowed = max(SMALL_BYTES, sum(tensor.nbytes for tensor in layout.tensors.values()) // 2)
-    wanted = -(-layout.partial_bytes // allowed)
+    wanted = ceil_div(layout.partial_bytes, allowed)
     if wanted <= 1:
         return layout
     longest = {names: max(len(s.spans[names[0]]) for s in layout.shards) for names in choices}

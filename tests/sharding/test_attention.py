@@ -1,0 +1,147 @@
+"""Attention, its gradients and decoding on a mesh give the plain calls' answers."""
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import nki_kernels as nk
+from nki_kernels_reference.attention import attention
+from nki_kernels_reference.attention_backward import attention_backward
+from nki_kernels_reference.decode_attention import decode_attention
+from tests.sharding.helpers import MACHINES, meshes, normal
+
+pytestmark = pytest.mark.needs_cores(10)
+MESHES = meshes(("batch", "heads", "keys"), 10) | st.integers(2, 6)
+LENGTHS = st.sampled_from([1, 3, 20, 150])
+HEADS = st.sampled_from([(1, 1), (3, 3), (4, 2), (3, 1)])
+
+
+def assert_close(got, expected):
+    assert got.shape == expected.shape
+    np.testing.assert_allclose(got, expected, atol=5e-5, rtol=5e-5)
+
+
+@st.composite
+def problems(draw):
+    batch, (heads, kv_heads) = draw(st.integers(1, 2)), draw(HEADS)
+    queries, keys = draw(LENGTHS), draw(LENGTHS)
+    scores = (batch, heads, queries, keys)
+    broadcast = st.tuples(*(st.sampled_from([size, 1]) for size in scores))
+    offers = {
+        "causal": True,
+        "window": draw(st.sampled_from([1, 9, (5, 2)])),
+        "softcap": 2.0,
+        "bias": normal(3, draw(broadcast)),
+        "mask": normal(4, draw(broadcast)) > -0.5,
+        "segment_ids": tuple(np.int32(normal(5, (batch, n)) > 0) for n in (queries, keys)),
+        "sinks": normal(6, (heads,)),
+        "transpose_v": True,
+    }
+    options = {name: value for name, value in offers.items() if draw(st.booleans())}
+    v = normal(2, (batch, kv_heads, *((5, keys) if "transpose_v" in options else (keys, 5))))
+    return normal(0, (*scores[:3], 8)), normal(1, (batch, kv_heads, keys, 8)), v, options
+
+
+def check_forward(q, k, v, options, mesh):
+    got = nk.attention(q, k, v, return_lse=True, mesh=mesh, **options)
+    for pair in zip(got, attention(q, k, v, return_lse=True, **options), strict=True):
+        assert_close(*pair)
+
+
+def check_backward(q, k, v, options, mesh):
+    out, lse = (np.float32(x) for x in attention(q, k, v, return_lse=True, **options))
+    arguments = (q, k, v, out, lse, normal(7, out.shape))
+    got = nk.attention_backward(*arguments, mesh=mesh, **options)
+    expected = attention_backward(*arguments, **options)
+    for name in ("dq", "dk", "dv", "dbias", "dsinks"):
+        if getattr(expected, name) is None:
+            assert getattr(got, name) is None
+        else:
+            assert_close(getattr(got, name), getattr(expected, name))
+
+
+@given(problems(), MESHES, MACHINES)
+def test_forward_on_any_mesh(problem, mesh, machine):
+    with nk.using(**machine):
+        check_forward(*problem, mesh)
+
+
+@given(problems(), MESHES, MACHINES)
+def test_backward_on_any_mesh(problem, mesh, machine):
+    with nk.using(**machine):
+        check_backward(*problem, mesh)
+
+
+@pytest.mark.usefixtures("many_rounds")
+@pytest.mark.parametrize("check", [check_forward, check_backward])
+@pytest.mark.parametrize(("batch", "heads", "kv_heads"), [(3, 1, 1), (1, 4, 2), (1, 3, 1)])
+def test_rounds_change_no_answer(check, batch, heads, kv_heads):
+    q, k = normal(0, (batch, heads, 30, 8)), normal(1, (batch, kv_heads, 30, 8))
+    options = {"causal": True, "sinks": normal(2, (heads,)), "bias": normal(3, (1, 1, 1, 30))}
+    assert nk.layout(nk.attention, q, k, k, mesh=nk.Mesh(keys=3), **options).rounds > 1
+    check(q, k, k, options, nk.Mesh(keys=3))
+
+
+def test_sixteen_bit_results_are_rounded_once():
+    """Each half's mean, 128.5 and -127.5, would lose the half in bfloat16."""
+    q, k = np.zeros((1, 1, 1, 1), "bfloat16"), np.zeros((1, 1, 4, 1), "bfloat16")
+    v = np.array([128, 129, -127, -128], "bfloat16").reshape(k.shape)
+    out = nk.attention(q, k, v, mesh=nk.Mesh(keys=2))
+    assert (out.dtype, out.item()) == (q.dtype, 0.5)
+
+
+def test_rows_without_keys_stay_zero():
+    q, k = np.zeros((1, 1, 5, 1), np.float32), np.zeros((1, 1, 2, 1), np.float32)
+    v = np.float32([1, 2]).reshape(k.shape)
+    out, lse = nk.attention(q, k, v, causal=True, return_lse=True, mesh=nk.Mesh(keys=4))
+    assert_close(out.ravel(), np.array([0, 0, 0, 1, 1.5]))
+    assert_close(lse.ravel(), np.array([-np.inf] * 3 + [0, np.log(2)]))
+
+
+@given(
+    HEADS,
+    st.lists(st.sampled_from([0, 1, 17, 130, 256]), min_size=1, max_size=3),
+    st.tuples(st.sampled_from([1, 3]), st.sampled_from([None, 20]), st.booleans(), st.booleans()),
+    MESHES,
+    MACHINES,
+)
+def test_decode_on_any_mesh(heads, lengths, choices, mesh, machine):
+    new, window, paged, has_sinks = choices
+    batch, lengths = len(lengths), np.int32(lengths)
+    q = normal(0, (batch, heads[0], new, 16))
+    k, v = (normal(seed, (batch, heads[1], 256, 16)) for seed in (1, 2))
+    for item, length in enumerate(lengths):
+        k[item, :, length:] = v[item, :, length:] = np.nan
+    options = {"window": window, "sinks": normal(3, heads[:1]) if has_sinks else None}
+    expected = decode_attention(q, k, v, lengths, return_lse=True, **options)
+    if paged:
+        k, v = (x.reshape(batch, -1, 8, 32, 16).swapaxes(1, 2).reshape(batch * 8, -1, 32, 16) for x in (k, v))
+        k, v = k[::-1], v[::-1]
+        options["block_table"] = np.arange(batch * 8, dtype=np.int32)[::-1].reshape(batch, 8)
+    with nk.using(**machine):
+        got = nk.decode_attention(q, k, v, lengths, return_lse=True, mesh=mesh, **options)
+    for pair in zip(got, expected, strict=True):
+        assert_close(*pair)
+
+
+def test_devices_share_the_filled_part_of_a_cache():
+    q, cache = nk.Spec((1, 1, 1, 64), "bfloat16"), nk.Spec((1, 1, 8192, 64), "bfloat16")
+    layout = nk.layout(nk.decode_attention, q, cache, cache, np.int32([1000]), mesh=nk.Mesh(keys=4))
+    assert [shard.spans["keys"].start for shard in layout.shards] == [0, 256, 512, 768]
+
+
+def test_a_mesh_of_one_is_the_plain_call():
+    q = normal(0, (1, 2, 40, 8))
+    np.testing.assert_array_equal(nk.attention(q, q, q, mesh=nk.Mesh()), nk.attention(q, q, q))
+
+
+def test_a_dimension_that_attention_lacks_is_refused():
+    q, mesh = normal(0, (1, 1, 4, 8)), nk.Mesh(m=2)
+    for op, args in (
+        (nk.attention, ()),
+        (nk.attention_backward, (q, q[..., 0], q)),
+        (nk.decode_attention, (np.int32([4]),)),
+    ):
+        with pytest.raises(ValueError, match="lacks: use batch, heads, keys"):
+            op(q, q, q, *args, mesh=mesh)
