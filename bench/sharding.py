@@ -65,7 +65,15 @@ def _scaling(section: Section) -> None:
             )
             for count, report in zip(DEVICES, reports, strict=True)
         ]
-        columns = ("Devices", "Mesh", "us", "In place", "MiB moved", "Transfer us", "With transfers")
+        columns = (
+            "Devices",
+            "Mesh",
+            "us",
+            "In place",
+            "MiB moved",
+            "Transfer us",
+            "With transfers",
+        )
         section.tables.append(Table(f"Modelled: {name}", columns, rows))
     section.plots.append(
         Plot("sharding", "Modelled speed-up over one device", partial(_draw, curves), (11.0, 3.8))

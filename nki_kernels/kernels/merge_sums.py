@@ -11,7 +11,6 @@ The DMA is the limit. Loads land in rotating buffers, so they run ahead of the a
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
 
 import nki
 import nki.language as nl
@@ -47,7 +46,11 @@ class SumPlan(nl.NKIObject):
 
 @nki.jit
 def sum_kernel(
-    parts: nl.NkiTensor, scale: Any, bias: Any, residual: Any, plan: SumPlan
+    parts: nl.NkiTensor,
+    scale: nl.NkiTensor | None,
+    bias: nl.NkiTensor | None,
+    residual: nl.NkiTensor | None,
+    plan: SumPlan,
 ) -> nl.NkiTensor:
     """Sum `parts`, (count, ..., M, N), over its first axis. The terms have the result's rank."""
     count, height, width = parts.shape[0], parts.shape[-2], parts.shape[-1]

@@ -119,7 +119,10 @@ def _ramp(count: int, ceiling: int) -> int:
 
 
 def sharded_attention(
-    plain: Callable[..., tuple[Array, Array]], call: AttentionCall, mesh: Mesh | int, out_dtype: str | None = None
+    plain: Callable[..., tuple[Array, Array]],
+    call: AttentionCall,
+    mesh: Mesh | int,
+    out_dtype: str | None = None,
 ) -> tuple[Array, Array]:
     """`plain(call, out_dtype=out_dtype)` on a mesh: the output and its log-sum-exp."""
     rows, out_dtype = call.q.shape[:3], out_dtype or call.problem.dtype

@@ -9,8 +9,8 @@ import numpy as np
 
 from nki_kernels.arrays import Array, as_dtype
 from nki_kernels.chips import MAX_INSTRUCTIONS, PARTITIONS
-from nki_kernels.runtime.kernel import load
 from nki_kernels.plan.arithmetic import ceil_div
+from nki_kernels.runtime.kernel import load
 from nki_kernels.sharding.partition import split
 
 BLOCK_ELEMENTS = 2048

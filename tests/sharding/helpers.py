@@ -6,7 +6,10 @@ from hypothesis import strategies as st
 import nki_kernels as nk
 
 MACHINES = st.sampled_from(
-    [{"target": target, "lnc": lnc} for target, lnc in [("trn2", 2), ("trn2", 1), ("trn1", 1), ("trn3", 2)]]
+    [
+        {"target": target, "lnc": lnc}
+        for target, lnc in [("trn2", 2), ("trn2", 1), ("trn1", 1), ("trn3", 2)]
+    ]
 )
 
 

@@ -116,7 +116,10 @@ def test_decode_on_any_mesh(heads, lengths, choices, mesh, machine):
     options = {"window": window, "sinks": normal(3, heads[:1]) if has_sinks else None}
     expected = decode_attention(q, k, v, lengths, return_lse=True, **options)
     if paged:
-        k, v = (x.reshape(batch, -1, 8, 32, 16).swapaxes(1, 2).reshape(batch * 8, -1, 32, 16) for x in (k, v))
+        k, v = (
+            x.reshape(batch, -1, 8, 32, 16).swapaxes(1, 2).reshape(batch * 8, -1, 32, 16)
+            for x in (k, v)
+        )
         k, v = k[::-1], v[::-1]
         options["block_table"] = np.arange(batch * 8, dtype=np.int32)[::-1].reshape(batch, 8)
     with nk.using(**machine):

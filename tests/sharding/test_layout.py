@@ -120,7 +120,9 @@ def test_attention_shards_cover_every_visible_score_once(sizes, window, flags, m
 @pytest.mark.parametrize("devices", [2, 3, 8])
 def test_causal_work_is_balanced(devices, window):
     q = bf16(1, 1, 32768, 128)
-    layout = nk.layout(nk.attention, q, q, q, causal=True, window=window, mesh=nk.Mesh(keys=devices))
+    layout = nk.layout(
+        nk.attention, q, q, q, causal=True, window=window, mesh=nk.Mesh(keys=devices)
+    )
     seeing = np.minimum(32768 - np.arange(32768), window or 32768)
     scores = [seeing[shard.spans["keys"]].sum() for shard in layout.shards]
     assert len(scores) == devices
@@ -168,7 +170,9 @@ def test_transfers_count_what_crosses_between_devices():
 
 def test_rounds_bound_the_partial_sums_in_flight():
     layout = matmul_layout(4096, 4096, 4096, nk.Mesh(k=8))
-    assert layout.partial_bytes / layout.rounds <= sum(t.nbytes for t in layout.tensors.values()) / 2
+    assert (
+        layout.partial_bytes / layout.rounds <= sum(t.nbytes for t in layout.tensors.values()) / 2
+    )
     assert len({tuple(layout.shapes(shard).values()) for shard in layout.shards}) == 1
 
 

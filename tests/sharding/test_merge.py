@@ -16,7 +16,9 @@ from tests.sharding.helpers import MACHINES, normal
 SHAPES = [(1,), (300,), (1, 1), (3, 2100), (130, 5), (700, 64), (2, 3, 129, 7), (128, 2, 1024)]
 
 
-@given(st.sampled_from(SHAPES), st.integers(1, 5), st.sampled_from(["float32", "bfloat16"]), MACHINES)
+@given(
+    st.sampled_from(SHAPES), st.integers(1, 5), st.sampled_from(["float32", "bfloat16"]), MACHINES
+)
 def test_parts_are_added_in_order_and_rounded_once(shape, count, out_dtype, machine):
     parts = list(normal(0, (count, *shape)) * 1000)
     with nk.using(**machine):

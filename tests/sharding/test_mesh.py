@@ -19,7 +19,11 @@ def test_a_mesh_is_a_value():
     assert mesh == nk.Mesh(m=4, n=np.int64(2)) == pickle.loads(pickle.dumps(mesh))
     assert len({mesh, nk.Mesh(m=4, n=2), nk.Mesh(m=2, n=4)}) == 2
     assert (repr(mesh), mesh.size, nk.Mesh().size) == ("Mesh(m=4, n=2)", 8, 1)
-    assert [(place["m"], place["n"]) for place in mesh.coordinates()[:3]] == [(0, 0), (0, 1), (1, 0)]
+    assert [(place["m"], place["n"]) for place in mesh.coordinates()[:3]] == [
+        (0, 0),
+        (0, 1),
+        (1, 0),
+    ]
 
 
 @pytest.mark.parametrize(
@@ -43,7 +47,9 @@ def test_unnamed_factors_are_refused():
 
 
 @pytest.mark.simulator_only
-@pytest.mark.parametrize(("target", "lnc", "cores"), [("trn2", 2, 64), ("trn2", 1, 128), ("trn1", 1, 32)])
+@pytest.mark.parametrize(
+    ("target", "lnc", "cores"), [("trn2", 2, 64), ("trn2", 1, 128), ("trn1", 1, 32)]
+)
 def test_a_mesh_may_fill_the_machine_and_no_more(target, lnc, cores):
     with nk.using(target=target, lnc=lnc):
         check_mesh(cores, "matmul")

@@ -54,7 +54,9 @@ def test_the_budget_bounds_the_trials(budget, tried):
 def test_each_trial_is_the_time_of_its_plan():
     result = nk.tune(nk.matmul, A, B, trials=5)
     assert result.source == "modelled"
-    assert result.latency_us == min(trial.latency_us for trial in result.trials) <= result.planner_us
+    assert (
+        result.latency_us == min(trial.latency_us for trial in result.trials) <= result.planner_us
+    )
     for trial in result.trials:
         assert nk.profile(nk.matmul, A, B, plan=trial.plan).latency_us == trial.latency_us
     assert matmul_plan(A, B) == result.plan
@@ -134,7 +136,9 @@ def test_the_command_tunes_what_the_op_then_looks_up(capsys):
     status, out, _ = run(capsys, line)
     first, second = json.loads(out)["results"]
     assert (status, first["source"], second["shape"]) == (0, "modelled", "2x8x8x8")
-    cache.cache_file().write_text(cache.cache_file().read_text().replace(cache.kernel_version(), "0"))
+    cache.cache_file().write_text(
+        cache.cache_file().read_text().replace(cache.kernel_version(), "0")
+    )
     with pytest.warns(nk.TuningWarning, match="another version"):
         matmul_plan(A, B.transpose(), transpose_b=True, bias=nk.Spec((600,), "float32"))
 

@@ -1,0 +1,50 @@
+"""How close the matmul planner comes to the best plan that the tuner finds."""
+
+from dataclasses import replace
+from typing import Any
+
+import nki_kernels as nk
+
+from .harness import Section, Table, Target
+from .matmul_features import DEEP, LLAMA, NARROW, RAGGED, SPLITS
+from .matmul_workloads import Workload, cube
+from .peers import Peers
+
+TRIALS = 24
+
+
+def cases() -> list[tuple[str, Workload, dict[str, Any]]]:
+    """The matmuls that have a target of their own, each with its name and options."""
+    wide = {"out_dtype": "float32"}
+    gelu = {"bias": nk.Spec((4096,), "float32"), "activation": "gelu"}
+    return [
+        *(("float32 result", replace(shape, lnc=lnc), wide) for shape in DEEP for lnc in (1, 2)),
+        *(
+            (f"float32 result, split_k={parts}", replace(shape, lnc=2), wide | {"split_k": parts})
+            for shape in DEEP
+            for parts in SPLITS
+        ),
+        ("narrow", NARROW, {}),
+        *((name, shape, {}) for name, shape in (LLAMA | RAGGED).items()),
+        ("bias and gelu", cube(4096), gelu),
+        ("fp8", cube(4096, transpose_a=True, dtype="float8_e4m3"), {}),
+    ]
+
+
+def run(peers: Peers) -> Section:
+    rows, worst = [], 0.0
+    for name, shape, options in cases():
+        with nk.using(mode="simulator", target="trn2", lnc=shape.lnc):
+            call = (nk.matmul, *shape.operands)
+            found = nk.tune(*call, trials=TRIALS, save=False, **shape.transposes, **options)
+        worst = max(worst, found.speedup - 1)
+        times = f"{found.planner_us:,.1f}", f"{found.latency_us:,.1f}", f"{found.speedup - 1:.1%}"
+        rows.append([name, shape, shape.lnc, f"{found.legal_plans:,}", *times])
+    columns = ["Case", "M x K x N", "LNC", "Legal plans", "Planner, us", "Tuned, us", "Gap"]
+    return Section(
+        "Tuning",
+        f"`nk.tune` on trn2 with {TRIALS} trials a case: the plans that the planner prices lowest, "
+        "then those most like the best so far. The search is not exhaustive.",
+        tables=[Table("Modelled: the planner's choice against the tuner's best", columns, rows)],
+        targets=[Target("Planner behind the tuner, at worst", worst, 0.03, "{:.1%}", at_most=True)],
+    )
