@@ -1,0 +1,41 @@
+"""The kernels in PyTorch: custom ops, drop-ins for its functions and layers, and whole models.
+
+Tensors on "neuron" or "xla" run on the chip, and CPU tensors in the simulator.
+"""
+
+try:
+    import torch as _torch
+except ModuleNotFoundError as error:
+    raise ModuleNotFoundError(
+        "nki_kernels.torch needs PyTorch: pip install 'nki-kernels[torch]'", name="torch"
+    ) from error
+
+from nki_kernels.torch.functional import (
+    attention,
+    decode_attention,
+    linear,
+    matmul,
+    scaled_dot_product_attention,
+)
+from nki_kernels.torch.modules import Linear, register_attention, replace_linears, use_kernels
+from nki_kernels.torch.profiling import ModelProfile, profile
+
+__all__ = [
+    "Linear",
+    "ModelProfile",
+    "attention",
+    "decode_attention",
+    "linear",
+    "matmul",
+    "profile",
+    "register_attention",
+    "replace_linears",
+    "scaled_dot_product_attention",
+    "use_kernels",
+]
+
+if _torch.distributed.is_available():
+    from nki_kernels.torch import dtensor  # noqa: F401 (registers the sharding rules)
+    from nki_kernels.torch.ring import ring_attention, zigzag_positions
+
+    __all__ += ["ring_attention", "zigzag_positions"]

@@ -1,0 +1,180 @@
+"""`attn_implementation="nki"` for Hugging Face transformers."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel, pytorch_utils
+from transformers.masking_utils import sdpa_mask
+
+from nki_kernels.torch.attention_ops import attention
+from nki_kernels.torch.decode_ops import decode_attention
+from nki_kernels.torch.functional import refuse_dropout
+from nki_kernels.torch.matmul_ops import product
+
+NAME = "nki"
+SMALLEST_BUCKET = 128
+
+
+class Conv1D(pytorch_utils.Conv1D):
+    """GPT-2's linear layer, whose weight is stored (in, out)."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return product(x, self.weight, self.bias)
+
+
+LAYERS: dict[type, type[nn.Module]] = {pytorch_utils.Conv1D: Conv1D}
+
+
+def register() -> None:
+    AttentionInterface.register(NAME, attention_forward)
+    AttentionMaskInterface.register(NAME, make_mask)
+
+
+def switch_attention(module: nn.Module) -> None:
+    """Switch the outermost transformers models under `module`, which switch their own parts."""
+    if not isinstance(module, PreTrainedModel):
+        for child in module.children():
+            switch_attention(child)
+        return
+    register()
+    module.set_attn_implementation(NAME)
+    if module.config._attn_implementation != NAME:
+        raise ValueError(
+            f"{type(module).__name__} computes attention in code of its own, which can't be "
+            "switched: use replace_linears to run just its linear layers on the kernels"
+        )
+
+
+@dataclass(frozen=True)
+class _CausalBand:
+    """A square mask in the form that lets the kernel skip blocks."""
+
+    low: int | None
+    """Query i sees the keys from i + low to i. None is no limit."""
+    padding: Tensor | None
+    """(batch, 1, 1, keys), False for keys that no query sees."""
+
+
+def make_mask(*, local_size: int | None = None, **options: Any) -> Tensor | None:
+    """The boolean mask that "sdpa" would get, tagged if it is just causal, window and padding.
+
+    Models may slice or combine their mask, so it has to stay a whole tensor. What they derive from
+    it has no tag, and is applied element by element.
+    """
+    mask = sdpa_mask(local_size=local_size, **options)
+    if mask is None or torch.compiler.is_compiling() or not 1 < mask.shape[-2] == mask.shape[-1]:
+        return mask
+    low = None if local_size is None else 1 - local_size
+    band = mask.new_ones(mask.shape[-2:]).tril()
+    seen = mask.any(dim=-2, keepdim=True)
+    if torch.equal(mask, seen & (band if low is None else band.triu(low))):
+        mask.nki_band = _CausalBand(low, None if seen.all() else seen)  # type: ignore[attr-defined]
+    return mask
+
+
+def attention_forward(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    is_causal: bool | None = None,
+    sliding_window: int | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    position_bias: Tensor | None = None,
+    **others: Any,
+) -> tuple[Tensor, None]:
+    """One layer's attention, as (batch, length, heads, dim), by transformers' convention."""
+    _refuse_unsupported(dropout, others)
+    causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
+    queries, keys = query.shape[2], key.shape[2]
+    query = query.expand(key.shape[0], -1, -1, -1) if query.shape[0] == 1 else query
+    bias, mask = _bias_and_mask(position_bias, attention_mask, keys)
+    low = high = None
+
+    if band := getattr(attention_mask, "nki_band", None):
+        low, high, mask = band.low, 0, band.padding
+    elif causal and attention_mask is None and queries > 1:
+        # The first query meets the first key: any keys past the last are a static cache's blanks.
+        low, high = None if sliding_window is None else 1 - sliding_window, 0
+    elif queries == 1 and bias is None and (mask is None or mask.shape[1] == 1):
+        cache = _packed_cache(key, value, mask)
+        window = sliding_window if causal and mask is None else None
+        out, _ = decode_attention(query, *cache, None, s_aux, window, scaling, softcap)
+        return out.transpose(1, 2).contiguous(), None
+    elif causal and keys > queries:
+        key, value, bias, mask = _padded_cache(key, value, bias, mask)
+
+    out, _ = attention(query, key, value, bias, mask, None, s_aux, low, high, scaling, softcap)
+    return out.transpose(1, 2).contiguous(), None
+
+
+def _refuse_unsupported(dropout: float, options: dict[str, Any]) -> None:
+    refuse_dropout(dropout)
+    if options.get("output_attentions"):
+        raise ValueError(
+            "output_attentions=True needs the attention weights, which the kernels never store: "
+            'use attn_implementation="eager" to see them'
+        )
+    for name in ("head_mask", "cache"):
+        if options.get(name) is not None:
+            raise ValueError(f'attn_implementation="{NAME}" does not take {name}: use "eager"')
+
+
+def _bias_and_mask(
+    bias: Tensor | None, mask: Tensor | None, keys: int
+) -> tuple[Tensor | None, Tensor | None]:
+    """Sort a model's position bias and mask into what is added and what is boolean."""
+    if mask is None:
+        return bias, None
+    mask = mask[..., :keys]
+    if mask.dtype == torch.bool:
+        return bias, mask
+    return mask if bias is None else bias + mask, None
+
+
+def _bucket(keys: int) -> int:
+    """The cache length to compile for: it doubles, so a growing cache needs few kernels."""
+    size = SMALLEST_BUCKET
+    while size < keys:
+        size *= 2
+    return size
+
+
+def _packed_cache(key: Tensor, value: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+    """Caches of a bucket's length that start with the keys one query sees, and their counts."""
+    batch, _, keys, _ = key.shape
+    size = _bucket(keys)
+    if mask is None:
+        lengths = torch.full((batch,), keys, dtype=torch.int32, device=key.device)
+        return _pad(key, -2, size), _pad(value, -2, size), lengths
+    seen = mask.expand(batch, 1, 1, keys).mT
+    counts = seen.cumsum(dim=2)
+    slots = torch.where(seen, counts - 1, size - 1)  # a row that hides a key can't fill the last
+    key, value = (
+        x.new_zeros((*x.shape[:2], size, x.shape[3])).scatter(2, slots.expand(x.shape), x)
+        for x in (key, value)
+    )
+    return key, value, counts[:, 0, -1, 0].to(torch.int32)
+
+
+def _padded_cache(
+    key: Tensor, value: Tensor, bias: Tensor | None, mask: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor | None, Tensor]:
+    """Keys, values, bias and mask of a bucket's length, with the added keys masked."""
+    keys = key.shape[2]
+    size = _bucket(keys)
+    mask = key.new_ones((1, 1, 1, keys), dtype=torch.bool) if mask is None else mask
+    bias = None if bias is None else _pad(bias, -1, size)
+    return _pad(key, -2, size), _pad(value, -2, size), bias, _pad(mask, -1, size)
+
+
+def _pad(x: Tensor, axis: int, size: int) -> Tensor:
+    if x.shape[axis] == size:
+        return x
+    return nn.functional.pad(x, (0, 0) * (-1 - axis) + (0, size - x.shape[axis]))

@@ -1,0 +1,129 @@
+"""Tensors as the arrays that the ops take: numpy views on the CPU, stand-ins on a Neuron device."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nki_kernels.arrays import DTYPES, as_dtype
+
+NEURON_DEVICES = ("neuron", "xla")
+FLOATS = (torch.float32, torch.bfloat16, torch.float16)
+
+
+def numpy_dtype(dtype: torch.dtype) -> np.dtype:
+    return as_dtype(str(dtype).removeprefix("torch."))
+
+
+def torch_dtype(dtype: Any) -> torch.dtype:
+    return getattr(torch, as_dtype(dtype).name)
+
+
+def check_floats(**tensors: Tensor | None) -> None:
+    """Refuse any dtype that the kernels don't compute in."""
+    for name, tensor in tensors.items():
+        if tensor is not None and tensor.dtype not in FLOATS:
+            raise TypeError(
+                f"{name} has dtype {tensor.dtype}, which the kernels don't compute in: "
+                "convert it to torch.float32, torch.bfloat16 or torch.float16"
+            )
+
+
+def common_device(**tensors: Tensor) -> torch.device:
+    """The one device that all these tensors are on, which must be one that the kernels run on."""
+    first = next(iter(tensors))
+    device = tensors[first].device
+    for name, tensor in tensors.items():
+        if tensor.device.type not in ("cpu", "meta", *NEURON_DEVICES):
+            raise ValueError(
+                f"{name} is on {tensor.device}, where the kernels don't run: "
+                "move it to 'neuron' or 'xla' for a chip, or to 'cpu' for the simulator"
+            )
+        if tensor.device != device:
+            raise ValueError(
+                f"{name} is on {tensor.device} but {first} is on {device}: move them to one device"
+            )
+    return device
+
+
+def to_numpy(tensor: Tensor) -> np.ndarray:
+    """A view of a CPU tensor's memory."""
+    if tensor.dtype == torch.bfloat16:  # PyTorch doesn't know numpy's bfloat16
+        return tensor.detach().view(torch.int16).numpy().view(DTYPES["bfloat16"])
+    return tensor.numpy(force=True)
+
+
+def from_numpy(array: np.ndarray) -> Tensor:
+    """A contiguous CPU tensor, in the array's own memory where that is possible."""
+    array = np.require(array, requirements=["C_CONTIGUOUS", "WRITEABLE"])
+    if array.dtype == DTYPES["bfloat16"]:
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)
+
+
+@dataclass(frozen=True, eq=False)
+class DeviceArray:
+    """A tensor on a Neuron device with the members of `Spec`, so that an op can take it.
+
+    It has no values on the host, and refuses to become a numpy array.
+    """
+
+    tensor: Tensor
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        # A kernel is compiled for one shape, so int() pins any size that torch.compile left open.
+        return tuple(int(size) for size in self.tensor.shape)
+
+    @property
+    def dtype(self) -> np.dtype:
+        return numpy_dtype(self.tensor.dtype)
+
+    @property
+    def ndim(self) -> int:
+        return self.tensor.ndim
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    def __getitem__(self, index: Any) -> "DeviceArray":
+        return DeviceArray(self.tensor[index])
+
+    def reshape(self, *shape: Any) -> "DeviceArray":
+        return DeviceArray(self.tensor.reshape(*shape))
+
+    def transpose(self, *axes: Any) -> "DeviceArray":
+        return DeviceArray(self.tensor.permute(*(axes or reversed(range(self.ndim)))))
+
+    def __array_function__(self, function: Callable, types: Any, args: Any, kwargs: Any) -> Any:
+        rule = _RULES.get(function)
+        return NotImplemented if rule is None else DeviceArray(rule(*args, **kwargs))
+
+    def __array__(self, *args: Any, **kwargs: Any) -> np.ndarray:
+        raise TypeError(f"a tensor on {self.tensor.device} is never copied to the host")
+
+
+def _filled(like: DeviceArray, fill_value: Any, dtype: Any = None, shape: Any = None) -> Tensor:
+    return like.tensor.new_full(
+        like.shape if shape is None else shape,
+        fill_value,
+        dtype=None if dtype is None else torch_dtype(dtype),
+    )
+
+
+_RULES: dict[Callable, Callable[..., Tensor]] = {
+    np.concatenate: lambda parts, axis=0: torch.cat([part.tensor for part in parts], axis),
+    np.stack: lambda parts, axis=0: torch.stack([part.tensor for part in parts], axis),
+    np.broadcast_to: lambda array, shape: array.tensor.broadcast_to(shape),
+    np.zeros_like: lambda like, dtype=None, shape=None: _filled(like, 0, dtype, shape),
+    np.full_like: _filled,
+}

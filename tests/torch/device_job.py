@@ -1,0 +1,77 @@
+"""The ops give the simulator's results on the double's device. test_device.py runs this."""
+
+import sys
+
+import pytest
+import torch
+from torch._functorch.aot_autograd import aot_export_module
+from torch._subclasses import FakeTensorMode
+from torch.utils._pytree import tree_leaves
+
+import nki_kernels.torch as nkt
+from tests.torch import neuron_double
+from tests.torch.helpers import assert_close, random_tensors
+from tests.torch.neuron_double import DeviceTensor
+
+OPS = torch.ops.nki_kernels
+
+
+def layers(x, weight, bias, noise, keep, lengths):
+    """Every op, with strided, boolean and int64 inputs."""
+    hidden = nkt.linear(x, weight, bias, activation="gelu")
+    q, k, v = hidden.unflatten(-1, (3, 2, 8)).permute(2, 0, 3, 1, 4).unbind()
+    out, lse = nkt.attention(q, k, v, causal=True, bias=noise, mask=keep, return_lse=True)
+    return (
+        out,
+        nkt.matmul(x, weight.T),
+        nkt.decode_attention(q[:, :, :1], k, v, lengths),
+        OPS.attention_backward(q, k, v, out, lse, v, None, noise, keep, high=0, bias_grad=True)[:4],
+        OPS.activation_backward(hidden, hidden, torch.float32, "silu"),
+        OPS.epilogue(lse, noise[0], torch.bfloat16, "relu"),
+    )
+
+
+class Layers(torch.nn.Module):
+    def forward(self, *tensors):
+        return tuple(tree_leaves(layers(*tensors)))
+
+
+def inputs():
+    floats = random_tensors((2, 9, 12), (48, 12), (48,), (9, 9), dtype=torch.bfloat16)
+    return [*floats, floats[-1].T > -1, torch.tensor([9, 4])]
+
+
+def assert_runs_on(device, function):
+    neuron_double.LAUNCHED.clear()
+    found = function(*(DeviceTensor(x, device) for x in inputs()))
+    with nkt.profile() as launches:
+        expected = Layers()(*inputs())
+    assert len(neuron_double.LAUNCHED) == launches.count
+    for tensor, wanted in zip(found, expected, strict=True):
+        assert (tensor.device, tensor.dtype) == (torch.device(device), wanted.dtype)
+        assert_close(tensor.held, wanted)
+
+
+def without_the_packages():
+    x = DeviceTensor(torch.ones(2, 2), "neuron:0")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(sys.modules, "torch_neuronx", None)
+        with pytest.raises(RuntimeError, match="torch-neuronx"):
+            nkt.matmul(x, x)
+
+
+def inlined():
+    with FakeTensorMode():
+        fakes = [torch.empty(x.shape, dtype=x.dtype, device="neuron:0") for x in inputs()]
+    graph, _ = aot_export_module(Layers(), fakes, trace_joint=False)
+    assert "torch.ops.neuron_double.launch" in graph.code
+    assert "torch.ops.nki_kernels" not in graph.code
+    assert_runs_on("neuron:0", graph)
+
+
+if __name__ == "__main__":
+    neuron_double.add_device()
+    without_the_packages()
+    neuron_double.add_packages()
+    assert_runs_on("neuron:0", Layers())
+    inlined()

@@ -1,0 +1,195 @@
+"""What each rank of a torchrun job checks: `torchrun -m tests.torch.distributed_job CHECK...`."""
+
+import datetime
+import itertools
+import os
+import sys
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.tensor import Partial, Replicate, Shard, distribute_tensor, init_device_mesh
+from torch.distributed.tensor.debug import CommDebugMode
+
+import nki_kernels.torch as nkt
+from tests.torch.helpers import (
+    ACTIVATIONS,
+    assert_close,
+    causal_window,
+    plain_attention,
+    random_tensors,
+    value_and_gradients,
+    weights_for,
+)
+
+WHOLE = Replicate()
+
+
+def line():
+    return init_device_mesh("cpu", (dist.get_world_size(),))
+
+
+def grid():
+    return init_device_mesh("cpu", (2, dist.get_world_size() // 2))
+
+
+def spread(mesh, tensors, placements):
+    return [
+        distribute_tensor(x, mesh, places) for x, places in zip(tensors, placements, strict=True)
+    ]
+
+
+def check(mesh, ours, stock, tensors, placements, result=None):
+    """On DTensors, the value and gradients are PyTorch's.
+
+    Given the `result`'s placements, the forward pass must reach them with no communication.
+    """
+    shards = [x.requires_grad_() for x in spread(mesh, tensors, placements)]
+    with CommDebugMode() as traffic:
+        out = ours(*shards)
+    if result is not None:
+        assert (list(out.placements), traffic.get_total_counts()) == (result, 0)
+    whole = out.full_tensor()
+    found = [whole, *torch.autograd.grad(whole, shards, weights_for(whole))]
+    expected = value_and_gradients(stock, [x.double() for x in tensors])
+    assert_close(whole, expected[0])
+    for gradient, wanted in zip(found[1:], expected[1:], strict=True):
+        assert_close(gradient.full_tensor(), wanted)
+
+
+def linear_pair(activation):
+    return (
+        lambda *tensors: nkt.linear(*tensors, activation=activation),
+        lambda *tensors: ACTIVATIONS[activation](nn.functional.linear(*tensors)),
+    )
+
+
+def matmul():
+    mesh = line()
+    for dtype, activation in ((torch.float32, None), (torch.bfloat16, "gelu")):
+        tensors = random_tensors((4, 5, 23), (19, 23), (19,), dtype=dtype)
+        pair = linear_pair(activation)
+        check(mesh, *pair, tensors, [[WHOLE], [Shard(0)], [Shard(0)]], [Shard(2)])  # columns
+        check(mesh, *pair, tensors, [[Shard(2)], [Shard(1)], [WHOLE]])  # rows
+        check(mesh, *pair, tensors, [[Shard(0)], [WHOLE], [WHOLE]], [Shard(0)])  # data
+    square = random_tensors((12, 12), (12, 12))
+    check(mesh, nkt.matmul, torch.matmul, square, [[Shard(1)], [Shard(0)]], [Partial()])
+    check(mesh, nkt.linear, nn.functional.linear, square, [[Shard(1)], [Shard(0)]])
+
+
+def every_placement():
+    mesh, choices = line(), ([WHOLE], [Shard(0)], [Shard(1)])
+    for placements in itertools.product(choices, choices, choices[:2]):
+        check(mesh, *linear_pair("tanh"), random_tensors((3, 9), (5, 9), (5,)), placements)
+
+
+def rounding():
+    """Partial sums of 257 and -256 leave 1 only in float32; the bias and relu come after, once."""
+    weight = torch.zeros(2, 256, dtype=torch.bfloat16)
+    weight[0, :2], weight[0, -1] = torch.tensor([256, 1]), -256
+    weight[1, 0], weight[1, -1] = 128, -256
+    tensors = torch.ones(1, 256).bfloat16(), weight, torch.tensor([100, 100]).bfloat16()
+    shards = spread(line(), tensors, [[Shard(1)], [Shard(1)], [WHOLE]])
+    assert nkt.linear(*shards, activation="relu").full_tensor().tolist() == [[101, 0]]
+    assert nkt.linear(*shards[:2]).full_tensor().tolist() == [[1, -128]]
+
+
+def two_dimensions():
+    mesh, tensors = grid(), random_tensors((10, 23), (23, 19))
+    pair = nkt.matmul, torch.matmul
+    check(mesh, *pair, tensors, [[Shard(0), WHOLE], [WHOLE, Shard(1)]], [Shard(0), Shard(1)])
+    check(mesh, *pair, tensors, [[Shard(0), Shard(1)], [WHOLE, Shard(0)]], [Shard(0), Partial()])
+    check(mesh, *pair, [x.bfloat16() for x in tensors], [[Shard(0), Shard(1)]] * 2)
+    both = [Shard(0), Shard(1)]
+    tensors = random_tensors((2, 4, 9, 8), (2, 2, 9, 8), (2, 2, 9, 8))
+    check(mesh, *causal_pair(), tensors, [both] * 3, both)
+    check(mesh, *causal_pair(nkt.ring_attention), tensors, [[Shard(1), Shard(2)]] * 3)
+
+
+def causal_pair(attention=nkt.attention):
+    return (
+        lambda q, k, v: attention(q, k, v, causal=True),
+        lambda q, k, v: plain_attention(q, k, v, causal_window(q.shape[2], k.shape[2]))[0],
+    )
+
+
+def heads():
+    mesh, by_head = line(), [Shard(1)]
+    for query_heads, key_heads, local in ((8, 4, True), (7, 7, True), (10, 5, False)):
+        tensors = random_tensors((2, query_heads, 9, 8), *[(2, key_heads, 11, 8)] * 2)
+        check(mesh, *causal_pair(), tensors, [by_head] * 3, by_head if local else None)
+    tensors = random_tensors((4, 4, 9, 8), (4, 1, 9, 8), (4, 1, 9, 8), (9, 9), (4,))
+    pair = (
+        lambda q, k, v, bias, sinks: nkt.attention(q, k, v, bias=bias, sinks=sinks),
+        lambda q, k, v, bias, sinks: plain_attention(q, k, v, bias=bias, sinks=sinks)[0],
+    )
+    check(mesh, *pair, tensors, [by_head, [WHOLE], [WHOLE], [WHOLE], [Shard(0)]], by_head)
+    check(mesh, *pair, tensors, [*[[Shard(0)]] * 3, [WHOLE], [WHOLE]], [Shard(0)])
+    pair = nkt.scaled_dot_product_attention, nn.functional.scaled_dot_product_attention
+    check(mesh, *pair, random_tensors(*[(1, 4, 9, 8)] * 3), [by_head] * 3, by_head)
+
+
+def decode():
+    lengths = torch.tensor([9, 2, 30, 5], dtype=torch.int32)
+    tensors = [*random_tensors((4, 8, 1, 8), (4, 4, 32, 8), (4, 4, 32, 8)), lengths]
+    expected = plain_attention(*tensors[:3], torch.arange(32) < lengths.reshape(4, 1, 1, 1))[0]
+    for place, of_lengths in ((Shard(1), WHOLE), (Shard(0), Shard(0))):
+        out = nkt.decode_attention(*spread(line(), tensors, [*[[place]] * 3, [of_lengths]]))
+        assert out.placements == (place,)
+        assert_close(out.full_tensor(), expected)
+
+
+def check_ring(own, keep, dtype=torch.float32, **options):
+    """This rank's tokens get their part of the whole sequence's output and gradients."""
+    length = len(keep)
+    *tensors, d_out = random_tensors(
+        (1, 2, length, 8), (1, 1, length, 8), (1, 1, length, 4), (1, 2, length, 4), dtype=dtype
+    )
+    whole = [x.double().requires_grad_() for x in tensors]
+    expected = plain_attention(*whole, keep, softcap=options.get("softcap"))[0]
+    expected.backward(d_out.double())
+    shards = [x[:, :, own].requires_grad_() for x in tensors]
+    out = nkt.ring_attention(*shards, **options)
+    out.backward(d_out[:, :, own])
+    assert out.dtype == dtype
+    assert_close(out, expected[:, :, own])
+    for shard, x in zip(shards, whole, strict=True):
+        assert_close(shard.grad, x.grad[:, :, own])
+
+
+def ring():
+    rank, ranks = dist.get_rank(), dist.get_world_size()
+    uneven = torch.arange(150).split([140, 10] if ranks == 2 else [7, 0, 133, 10])[rank]
+    zigzag = nkt.zigzag_positions(150, rank, ranks)
+    check_ring(uneven, torch.ones(150, 150, dtype=torch.bool))
+    check_ring(uneven, causal_window(150, 150, 20), window=20, softcap=2.0)
+    check_ring(zigzag, causal_window(150, 150), torch.bfloat16, causal=True, zigzag=True)
+    tensors = random_tensors((1, 2, 13, 8), (1, 2, 30, 8), (1, 2, 30, 8))
+    check(line(), *causal_pair(nkt.ring_attention), tensors, [[Shard(2)]] * 3)
+
+    x = torch.ones(1, 1 + rank, 4, 8)
+    with pytest.raises(ValueError, match="only their numbers of tokens may differ"):
+        nkt.ring_attention(x, x, x)
+    with pytest.raises(ValueError, match="zigzag_positions"):
+        nkt.ring_attention(*[torch.ones(1, 1, 1 + 3 * rank, 8)] * 3, zigzag=True)
+    with pytest.raises(ValueError, match=r"Shard\(2\)"):
+        nkt.ring_attention(*spread(line(), tensors, [[WHOLE]] * 3))
+
+
+def death():
+    """The last rank dies between forward and backward, while the others wait for its keys."""
+    x = torch.ones(1, 1, 4, 8, requires_grad=True)
+    out = nkt.ring_attention(x, x, x)
+    if dist.get_rank() == dist.get_world_size() - 1:
+        os._exit(7)
+    out.sum().backward()
+
+
+if __name__ == "__main__":
+    dist.init_process_group("gloo", timeout=datetime.timedelta(minutes=10))
+    for name in sys.argv[1:]:
+        globals()[name]()
+        print(f"passed {name}\n", end="", flush=True)
+    dist.barrier()
+    dist.destroy_process_group()

@@ -1,0 +1,94 @@
+"""Comparing with PyTorch in float64, and starting scripts and torchrun jobs."""
+
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+
+ROOT = Path(__file__).parents[2]
+TOLERANCES = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+ACTIVATIONS = {
+    None: lambda x: x,
+    "relu": torch.relu,
+    "gelu": torch.nn.functional.gelu,
+    "gelu_tanh": lambda x: torch.nn.functional.gelu(x, approximate="tanh"),
+    "silu": torch.nn.functional.silu,
+    "sigmoid": torch.sigmoid,
+    "tanh": torch.tanh,
+}
+
+
+def random_tensors(*shapes, dtype=torch.float32):
+    generator = torch.Generator().manual_seed(0)
+    return [torch.randn(shape, generator=generator).to(dtype) for shape in shapes]
+
+
+def assert_close(found, expected, dtype=None):
+    """Within the dtype's tolerance, relative to the largest expected value."""
+    assert found.shape == expected.shape
+    largest = max(expected.abs().max().item(), 1e-1) if expected.numel() else 1
+    tolerance = TOLERANCES[dtype or found.dtype] * largest
+    torch.testing.assert_close(found.double(), expected.double(), rtol=0, atol=tolerance)
+
+
+def weights_for(out):
+    """A gradient for `out` that every dtype holds exactly."""
+    return (torch.arange(out.numel()).reshape(out.shape) % 5 - 1.5).to(out)
+
+
+def value_and_gradients(function, tensors):
+    leaves = [x.detach().requires_grad_() for x in tensors]
+    out = function(*leaves)
+    return [out, *torch.autograd.grad(out, leaves, weights_for(out), materialize_grads=True)]
+
+
+def assert_same_function(ours, stock, tensors):
+    """The value and every gradient agree with PyTorch's in float64."""
+    found = value_and_gradients(ours, tensors)
+    expected = value_and_gradients(stock, [x.double() for x in tensors])
+    assert found[0].dtype == tensors[0].dtype
+    for result, wanted in zip(found, expected, strict=True):
+        assert_close(result, wanted, tensors[0].dtype)
+
+
+def plain_attention(q, k, v, keep=None, bias=0, softcap=None, sinks=None):
+    """The output and log-sum-exp, by the formula."""
+    k, v = (x.repeat_interleave(q.shape[1] // k.shape[1], 1) for x in (k, v))
+    scores = q @ k.mT * q.shape[-1] ** -0.5
+    scores = (scores if softcap is None else softcap * torch.tanh(scores / softcap)) + bias
+    if keep is not None:
+        scores = scores.masked_fill(~keep, -torch.inf)
+    lse = scores.logsumexp(-1)
+    if sinks is not None:
+        lse = torch.logaddexp(lse, sinks[:, None])
+    return (scores - lse[..., None]).exp() @ v, lse
+
+
+def causal_window(queries, keys, window=None):
+    """Which keys each query sees, with the last query on the last key."""
+    age = torch.arange(keys - queries, keys)[:, None] - torch.arange(keys)
+    return (age >= 0) & (age < (window or keys))
+
+
+def python(*arguments, timeout=1800, **environment):
+    command = [sys.executable, *map(str, arguments)]
+    env = {**os.environ, "OMP_NUM_THREADS": "1", **environment}
+    return subprocess.run(
+        command, cwd=ROOT, env=env, capture_output=True, text=True, timeout=timeout
+    )
+
+
+def torchrun(processes, *arguments):
+    """Run a job of this many processes on loopback."""
+    with socket.create_server(("127.0.0.1", 0)) as unused:
+        port = unused.getsockname()[1]
+    options = [f"--nproc-per-node={processes}", "--master-addr=127.0.0.1", f"--master-port={port}"]
+    loopback = "lo0" if sys.platform == "darwin" else "lo"
+    return python("-m", "torch.distributed.run", *options, *arguments, GLOO_SOCKET_IFNAME=loopback)
+
+
+def assert_succeeded(job):
+    assert job.returncode == 0, job.stdout[-3000:] + job.stderr[-6000:]

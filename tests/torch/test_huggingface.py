@@ -1,0 +1,157 @@
+"""Small transformers models give the same results with attn_implementation="nki"."""
+
+import copy
+
+import pytest
+import torch
+
+import nki_kernels.torch as nkt
+from tests.torch.helpers import assert_close
+
+transformers = pytest.importorskip("transformers")
+
+SIZES = {"vocab_size": 50, "hidden_size": 32, "num_attention_heads": 4, "initializer_range": 0.2}
+DECODER = {**SIZES, "intermediate_size": 24, "num_key_value_heads": 2, "head_dim": 8}
+OPTIONS = {
+    "gpt2": {**SIZES, "bos_token_id": 0, "eos_token_id": 0},
+    "llama": DECODER,
+    "mistral": {**DECODER, "sliding_window": 5},
+    "gemma2": {
+        **DECODER,
+        "sliding_window": 5,
+        "attn_logit_softcapping": 0.1,
+        "num_hidden_layers": 2,
+    },
+    "gpt_oss": {**DECODER, "sliding_window": 5, "num_local_experts": 2, "num_experts_per_tok": 1},
+    "bert": {**SIZES, "intermediate_size": 24},
+    "t5": {"vocab_size": 50, "d_model": 32, "d_kv": 8, "d_ff": 24, "num_heads": 4, "num_layers": 1},
+}
+
+
+def twins(kind, family=transformers.AutoModelForCausalLM):
+    """The same small model on the kernels and on PyTorch's eager attention."""
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(kind, **{"num_hidden_layers": 1, **OPTIONS[kind]})
+    stock = family.from_config(config, attn_implementation="eager").eval()
+    return nkt.use_kernels(copy.deepcopy(stock)), stock
+
+
+def batch(length=12, padding=4):
+    tokens = torch.randint(3, 50, (2, length), generator=torch.Generator().manual_seed(0))
+    real = torch.arange(length) >= torch.tensor([[0], [padding]])
+    return {"input_ids": tokens, "attention_mask": real.long()}
+
+
+def generate(model, inputs, count=4, **options):
+    """The logits of each new token."""
+    options |= {"min_new_tokens": count, "max_new_tokens": count, "pad_token_id": 0}
+    out = model.generate(**inputs, output_logits=True, return_dict_in_generate=True, **options)
+    return torch.stack(out.logits)
+
+
+@pytest.mark.parametrize("padding", [0, 4])
+@pytest.mark.parametrize("kind", ["gpt2", "llama", "mistral", "gemma2", "gpt_oss"])
+def test_cached_generation(kind, padding):
+    model, stock = twins(kind)
+    assert_close(generate(model, batch(padding=padding)), generate(stock, batch(padding=padding)))
+
+
+@pytest.mark.parametrize("padding", [0, 4])
+@pytest.mark.parametrize("kind", ["llama", "mistral"])
+def test_a_static_cache(kind, padding):
+    model, stock = twins(kind)
+    inputs = batch(4, padding // 2)
+    assert_close(generate(model, inputs, cache_implementation="static"), generate(stock, inputs))
+
+
+@pytest.mark.parametrize("padding", [0, 4])
+@pytest.mark.parametrize("step", [1, 3])
+@pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")
+def test_a_growing_cache_needs_one_kernel_for_each_bucket(step, padding):
+    inputs, logits = batch(121 + 5 * step + 6, padding), []
+    for model in twins("llama")[::-1]:
+        cache = transformers.DynamicCache()
+        stops = range(121, inputs["input_ids"].shape[1] + 1, step)
+        with torch.no_grad(), nkt.profile() as launches:
+            for start, stop in zip([0, *stops], stops, strict=False):
+                tokens, real = (
+                    inputs["input_ids"][:, start:stop],
+                    inputs["attention_mask"][:, :stop],
+                )
+                out = model(tokens, attention_mask=real, past_key_values=cache)
+        logits.append(out.logits)
+    assert_close(logits[1], logits[0])
+    # One for the prompt, one for up to 128 keys and one for up to 256.
+    assert len([row for row in launches.rows if "attention" in row.op]) == 3
+
+
+def assert_same_gradients(model, stock, inputs):
+    real = inputs["attention_mask"].bool() if "attention_mask" in inputs else ...
+    found, expected = (each(**inputs)[0][real] for each in (model, stock))
+    assert_close(found, expected)
+    for out in (found, expected):
+        out.sin().sum().backward()
+    for ours, theirs in zip(model.parameters(), stock.parameters(), strict=True):
+        if theirs.grad is not None:
+            torch.testing.assert_close(ours.grad, theirs.grad, rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "gemma2", "gpt_oss", "bert"])
+def test_padded_batches_in_values_and_gradients(kind):
+    assert_same_gradients(*twins(kind, transformers.AutoModel), batch())
+
+
+def test_position_bias_and_cross_attention():
+    inputs = batch()
+    inputs["decoder_input_ids"] = inputs["input_ids"]
+    assert_same_gradients(*twins("t5", transformers.AutoModel), inputs)
+
+
+def test_packed_sequences_do_not_see_each_other():
+    positions = torch.tensor([[*range(5), *range(7)]])
+    inputs = {"input_ids": batch()["input_ids"], "position_ids": positions, "use_cache": False}
+    assert_same_gradients(*twins("llama"), inputs)
+
+
+def test_the_callers_own_additive_mask():
+    model, stock = twins("llama")
+    inputs = {**batch(), "attention_mask": torch.randn(2, 1, 12, 12)}
+    assert_close(model(**inputs).logits, stock(**inputs).logits)
+
+
+def test_a_padded_window_reaches_the_kernel_as_a_band_and_a_row():
+    model, _ = twins("mistral")
+    with nkt.profile() as launches:
+        model(**batch())
+    (row,) = (row for row in launches.rows if row.op == "attention")
+    assert row.shapes[-1] == (2, 1, 1, 12)
+
+
+def test_registering_makes_the_name_known(tmp_path):
+    _, stock = twins("llama")
+    stock.save_pretrained(tmp_path)
+    nkt.register_attention()
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, attn_implementation="nki")
+    with nkt.profile() as launches:
+        assert_close(model(**batch(padding=0)).logits, stock(**batch(padding=0)).logits)
+    assert [row.op for row in launches.rows] == ["attention"]
+
+
+@pytest.mark.slow
+def test_a_whole_model_compiles_as_one_graph():
+    model, _ = twins("gemma2")
+    compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
+    assert_close(compiled(**batch(), use_cache=False).logits, model(**batch()).logits)
+
+
+def test_dropout_and_attention_weights_are_refused():
+    with pytest.raises(ValueError, match="output_attentions"):
+        twins("llama")[0](**batch(), output_attentions=True)
+    with pytest.raises(ValueError, match=r"dropout is 0\.1"):
+        twins("gpt2")[0].train()(**batch())
+
+
+def test_a_model_with_attention_of_its_own_is_refused():
+    config = transformers.BloomConfig(vocab_size=50, hidden_size=16, n_layer=1, n_head=2)
+    with pytest.raises(ValueError, match="BloomModel computes attention in code of its own"):
+        nkt.use_kernels(transformers.BloomModel(config))

@@ -1,0 +1,54 @@
+"""A model's profile lists what was launched, and a repeated call prepares nothing again."""
+
+import threading
+
+import pytest
+import torch
+
+import nki_kernels as nk
+import nki_kernels.torch as nkt
+from bench.torch_models import preparations
+
+
+def test_rows_have_shapes_counts_and_the_times_of_nk_profile():
+    x, weight = torch.ones(5, 8), torch.ones(3, 8)
+    with nk.using(target="trn1"), nkt.profile() as launches:
+        for rows in (5, 2, 5):
+            nkt.linear(x[:rows], weight)
+        expected = nk.profile(nk.matmul, x.numpy(), weight.numpy(), transpose_b=True).latency_us
+    nkt.linear(x, weight)
+    first, second = launches.rows
+    assert (first.op, first.kernels, first.count) == ("matmul", ("matmul_kernel",), 2)
+    assert (first.shapes, second.shapes) == (((5, 8), (3, 8)), ((2, 8), (3, 8)))
+    assert launches.count == 3
+    assert launches.total_us == pytest.approx(2 * expected + second.total_us)
+    assert all(part in str(launches) for part in ("5x8, 3x8", "3 launches", "modelled on trn1"))
+
+
+def test_backward_is_seen_on_another_thread_and_profiles_nest():
+    layer = nkt.Linear(8, 3)
+    with nkt.profile() as outer:
+        loss = layer(torch.ones(5, 8)).sum()
+        with nkt.profile() as inner:
+            thread = threading.Thread(target=loss.backward)
+            thread.start()
+            thread.join()
+    assert (outer.count, inner.count) == (3, 2)
+
+
+def test_an_empty_profile():
+    with nkt.profile() as launches:
+        nkt.matmul(torch.ones(0, 2), torch.ones(2, 2))
+    assert (launches.rows, launches.total_us, str(launches)) == ([], 0, "No kernel was launched.")
+
+
+def test_a_repeated_call_plans_and_loads_nothing():
+    layer, x = nkt.Linear(11, 13), torch.ones(1, 1, 17, 11)
+
+    def prepared_by_a_step():
+        before = preparations()
+        nkt.attention(*[layer(x)] * 3, causal=True).sum().backward()
+        return preparations() - before
+
+    assert prepared_by_a_step() > 0
+    assert prepared_by_a_step() == 0
