@@ -129,7 +129,7 @@ def _drawing(
     def peer(index: int) -> list[float]:
         return rates([getattr(theirs[w][index], "latency_us", np.nan) for w in shown])
 
-    series = {
+    series: dict[str, Any] = {
         "Roofline": rates([ours[w].roofline_us for w in shown]),
         "nk.matmul": rates([ours[w].latency_us for w in shown]),
         "Tutorial": peer(0),

@@ -48,8 +48,8 @@ RAGGED = {
     }.items()
 }
 BATCHES = {
-    name: Workload(*sizes, transpose_b=True, lnc=2, batch=(items,))
-    for name, (items, *sizes) in {
+    name: Workload(m, k, n, transpose_b=True, lnc=2, batch=(items,))
+    for name, (items, m, k, n) in {
         "Small matrices": (96, 128, 64, 128),
         "ViT-B scores": (96, 197, 64, 197),
         "Large matrices": (8, 1024, 1024, 1024),

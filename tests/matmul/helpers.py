@@ -29,8 +29,13 @@ def operands(m, k, n, dtype="bfloat16", layout=(False, False), batches=((), ()),
 
 
 def checked_matmul(a, b, **options):
-    """`nk.matmul`'s result, once its shape, its dtype and every element have been found right."""
     got = nk.matmul(a, b, **options)
+    assert_right(got, a, b, **options)
+    return got
+
+
+def assert_right(got, a, b, **options):
+    """The shape, the dtype and every element of a matmul's result."""
     expected = reference.matmul(a, b, **options)
     assert got.shape == expected.shape
     assert got.dtype == reference.result_dtype(a.dtype, b.dtype, options.get("out_dtype"))
@@ -41,4 +46,3 @@ def checked_matmul(a, b, **options):
     right |= np.isnan(wide) & np.isnan(expected)
     wrong = np.argwhere(~right)
     assert right.all(), f"{len(wrong)} wrong, from {wrong[0]}: {wide[~right]}, {expected[~right]}"
-    return got

@@ -24,6 +24,7 @@ plans = st.builds(
     resident=st.sampled_from([None, "none", "a", "b"]),
     prefetch=st.sampled_from([None, 1, 2, 3]),
     split_k=st.sampled_from([None, None, 1, 2, 3, 5]),
+    transpose_engine=st.sampled_from([None, None, None, "vector"]),
 )
 batches = st.sampled_from(
     [((3,), (3,)), ((3,), ()), ((), (2,)), ((2, 1), (3,)), ((1, 2), (2, 2)), ((2, 1, 2), (2, 1))]

@@ -74,19 +74,27 @@ def transpose_tile(
     The "vector" engine keeps every bit on every chip, at an instruction for each square of 32.
     """
     rows, columns = src.shape
-    if engine == "vector":
-        for down in spans(0, rows, VECTOR_SQUARE):
-            for across in spans(0, columns, VECTOR_SQUARE):
-                nisa.nc_transpose(
-                    dst=dst[across.start : across.stop, down.start : down.stop],
-                    data=src[down.start : down.stop, across.start : across.stop],
-                    engine=nisa.engine.vector,
-                )
-    else:
+    if engine == "tensor":
         dtype = src.dtype if nisa.get_nc_version() >= nisa.nc_version.gen3 else nl.float32
         turned_psum = nl.ndarray((columns, rows), dtype=dtype, buffer=nl.psum)
         nisa.nc_transpose(dst=turned_psum, data=src, engine=nisa.engine.tensor)
         copy_tile(dst, turned_psum, copier)
+    elif dst.dtype != src.dtype:
+        turned_sbuf = nl.ndarray((columns, rows), dtype=src.dtype, buffer=nl.sbuf)
+        _vector_transpose(turned_sbuf, src)
+        copy_tile(dst, turned_sbuf, copier)
+    else:
+        _vector_transpose(dst, src)
+
+
+def _vector_transpose(dst: nl.NkiTensor, src: nl.NkiTensor) -> None:
+    for down in spans(0, src.shape[0], VECTOR_SQUARE):
+        for across in spans(0, src.shape[1], VECTOR_SQUARE):
+            nisa.nc_transpose(
+                dst=dst[across.start : across.stop, down.start : down.stop],
+                data=src[down.start : down.stop, across.start : across.stop],
+                engine=nisa.engine.vector,
+            )
 
 
 def _dma_transpose(block: nl.NkiTensor, matrix_hbm: nl.NkiTensor) -> None:

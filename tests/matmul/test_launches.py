@@ -1,0 +1,80 @@
+"""Problems past the limits of one launch. The limits are lowered, to keep the problems small."""
+
+import pytest
+
+import nki_kernels as nk
+from nki_kernels.chips import MAX_INSTRUCTIONS, TRN2
+from nki_kernels.plan import matmul_launches
+from nki_kernels.plan.matmul import plan_matmul
+from nki_kernels.plan.matmul_problem import MatmulProblem
+from nki_kernels.runtime.launches import recording
+from tests.matmul.helpers import LAYOUTS, checked_matmul, operands, random
+
+LIMIT = 60
+
+
+@pytest.fixture
+def low_limit(monkeypatch):
+    monkeypatch.setattr(matmul_launches, "MAX_INSTRUCTIONS", LIMIT)
+    matmul_launches.launch_problem.cache_clear()
+    with nk.using(target="trn2", lnc=1):
+        yield
+    matmul_launches.launch_problem.cache_clear()
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(
+    ("m", "n", "batches"),
+    [(700, 1100, ((), ())), (130, 70, ((5, 1), (3,))), (64, 64, ((37,), (37,)))],
+)
+def test_launches_share_one_shape(low_limit, m, n, batches, layout):
+    a, b, options = operands(m, 200, n, "bfloat16", layout, batches)
+    options |= {"scale": random((m, 1)), "bias": random((n,)), "residual": random((m, n))}
+    with recording() as record:
+        checked_matmul(a, b, activation="relu", **options)
+    assert len(record.calls) > 1
+    assert len({call.key for call in record.calls}) == 1
+    assert nk.profile(nk.matmul, a, b, activation="relu", **options).instructions <= LIMIT
+
+
+@pytest.mark.parametrize("dtype", ["float16", "int8"])
+def test_a_k_too_deep_for_a_launch_is_summed_on_the_device(low_limit, dtype):
+    a, b, _ = operands(3, 20_001, 5, dtype)
+    bias = random((5,), "int32" if dtype == "int8" else dtype)
+    with recording() as record:
+        checked_matmul(a, b, bias=bias, activation="relu")
+    assert len(record.calls) > 2
+
+
+def test_rows_that_span_4_gib_are_cut():
+    problem = MatmulProblem(96, 128, 8_389_632, "float32", "float32", "float32")
+    part = matmul_launches.launch_problem(problem, TRN2, 2)
+    assert max(part.tensor_bytes) < 2**31
+
+
+@pytest.mark.slow
+def test_rows_that_span_4_gib_are_profiled():
+    a, b = nk.Spec((96, 128), "float32"), nk.Spec((128, 8_389_632), "float32")
+    report = nk.profile(nk.matmul, a, b)
+    assert report.launches > 2
+    assert report.flops == 2 * 96 * 128 * 8_389_632
+
+
+@pytest.mark.parametrize(
+    "problem",
+    [
+        MatmulProblem(16384, 16384, 16384),
+        MatmulProblem(1, 50_000_000, 1),
+        MatmulProblem(30_000_000, 1, 1),
+        MatmulProblem(4, 4, 4, a_batch=(1_000_000,), b_batch=(1_000_000,)),
+    ],
+)
+def test_no_launch_is_over_the_limit_or_far_under_it(problem):
+    part = matmul_launches.launch_problem(problem, TRN2, 1)
+    assert MAX_INSTRUCTIONS / 3 < plan_matmul(part, TRN2, 1).instructions <= MAX_INSTRUCTIONS
+
+
+def test_a_problem_past_the_limit_of_launches_is_refused():
+    huge = nk.Spec((10**6, 10**6), "bfloat16")
+    with pytest.raises(ValueError, match="more than 4,096 launches"):
+        nk.profile(nk.matmul, huge, huge)
