@@ -22,7 +22,7 @@ from nki_kernels.runtime.device import require_chip
 from nki_kernels.runtime.launches import Recording, reporting_progress
 from nki_kernels.runtime.profiling import launches_of, report_of
 from nki_kernels.runtime.report import Report
-from nki_kernels.runtime.sdk import import_nki
+from nki_kernels.runtime.sdk import sdk_simulator
 from nki_kernels.runtime.settings import current
 
 MAX_BYTES = 2 << 30
@@ -85,7 +85,7 @@ def require_mode() -> None:
     if current().mode == "baremetal":
         require_chip()
     elif current().mode == "sdk-simulator":
-        import_nki()
+        sdk_simulator()
 
 
 def _check_limits(job: Job) -> None:

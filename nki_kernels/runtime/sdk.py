@@ -10,10 +10,9 @@ import re
 import shutil
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 from nki_kernels.runtime.call import Call
@@ -39,12 +38,12 @@ class NeffRuntime:
     tensor: Any
 
 
-def import_nki() -> ModuleType:
-    """AWS's `nki`, or a RuntimeError that says why there is none and how to get it."""
-    try:
-        return importlib.import_module("nki")
-    except (ImportError, OSError) as error:
-        raise RuntimeError(f"{_why_no_nki(error)}. Install AWS's packages: {INSTALL}") from error
+def sdk_simulator() -> Callable[..., Any]:
+    """`nki.simulate`, or a RuntimeError that says why there is none and how to get it."""
+    with contextlib.suppress(ImportError, OSError, AttributeError):
+        return importlib.import_module("nki").simulate
+    require_compiler()
+    raise RuntimeError(f"this nki is too old to have nki.simulate. Upgrade: {INSTALL}")
 
 
 def sdk_problem() -> str | None:
@@ -110,13 +109,10 @@ def find_program(*names: str) -> str | None:
 def run_sdk_simulator(call: Call) -> Any:
     """Run one launch in `nki.simulate`."""
     with _targeting(call.chip.name):
-        nki = import_nki()
-        if not hasattr(nki, "simulate"):
-            raise RuntimeError(f"this nki is too old to have nki.simulate. Upgrade: {INSTALL}")
-        return launch(call, nki.simulate)
+        return launch(call, sdk_simulator())
 
 
-def launch(call: Call, wrapper: Any = None) -> Any:
+def launch(call: Call, wrapper: Callable[..., Any] | None = None) -> Any:
     """`kernel[lnc](*arguments)` with AWS's `nki`, or that call through `wrapper`."""
     kernel = call.source.function(simulated=False)
     given = inspect.signature(call.source.function(simulated=True)).bind(**call.bound(kernel))

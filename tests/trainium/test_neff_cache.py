@@ -1,0 +1,87 @@
+"""The cache of compiled kernels, against the SDK's double."""
+
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+import nki_kernels as nk
+from nki_kernels.runtime.neffs import compiled
+from nki_kernels.runtime.profiling import launches_of
+from tests.sdk_double.install import PROJECT, SITE, restart
+from tests.trainium.helpers import KERNELS, X, assert_doubled, scaled
+
+pytestmark = pytest.mark.simulator_only
+
+
+def neff_of(fn, *args):
+    (call,) = launches_of(fn, *args).calls
+    return compiled(call)
+
+
+def test_all_that_changes_the_code_is_in_the_key(double):
+    host = double(chips=0)
+    neffs = [neff_of(scaled), neff_of(scaled, X[:2]), neff_of(scaled, X, 3.0)]
+    with nk.using(lnc=1):
+        neffs.append(neff_of(scaled))
+    with nk.using(target="trn3"):
+        neffs.append(neff_of(scaled))
+    os.environ["NEURON_CC_FLAGS"] = "--optlevel 1"
+    neffs.append(neff_of(scaled))
+    assert host.events("compile")[-1]["flags"] == "--optlevel 1"
+    sys.modules["nki"].__version__ = "0.7.0"
+    neffs.append(neff_of(scaled))
+    assert len(set(neffs)) == len(host.events("compile")) == 7
+
+
+def test_an_edited_kernel_compiles_again(double, tmp_path):
+    double()
+    path = tmp_path / "it's mine" / "edited.py"
+    path.parent.mkdir()
+    shutil.copy(KERNELS, path)
+    assert_doubled(nk.load(f"{path}:scaled")(X, 2.0))
+    path.write_text(path.read_text().replace("nl.multiply", "nl.add"))
+    assert nk.load(f"{path}:scaled")(X, 2.0)[0, 5] == 7
+
+
+def test_processes_that_start_together_share_one_compile(double):
+    host = double(chips=0)
+    code = "from tests.trainium.test_neff_cache import *; print(neff_of(scaled))"
+    variables = os.environ | {"PYTHONPATH": os.pathsep.join([str(SITE), str(PROJECT), *sys.path])}
+    children = [
+        subprocess.Popen([sys.executable, "-c", code], env=variables, stdout=subprocess.PIPE)
+        for _ in range(2)
+    ]
+    paths = {child.communicate()[0].decode().strip() for child in children}
+    assert paths == {str(neff_of(scaled))}
+    assert len(host.events("compile")) == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [("kernel.neff", b"\0" * 99), ("kernel.neff", None), ("entry.json", b"[\xff")],
+)
+def test_a_damaged_entry_is_compiled_again(double, name, content):
+    host = double()
+    damaged = neff_of(scaled).with_name(name)
+    damaged.unlink() if content is None else damaged.write_bytes(content)
+    assert_doubled(scaled())
+    restart()
+    assert_doubled(scaled())
+    assert len(host.events("compile")) == 2
+
+
+def test_a_cache_that_cannot_be_written_warns_and_works(double, cache_folder):
+    double()
+    cache_folder.write_text("a file where the folder should be")
+    with pytest.warns(RuntimeWarning, match="can't be written"):
+        assert_doubled(scaled())
+
+
+def test_compiling_takes_no_core(double):
+    host = double()
+    neff_of(scaled)
+    assert host.events("compile")
+    assert not host.events("execute")
