@@ -27,7 +27,7 @@ def run(peers: Peers) -> Section:
     with nk.using(mode="simulator", target="trn2", lnc=2):
         section = Section(
             "Sharding",
-            "bf16 on trn2 at LNC 2, with `mesh=` a number, so that the planner chooses the factors. "
+            "bf16 on trn2 at LNC 2, with `mesh=` a number, so the planner chooses the factors. "
             "*In place* is the slowest device and any merging. *With transfers* adds scattering "
             "the operands from device 0 and gathering the result there.",
         )
@@ -103,8 +103,9 @@ def _random(*shapes: tuple[int, ...]) -> list[np.ndarray]:
     return [random_array(bf16(*shape), generator) for shape in shapes]
 
 
-def _error(a: np.ndarray, b: np.ndarray, mesh: nk.Mesh) -> float:
+def _error(operands: list[np.ndarray], mesh: nk.Mesh) -> float:
     """The largest error of any element, as a share of what it is allowed."""
+    a, b = operands
     out = nk.matmul(a, b, mesh=mesh)
     shares = []
     for top in range(0, len(a), CHECKED_ROWS):
@@ -118,9 +119,9 @@ def _agreement(section: Section) -> None:
     small = _random((515, 300), (300, 1030))
     errors = {
         "every mesh from 1 x 1 to 4 x 2": np.max(
-            [_error(*small, nk.Mesh(m=m, n=n)) for m in (1, 2, 3, 4) for n in (1, 2)]
+            [_error(small, nk.Mesh(m=m, n=n)) for m in (1, 2, 3, 4) for n in (1, 2)]
         ),
-        f"{MATMUL} on 4 x 2": _error(*_random((M, K), (K, N)), nk.Mesh(m=4, n=2)),
+        f"{MATMUL} on 4 x 2": _error(_random((M, K), (K, N)), nk.Mesh(m=4, n=2)),
     }
     for what, error in errors.items():
         name = f"Simulated error over the tolerance, {what}"
@@ -138,7 +139,7 @@ def _peak_bytes(op: Callable[..., Any], arrays: list[np.ndarray], mesh: nk.Mesh 
 
 def _memory(section: Section) -> None:
     causal = partial(nk.attention, causal=True)
-    cases = [
+    cases: list[tuple[str, Any, list[tuple[int, ...]], nk.Mesh]] = [
         (MATMUL, nk.matmul, [(M, K), (K, N)], nk.Mesh(m=4, n=2)),
         ("matmul, 4096-cube", nk.matmul, [(4096, 4096)] * 2, nk.Mesh(k=8)),
         ("causal attention, 2K, 32 heads", causal, [(1, 32, 2048, 128)] * 3, nk.Mesh(keys=4)),

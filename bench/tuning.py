@@ -16,7 +16,7 @@ TRIALS = 24
 def cases() -> list[tuple[str, Workload, dict[str, Any]]]:
     """The matmuls that have a target of their own, each with its name and options."""
     wide = {"out_dtype": "float32"}
-    gelu = {"bias": nk.Spec((4096,), "float32"), "activation": "gelu"}
+    gelu = {"bias": nk.Spec((4096,), "bfloat16"), "activation": "gelu"}
     return [
         *(("float32 result", replace(shape, lnc=lnc), wide) for shape in DEEP for lnc in (1, 2)),
         *(
@@ -26,7 +26,7 @@ def cases() -> list[tuple[str, Workload, dict[str, Any]]]:
         ),
         ("narrow", NARROW, {}),
         *((name, shape, {}) for name, shape in (LLAMA | RAGGED).items()),
-        ("bias and gelu", cube(4096), gelu),
+        ("bias and gelu", cube(4096, transpose_a=True), gelu),
         ("fp8", cube(4096, transpose_a=True, dtype="float8_e4m3"), {}),
     ]
 

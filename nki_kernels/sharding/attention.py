@@ -14,7 +14,7 @@ from nki_kernels.plan.attention_call import AttentionCall
 from nki_kernels.plan.attention_problem import AttentionProblem
 from nki_kernels.sharding.describe import layout_to_run
 from nki_kernels.sharding.execute import Arrays, execute
-from nki_kernels.sharding.heads import attention_shards, in_rounds_of_heads
+from nki_kernels.sharding.heads import attention_shards, by_whole_heads
 from nki_kernels.sharding.layout import Layout, Shard, Tensor
 from nki_kernels.sharding.merge import merge_named_attention, sum_partials
 from nki_kernels.sharding.mesh import Mesh
@@ -51,15 +51,16 @@ class ShardedAttention:
 
     def layout(self, mesh: Mesh) -> Layout:
         p = self.problem
-        layout = Layout(
+        shards = attention_shards(mesh, p.batch, p.heads, p.kv_heads, self._by_keys(mesh.keys))
+        return Layout(
             self.op,
             mesh,
             operands={name: self._tensor(name, spec) for name, spec in self.operands},
             results={name: self._tensor(name, spec) for name, spec in self.results},
-            shards=attention_shards(mesh, p.batch, p.heads, p.kv_heads, self._by_keys(mesh.keys)),
+            shards=shards,
             merged_with={"out": "lse"} if self.op == "attention" else {},
+            round_along=by_whole_heads(shards),
         )
-        return in_rounds_of_heads(layout)
 
     def flops(self, shard: Shard) -> float:
         heads = len(shard.spans["batch"]) * len(shard.spans["heads"])
@@ -187,4 +188,5 @@ def _layout(
 
 def _part(call: AttentionCall, shard: Shard, cut: Arrays) -> AttentionCall:
     band = call.band.shifted(shard.spans["queries"].start, shard.spans["keys"].start)
-    return replace(call, band=band, **{name: cut.get(name) for name in _CALL_ARRAYS})
+    arrays: dict[str, Any] = {name: cut.get(name) for name in _CALL_ARRAYS}
+    return replace(call, band=band, **arrays)

@@ -10,7 +10,7 @@ from nki_kernels.arrays import Array, Spec
 from nki_kernels.plan.arithmetic import ceil_div
 from nki_kernels.sharding.describe import layout_to_run
 from nki_kernels.sharding.execute import Arrays, execute
-from nki_kernels.sharding.heads import attention_shards, in_rounds_of_heads
+from nki_kernels.sharding.heads import attention_shards, by_whole_heads
 from nki_kernels.sharding.layout import Layout, Shard, Tensor
 from nki_kernels.sharding.merge import merge_named_attention
 from nki_kernels.sharding.mesh import Mesh
@@ -50,7 +50,8 @@ class ShardedDecode:
         last = min(self.filled, mesh.keys) - 1
         cuts[last] = range(cuts[last].start, _capacity(specs))
         by_keys = [{"keys": cut} for cut in cuts]
-        layout = Layout(
+        shards = attention_shards(mesh, q.shape[0], q.shape[1], v.shape[1], by_keys)
+        return Layout(
             self.op,
             mesh,
             operands={name: Tensor.of(spec, axes[name]) for name, spec in specs.items()},
@@ -58,10 +59,10 @@ class ShardedDecode:
                 "out": Tensor.of(Spec((*q.shape[:3], v.shape[3]), q.dtype), axes["q"]),
                 "lse": Tensor.of(Spec(q.shape[:3], "float32"), rows),
             },
-            shards=attention_shards(mesh, q.shape[0], q.shape[1], v.shape[1], by_keys),
+            shards=shards,
             merged_with={"out": "lse"},
+            round_along=by_whole_heads(shards),
         )
-        return in_rounds_of_heads(layout)
 
     def flops(self, shard: Shard) -> float:
         specs = dict(self.operands)

@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.table import Table
 
 from nki_kernels.plan.arithmetic import ceil_div
-from nki_kernels.sharding.partition import Box, cells, shape_of
+from nki_kernels.sharding.partition import Box, cells, shape_of, volume
 
 if TYPE_CHECKING:
     from nki_kernels.sharding.layout import Layout
@@ -82,9 +82,9 @@ def _panel(axes: Any, layout: "Layout", name: str) -> None:
         regions[tuple(sorted({parts[index][0] for index in owners}))].append(cell)
     for number, (devices, region) in enumerate(regions.items()):
         for rows, columns in region:
-            style = {"facecolor": f"C{number % 10}", "edgecolor": "white", "alpha": 0.45}
+            style = {"facecolor": f"C{number % 10}", "linewidth": 0, "alpha": 0.45}
             axes.fill_between([columns.start, columns.stop], rows.start, rows.stop, **style)
-        rows, columns = region[len(region) // 2]
+        rows, columns = _filled_box(region) or region[len(region) // 2]
         centre = (columns.start + len(columns) / 2, rows.start + len(rows) / 2)
         narrow = len(columns) * 6 < shape[across]
         axes.text(
@@ -93,6 +93,13 @@ def _panel(axes: Any, layout: "Layout", name: str) -> None:
     axes.set(title=f"{name} {tensor.shape}", xlim=(0, shape[across]), ylim=(shape[down], 0))
     axes.set(xlabel=labels[across] or "", ylabel=labels[down] or "")
     axes.locator_params(integer=True, nbins=4)
+
+
+def _filled_box(region: list[Box]) -> Box | None:
+    """The box that these disjoint cells make up, if they make one."""
+    sides = zip(*region, strict=True)
+    box = tuple(range(min(s.start for s in side), max(s.stop for s in side)) for side in sides)
+    return box if volume(box) == sum(map(volume, region)) else None
 
 
 def _part(layout: "Layout", name: str, box: Box | None) -> str:

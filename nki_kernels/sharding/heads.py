@@ -2,10 +2,9 @@
 
 from collections.abc import Sequence
 
-from nki_kernels.sharding.layout import Layout, Shard
+from nki_kernels.sharding.layout import Shard
 from nki_kernels.sharding.mesh import Mesh
 from nki_kernels.sharding.partition import boxes_of, split
-from nki_kernels.sharding.rounds import in_rounds
 
 SINKS = ("sinks", "dsinks")
 """They count once in each row, so only the first place along the keys has them."""
@@ -25,10 +24,10 @@ def attention_shards(
     return tuple(shards)
 
 
-def in_rounds_of_heads(layout: Layout) -> Layout:
-    """Rounds take whole heads, which leaves the balance between the devices' keys as it is."""
-    one_group = all(len(shard.spans["kv_heads"]) == 1 for shard in layout.shards)
-    return in_rounds(layout, [("batch",), ("heads",) if one_group else ("kv_heads", "heads")])
+def by_whole_heads(shards: Sequence[Shard]) -> tuple[tuple[str, ...], ...]:
+    """What rounds may cut: whole heads, which leaves the balance between the keys as it is."""
+    one_group = all(len(shard.spans["kv_heads"]) == 1 for shard in shards)
+    return ("batch",), ("heads",) if one_group else ("kv_heads", "heads")
 
 
 def _head_spans(heads: int, kv_heads: int, parts: int) -> list[list[dict[str, range]]]:

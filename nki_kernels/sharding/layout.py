@@ -22,8 +22,8 @@ from nki_kernels.sharding.partition import Box, cells, index_of, shape_of, split
 
 PARTIAL_ITEMSIZE = 4
 """Results that are still to be merged travel as float32, or as int32."""
-SMALLEST_MERGE = 2**16
-"""Fewer elements than this are not worth a launch on another device."""
+SMALLEST_MERGE = 2**18
+"""Fewer elements to read and write than this are not worth a launch on another device."""
 
 
 @dataclass(frozen=True)
@@ -90,6 +90,8 @@ class Layout:
     """Operands that go to the merges instead of the shards, if there are merges: an epilogue's."""
     merged_with: dict[str, str] = field(default_factory=dict, hash=False)
     """A second result that the merge of a first one reads and makes: `lse` beside `out`."""
+    round_along: tuple[tuple[str, ...], ...] = ()
+    """Dimensions that rounds may cut, each with those that follow it in proportion."""
 
     @property
     def tensors(self) -> dict[str, Tensor]:
@@ -154,8 +156,8 @@ class Layout:
             return ()
         names = [name for name in self.results if name not in self.merged_with.values()]
         load: Counter[tuple[int, int]] = Counter()
-        merges = []
-        for merge in sorted(itertools.chain(*map(self._merges_of, names)), key=_merge_work)[::-1]:
+        unplaced, merges = itertools.chain(*map(self._merges_of, names)), []
+        for merge in sorted(unplaced, key=lambda merge: -_merge_work(merge)):
             holders = (self.shards[index].device for index in merge.shards)
             device = min(holders, key=lambda holder: load[merge.round, holder])
             load[merge.round, device] += _merge_work(merge)
@@ -185,20 +187,22 @@ class Layout:
         return sum(map(volume, self._holders(name).values()))
 
     def _merges_of(self, name: str) -> Iterable[Merge]:
-        """A result's merges, not yet placed, cut so that each round has one for every device."""
+        """A result's merges, not yet placed, cut to about one device's share of their round."""
         whole = [
             Merge(0, name, box, owners, max(self.shards[index].round for index in owners))
             for box, owners in cells(self._holders(name))
         ]
-        in_round = Counter(merge.round for merge in whole)
+        in_round: Counter[int] = Counter()
+        for merge in whole:
+            in_round[merge.round] += _merge_work(merge)
         devices = len(self.devices)
         named = [axis for axis, follows in enumerate(self.results[name].axes) if follows]
         for merge in whole:
-            shape = shape_of(merge.box)
-            wanted = min(ceil_div(devices, in_round[merge.round]), len(merge.shards))
-            parts = max(1, min(wanted, math.prod(shape) // SMALLEST_MERGE))
+            work, shape = _merge_work(merge), shape_of(merge.box)
+            shares = ceil_div(work * devices, in_round[merge.round])
+            parts = max(1, min(shares, len(merge.shards), work // SMALLEST_MERGE))
             # The outermost axis that is long enough is cut, which keeps the rows long.
-            axis = max(named, key=lambda axis: min(shape[axis], parts), default=0)
+            axis = max(named, key=lambda axis: min(shape[axis], 8 * parts), default=0)
             for span in filter(None, split(merge.box[axis], parts if named else 1)):
                 yield replace(merge, box=(*merge.box[:axis], span, *merge.box[axis + 1 :]))
 

@@ -15,7 +15,6 @@ from nki_kernels.sharding.merge import sum_partials
 from nki_kernels.sharding.mesh import Mesh
 from nki_kernels.sharding.partition import boxes_of, split
 from nki_kernels.sharding.planner import whole_tiles
-from nki_kernels.sharding.rounds import in_rounds
 
 EPILOGUE = ("scale", "bias", "activation", "residual", "out_dtype")
 
@@ -51,15 +50,15 @@ class ShardedMatmul:
         out_axes = (*batch, "m", "n")
         out = Spec((*batch.values(), matrix["m"], matrix["n"]), self.out_dtype)
         epilogue = {name: Tensor.of(spec, out_axes) for name, spec in self.epilogue}
-        layout = Layout(
+        return Layout(
             self.op,
             mesh,
             operands={"a": Tensor.of(self.a, a_axes), "b": Tensor.of(self.b, b_axes), **epilogue},
             results={"out": Tensor.of(out, out_axes)},
             shards=self._shards(mesh),
             merge_operands=tuple(epilogue),
+            round_along=tuple((name,) for name in out_axes),
         )
-        return in_rounds(layout, [(name,) for name in out_axes])
 
     def flops(self, shard: Shard) -> float:
         spans = shard.spans.items()

@@ -54,7 +54,7 @@ def sum_partials(
     factor = 1.0
     if scale is not None and not getattr(scale, "ndim", 0):
         factor, scale = float(scale), None
-    terms = [scale, bias, residual]
+    terms: list[Array] = [scale, bias, residual]
     if all(term is None for term in terms):
         # Without terms the shape means nothing, so take the one with the longest transfers.
         size = math.prod(shape)
@@ -116,7 +116,7 @@ def merge_named_attention(out_dtype: Any) -> Callable[..., dict[str, Array]]:
     return run_merge
 
 
-def _sum(stacked: Array, terms: list[Array | None], finish: tuple[float, str, str]) -> Array:
+def _sum(stacked: Array, terms: list[Array], finish: tuple[float, str, str]) -> Array:
     """One launch, or for a result past the limits of one, its two halves."""
     count, *batch, rows, columns = stacked.shape
     tiles = [*batch, ceil_div(rows, PARTITIONS), ceil_div(columns, BLOCK_ELEMENTS)]

@@ -1,17 +1,17 @@
 """Choosing the factors of a mesh when the caller gives only a number of devices."""
 
-import math
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import Protocol
 
-from nki_kernels.chips import PARTITIONS, Chip
+from nki_kernels.chips import LAUNCH_NS, PARTITIONS, Chip
 from nki_kernels.plan.arithmetic import round_up
 from nki_kernels.sharding.layout import PARTIAL_ITEMSIZE, Layout, Merge, Shard
 from nki_kernels.sharding.mesh import DIMENSIONS_OF, Mesh, meshes_of
 from nki_kernels.sharding.partition import volume
-from nki_kernels.sharding.transfers import transfers
+from nki_kernels.sharding.rounds import in_rounds, rounds_needed
+from nki_kernels.sharding.transfers import STEP_US, transfers
 
 
 class Problem(Protocol):
@@ -23,7 +23,9 @@ class Problem(Protocol):
     @property
     def compute_dtype(self) -> str: ...
 
-    def layout(self, mesh: Mesh) -> Layout: ...
+    def layout(self, mesh: Mesh) -> Layout:
+        """The layout on `mesh`, in a single round."""
+        ...
 
     def flops(self, shard: Shard) -> float:
         """The tensor engine's work on a shard, idle rows of ragged tiles included."""
@@ -41,25 +43,22 @@ def whole_tiles(size: int) -> int:
 def plan_layout(problem: Problem, mesh: Mesh | int, chip: Chip, lnc: int) -> Layout:
     """The layout on `mesh`, or for a number the cheapest of those that idle the fewest devices."""
     if isinstance(mesh, Mesh):
-        return problem.layout(mesh)
+        return in_rounds(problem.layout(mesh))
     layouts = [problem.layout(each) for each in meshes_of(mesh, DIMENSIONS_OF[problem.op])]
     busy = max(len(layout.devices) for layout in layouts)
-    priced = [
-        (_slowest_us(problem, layout, layout.shards, chip, lnc), layout)
-        for layout in layouts
-        if len(layout.devices) == busy
-    ]
-    best, best_price = priced[0][1], (math.inf, 0)
-    for shards_us, layout in sorted(priced, key=lambda pair: pair[0]):
-        if shards_us > best_price[0]:
-            break
-        steps = transfers(layout)
-        merges_us = _slowest_us(problem, layout, layout.merges, chip, lnc)
-        total_us = shards_us + merges_us + sum(step.microseconds(chip, lnc) for step in steps)
-        price = (total_us, sum(step.nbytes for step in steps))
-        if price < best_price:
-            best, best_price = layout, price
-    return best
+    fullest = (layout for layout in layouts if len(layout.devices) == busy)
+    return in_rounds(min(fullest, key=lambda layout: _price(problem, layout, chip, lnc)))
+
+
+def _price(problem: Problem, layout: Layout, chip: Chip, lnc: int) -> tuple[float, int]:
+    """The time of the whole call, and to break a tie the bytes that it moves."""
+    steps = transfers(layout)
+    total_us = sum(step.microseconds(chip, lnc) for step in steps)
+    for tasks in (layout.shards, layout.merges):
+        total_us += _slowest_us(problem, layout, tasks, chip, lnc)
+    # Each further round launches the shards and the merges again, with an exchange between.
+    total_us += (rounds_needed(layout) - 1) * (2 * LAUNCH_NS / 1e3 + STEP_US)
+    return total_us, sum(step.nbytes for step in steps)
 
 
 def _slowest_us(

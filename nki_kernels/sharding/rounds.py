@@ -4,7 +4,7 @@ Eight devices that share k each return the whole product in float32: sixteen tim
 result. Each round takes a part of every shard, and merges it before the next round begins.
 """
 
-from collections.abc import Sequence
+import itertools
 from dataclasses import replace
 
 from nki_kernels.plan.arithmetic import ceil_div
@@ -15,23 +15,26 @@ SMALL_BYTES = 32 * 2**20
 """Partials of this size are never worth the further launches of another round."""
 
 
-def in_rounds(layout: Layout, choices: Sequence[tuple[str, ...]]) -> Layout:
-    """`layout`, with no round's partials much above half the size of its operands and results.
-
-    Each choice names a dimension that shards may be cut along, then any that follow it in
-    proportion, as query heads follow key heads. The longest is taken.
-    """
+def rounds_needed(layout: Layout) -> int:
+    """How many rounds keep the partials of each within half of the operands and results."""
     allowed = max(SMALL_BYTES, sum(tensor.nbytes for tensor in layout.tensors.values()) // 2)
-    wanted = ceil_div(layout.partial_bytes, allowed)
-    if wanted <= 1:
-        return layout
-    longest = {names: max(len(s.spans[names[0]]) for s in layout.shards) for names in choices}
-    names = max(longest, key=longest.__getitem__)
-    count = min(wanted, longest[names])
+    length = _longest(layout)[0]
+    count = max(1, min(ceil_div(layout.partial_bytes, allowed), length))
     # A count that divides the shards, if one is near, leaves a single shape to compile.
-    count = next((near for near in range(count, 2 * count) if longest[names] % near == 0), count)
+    return next((near for near in range(count, 2 * count) if length % near == 0), count)
+
+
+def in_rounds(layout: Layout) -> Layout:
+    """A layout of one round, cut into as many as it needs."""
+    count, names = rounds_needed(layout), _longest(layout)[1]
     shards = [part for shard in layout.shards for part in _cut(shard, names, count)]
     return replace(layout, shards=tuple(sorted(shards, key=lambda shard: shard.round)))
+
+
+def _longest(layout: Layout) -> tuple[int, tuple[str, ...]]:
+    """The length of the shards along the dimension to cut, and its names."""
+    choices = itertools.product(layout.round_along, layout.shards)
+    return max(((len(s.spans[names[0]]), names) for names, s in choices), key=lambda pair: pair[0])
 
 
 def _cut(shard: Shard, names: tuple[str, ...], count: int) -> list[Shard]:
