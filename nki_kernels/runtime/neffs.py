@@ -43,7 +43,7 @@ def compiler_flags() -> list[str]:
 def compiled(call: Call) -> Path:
     """The NEFF for this launch: from the cache if it is there and whole, else compiled into it."""
     sdk.require_compiler()
-    name = _entry_name(call)
+    name = entry_name(call)
     entry = cache_folder().absolute() / "neff" / name
     if _is_whole(entry):
         return entry / "kernel.neff"
@@ -58,7 +58,7 @@ def compiled(call: Call) -> Path:
     return entry / "kernel.neff"
 
 
-def _entry_name(call: Call) -> str:
+def entry_name(call: Call) -> str:
     """A hash of all that the compiler's output depends on."""
     versions = [sdk.installed_version(package) for package in ("nki", "neuronx-cc")]
     identity = (call.key, compiler_flags(), versions)

@@ -8,8 +8,11 @@ from tests.sdk_double.install import installed, isolated
 
 
 @pytest.fixture
-def double(tmp_path, cache_folder, monkeypatch):
-    """Call it to get a host with the SDK's double, on which the mode is left to be detected."""
+def double(tmp_path, monkeypatch):
+    """Call it to get a host with the SDK's double, on which the mode is left to be detected.
+
+    Each compile starts a process, so tests share their NEFFs unless they ask for `cache_folder`.
+    """
     monkeypatch.delenv("NKI_KERNELS_MODE")
     with contextlib.ExitStack() as stack:
         yield lambda **settings: stack.enter_context(installed(tmp_path / "host", **settings))

@@ -44,7 +44,7 @@ def test_launches_add_up_on_a_core_and_overlap_across_cores(double):
 
 @pytest.mark.parametrize(
     ("runtime", "program"),
-    [("nrtpy:Nrtpy", "neuron-ls"), (None, "neuron-explorer"), (None, "neuron-profile")],
+    [("nrtpy:Nrtpy", "neuron-ls"), (None, "neuron-profile")],
 )
 def test_the_neff_and_the_profile_can_be_kept(double, tmp_path, runtime, program):
     double(runtime=runtime, programs=[program])

@@ -141,7 +141,9 @@ def test_all_of_verify_passes_in_the_simulator(tmp_path, target):
     assert finished.status == 0, finished.out
 
 
-def test_verify_on_a_chip_goes_on_after_a_failure_and_skips_what_needs_more_cores(double, tmp_path):
+def test_verify_on_a_chip_goes_on_after_a_failure_and_skips_what_needs_more_cores(
+    double, cache_folder, tmp_path
+):
     double(compile_error=["matmul", "[NCC_X] no"])
     os.environ["NEURON_RT_VISIBLE_CORES"] = "1"
     line = "verify --quick --only ragged --only matmul/mesh --only softmax --report"
@@ -168,7 +170,9 @@ def test_verify_refuses_at_once_what_it_cannot_do(bare_machine, tmp_path):
     assert not (tmp_path / "report.json").exists()
 
 
-def test_compile_builds_for_any_target_without_a_chip_and_shows_the_compilers_message(double):
+def test_compile_builds_for_any_target_without_a_chip_and_shows_the_compilers_message(
+    double, cache_folder
+):
     host = double(chips=0, compile_error=["softmax", "[NCC_X] [red]line one\nline two"])
     finished = run("compile --quick --only softmax --only paged --target trn3 --flags=-O1")
     assert finished.status == 1
@@ -180,7 +184,7 @@ def test_compile_builds_for_any_target_without_a_chip_and_shows_the_compilers_me
 
 
 @pytest.mark.slow
-def test_what_compile_has_built_verify_does_not_build_again(double, tmp_path):
+def test_what_compile_has_built_verify_does_not_build_again(double, cache_folder, tmp_path):
     host = double()
     assert run("compile --quick").status == 0
     built = len(host.events("compile"))

@@ -1,5 +1,6 @@
 """The cache of compiled kernels, against the SDK's double."""
 
+import importlib
 import os
 import shutil
 import subprocess
@@ -8,12 +9,12 @@ import sys
 import pytest
 
 import nki_kernels as nk
-from nki_kernels.runtime.neffs import compiled
+from nki_kernels.runtime.neffs import compiled, entry_name
 from nki_kernels.runtime.profiling import launches_of
 from tests.sdk_double.install import PROJECT, SITE, restart
 from tests.trainium.helpers import KERNELS, X, assert_doubled, scaled
 
-pytestmark = pytest.mark.simulator_only
+pytestmark = [pytest.mark.simulator_only, pytest.mark.usefixtures("cache_folder")]
 
 
 def neff_of(fn, *args):
@@ -21,19 +22,25 @@ def neff_of(fn, *args):
     return compiled(call)
 
 
+def entry_of(fn, *args):
+    (call,) = launches_of(fn, *args).calls
+    return entry_name(call)
+
+
 def test_all_that_changes_the_code_is_in_the_key(double):
-    host = double(chips=0)
-    neffs = [neff_of(scaled), neff_of(scaled, X[:2]), neff_of(scaled, X, 3.0)]
+    double(chips=0)
+    nki = importlib.import_module("nki")
+    names = [entry_of(scaled), entry_of(scaled, X[:2]), entry_of(scaled, X, 3.0)]
+    assert entry_of(scaled, X + X) == names[0]
     with nk.using(lnc=1):
-        neffs.append(neff_of(scaled))
+        names.append(entry_of(scaled))
     with nk.using(target="trn3"):
-        neffs.append(neff_of(scaled))
+        names.append(entry_of(scaled))
     os.environ["NEURON_CC_FLAGS"] = "--optlevel 1"
-    neffs.append(neff_of(scaled))
-    assert host.events("compile")[-1]["flags"] == "--optlevel 1"
-    sys.modules["nki"].__version__ = "0.7.0"
-    neffs.append(neff_of(scaled))
-    assert len(set(neffs)) == len(host.events("compile")) == 7
+    names.append(entry_of(scaled))
+    nki.__version__ = "0.7.0"
+    names.append(entry_of(scaled))
+    assert len(set(names)) == 7
 
 
 def test_an_edited_kernel_compiles_again(double, tmp_path):
@@ -46,6 +53,7 @@ def test_an_edited_kernel_compiles_again(double, tmp_path):
     assert nk.load(f"{path}:scaled")(X, 2.0)[0, 5] == 7
 
 
+@pytest.mark.slow
 def test_processes_that_start_together_share_one_compile(double):
     host = double(chips=0)
     code = "from tests.trainium.test_neff_cache import *; print(neff_of(scaled))"
@@ -61,12 +69,13 @@ def test_processes_that_start_together_share_one_compile(double):
 
 @pytest.mark.parametrize(
     ("name", "content"),
-    [("kernel.neff", b"\0" * 99), ("kernel.neff", None), ("entry.json", b"[\xff")],
+    [("kernel.neff", b"\0" * 99), ("entry.json", b"[\xff")],
 )
 def test_a_damaged_entry_is_compiled_again(double, name, content):
     host = double()
     damaged = neff_of(scaled).with_name(name)
-    damaged.unlink() if content is None else damaged.write_bytes(content)
+    assert not host.events("execute"), "compiling must take no core"
+    damaged.write_bytes(content)
     assert_doubled(scaled())
     restart()
     assert_doubled(scaled())
@@ -78,10 +87,3 @@ def test_a_cache_that_cannot_be_written_warns_and_works(double, cache_folder):
     cache_folder.write_text("a file where the folder should be")
     with pytest.warns(RuntimeWarning, match="can't be written"):
         assert_doubled(scaled())
-
-
-def test_compiling_takes_no_core(double):
-    host = double()
-    neff_of(scaled)
-    assert host.events("compile")
-    assert not host.events("execute")

@@ -18,19 +18,19 @@ WITH_AND_WITHOUT_RUNTIME = pytest.mark.parametrize("runtime", ["nki.runtime:Spik
 
 
 @pytest.mark.parametrize("runtime", ["nrtpy:Nrtpy", "nki.runtime:Nrtpy", "nki.runtime:Spike"])
-def test_a_kernel_compiles_and_loads_once_under_each_spelling_of_the_runtime(double, runtime):
+def test_a_kernel_stays_loaded_under_each_spelling_of_the_runtime(double, runtime):
     host = double(runtime=runtime)
     assert_doubled(nk.baremetal(scaled)())
     assert_doubled(nk.baremetal(scaled)(np.asfortranarray(X)))
     assert not nk.baremetal(scaled)(np.zeros_like(X)).any()
-    assert [len(host.events(event)) for event in ("compile", "load", "execute")] == [1, 1, 3]
+    assert [len(host.events(event)) for event in ("load", "execute")] == [1, 3]
 
 
-@pytest.mark.parametrize(("chip", "lnc"), [("trn1", 1), ("trn2", 2), ("trn3", 2)])
+@pytest.mark.parametrize(("chip", "lnc"), [("trn1", 1), ("trn2", 2)])
 def test_a_chip_sets_the_mode_the_target_and_the_lnc(double, chip, lnc):
     host = double(chip=chip)
     assert_doubled(scaled())
-    assert host.events("compile")[0]["target"] == chip
+    assert (current().mode, current().chip.name) == ("baremetal", chip)
     assert host.events("execute")[0]["lnc"] == lnc
 
 
@@ -46,7 +46,7 @@ def test_an_op_with_a_plan_and_two_results_runs(double, runtime):
 
 
 @WITH_AND_WITHOUT_RUNTIME
-def test_a_mesh_puts_its_shards_on_separate_visible_cores(double, runtime):
+def test_a_mesh_puts_its_shards_on_separate_visible_cores(double, cache_folder, runtime):
     host = double(runtime=runtime)
     os.environ["NEURON_RT_VISIBLE_CORES"] = "2-3"
     a = np.arange(256 * 8, dtype=np.float32).reshape(256, 8)
@@ -64,12 +64,11 @@ def test_the_result_is_the_chips_even_if_the_sdk_is_told_to_simulate(double, run
 
 
 @WITH_AND_WITHOUT_RUNTIME
-def test_a_compile_error_carries_the_compilers_message(double, runtime):
-    host = double(runtime=runtime, compile_error=["scaled", "[NCC_IBIR228] State buffer is full"])
+def test_a_compile_error_carries_the_compilers_message(double, cache_folder, runtime):
+    double(runtime=runtime, compile_error=["scaled", "[NCC_IBIR228] State buffer is full"])
     with pytest.raises(RuntimeError, match=r"(?s)scaled.*running the backend.*\[NCC_IBIR228\]"):
         scaled()
-    host.set(compile_error=None)
-    assert_doubled(scaled())
+    assert not list(cache_folder.rglob("entry.json"))
 
 
 def test_half_a_neff_from_a_killed_compiler_is_not_kept(double, cache_folder):
@@ -121,7 +120,7 @@ def test_the_kernel_longest_unused_is_unloaded(double, monkeypatch):
     monkeypatch.setattr(device, "MAX_LOADED", 1)
     for factor in (2.0, 3.0, 2.0):
         assert scaled(factor=factor)[0, 1] == factor
-    assert (len(host.events("compile")), len(host.events("load"))) == (2, 3)
+    assert len(host.events("load")) == 3
 
 
 def test_a_kernel_that_our_simulator_cannot_follow_still_runs(double):

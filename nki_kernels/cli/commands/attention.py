@@ -63,13 +63,13 @@ def command(
     """Compute softmax(Q @ K.T) @ V with flash attention, and check it against numpy."""
     operands = Operands(dtype, seed)
     inputs = operands.main(
-        {"q": q, "k": k, "v": v}, _stored_shapes(shape, kv_heads, keys, v_dim, transpose_v)
+        {"q": q, "k": k, "v": v}, stored_shapes(shape, kv_heads, keys, v_dim, transpose_v)
     )
     inputs |= _extras(operands, inputs, bias=bias, mask=mask, segment_ids=segment_ids, sinks=sinks)
     settings = options.chosen(
         scale=scale,
         causal=causal,
-        window=None if window is None else _window(window),
+        window=None if window is None else parse_window(window),
         softcap=softcap,
         transpose_v=transpose_v,
         return_lse=lse,
@@ -85,9 +85,10 @@ def command(
         run_job(job, output, limits=not no_limits, as_json=as_json)
 
 
-def _stored_shapes(
+def stored_shapes(
     text: str | None, kv_heads: int | None, keys: int | None, v_dim: int | None, transpose_v: bool
 ) -> list[tuple[int, ...]] | None:
+    """The shapes of Q, K and V for `--shape` and the options that go with it."""
     if text is None:
         if (kv_heads, keys, v_dim) != (None, None, None):
             raise ValueError("--kv-heads, --keys and --v-dim go with --shape: files have a shape")
@@ -120,7 +121,8 @@ def _extras(operands: Operands, main: dict[str, Tensor], **texts: str | None) ->
     return extras
 
 
-def _window(text: str) -> int | tuple[int | None, ...]:
+def parse_window(text: str) -> int | tuple[int | None, ...]:
+    """The value of `--window`: "256", "100,20" or "100,none"."""
     sides = [side.strip().lower() for side in text.split(",")]
     if len(sides) == 1 and re.fullmatch(r"-?[0-9]+", sides[0]):
         return int(sides[0])

@@ -48,7 +48,7 @@ def command(
 ) -> None:
     """Compute activation(scale * (A @ B) + bias) + residual, and check it against numpy."""
     operands = Operands(dtype, seed)
-    shapes = None if shape is None else _stored_shapes(shape, transpose_a, transpose_b)
+    shapes = None if shape is None else stored_shapes(shape, transpose_a, transpose_b)
     inputs = operands.main({"a": a, "b": b}, shapes)
     batch, m, k, n = _sizes(inputs["a"], inputs["b"], transpose_a, transpose_b)
     number = _number(scale)
@@ -79,7 +79,8 @@ def tile_products(m: int, k: int, n: int) -> int:
     return math.ceil(m / 128) * math.ceil(k / 128) * math.ceil(n / 512)
 
 
-def _stored_shapes(text: str, transpose_a: bool, transpose_b: bool) -> list[tuple[int, ...]]:
+def stored_shapes(text: str, transpose_a: bool, transpose_b: bool) -> list[tuple[int, ...]]:
+    """The shapes of A and B for `--shape`."""
     *batch, m, k, n = options.parse_shape(text, "MxKxN", "BATCHxMxKxN")
     return [
         (*batch, k, m) if transpose_a else (*batch, m, k),
