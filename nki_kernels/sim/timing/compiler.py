@@ -1,21 +1,44 @@
 """What the model lets the compiler change in a kernel.
 
-The real compiler can reorder far more, but the best published kernels turn that off. These two
+The real compiler can reorder far more, but the best published kernels turn that off. These three
 liberties are the least that the published times require.
 """
 
 import itertools
+from collections import defaultdict
 
+from ...chips import Chip
 from ..memory import Region
-from ..names import PSUM
+from ..names import PSUM, SBUF
 from ..trace import Instruction
+from .costs import compute_ns
 from .dependencies import Event
 
 
-def remaining(instructions: list[Instruction]) -> list[tuple[int, Instruction]]:
-    """The instructions that are not dead, with their places in the program."""
+def compiled(instructions: list[Instruction], chip: Chip) -> list[tuple[int, Instruction]]:
+    """The instructions that remain, with their places in the program, each on its engine."""
     dead = _dead_memsets(instructions)
-    return [each for each in enumerate(instructions) if each[0] not in dead]
+    kept = [each for each in enumerate(instructions) if each[0] not in dead]
+    free = [place for place, (_, each) in enumerate(kept) if each.detail == "any engine"]
+    work: dict[str, float] = defaultdict(float)
+    for _, instruction in kept if free else ():
+        if instruction.engine in ("vector", "scalar", "gpsimd"):
+            work[instruction.engine] += compute_ns(instruction, chip)
+    # AWS: where a kernel names no engine, the compiler chooses one by workload.
+    idle = {engine for engine in ("scalar", "gpsimd") if work[engine] < work["vector"] / 2}
+    for place in free:
+        index, instruction = kept[place]
+        engine = _other_engine(instruction, chip)
+        if engine in idle:
+            kept[place] = (index, instruction._replace(engine=engine, detail=""))
+    return kept
+
+
+def _other_engine(instruction: Instruction, chip: Chip) -> str | None:
+    """Which engine could take a memset, or a copy out of PSUM, off the vector engine."""
+    if instruction.name == "memset":
+        return "gpsimd" if instruction.writes[0].buffer is SBUF else None
+    return "scalar" if instruction.reads[0].buffer is PSUM and chip.generation >= 3 else None
 
 
 def _dead_memsets(instructions: list[Instruction]) -> set[int]:

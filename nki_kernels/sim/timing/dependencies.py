@@ -9,7 +9,7 @@ from typing import TypeAlias
 from ...chips import PSUM_BANK_BYTES, PSUM_BANKS, Chip
 from ..memory import Allocation, Region
 from ..names import HBM, PSUM
-from ..trace import Instruction
+from ..trace import Instruction, Program
 
 
 @dataclass(slots=True, eq=False)
@@ -45,15 +45,14 @@ def queue_of(instruction: Instruction) -> str:
 class _Allocator:
     """Gives a new tile the space that has been dead longest, as a compiler would try to."""
 
-    def __init__(self, chip: Chip) -> None:
+    def __init__(self, sbuf_bytes: int) -> None:
         self.users: dict[Allocation, Users] = {}
         self.inherited: dict[Allocation, list[Event]] = {}
         """What a tile's first writes wait for: the last uses of the tiles that were there."""
         self.banks: dict[Allocation, list[int]] = {}
         self._live: list[tuple[int, int, Allocation]] = []
         self._free_banks: deque[tuple[int, Users]] = deque((b, {}) for b in range(PSUM_BANKS))
-        self._free_bytes: deque[tuple[int, Users]] = deque([(chip.sbuf_bytes, {})])
-        self._spilled = 0
+        self._free_bytes: deque[tuple[int, Users]] = deque([(sbuf_bytes, {})])
 
     def admit(self, tile: Allocation) -> None:
         while self._live and self._live[0][0] < tile.first:
@@ -69,23 +68,19 @@ class _Allocator:
 
     def _take_bytes(self, needed: int) -> list[tuple[int, Users]]:
         taken = []
-        while needed > 0 and self._free_bytes:
+        while needed > 0:
             taken.append(self._free_bytes.popleft())
             needed -= taken[-1][0]
         if needed < 0:
             self._free_bytes.appendleft((-needed, taken[-1][1]))
-        self._spilled += max(needed, 0)
         return taken
 
     def _release(self, tile: Allocation) -> None:
         users = self.users.pop(tile)
         if tile.buffer is PSUM:
             self._free_banks.extend((bank, users) for bank in self.banks[tile])
-            return
-        repaid = min(self._spilled, tile.nbytes)
-        self._spilled -= repaid
-        if repaid < tile.nbytes:
-            self._free_bytes.append((tile.nbytes - repaid, users))
+        else:
+            self._free_bytes.append((tile.nbytes, users))
 
     def banks_of(self, region: Region) -> list[int]:
         first, last = region.low // PSUM_BANK_BYTES, (region.high - 1) // PSUM_BANK_BYTES + 1
@@ -95,8 +90,8 @@ class _Allocator:
 class _Memory:
     """Who last wrote and used each region, as one core's program is read in order."""
 
-    def __init__(self, chip: Chip) -> None:
-        self.allocator = _Allocator(chip)
+    def __init__(self, sbuf_bytes: int) -> None:
+        self.allocator = _Allocator(sbuf_bytes)
         self._writer: dict[Region, Event] = {}
         self._users: dict[Region, Users] = {}
         self._stores: dict[Allocation | None, list[tuple[Region, Event]]] = {}
@@ -131,11 +126,13 @@ class _Memory:
 
 
 def linked(
-    core: int, instructions: Iterable[tuple[int, Instruction]], tiles: list[Allocation], chip: Chip
+    core: int, instructions: Iterable[tuple[int, Instruction]], program: Program, chip: Chip
 ) -> list[Event]:
     """An event for each instruction of a core, with the events that it waits for."""
-    memory, events = _Memory(chip), []
-    arrivals = deque(tile for tile in tiles if not tile.address)
+    # Where the live tiles overflow SBUF, the compiler spills idle ones until it can prefetch.
+    fits = program.peak_sbuf_bytes <= chip.sbuf_bytes
+    memory, events = _Memory(chip.sbuf_bytes if fits else 2 * program.peak_sbuf_bytes), []
+    arrivals = deque(tile for tile in program.tiles if not tile.address)
     for index, instruction in instructions:
         while arrivals and arrivals[0].first <= index:
             memory.allocator.admit(arrivals.popleft())

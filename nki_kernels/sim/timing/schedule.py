@@ -8,7 +8,7 @@ from ...chips import Chip
 from ..names import PSUM, SBUF
 from ..trace import Trace
 from . import costs
-from .compiler import loads_in_order_of_need, remaining
+from .compiler import compiled, loads_in_order_of_need
 from .dependencies import Event, linked
 
 _MEETINGS = ("sendrecv", "core_barrier")
@@ -82,7 +82,7 @@ def _events(trace: Trace) -> list[list[Event]]:
     """Each core's events in program order, linked to those that they wait for."""
     cores = [
         loads_in_order_of_need(
-            linked(core, remaining(program.instructions), program.tiles, trace.chip)
+            linked(core, compiled(program.instructions, trace.chip), program, trace.chip)
         )
         for core, program in enumerate(trace.programs)
     ]

@@ -1,0 +1,84 @@
+"""Small kernels that each show one trait of the timing model."""
+
+import nki
+import nki.isa as nisa
+import nki.language as nl
+
+
+def loaded(x):
+    tile = nl.ndarray(x.shape, x.dtype)
+    nisa.dma_copy(tile, x)
+    return tile
+
+
+def stored(tile):
+    out = nl.ndarray(tile.shape, tile.dtype, buffer=nl.shared_hbm)
+    nisa.dma_copy(out, tile)
+    return out
+
+
+@nki.jit
+def matmuls(x, count, reuse=False, zero=False):
+    """`count` products, each copied out of PSUM."""
+    tile = loaded(x)
+    result = nl.ndarray(x.shape, nl.float32)
+    for _ in range(count):
+        address = (0, 0) if reuse else None
+        sums = nl.ndarray(x.shape, nl.float32, buffer=nl.psum, address=address)
+        if zero:
+            nisa.memset(sums, 0.0)
+        for k in range(4):
+            nisa.nc_matmul(sums, tile[:, 0:128], tile, accumulate=k > 0)
+        nisa.tensor_copy(result, sums, engine=nisa.vector_engine)
+    return stored(result)
+
+
+@nki.jit
+def stream(x, buffers, width):
+    """Load column blocks into rotating buffers, and square each."""
+    ring = nl.ndarray((x.shape[0], buffers, width), x.dtype)
+    result = nl.ndarray((x.shape[0], width), x.dtype)
+    for i in range(x.shape[1] // width):
+        nisa.dma_copy(ring[:, i % buffers], x[:, i * width : (i + 1) * width])
+        nisa.activation(result, nl.square, ring[:, i % buffers])
+    return stored(result) if nl.num_programs() == 1 else None
+
+
+@nki.jit
+def load_rows(x):
+    for i in range(x.shape[0]):
+        loaded(x[i])
+
+
+@nki.jit
+def functions(x, alternate):
+    tile = loaded(x)
+    for i in range(10):
+        nisa.activation(tile, nl.tanh if alternate and i % 2 else nl.exp, tile)
+    return stored(tile)
+
+
+@nki.jit
+def two_readers(x, same_bank):
+    """The vector and the scalar engine read PSUM at once."""
+    tile = loaded(x)
+    sums = nl.ndarray((128, 2, 512), nl.float32, buffer=nl.psum)
+    for bank in range(2):
+        nisa.nc_matmul(sums[:, bank], tile[:, 0:128], tile, accumulate=False)
+    left, right = nl.ndarray(x.shape, nl.float32), nl.ndarray(x.shape, nl.float32)
+    for _ in range(50):
+        nisa.tensor_copy(left, sums[:, 0], engine=nisa.vector_engine)
+        nisa.activation(right, nl.copy, sums[:, 0 if same_bank else 1])
+
+
+@nki.jit
+def late_partner(x, delay):
+    """Core 1 works before a swap, and core 0 after it."""
+    tile = loaded(x)
+    theirs = nl.ndarray(x.shape, x.dtype)
+    other = 1 - nl.program_id()
+    for _ in range(delay * nl.program_id()):
+        nisa.activation(tile, nl.square, tile)
+    nisa.sendrecv(tile, theirs, other, other, 0)
+    for _ in range(delay * other):
+        nisa.activation(theirs, nl.square, theirs)

@@ -1,0 +1,138 @@
+"""The timing model reproduces the published cost of each mechanism."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+import nki_kernels as nk
+from nki_kernels.cli.main import main
+
+KERNELS = Path(__file__).with_name("kernels.py")
+TILE = nk.Spec((128, 512), "bfloat16")
+
+
+def us(name, *args, target="trn2", lnc=1, **kwargs):
+    with nk.using(target=target, lnc=lnc):
+        return nk.profile(nk.load(f"{KERNELS}:{name}"), *args, **kwargs).latency_us
+
+
+def ns_per_matmul(x, **options):
+    return (us("matmuls", x, 150, **options) - us("matmuls", x, 50, **options)) / 400 * 1e3
+
+
+@pytest.mark.parametrize(
+    ("columns", "dtype", "expected"),
+    [(512, "bfloat16", 215), (256, "bfloat16", 110), (512, "float32", 860)],
+)
+def test_matmuls_issue_at_the_published_interval(columns, dtype, expected):
+    assert ns_per_matmul(nk.Spec((128, columns), dtype)) == pytest.approx(expected, rel=0.01)
+
+
+def test_one_psum_bank_makes_the_matmuls_wait_for_each_copy():
+    assert ns_per_matmul(TILE, reuse=True) == pytest.approx(215 + 685 / 4, rel=0.01)
+
+
+def test_a_memset_that_a_matmul_overwrites_is_free():
+    assert us("matmuls", TILE, 20, zero=True) == us("matmuls", TILE, 20)
+
+
+def test_the_tensor_engine_starts_at_half_rate():
+    with nk.using(target="trn2", lnc=1):
+        events = nk.timeline(nk.load(f"{KERNELS}:matmuls"), TILE, 10).events
+    times = [event.end - event.start for event in events if event.queue == "tensor"]
+    assert times == pytest.approx([430] * 7 + [215] * 33)
+
+
+def test_a_launch_costs_15_us_and_a_transfer_its_latency():
+    assert us("load_rows", nk.Spec((1, 128, 2), "bfloat16")) == pytest.approx(16.3, abs=0.1)
+
+
+def test_small_transfers_go_at_the_rate_of_their_descriptors():
+    assert us("load_rows", nk.Spec((101, 128, 2), "bfloat16")) == pytest.approx(76.3, abs=0.1)
+
+
+def test_long_runs_reach_the_dma_rate_and_a_pair_shares_hbm():
+    x = nk.Spec((100, 128, 8192), "bfloat16")
+    assert x.nbytes / (us("load_rows", x) - 16.3) / 1e3 == pytest.approx(368, rel=0.02)
+    assert 2 * x.nbytes / (us("load_rows", x, lnc=2) - 16.3) / 1e3 == pytest.approx(660, rel=0.02)
+
+
+def test_short_runs_and_few_partitions_are_slow():
+    whole = us("load_rows", nk.Spec((100, 128, 4096), "bfloat16"))
+    assert us("load_rows", nk.Spec((100, 32, 16384), "bfloat16")) - 16.3 > 3.8 * (whole - 16.3)
+    with nk.using(lnc=1):
+        kernel = nk.load(f"{KERNELS}:stream")
+        x = nk.Spec((128, 4096), "bfloat16")
+        short, long = (nk.timeline(kernel, x, 2, width).events[0] for width in (64, 4096))
+    assert (short.end - short.start) * 64 > 2 * (long.end - long.start)
+
+
+def test_a_second_buffer_overlaps_loading_with_compute():
+    x = nk.Spec((128, 4096 * 50), "bfloat16")
+    compute = 50 * (170 + 4096 / 1.2) / 1e3
+    assert us("stream", x, 3, 4096) < compute + 30
+    assert us("stream", x, 1, 4096) > 2 * compute
+
+
+def test_switching_activation_tables_costs_their_load():
+    assert us("functions", TILE, True) - us("functions", TILE, False) == pytest.approx(9 * 1.3)
+
+
+def test_engines_conflict_on_one_psum_bank_and_on_trn1_on_any():
+    assert us("two_readers", TILE, True) - us("two_readers", TILE, False) > 25
+    on_trn1 = [us("two_readers", TILE, same, target="trn1") for same in (True, False)]
+    assert on_trn1[0] == pytest.approx(on_trn1[1], rel=0.02)
+
+
+def test_a_swap_waits_for_the_later_core():
+    added = us("late_partner", TILE, 100, lnc=2) - us("late_partner", TILE, 0, lnc=2)
+    assert added == pytest.approx(200 * (170 + 512 / 1.2) / 1e3, rel=0.02)
+
+
+def run(capsys, *arguments):
+    with pytest.raises(SystemExit) as stop:
+        main(["profile", *map(str, arguments)])
+    return stop.value.code, *capsys.readouterr()
+
+
+def test_the_command_names_the_limit_and_the_line_and_writes_both_files(capsys, tmp_path):
+    trace, picture = tmp_path / "a [b].json", tmp_path / "engines.png"
+    kernel = f"{KERNELS}:matmuls"
+    files = ("--timeline", trace, "--picture", picture)
+    status, out, _ = run(capsys, kernel, "128x512", "count=30", "--lnc", 1, *files)
+    line = 1 + next(i for i, text in enumerate(KERNELS.read_text().split("\n")) if "k > 0" in text)
+    assert status == 0
+    assert "modelled" in out
+    assert "limited by tensor" in out
+    assert f"tensor kernels.py:{line}\n" in out
+    slices = [event for event in json.loads(trace.read_text())["traceEvents"] if event["ph"] == "X"]
+    assert sum(event["name"] == "nc_matmul" for event in slices) == 120
+    assert picture.read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_command_profiles_an_op_as_json(capsys):
+    status, out, _ = run(
+        capsys, "matmul", "256x128:fp32", "64x128:fp32", "transpose_b=true", "--json"
+    )
+    report = json.loads(out)
+    assert (status, report["source"], report["flops"]) == (0, "modelled", 2 * 256 * 128 * 64)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["nowhere.py:f"], "no such file"),
+        ([f"{KERNELS}:absent"], "has no kernel 'absent'"),
+        ([f"{KERNELS}:matmuls", "128x512"], "count"),
+        ([f"{KERNELS}:matmuls", "128x", "1"], "is no shape"),
+        ([f"{KERNELS}:matmuls", "128x512:f64", "1"], "dtype 'f64' is unknown"),
+        ([f"{KERNELS}:matmuls", "256x512", "1"], "partitions"),
+        (["matmul", "8x8", "8x8", "--timeline", "no/folder/t.json"], "can't write"),
+    ],
+)
+def test_the_command_gives_one_line_for_bad_input(capsys, arguments, cause):
+    status, _, err = run(capsys, *arguments)
+    assert status == 2
+    assert cause in err
+    assert err.count("\n") == 1
