@@ -23,7 +23,7 @@ _SAFETENSORS_DTYPES = {
     "F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2",
 }  # fmt: skip
 _DAMAGE = (
-    *(ValueError, EOFError, SyntaxError, tokenize.TokenError, NotImplementedError),
+    *(OSError, ValueError, EOFError, SyntaxError, tokenize.TokenError, RuntimeError),
     *(zipfile.BadZipFile, zlib.error, safetensors.SafetensorError),
 )
 _PICKLED = "holds pickled objects, which are never loaded: save it as .safetensors or plain .npy"
@@ -76,6 +76,8 @@ def _explained(path: Path) -> Iterator[None]:
         yield
     except _Refused as refusal:
         raise ValueError(f"{str(path)!r} {refusal}") from None
+    except PermissionError:
+        raise PermissionError(f"{str(path)!r} can't be read: permission denied") from None
     except _DAMAGE as error:
         cause = str(error).partition("\n")[0][:200]
         raise ValueError(f"{str(path)!r} is damaged or truncated ({cause})") from None

@@ -46,8 +46,13 @@ def test_each_format_is_read(files):
 
 @pytest.mark.parametrize(
     "saved",
-    [np.asfortranarray(A), A.astype(">f4"), A.astype(np.float64), A.astype(np.int64)]
-    + [A.astype(ml_dtypes.bfloat16)],
+    [
+        np.asfortranarray(A),
+        A.astype(">f4"),
+        A.astype(np.float64),
+        A.astype(np.int64),
+        A.astype(ml_dtypes.bfloat16),
+    ],
 )
 def test_an_array_reads_the_same_however_numpy_saved_it(saved):
     np.save("a.npy", saved)

@@ -36,7 +36,8 @@ def command(
         head = {"target": settings.chip.name, "lnc": settings.lnc, "flags": compiler_flags()}
     sdk.require_compiler()
     entries: list[dict[str, Any]] = []
-    with ThreadPoolExecutor(jobs) as pool:
+    pool = ThreadPoolExecutor(jobs)
+    try:
         builds = pool.map(lambda case: _build(case, settings), cases)
         for case in cases:
             with showing_progress() as stages:
@@ -44,6 +45,8 @@ def command(
                 entries.append(next(builds))
             if not as_json:
                 print(_as_text(entries[-1]), flush=True)
+    finally:
+        pool.shutdown(cancel_futures=True)
     failed = sum(bool(entry["errors"]) for entry in entries)
     if as_json:
         print(options.to_json({"ok": not failed} | head | {"cases": entries}))
