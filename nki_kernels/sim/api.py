@@ -2,101 +2,147 @@
 
 import functools
 import inspect
+import os
 from collections.abc import Callable
 from types import ModuleType
-from typing import Any
+from typing import Any, NoReturn
 
 from ..arrays import DTYPES
-from . import composites, language, names, numerics
+from ..chips import chip_named
+from . import composites, control, language, names, numerics
 from .core import running
 from .faults import refuse
-from .isa import dma, partitions, scalar_engine, selections, tensor_engine, vector_engine
+from .isa import (
+    dma,
+    pair,
+    partitions,
+    registers,
+    scalar_engine,
+    scans,
+    searches,
+    selections,
+    tensor_engine,
+    vector_engine,
+)
+from .launch import launch
 from .numerics import Operator
+from .published import namespaces, suggestion
 from .tensor import NkiTensor
 
 
 class Jitted:
     """What `nki.jit` makes. The runtime launches `func`; within a kernel it is a plain call."""
 
-    def __init__(self, func: Callable[..., Any]) -> None:
-        self.func = func
+    def __init__(self, func: Callable[..., Any], lnc: int = 1) -> None:
         functools.update_wrapper(self, func)
+        self.func = func
+        self.lnc = lnc
+
+    def __repr__(self) -> str:
+        return self.func.__name__
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         running()
         return self.func(*args, **kwargs)
 
     def __getitem__(self, lnc: int) -> "Jitted":
-        return self
+        return Jitted(self.func, lnc)
 
 
 def jit(func: Callable[..., Any] | None = None, **options: Any) -> Any:
     return jit if func is None else Jitted(func)
 
 
-class _Missing:
-    """Stands for a name that the simulator lacks, so that only using it is an error."""
+def simulate(kernel: Callable[..., Any]) -> Callable[..., Any]:
+    """For host code in a kernel's own file. Like AWS's, it assumes trn3 unless told otherwise."""
+    jitted = kernel if isinstance(kernel, Jitted) else Jitted(kernel)
 
-    def __init__(self, name: str) -> None:
-        self.name = name
+    def run(*args: Any, **kwargs: Any) -> Any:
+        chip = chip_named(os.environ.get("NEURON_PLATFORM_TARGET_OVERRIDE") or "trn3")
+        arguments = inspect.signature(jitted.func).bind(*args, **kwargs).arguments
+        return launch(jitted.func, arguments, chip, jitted.lnc)[0]
+
+    return run
+
+
+class _Missing:
+    """Stands for a name that the simulator lacks, so that only running it is an error.
+
+    Kernels may still import it, compare with it, and use it in annotations.
+    """
+
+    def __init__(self, module: str, name: str) -> None:
+        self._module = module
+        self._name = name
 
     def __repr__(self) -> str:
-        return self.name
+        return f"{self._module}.{self._name}"
 
-    def __call__(self, *args: Any, **kwargs: Any) -> None:
-        refuse(f"the simulator lacks {self.name}")
+    def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        published = namespaces().get(self._module)
+        if published is None or self._name in published:
+            refuse(f"the simulator lacks {self!r}")
+        refuse(f"{self._module} has no {self._name}{suggestion(self._name, published)}")
+
+    def __getattr__(self, member: str) -> "_Missing":
+        if member.startswith("_"):
+            raise AttributeError(member)
+        return _Missing(repr(self), member)
+
+    def __getitem__(self, other: Any) -> "_Missing":
+        return self
+
+    __or__ = __ror__ = __getitem__
 
 
 def _module(name: str, members: dict[str, Any]) -> ModuleType:
     def missing(member: str) -> _Missing:
         if member.startswith("__"):
             raise AttributeError(member)
-        return _Missing(f"{name}.{member}")
+        return _Missing(name, member)
 
     module = ModuleType(name)
     module.__dict__.update(members, __getattr__=missing)
     return module
 
 
-def _functions(*modules: ModuleType) -> dict[str, Any]:
+def _published(namespace: str, *modules: ModuleType) -> dict[str, Any]:
+    """What these modules define under the names of one of NKI's namespaces."""
     return {
         name: value
         for module in modules
         for name, value in vars(module).items()
-        if inspect.isfunction(value) and value.__module__ == module.__name__ and name[0] != "_"
+        if name in namespaces()[namespace]
     }
 
 
-_ENUMS = (
-    *(names.engine, names.reduce_cmd, names.dge_mode, names.oob_mode),
-    *(names.matmul_perf_mode, names.nc_version, names.dma_engine),
-)
 _OPERATORS = {
     *(*numerics.BINARY, *numerics.UNARY, *numerics.BITWISE, *numerics.ACTIVATIONS),
-    *(*numerics.REDUCTIONS, "sum", "prod", "divide", "mod", "fmod"),
+    *(*numerics.REDUCTIONS, "sum", "prod", "average", "prelu", "divide", "mod", "fmod"),
 }
+_INSTRUCTIONS = (
+    *(dma, pair, partitions, registers, scalar_engine),
+    *(scans, searches, selections, tensor_engine, vector_engine),
+)
 
+# AWS's kernels also import the enums from this module.
+_CONSTANTS = _module("nki.isa.constants", _published("nki.isa", names))
 _ISA = _module(
     "nki.isa",
-    _functions(dma, partitions, scalar_engine, selections, tensor_engine, vector_engine)
-    | {enum.__name__: enum for enum in _ENUMS}
+    _published("nki.isa", *_INSTRUCTIONS, language, names)
     | {f"{engine.name}_engine": engine for engine in names.engine if engine.name != "dma"}
-    | {"get_nc_version": language.get_nc_version},
+    | {"constants": _CONSTANTS},
 )
 _LANGUAGE = _module(
     "nki.language",
-    _functions(language, composites)
+    _published("nki.language", language, composites, control, names)
     | {name: Operator(name) for name in _OPERATORS}
     | {name.replace("bool", "bool_"): name for name in DTYPES}
     | {buffer.name: buffer for buffer in names.MemoryRegion}
-    | {"hbm": names.PRIVATE_HBM, "MemoryRegion": names.MemoryRegion, "DType": str}
-    | {"NKIObject": names.NKIObject, "NkiTensor": NkiTensor, "tile_size": language.tile_size},
+    | {"hbm": names.PRIVATE_HBM, "DType": str, "NkiTensor": NkiTensor},
 )
-MODULES = {
-    "nki": _module("nki", {"jit": jit, "isa": _ISA, "language": _LANGUAGE}),
-    "nki.isa": _ISA,
-    "nki.language": _LANGUAGE,
-}
+_NKI = _module("nki", {"jit": jit, "simulate": simulate, "isa": _ISA, "language": _LANGUAGE})
+MODULES = {module.__name__: module for module in (_NKI, _ISA, _CONSTANTS, _LANGUAGE)}
 
 
 def module_named(name: str) -> ModuleType:

@@ -5,24 +5,26 @@ A tile is live from its first use to its last, which is how the compiler sees it
 
 import heapq
 
-from ..chips import PSUM_BANK_BYTES, PSUM_BANKS, Chip
+from ..chips import PSUM_BANK_BYTES
 from ..errors import KernelError
+from .core import Core
 from .faults import WARNINGS, located
 from .memory import Allocation
 from .names import PSUM, SBUF
 from .trace import Program
 
 
-def check_capacity(program: Program, chip: Chip) -> None:
+def check_capacity(core: Core) -> None:
     """Record the program's peaks. Too much PSUM is an error; SBUF would spill, so it warns."""
+    program, chip, banks = core.program, core.chip, core.capacity[PSUM] // PSUM_BANK_BYTES
     program.peak_sbuf_bytes, at = _peak([t for t in program.tiles if t.buffer is SBUF], 4)
     if program.peak_sbuf_bytes > chip.sbuf_bytes:
         room = f"SBUF, and {chip.name} has {chip.sbuf_bytes}: the compiler would spill"
         WARNINGS.get()[(SBUF,)] = _overflow(program, at, program.peak_sbuf_bytes, room)
     in_psum = [tile for tile in program.tiles if tile.buffer is PSUM]
     program.peak_psum_bytes, at = _peak(in_psum, PSUM_BANK_BYTES)
-    if program.peak_psum_bytes > PSUM_BANKS * PSUM_BANK_BYTES:
-        room = f"PSUM in whole banks, and it has {PSUM_BANKS} banks of {PSUM_BANK_BYTES}"
+    if program.peak_psum_bytes > core.capacity[PSUM]:
+        room = f"PSUM in whole banks, and it has {banks} banks of {PSUM_BANK_BYTES}"
         raise KernelError(_overflow(program, at, program.peak_psum_bytes, room))
 
 

@@ -54,10 +54,10 @@ def store(core: int, target: NkiTensor, values: np.ndarray) -> None:
     cells[...] = values
 
 
-def settle(storage: Storage) -> None:
-    """Both cores have reached a barrier on this tensor."""
+def settle(storage: Storage, all_written: bool = False) -> None:
+    """Both cores have reached a barrier on this tensor, or the host has filled it."""
     if storage.marks is not None:
-        storage.marks[...] = (storage.marks & _ANY_WRITE) != 0
+        storage.marks[...] = all_written or (storage.marks & _ANY_WRITE) != 0
 
 
 def never_written(tensor: NkiTensor) -> int:

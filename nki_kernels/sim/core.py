@@ -1,11 +1,12 @@
 """One NeuronCore while it runs a kernel: its memories, its accumulators and its trace."""
 
+import os
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ..chips import PARTITIONS, PSUM_BANK_BYTES, PSUM_BANKS
+from ..chips import PARTITIONS, PSUM_BANK_BYTES, PSUM_BANKS, Chip
 from .faults import caller, refuse, warn
 from .footprint import region_of
 from .memory import FRESH, Allocation, Region, Space, Storage
@@ -27,6 +28,12 @@ def running() -> "Core":
     return core
 
 
+def _psum_banks(chip: Chip) -> int:
+    """AWS's compiler keeps the last bank when told to lower DMA transposes to the tensor engine."""
+    lowered = os.environ.get("NKI_DMA_TRANSPOSE_AS_PE_TRANSPOSE", "").lower() == "true"
+    return PSUM_BANKS - (lowered and chip.generation >= 3)
+
+
 class Core:
     def __init__(self, machine: "Machine", index: int) -> None:
         self.machine = machine
@@ -35,7 +42,7 @@ class Core:
         self.values = machine.values
         """Whether instructions compute, or only shapes are traced."""
         self.program = Program()
-        self.capacity = {SBUF: self.chip.sbuf_bytes, PSUM: PSUM_BANKS * PSUM_BANK_BYTES}
+        self.capacity = {SBUF: self.chip.sbuf_bytes, PSUM: _psum_banks(self.chip) * PSUM_BANK_BYTES}
         self.accumulators: dict[str, np.ndarray] = {}
         """By engine: a float32 register for each partition."""
         self.psum_groups: dict[Allocation, Any] = {}

@@ -14,6 +14,13 @@ WARNINGS: ContextVar[dict[tuple, str]] = ContextVar("warnings")
 """Those of the running launch, one for each line and kind. They are raised when it ends."""
 
 _SIMULATOR = os.path.dirname(__file__) + os.sep
+_SYNTAX = {
+    "__getitem__": "indexing",
+    "__setitem__": "assignment",
+    "__iter__": "loop",
+    "__bool__": "condition",
+    "__getattr__": "attribute",
+}
 
 
 def caller() -> tuple[str, Site]:
@@ -21,14 +28,15 @@ def caller() -> tuple[str, Site]:
     frame = sys._getframe(1)
     while (outer := frame.f_back) is not None:
         if not outer.f_code.co_filename.startswith(_SIMULATOR):
-            return frame.f_code.co_name, (outer.f_code.co_filename, outer.f_lineno)
+            name = frame.f_code.co_name
+            called = repr(frame.f_locals["self"]) if name == "__call__" else name
+            return called, (outer.f_code.co_filename, outer.f_lineno)
         frame = outer
     return frame.f_code.co_name, ("<unknown>", 0)
 
 
 def located(name: str, site: Site, problem: str) -> str:
-    name = {"__getitem__": "indexing", "__setitem__": "assignment"}.get(name, name)
-    return f"{site[0]}:{site[1]}: {name}: {problem}"
+    return f"{site[0]}:{site[1]}: {_SYNTAX.get(name, name)}: {problem}"
 
 
 def refuse(problem: str) -> NoReturn:

@@ -1,4 +1,4 @@
-"""The core of `nki.language`: allocation, loops, and the place of a core in its launch."""
+"""The core of `nki.language`: allocation, and the place of a core in its launch."""
 
 import math
 from collections.abc import Sequence
@@ -6,14 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from ..chips import MAX_STATIONARY, PARTITIONS, PSUM_BANK_BYTES, PSUM_BANKS
+from ..chips import MAX_STATIONARY, PARTITIONS, PSUM_BANK_BYTES
+from .coherence import settle
 from .core import Core, running
 from .faults import caller, refuse
 from .isa.operands import since
 from .memory import Allocation, Storage
 from .names import HBM, ON_CHIP, PSUM, SBUF, SHARED_HBM, MemoryRegion, nc_version
-from .numerics import ITEMSIZE
-from .tensor import NkiTensor, row_major
+from .tensor import NkiTensor, itemsize, row_major
+from .values import elements, write
 
 
 def ndarray(
@@ -26,13 +27,12 @@ def ndarray(
     """A new tensor, whose elements are NaN until they are written."""
     core = running()
     shape = _checked_shape(shape)
-    if not isinstance(dtype, str) or dtype not in ITEMSIZE:
-        refuse(f"dtype must be one of NKI's, such as nl.float32, not {dtype!r}")
+    width = itemsize(dtype)
     if dtype == "float8_e4m3fn":
         since(4, dtype)
     if not isinstance(buffer, MemoryRegion):
         refuse(f"buffer must be nl.sbuf, nl.psum or a kind of HBM, not {buffer!r}")
-    nbytes, site = math.prod(shape) * ITEMSIZE[dtype], caller()[1]
+    nbytes, site = math.prod(shape) * width, caller()[1]
     if buffer in HBM:
         return _in_hbm(core, Allocation(name, buffer, site, 1, nbytes), shape, dtype)
     if len(shape) < 2:
@@ -68,14 +68,9 @@ def _in_hbm(core: Core, allocation: Allocation, shape: tuple[int, ...], dtype: s
 
 
 def ds(start: int, size: int) -> slice:
+    if not isinstance(start, int | np.integer):
+        refuse("the simulator lacks it at a run-time start: use select, or ap with a scalar_offset")
     return slice(start, start + size)
-
-
-def static_range(start: int, stop: int | None = None, step: int = 1) -> range:
-    return range(0, start, step) if stop is None else range(start, stop, step)
-
-
-affine_range = sequential_range = static_range
 
 
 def program_id(axis: int = 0) -> int:
@@ -110,16 +105,38 @@ def get_nc_version() -> nc_version:
     return nc_version(running().chip.generation)
 
 
+def get_nc_sub_version() -> int:
+    return 0
+
+
+def shared_constant(constant: np.ndarray | str) -> NkiTensor:
+    """An array, or the contents of a .npy file, in shared HBM."""
+    array = np.load(constant) if isinstance(constant, str) else np.asarray(constant)
+    tensor = ndarray(array.shape, array.dtype.name, SHARED_HBM)
+    if running().values:
+        write(tensor, array)
+        settle(tensor.storage, all_written=True)
+    return tensor
+
+
+def device_print(print_prefix: str, tensor: NkiTensor) -> None:
+    if running().values:
+        print(print_prefix, elements(tensor))
+
+
 class _TileSize:
-    """`nl.tile_size`. The sizes of SBUF depend on the chip, so they work only inside a kernel."""
+    """`nl.tile_size`. What depends on the chip works only inside a kernel."""
 
     pmax = PARTITIONS
     psum_fmax = psum_bank_fmax = gemm_moving_fmax = bn_stats_fmax = PSUM_BANK_BYTES // 4
     psum_bank_fmax_bytes = PSUM_BANK_BYTES
-    psum_num_banks = PSUM_BANKS
     gemm_stationary_fmax = MAX_STATIONARY
     psum_min_align = 4
     sbuf_min_align = 1
+
+    @property
+    def psum_num_banks(self) -> int:
+        return running().capacity[PSUM] // PSUM_BANK_BYTES
 
     @property
     def sbuf_fmax_bytes(self) -> int:

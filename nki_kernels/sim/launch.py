@@ -39,7 +39,9 @@ def launch(
     then, how many more instructions have run.
     """
     site = (kernel.__code__.co_filename, kernel.__code__.co_firstlineno)
-    tensors = {name: _argument(name, value, site, values) for name, value in arguments.items()}
+    tensors = {
+        name: _argument(name, value, site, chip, values) for name, value in arguments.items()
+    }
     machine = Machine(chip, lnc, values, progress)
     noted: dict[tuple, str] = {}
     token = WARNINGS.set(noted)
@@ -47,7 +49,7 @@ def launch(
         with _BLAS.on_one_thread() if values else contextlib.nullcontext():
             returned = machine.run(lambda: kernel(**tensors))
         for core in machine.cores:
-            check_capacity(core.program, chip)
+            check_capacity(core)
             if core.shared_allocations != len(machine.shared):
                 problem = "the two cores must make the same allocations in shared_hbm"
                 raise KernelError(located(kernel.__name__, site, problem))
@@ -59,11 +61,14 @@ def launch(
     return outputs, Trace(chip, [core.program for core in machine.cores])
 
 
-def _argument(name: str, value: Any, site: Site, values: bool) -> Any:
+def _argument(name: str, value: Any, site: Site, chip: Chip, values: bool) -> Any:
     if type(value) is tuple:
-        return tuple(_argument(name, item, site, values) for item in value)
+        return tuple(_argument(name, item, site, chip, values) for item in value)
     if not isinstance(value, np.ndarray | Spec):
         return value
+    if value.dtype.name == "float8_e4m3fn" and chip.generation < 4:
+        problem = f"{name} is float8_e4m3fn, which needs trn3, not {chip.name}: use float8_e4m3"
+        raise KernelError(located("argument", site, problem))
     data = np.ascontiguousarray(value).reshape(-1).view(np.uint8) if values else None
     storage = Storage(Allocation(name, SHARED_HBM, site, 1, value.nbytes), data)
     return NkiTensor(storage, value.dtype.name, value.shape, row_major(value.shape))

@@ -69,8 +69,8 @@ BINARY: dict[str, Callable] = {
             *("logical_and", "logical_or", "logical_xor"),
         )
     },
-    "abs_max": lambda x, y: np.maximum(np.abs(x), np.abs(y)),
-    "abs_min": lambda x, y: np.minimum(np.abs(x), np.abs(y)),
+    "abs_max": lambda x, y: np.where(np.abs(x) > np.abs(y), x, y),
+    "abs_min": lambda x, y: np.where(np.abs(x) < np.abs(y), x, y),
     "bypass": lambda x, y: x,
 }
 """The vector engine's operators on two float32 values."""
@@ -83,6 +83,10 @@ UNARY: dict[str, Callable] = {
     "reciprocal": lambda x: 1 / x,
     "logical_not": np.logical_not,
 }
+"""Its operators on one."""
+
+TRN3_OPERATORS = frozenset(("abs_max", "abs_min", "square", "relu"))
+"""Those of the vector engine that earlier chips lack."""
 
 BITWISE: dict[str, Callable] = {
     **{
@@ -91,7 +95,7 @@ BITWISE: dict[str, Callable] = {
     },
     "invert": lambda x, y: np.invert(x),
 }
-"""Operators on the bits of integers."""
+"""Operators on the bits of integers, which are given to them as unsigned."""
 
 ACTIVATIONS: dict[str, Callable] = {
     **{name: UNARY[name] for name in ("abs", "square", "relu", "rsqrt", "reciprocal")},
@@ -134,7 +138,11 @@ REDUCTIONS: dict[str, tuple[np.ufunc, float]] = {
     "logical_or": (np.logical_or, 0.0),
     "logical_xor": (np.logical_xor, 0.0),
 }
-"""Each reduction, and the value that an accumulator is reset to for it."""
+"""Each arithmetic reduction, and the value that an accumulator is reset to for it."""
+
+BITWISE_REDUCTIONS: dict[str, np.ufunc] = {
+    name: getattr(np, name) for name in ("bitwise_and", "bitwise_or", "bitwise_xor")
+}
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .faults import refuse
+from .faults import refuse, warn
 from .memory import Storage, pattern_extent
-from .names import ON_CHIP, MemoryRegion
+from .names import ON_CHIP, SBUF, MemoryRegion
 from .numerics import ITEMSIZE
 
 MAX_DIMS = 5
@@ -22,6 +22,12 @@ class Indirection(NamedTuple):
     stride: int
     limit: int
     per_partition: bool
+
+
+def itemsize(dtype: Any) -> int:
+    if not isinstance(dtype, str) or dtype not in ITEMSIZE:
+        refuse(f"dtype must be one that the simulator has, such as nl.float32, not {dtype!r}")
+    return ITEMSIZE[dtype]
 
 
 def row_major(shape: Sequence[int]) -> tuple[int, ...]:
@@ -130,12 +136,16 @@ class NkiTensor:
         refuse("a tensor can't be iterated: index it in a loop over a range")
 
     def slice(self, dim: int, start: int, end: int, step: int = 1) -> "NkiTensor":
+        if start < 0 or end < 0:
+            refuse(f"start and end can't be negative: {start}, {end}")
         return self[(slice(None),) * self._dim(dim) + (slice(start, end, step),)]
 
     def select(self, dim: int, index: Any) -> "NkiTensor":
-        dim = self._dim(dim)
-        chosen = self[(slice(None),) * dim + (0 if isinstance(index, NkiTensor) else index,)]
-        if isinstance(index, NkiTensor):
+        dim, static = self._dim(dim), isinstance(index, int | np.integer)
+        if static and index < 0:
+            refuse(f"index can't be negative: {index}")
+        chosen = self[(slice(None),) * dim + (index if static else 0,)]
+        if not static:
             chosen.indirection = self._indirect(self._free_dim(dim), index, per_partition=False)
         return chosen
 
@@ -201,7 +211,7 @@ class NkiTensor:
         return moved.reshape([math.prod(sizes[name] for name in group) for group in target])
 
     def view(self, dtype: str) -> "NkiTensor":
-        old, new = ITEMSIZE[self.dtype], ITEMSIZE[dtype]
+        old, new = ITEMSIZE[self.dtype], itemsize(dtype)
         if self.indirection:
             refuse("an indirect view can't change its dtype")
         if old == new:
@@ -226,16 +236,26 @@ class NkiTensor:
         strides, shape = zip(*pattern, strict=True)
         result = self._with(shape, strides)
         result.dtype = dtype or self.dtype
-        width = ITEMSIZE[result.dtype]
+        width = itemsize(result.dtype)
+        if self.offset:
+            warn(f"AWS's pages disagree on whether it keeps the view's offset, {self.offset}")
         result.offset = self.offset * ITEMSIZE[self.dtype] // width + (offset or 0)
         if self.buffer in ON_CHIP:
             row = self.storage.allocation.nbytes // width
             if shape[0] > 1 and (strides[0] <= 0 or strides[0] % row):
                 refuse(f"the first stride, {strides[0]}, must be the tile's row of {row} elements")
+        if vector_offset is not None and (
+            indirect_dim or self.buffer in ON_CHIP or scalar_offset is not None
+        ):
+            refuse("vector_offset takes dimension 0 of a tensor in HBM, and no scalar_offset")
         index = scalar_offset if vector_offset is None else vector_offset
         if index is not None:
-            result.indirection = self._indirect(indirect_dim, index, vector_offset is not None)
+            found = self._indirect(self._dim(indirect_dim), index, vector_offset is not None)
+            result.indirection = found._replace(stride=found.stride * ITEMSIZE[self.dtype] // width)
         return result
+
+    def indirect(self, index: "NkiTensor", num_elem: int | None = None) -> "NkiTensor":
+        refuse("the simulator lacks NkiTensor.indirect")
 
     def _with(self, shape: Sequence[int], strides: Sequence[int]) -> "NkiTensor":
         if len(shape) > MAX_DIMS or min(shape, default=0) < 1:
@@ -278,7 +298,12 @@ class NkiTensor:
             refuse(f"{tuple(shape)} doesn't hold the {count} elements of {self}")
         return sizes
 
-    def _indirect(self, dim: int, index: "NkiTensor", per_partition: bool) -> Indirection:
+    def _indirect(self, dim: int, offset: Any, per_partition: bool) -> Indirection:
+        index: Any = getattr(offset, "tile", offset)  # That of a register.
+        if getattr(index, "buffer", None) is not SBUF or index.dtype not in ("int32", "uint32"):
+            refuse(f"a run-time offset must be int32 or uint32 in SBUF, not {index!r}")
+        if index.size > 1 and not per_partition:
+            refuse(f"a scalar offset has one element, unlike {index}")
         if self.indirection:
             refuse("a view can have one run-time offset only")
         return Indirection(index, self.strides[dim], self.shape[dim], per_partition)
@@ -286,7 +311,7 @@ class NkiTensor:
 
 def _integer(index: Any) -> int:
     if not isinstance(index, int | np.integer):
-        refuse(f"an index must be a compile-time integer or a slice, not {index!r}")
+        refuse(f"an index must be a compile-time integer or a slice, not {index!r}: see select")
     return operator.index(index)
 
 

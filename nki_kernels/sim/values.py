@@ -42,6 +42,11 @@ def read(operand: Any) -> Any:
     return F32(operand)
 
 
+def copied(src: NkiTensor, dst: NkiTensor) -> np.ndarray:
+    """What a copy carries: the same bits within one dtype, else float32."""
+    return rows(src) if src.dtype == dst.dtype else read(src)
+
+
 def write(tile: NkiTensor, values: Any) -> None:
     """Round `values`, which are one number or one for each element, into the tile."""
     values = rounded(values, tile.dtype)
@@ -70,3 +75,12 @@ def resolved(tensor: NkiTensor, skip: bool) -> list[tuple[slice, NkiTensor]]:
         elif not skip:
             refuse(f"run-time offset {step} leads outside {tensor}, whose dimension has {limit}")
     return views
+
+
+def bits(tile: NkiTensor) -> np.ndarray:
+    """The bit patterns of an integer tile, as unsigned (partitions, elements)."""
+    return rows(tile).view(f"u{ITEMSIZE[tile.dtype]}")
+
+
+def write_bits(tile: NkiTensor, patterns: np.ndarray) -> None:
+    write(tile, patterns.astype(DTYPES[tile.dtype]))

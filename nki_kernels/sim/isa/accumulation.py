@@ -1,18 +1,12 @@
-"""How matmuls may add up in PSUM, and how reductions add up in an engine's registers."""
+"""How matmuls may add up in PSUM."""
 
 from dataclasses import dataclass
-from typing import Any
-
-import numpy as np
 
 from ...chips import PSUM_BANK_BYTES
-from .. import names
 from ..core import Core
 from ..faults import refuse, warn
 from ..memory import Region
-from ..numerics import F32, REDUCTIONS
 from ..tensor import NkiTensor
-from ..values import read, write
 
 MAX_MATMULS_PER_TILE = 8000
 _MATMULS = ("nc_matmul", "nc_transpose")
@@ -72,28 +66,3 @@ def _check_group(groups: Groups, dst: NkiTensor, banks: int, adds: bool, restart
         groups.read &= ~banks
     if restarts or groups.started_twice & groups.added_to & banks:
         warn(f"dst ({dst}) shares its tile with another accumulation group: allocate a fresh one")
-
-
-def reduce_into(
-    core: Core,
-    unit: str,
-    values: np.ndarray,
-    op: str,
-    command: names.reduce_cmd,
-    result: NkiTensor | None,
-    initial: Any = None,
-    negate: bool = False,
-) -> None:
-    """Fold each row of `values` into the engine's accumulator, and read that into `result`."""
-    function, identity = REDUCTIONS[op]
-    if unit not in core.accumulators:
-        core.accumulators[unit] = np.full((128, 1), np.nan, F32)
-    registers = core.accumulators[unit][: len(values)]
-    if command in (names.reduce_cmd.reset, names.reduce_cmd.reset_reduce):
-        registers[...] = identity
-    elif command is names.reduce_cmd.load_reduce:
-        registers[...] = read(initial)
-    if command not in (names.reduce_cmd.idle, names.reduce_cmd.reset):
-        registers[...] = function(registers, function.reduce(values, axis=1, keepdims=True))
-    if result is not None:
-        write(result, -registers if negate else registers)

@@ -1,22 +1,32 @@
-"""The DMA engines, and the instructions that join the two cores of a pair."""
+"""The DMA engines."""
 
 from collections.abc import Sequence
 
 import numpy as np
 
+from ...chips import PARTITIONS
 from .. import coherence, names
 from ..core import Core, running
 from ..faults import refuse, warn
 from ..memory import Region
-from ..names import HBM, SBUF, SHARED_HBM
-from ..numerics import F32, ITEMSIZE, rounded
+from ..names import HBM, SBUF
+from ..numerics import F32, ITEMSIZE, Operator, rounded
 from ..tensor import NkiTensor
-from ..values import elements, resolved, write
-from .operands import require, since
+from ..values import elements, resolved
+from .operands import (
+    engine_name,
+    member,
+    operator_name,
+    require,
+    row_length,
+    since,
+    skips_partitions,
+)
 
 REACH = (SBUF, *HBM)
 TRANSPOSE_AXES = {2: (1, 0), 3: (2, 1, 0), 4: (3, 1, 2, 0)}
 TRANSPOSE_ALIGNMENT = 32
+MAX_SUMMED = 16
 
 
 def dma_copy(
@@ -31,9 +41,14 @@ def dma_copy(
     """Copy element by element, in order. A change of dtype goes through float32."""
     core = running()
     require(REACH, dst=dst, src=src)
-    if dst.shape != src.shape and dst.size != src.size:
-        refuse(f"dst ({dst}) and src ({src}) differ in their number of elements")
-    _check_transfer(dst, src, priority, dge_mode)
+    _check_count(dst, "src", src)
+    _check_transfer(oob_mode, dge_mode, priority, dst=dst, src=src)
+    if dge_mode is names.dge_mode.hwdge:
+        engine_name(engine, "sync", "scalar")
+        if dst.dtype != src.dtype:
+            refuse(f"hwdge can't convert src ({src}) to dst ({dst})")
+    elif engine is not names.engine.unknown:
+        refuse(f"engine={engine} needs dge_mode.hwdge")
     core.issue("dma_copy", "dma", {"dst": dst}, {"src": src})
     if core.values:
         _transfer(core, dst, src, None, oob_mode is names.oob_mode.skip)
@@ -59,18 +74,44 @@ def dma_transpose(
         refuse(f"dst ({dst}) must have the shape of src ({src}) in the order {order}")
     if dst.dtype != src.dtype or ITEMSIZE[src.dtype] == 1:
         refuse(f"it keeps a dtype of 2 or 4 bytes, but dst is {dst} and src {src}")
-    if src.indirection and src.indirection.per_partition:
-        since(3, "an indirect transpose")
-        if (
-            ITEMSIZE[src.dtype] != 2
-            or src.shape[0] % 16
-            or src.indirection.offsets.dtype != "uint32"
-        ):
-            refuse(f"indirect src ({src}) needs 2-byte elements, uint32 offsets and 16n rows")
-    _check_transfer(dst, src, priority, dge_mode)
+    _check_transfer(oob_mode, dge_mode, priority, dst=dst, src=src)
+    _check_transposing_descriptors(src, dge_mode)
     _check_alignment(dst, core.issue("dma_transpose", "dma", {"dst": dst}, {"src": src}).writes[0])
     if core.values:
         _transfer(core, dst, src, order, oob_mode is names.oob_mode.skip)
+
+
+def dma_compute(
+    dst: NkiTensor,
+    srcs: Sequence[NkiTensor],
+    reduce_op: Operator,
+    scales: Sequence[float] | None = None,
+    unique_indices: bool = True,
+    oob_mode: names.oob_mode = names.oob_mode.error,
+    name: str | None = None,
+) -> None:
+    """The sum of the sources, in float32."""
+    core = running()
+    sources = {f"srcs[{number}]": src for number, src in enumerate(srcs)}
+    require(REACH, dst=dst, **sources)
+    operator_name("reduce_op", reduce_op, ("add",))
+    if not 1 <= len(srcs) <= MAX_SUMMED or list(scales or [1] * len(srcs)) != [1] * len(srcs):
+        refuse(f"srcs must be 1 to {MAX_SUMMED} tensors, and scales 1.0 for each")
+    if any(src.indirection for src in srcs) and (len(srcs) != 2 or not unique_indices):
+        refuse("with a run-time offset, srcs must be two tensors and the indices unique")
+    for role, src in sources.items():
+        _check_count(dst, role, src)
+    _check_transfer(oob_mode, names.dge_mode.unknown, None, dst=dst, **sources)
+    core.issue("dma_compute", "dma", {"dst": dst}, sources)
+    if core.values:
+        skip = oob_mode is names.oob_mode.skip
+        terms = [_gather(core, src, skip)[0].astype(F32).reshape(dst.shape) for src in srcs]
+        _scatter(core, dst, rounded(sum(terms), dst.dtype), skip)
+
+
+def _check_count(dst: NkiTensor, role: str, src: NkiTensor) -> None:
+    if dst.shape != src.shape and dst.size != src.size:
+        refuse(f"dst ({dst}) and {role} ({src}) differ in their number of elements")
 
 
 def _check_alignment(dst: NkiTensor, region: Region) -> None:
@@ -80,20 +121,46 @@ def _check_alignment(dst: NkiTensor, region: Region) -> None:
         warn(f"the address and row step of dst ({dst}) should be multiples of 32 bytes")
 
 
+def _check_transposing_descriptors(src: NkiTensor, dge_mode: names.dge_mode) -> None:
+    rows, narrow = src.shape[0], ITEMSIZE[src.dtype] == 2 and src.shape[-1] <= PARTITIONS
+    if not (src.indirection and src.indirection.per_partition):
+        member(names.dge_mode, dge_mode, "unknown", "hwdge")
+        sixteens = rows == 16 if src.ndim == 2 else 16 % rows == rows * src.shape[-2] % 16 == 0
+        if dge_mode is names.dge_mode.hwdge and not (narrow and sixteens):
+            refuse(f"hwdge transposes 2-byte elements in groups of 16 rows, not src ({src})")
+        return
+    since(3, "an indirect transpose")
+    if not narrow or rows % 16 or (src.ndim == 4 and 1 not in src.shape[1:3]):
+        refuse(f"indirect src ({src}) needs 2-byte elements, 16n rows and up to 3 real dimensions")
+    index = src.indirection.offsets
+    heights = range(16, PARTITIONS + 1, 16) if row_length(index) == 1 else (PARTITIONS,)
+    if index.dtype != "uint32" or index.ndim != 2 or index.shape[0] not in heights:
+        refuse(f"the offsets of src must be uint32, (16n, 1) or (128, n), not {index}")
+
+
 def _check_transfer(
-    dst: NkiTensor, src: NkiTensor, priority: int | None, dge_mode: names.dge_mode
+    oob_mode: names.oob_mode, dge_mode: names.dge_mode, priority: int | None, **ends: NkiTensor
 ) -> None:
     if priority is not None:
         since(4, "priority")
+        if priority not in range(4):
+            refuse(f"priority must be 0 to 3, not {priority}")
+    member(names.oob_mode, oob_mode)
+    member(names.dge_mode, dge_mode)
     if dge_mode is names.dge_mode.hwdge:
         since(3, "dge_mode.hwdge")
-    for role, tensor in (("dst", dst), ("src", src)):
+    for role, tensor in ends.items():
+        if tensor.buffer is SBUF and skips_partitions(tensor):
+            warn(f"{role} ({tensor}) should use consecutive partitions")
         if tensor.indirection:
-            index = tensor.indirection.offsets
-            if index.buffer is not SBUF or index.dtype not in ("int32", "uint32"):
-                refuse(f"the offset of {role} must be int32 or uint32 in SBUF, not {index}")
-            if index.size < (tensor.shape[0] if tensor.indirection.per_partition else 1):
-                refuse(f"{role} ({tensor}) has more rows than its offsets ({index})")
+            gathers = tensor.indirection.per_partition
+            member(names.dge_mode, dge_mode, "unknown", "swdge", *(() if gathers else ("hwdge",)))
+            if gathers and tensor.indirection.offsets.size < tensor.shape[0]:
+                refuse(
+                    f"{role} ({tensor}) has more rows than offsets ({tensor.indirection.offsets})"
+                )
+    if oob_mode is names.oob_mode.skip and not any(end.indirection for end in ends.values()):
+        refuse("oob_mode.skip needs an operand with a run-time offset")
 
 
 def _transfer(
@@ -107,6 +174,10 @@ def _transfer(
     values = values.reshape(dst.shape)
     if kept is not None:
         values = np.where(kept.reshape(dst.shape), values, elements(dst))
+    _scatter(core, dst, values, skip)
+
+
+def _scatter(core: Core, dst: NkiTensor, values: np.ndarray, skip: bool) -> None:
     for part, view in resolved(dst, skip):
         if view.buffer is SBUF:
             elements(view)[...] = values[part]
@@ -122,51 +193,3 @@ def _gather(core: Core, src: NkiTensor, skip: bool) -> tuple[np.ndarray, np.ndar
     for part, view in resolved(src, skip):
         values[part], kept[part] = coherence.load(core.index, view), True
     return values, None if kept.all() else kept
-
-
-def sendrecv(
-    src: NkiTensor,
-    dst: NkiTensor,
-    send_to_rank: int,
-    recv_from_rank: int,
-    pipe_id: int,
-    dma_engine: names.dma_engine = names.dma_engine.dma,
-    name: str | None = None,
-) -> None:
-    """Swap equal SBUF tiles with the other core."""
-    core = _paired()
-    require((SBUF,), src=src, dst=dst)
-    if src.shape != dst.shape or src.dtype != dst.dtype:
-        refuse(f"src ({src}) and dst ({dst}) must have one shape and dtype")
-    if not send_to_rank == recv_from_rank == 1 - core.index:
-        refuse(f"core {core.index} would hang: both ranks must be {1 - core.index}")
-    core.issue("sendrecv", "dma", {"dst": dst}, {"src": src})
-    sent = elements(src).copy() if core.values else None
-    received, _ = core.machine.meet(core, f"sendrecv of {src} on pipe {pipe_id}", sent)
-    if core.values:
-        write(dst, received)
-
-
-def core_barrier(
-    data: NkiTensor,
-    cores: Sequence[int],
-    engine: names.engine = names.engine.gpsimd,
-    name: str | None = None,
-) -> None:
-    """Wait until both cores have finished their writes to `data`."""
-    core = _paired()
-    require((SHARED_HBM,), data=data)
-    if tuple(cores) != (0, 1):
-        refuse(f"cores must be (0, 1), not {cores}")
-    core.issue("core_barrier", "gpsimd", {"data": data}, {"data": data})
-    file, line = data.storage.allocation.site
-    _, came_last = core.machine.meet(core, f"core_barrier on the tensor from {file}:{line}")
-    if came_last:
-        coherence.settle(data.storage)
-
-
-def _paired() -> Core:
-    core = since(3)
-    if len(core.machine.cores) != 2:
-        refuse("it would hang at LNC 1, where there is no other core")
-    return core

@@ -1,12 +1,13 @@
 """The rules that the operands of all compute instructions keep."""
 
 from collections.abc import Collection
+from enum import Enum
 from typing import Any
 
 from ..core import Core, running
 from ..faults import refuse, warn
 from ..names import ON_CHIP, PSUM, SBUF, MemoryRegion, engine
-from ..numerics import Operator
+from ..numerics import ITEMSIZE, Operator
 from ..tensor import NkiTensor
 from ..trace import Instruction
 
@@ -26,6 +27,13 @@ def since(generation: int, what: str = "it") -> Core:
     if core.chip.generation < generation:
         refuse(f"{what} needs {GENERATIONS[generation]} or later, not {core.chip.name}")
     return core
+
+
+def member(kind: type[Enum], value: Any, *allowed: str) -> None:
+    """An argument that is named like its enum is one of its members, or of those `allowed`."""
+    if not isinstance(value, kind) or (allowed and value.name not in allowed):
+        choices = ", ".join(allowed or kind.__members__)
+        refuse(f"{kind.__name__} must be one of nisa.{kind.__name__}'s {choices}, not {value}")
 
 
 def require(buffers: Collection[MemoryRegion], **operands: Any) -> None:
@@ -48,6 +56,18 @@ def same_size(dst: NkiTensor, **inputs: Any) -> None:
     for role, tile in inputs.items():
         if tile.shape != dst.shape and (tile.shape[0] != dst.shape[0] or tile.size != dst.size):
             refuse(f"{role} ({tile}) doesn't match dst ({dst}), and nothing broadcasts")
+
+
+def row_length(tile: NkiTensor) -> int:
+    return tile.size // tile.shape[0]
+
+
+def with_rows(like: NkiTensor, length: int, **tiles: Any) -> None:
+    """Each tile has the partitions of `like`, and `length` elements in each."""
+    require(ON_CHIP, **tiles)
+    for role, tile in tiles.items():
+        if tile.shape[0] != like.shape[0] or row_length(tile) != length:
+            refuse(f"{role} ({tile}) must have shape ({like.shape[0]}, {length})")
 
 
 def per_row(data: NkiTensor, dtypes: Collection[str] | None, **operands: Any) -> dict[str, Any]:
@@ -85,9 +105,14 @@ def engine_name(requested: engine, *allowed: str) -> str:
     """The engine that was asked for, or the first that can run the instruction."""
     if requested is engine.unknown:
         return allowed[0]
-    if getattr(requested, "name", None) not in allowed:
+    if not isinstance(requested, engine) or requested.name not in allowed:
         refuse(f"engine must be {' or '.join(allowed)} here, not {requested}")
     return requested.name
+
+
+def skips_partitions(tile: NkiTensor) -> bool:
+    row = tile.storage.allocation.nbytes
+    return tile.shape[0] > 1 and tile.strides[0] * ITEMSIZE[tile.dtype] != row
 
 
 def compute(
@@ -103,6 +128,8 @@ def compute(
     for role, tile in operands.items():
         if tile.buffer not in reach:
             refuse(f"the {unit} engine can't reach {role} ({tile})")
+        if skips_partitions(tile):
+            refuse(f"{role} ({tile}) must use consecutive partitions")
     instruction = core.issue(name, unit, writes, reads, detail)
     for region in instruction.writes + instruction.reads:
         if region.first_partition:

@@ -1,19 +1,23 @@
 """Instructions that know which partition an element is in, or move values between partitions."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from ...chips import PARTITIONS
 from ..core import running
 from ..faults import refuse
+from ..memory import FRESH
 from ..names import ON_CHIP, SBUF
-from ..numerics import BINARY, F32, REDUCTIONS, Operator
+from ..numerics import BINARY, BITWISE_REDUCTIONS, F32, INTEGERS, Operator, rounded
 from ..tensor import NkiTensor
-from ..values import read, rows, write
-from .operands import compute, operator_name, require, same_size
+from ..values import bits, copied, read, rows, write, write_bits
+from .operands import ROWS_FROM, compute, of_dtype, operator_name, require, same_size
 
 _COMPARISONS = ("equal", "not_equal", "less", "less_equal", "greater", "greater_equal")
+_ACROSS: dict[str, Callable] = {"add": np.sum, "average": np.mean, "max": np.max, "maximum": np.max}
+_QUADRANT = 32
 _UNCHANGED = 255
 
 
@@ -65,7 +69,8 @@ def affine_select(
     compute(core, "affine_select", "gpsimd", {"dst": dst}, {"on_true_tile": on_true_tile})
     if core.values:
         keep = compare(_affine(dst.shape[0], pattern, offset, channel_multiplier), 0)
-        write(dst, np.where(keep, read(on_true_tile), F32(on_false_value)))
+        kept = rounded(copied(on_true_tile, dst), dst.dtype)
+        write(dst, np.where(keep, kept, rounded(F32(on_false_value), dst.dtype)))
 
 
 def tensor_partition_reduce(
@@ -73,12 +78,16 @@ def tensor_partition_reduce(
 ) -> None:
     core = running()
     require((SBUF,), dst=dst, data=data)
-    function = REDUCTIONS[operator_name("op", op, ("add", "max", "maximum"))][0]
+    fold = operator_name("op", op, _ACROSS, ("bitwise_or", "bitwise_and"))
+    if fold not in _ACROSS:
+        of_dtype(INTEGERS, dst=dst, data=data)
     if dst.shape[0] != 1 or dst.size != data.size // data.shape[0]:
         refuse(f"dst ({dst}) must be one partition of data ({data})")
     compute(core, "tensor_partition_reduce", "gpsimd", {"dst": dst}, {"data": data})
-    if core.values:
-        write(dst, function.reduce(read(data), axis=0))
+    if core.values and fold in _ACROSS:
+        write(dst, _ACROSS[fold](read(data), axis=0))
+    elif core.values:
+        write_bits(dst, BITWISE_REDUCTIONS[fold].reduce(bits(data), axis=0))
 
 
 def nc_stream_shuffle(
@@ -89,13 +98,19 @@ def nc_stream_shuffle(
     require(ON_CHIP, dst=dst, src=src)
     if dst.dtype != src.dtype or dst.size // dst.shape[0] != src.size // src.shape[0]:
         refuse(f"dst ({dst}) and src ({src}) must have one dtype and row length")
-    if len(shuffle_mask) != 32:
-        refuse(f"shuffle_mask must have 32 entries, not {len(shuffle_mask)}")
-    compute(core, "nc_stream_shuffle", "vector", {"dst": dst}, {"src": src})
+    if len(shuffle_mask) != _QUADRANT or set(shuffle_mask) - {*range(_QUADRANT), _UNCHANGED}:
+        refuse(f"shuffle_mask must have 32 entries from 0 to 31, or {_UNCHANGED}: {shuffle_mask}")
+    issued = compute(core, "nc_stream_shuffle", "vector", {"dst": dst}, {"src": src})
+    active = max(dst.shape[0], src.shape[0])
+    for role, region in (("dst", issued.writes[0]), ("src", issued.reads[0])):
+        if active > ROWS_FROM[region.first_partition]:
+            refuse(f"{role} can't start at partition {region.first_partition} with {active} active")
     if core.values:
-        result, source = rows(dst).copy(), rows(src)
-        for row in range(len(result)):
-            origin = row // 32 * 32 + shuffle_mask[row % 32]
-            if shuffle_mask[row % 32] != _UNCHANGED and origin < len(source):
-                result[row] = source[origin]
+        quadrant, lane = np.divmod(np.arange(dst.shape[0]), _QUADRANT)
+        origin = np.take(shuffle_mask, lane)
+        moved = origin != _UNCHANGED
+        result, given = rows(dst).copy(), rows(src)
+        source = np.full((PARTITIONS, result[0].nbytes), FRESH, np.uint8).view(result.dtype)
+        source[: len(given)] = given
+        result[moved] = source[(quadrant * _QUADRANT + origin)[moved]]
         write(dst, result)

@@ -4,12 +4,19 @@ import numpy as np
 
 from .. import names
 from ..core import running
-from ..faults import warn
-from ..numerics import ACTIVATIONS, F32, VALID_RANGE, Operator
+from ..faults import refuse, warn
+from ..numerics import ACTIVATIONS, BINARY, F32, ITEMSIZE, VALID_RANGE, Operator
 from ..tensor import NkiTensor
 from ..values import read, write
-from .accumulation import reduce_into
-from .operands import compute, operator_name, per_row, same_size, since
+from .accumulators import WITHOUT_LOAD, reduce_into
+from .operands import FLOAT32, compute, member, operator_name, per_row, same_size, since
+
+_BIAS_DTYPES = ITEMSIZE.keys() - {"tfloat32"}
+_STEPS = {
+    *(("multiply", second) for second in ("add", "subtract", "bypass")),
+    *((first, "bypass") for first in ("add", "subtract", "bypass")),
+}
+"""What `activate2` can do before its function."""
 
 
 def activation(
@@ -31,16 +38,18 @@ def activation(
         operator_name("reduce_op", reduce_op, ("add",))
     if bias is not None and not isinstance(bias, NkiTensor):
         since(3, "a bias that is a number, not a tile,")
-    inputs = {"data": data} | per_row(data, ("float32",), scale=scale)
-    inputs |= per_row(data, None, bias=bias)
+    if bias is not None and function == "reciprocal":
+        since(3, "a reciprocal with a bias")
+    member(names.reduce_cmd, reduce_cmd, *WITHOUT_LOAD)
+    inputs = {"data": data} | per_row(data, FLOAT32, scale=scale)
+    inputs |= per_row(data, _BIAS_DTYPES, bias=bias)
     outputs = {"dst": dst} | per_row(data, None, reduce_res=reduce_res)
     compute(core, "activation", "scalar", outputs, inputs, function)
     if not core.values:
         return
     result = _evaluate(function, _scaled(read(data), scale, bias))
     write(dst, result)
-    if reduce_res is not None or reduce_cmd is not names.reduce_cmd.idle:
-        reduce_into(core, "scalar", result, "add", reduce_cmd, reduce_res)
+    reduce_into(core, "scalar", result, "add", reduce_cmd, reduce_res)
 
 
 def _scaled(x: np.ndarray, scale: NkiTensor | float, bias: NkiTensor | float | None) -> np.ndarray:
@@ -72,3 +81,43 @@ def activation_reduce(
     name: str | None = None,
 ) -> None:
     activation(dst, op, data, bias, scale, reduce_op, reduce_res, names.reduce_cmd.reset_reduce)
+
+
+def activate2(
+    dst: NkiTensor,
+    op: Operator,
+    data: NkiTensor,
+    imm0: NkiTensor | float,
+    imm1: NkiTensor | float,
+    op0: Operator,
+    op1: Operator,
+    relu_param: NkiTensor | float = 0.0,
+    reverse0: bool = False,
+    reverse1: bool = False,
+    reduce_op: Operator | None = None,
+    reduce_res: NkiTensor | None = None,
+    reduce_cmd: names.reduce_cmd = names.reduce_cmd.idle,
+    name: str | None = None,
+) -> None:
+    """op((data op0 imm0) op1 imm1), whose rows can be reduced."""
+    core = since(4)
+    same_size(dst, data=data)
+    function = operator_name("op", op, ACTIVATIONS, ("prelu",))
+    steps = (operator_name("op0", op0, BINARY), operator_name("op1", op1, BINARY))
+    if steps not in _STEPS:
+        refuse(f"op0 and op1 can't be {op0} and {op1}: it multiplies, then adds or subtracts")
+    fold = operator_name("reduce_op", reduce_op or Operator("add"), ("add", "maximum", "minimum"))
+    member(names.reduce_cmd, reduce_cmd, *WITHOUT_LOAD)
+    inputs = {"data": data} | per_row(data, None, imm0=imm0, imm1=imm1, relu_param=relu_param)
+    outputs = {"dst": dst} | per_row(data, None, reduce_res=reduce_res)
+    compute(core, "activate2", "scalar", outputs, inputs, function)
+    if not core.values:
+        return
+    x = read(data)
+    for step, operand, reverse in zip(steps, (imm0, imm1), (reverse0, reverse1), strict=True):
+        if step != "bypass":
+            x = BINARY[step](read(operand), x) if reverse else BINARY[step](x, read(operand))
+    is_prelu = function == "prelu"
+    result = np.where(x < 0, x * read(relu_param), x) if is_prelu else _evaluate(function, x)
+    write(dst, result)
+    reduce_into(core, "scalar", result, fold, reduce_cmd, reduce_res)

@@ -13,7 +13,7 @@ from ..numerics import F32, FLOAT8, INTEGERS, rounded
 from ..tensor import NkiTensor
 from ..values import elements, read, rows, write
 from .accumulation import accumulates
-from .operands import compute, engine_name, require, since
+from .operands import compute, engine_name, member, require, since
 
 _WIDE = ("float32", "tfloat32")
 MAX_VECTOR_TRANSPOSE = 32
@@ -36,11 +36,12 @@ def nc_matmul(
     core = running()
     require((PSUM,), dst=dst)
     require((SBUF,), stationary=stationary, moving=moving)
+    member(matmul_perf_mode, perf_mode)
     pairs = 2 if perf_mode == matmul_perf_mode.double_row else 1
     _check_dtypes(core, dst, stationary, moving, pairs, is_transpose)
     _check_shapes(dst, stationary, moving, pairs)
     if tile_size or tile_position:
-        _check_tiling(core, stationary, tile_position, tile_size)
+        _check_tiling(stationary, pairs, tile_position, tile_size)
     region = region_of(dst)
     _check_banks(core, dst, region)
     adds = accumulates(core, dst, region, accumulate)
@@ -109,11 +110,15 @@ def _check_shapes(dst: NkiTensor, stationary: NkiTensor, moving: NkiTensor, pair
 
 
 def _check_tiling(
-    core: Core, stationary: NkiTensor, position: tuple[int, ...], size: tuple[int, ...]
+    stationary: NkiTensor, pairs: int, position: tuple[int, ...], size: tuple[int, ...]
 ) -> None:
     if len(position) != 2 or len(size) != 2:
         refuse("tile_position and tile_size must both be (rows, columns)")
-    extents = (stationary.shape[0], stationary.size // stationary.shape[0])
+    if size[0] == 32:
+        since(3, "a tile_size of 32 rows")
+    if pairs == 2 and size[1] != MAX_STATIONARY:
+        refuse(f"double_row can't be combined with the column tiling of tile_size {size}")
+    extents = (stationary.shape[0], stationary.size // (stationary.shape[0] * pairs))
     for start, length, extent in zip(position, size, extents, strict=True):
         if length not in (32, 64, 128) or start % length or start >= 128 or extent > length:
             refuse(f"stationary ({stationary}) doesn't fit a tile of {size} at {position}")

@@ -1,23 +1,37 @@
 """The vector engine's instructions. Some can be given to the scalar engine or GpSimd."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
 
 from .. import names
 from ..core import running
-from ..faults import refuse
+from ..faults import refuse, warn
 from ..names import ON_CHIP, SBUF
-from ..numerics import BINARY, BITWISE, F32, INTEGERS, REDUCTIONS, UNARY, Operator
+from ..numerics import (
+    BINARY,
+    BITWISE,
+    BITWISE_REDUCTIONS,
+    F32,
+    FLOATS,
+    INTEGERS,
+    REDUCTIONS,
+    TRN3_OPERATORS,
+    UNARY,
+    Operator,
+)
 from ..tensor import NkiTensor
-from ..values import read, rows, write
-from .accumulation import reduce_into
+from ..values import bits, copied, read, rows, write, write_bits
+from .accumulators import WITHOUT_IDLE, check_initial, reduce_into
 from .operands import (
     FLOAT32,
     compute,
     engine_name,
+    member,
     not_both_in_psum,
+    of_dtype,
     operator_name,
     per_row,
     require,
@@ -26,6 +40,8 @@ from .operands import (
 )
 
 ANY_ENGINE = names.engine.unknown
+_FOLDS = ("add", "multiply", "max", "maximum", "min", "minimum")
+_ON_TWO_TILES = BINARY.keys() - TRN3_OPERATORS
 _EXACT = frozenset(("int32", "uint32"))
 
 
@@ -37,27 +53,44 @@ def _apply(op: str, left: Any, right: Any, reverse: bool = False) -> np.ndarray:
 
 
 def _apply_to_bits(op: str, left: np.ndarray, right: Any, reverse: bool = False) -> np.ndarray:
-    bits = np.asarray(rows(right) if isinstance(right, NkiTensor) else right or 0)
-    pair = (left, bits.astype(left.dtype))
+    other = bits(right) if isinstance(right, NkiTensor) else np.asarray(right or 0)
+    pair = (left, other.astype(left.dtype))
     return BITWISE[op](*(pair[::-1] if reverse else pair))
 
 
-def _require_integers(**tiles: NkiTensor) -> None:
-    for role, tile in tiles.items():
-        if tile.dtype not in INTEGERS:
-            refuse(f"a bitwise operator takes integers, not {role} ({tile})")
+def _step(number: int, op: Any, operand: Any, *tables: Collection[str]) -> str:
+    """The name of an operator that is applied to a tile and, unless it is unary, `operand`."""
+    function = operator_name(f"op{number}", op, *tables)
+    if function in TRN3_OPERATORS:
+        since(4, f"op{number}={op}")
+    if function in UNARY or function in ("invert", "bypass"):
+        if function != "bypass" and operand not in (None, 0):
+            refuse(f"operand{number} must be None or 0, since {op} is unary")
+    elif operand is None:
+        refuse(f"op{number}={op} needs operand{number}")
+    return function
+
+
+def _warn_if_inexact(dst: NkiTensor, data: NkiTensor, result: np.ndarray) -> None:
+    if dst.dtype in _EXACT and data.dtype in _EXACT and (np.abs(result) > 2**24).any():
+        warn(f"dst ({dst}) is computed in float32, inexact past 2**24: only GpSimd is exact")
+
+
+def _choice(engine: names.engine) -> str:
+    """Tells the timing model when the compiler picks the engine, which it does by workload."""
+    return "any engine" if engine is ANY_ENGINE else ""
 
 
 def tensor_copy(
     dst: NkiTensor, src: NkiTensor, engine: names.engine = ANY_ENGINE, name: str | None = None
 ) -> None:
-    """Copy bit for bit, or through float32 to another dtype."""
+    """Copy bit for bit; through float32 to another dtype, or on the scalar engine."""
     unit = engine_name(engine, "vector", "scalar", "gpsimd")
     core = since(3, "a copy on the scalar engine") if unit == "scalar" else running()
     same_size(dst, src=src)
-    compute(core, "tensor_copy", unit, {"dst": dst}, {"src": src})
+    compute(core, "tensor_copy", unit, {"dst": dst}, {"src": src}, _choice(engine))
     if core.values:
-        write(dst, rows(src) if src.dtype == dst.dtype else read(src))
+        write(dst, read(src) if unit == "scalar" else copied(src, dst))
 
 
 def memset(
@@ -65,7 +98,12 @@ def memset(
 ) -> None:
     core = running()
     require(ON_CHIP, dst=dst)
-    compute(core, "memset", engine_name(engine, "vector", "gpsimd"), {"dst": dst}, {})
+    unit = engine_name(engine, "vector", "gpsimd")
+    if not isinstance(value, int | float | np.number):
+        refuse(f"value must be a compile-time number, not {value!r}")
+    if dst.dtype in INTEGERS and not isinstance(value, int | np.integer):
+        refuse(f"value must be an integer for dst ({dst}), not {value!r}")
+    compute(core, "memset", unit, {"dst": dst}, {}, _choice(engine))
     if core.values:
         write(dst, value)
 
@@ -82,21 +120,24 @@ def tensor_tensor(
     core = running()
     same_size(dst, data1=data1, data2=data2)
     not_both_in_psum(data1=data1, data2=data2)
-    function = operator_name("op", op, BINARY, BITWISE)
+    function = operator_name("op", op, _ON_TWO_TILES, BITWISE.keys() - {"invert"})
     integers = all(tile.dtype in _EXACT and tile.buffer is SBUF for tile in (dst, data1, data2))
-    prefers_gpsimd = function == "power" or (integers and function in BINARY)
-    unit = engine_name(engine, *(("gpsimd", "vector") if prefers_gpsimd else ("vector", "gpsimd")))
+    units = ["gpsimd", "vector"] if integers else ["vector", "gpsimd"]
     if function in BITWISE:
-        _require_integers(dst=dst, data1=data1, data2=data2)
+        of_dtype(INTEGERS, dst=dst, data1=data1, data2=data2)
+        units = ["vector"]
+    unit = engine_name(engine, *(["gpsimd"] if function == "power" else units))
     compute(core, "tensor_tensor", unit, {"dst": dst}, {"data1": data1, "data2": data2})
     if not core.values:
         return
     if function in BITWISE:
-        write(dst, _apply_to_bits(function, rows(data1), data2))
+        write_bits(dst, _apply_to_bits(function, bits(data1), data2))
     elif integers and unit == "gpsimd":
         write(dst, BINARY[function](rows(data1), rows(data2)).astype(dst.dtype))
     else:
-        write(dst, _apply(function, read(data1), read(data2)))
+        result = _apply(function, read(data1), read(data2))
+        _warn_if_inexact(dst, data1, result)
+        write(dst, result)
 
 
 def tensor_scalar(
@@ -114,28 +155,40 @@ def tensor_scalar(
     """(data op0 operand0) op1 operand1, each operand a number or one value for each partition."""
     core = running()
     same_size(dst, data=data)
-    steps = [(operator_name("op0", op0, BINARY, UNARY, BITWISE), operand0, reverse0)]
+    steps: list[tuple[str, Any, bool]] = [
+        (_step(0, op0, operand0, BINARY, UNARY, BITWISE), operand0, reverse0)
+    ]
     bitwise = steps[0][0] in BITWISE
     if op1 is not None:
         tables = (BITWISE,) if bitwise else (BINARY, UNARY)
-        steps.append((operator_name("op1", op1, *tables), operand1, reverse1))  # type: ignore[arg-type]
+        steps.append((_step(1, op1, operand1, *tables), operand1, reverse1))
+    elif operand1 is not None:
+        refuse("operand1 must be None without op1")
     if bitwise:
-        _require_integers(dst=dst, data=data)
-    unit, ops = engine_name(engine, "vector", "scalar", "gpsimd"), [step[0] for step in steps]
-    if unit == "scalar" and ops not in (["multiply"], ["add"], ["multiply", "add"]):
-        refuse(f"the scalar engine can only multiply and then add, not {' and '.join(ops)}")
-    if unit == "gpsimd" and ops != ["rsqrt"]:
-        refuse(f"GpSimd can only take rsqrt, not {' and '.join(ops)}")
+        of_dtype(INTEGERS, dst=dst, data=data)
+    unit = _engine_for([step[0] for step in steps], engine)
     columns = per_row(data, None if bitwise else FLOAT32, operand0=operand0, operand1=operand1)
     compute(core, "tensor_scalar", unit, {"dst": dst}, {"data": data} | columns)
-    if core.values:
-        result = rows(data) if bitwise else read(data)
+    if core.values and bitwise:
+        result = bits(data)
         for op, operand, reverse in steps:
-            if bitwise:
-                result = _apply_to_bits(op, result, operand, reverse)
-            else:
-                result = _apply(op, result, read(operand), reverse)
+            result = _apply_to_bits(op, result, operand, reverse)
+        write_bits(dst, result)
+    elif core.values:
+        result = read(data)
+        for op, operand, reverse in steps:
+            result = _apply(op, result, read(operand), reverse)
+        _warn_if_inexact(dst, data, result)
         write(dst, result)
+
+
+def _engine_for(ops: list[str], requested: names.engine) -> str:
+    if ops == ["rsqrt"]:
+        return engine_name(requested, "gpsimd")
+    unit = engine_name(requested, "vector", "scalar")
+    if unit == "scalar" and ops not in (["multiply"], ["add"], ["multiply", "add"]):
+        refuse(f"the scalar engine can only multiply and then add, not {' and '.join(ops)}")
+    return unit
 
 
 def scalar_tensor_tensor(
@@ -153,7 +206,7 @@ def scalar_tensor_tensor(
     core = running()
     same_size(dst, data=data, operand1=operand1)
     not_both_in_psum(data=data, operand1=operand1)
-    first, second = operator_name("op0", op0, BINARY), operator_name("op1", op1, BINARY)
+    first, second = _step(0, op0, operand0, BINARY), _step(1, op1, operand1, BINARY)
     inputs = {"data": data, "operand1": operand1} | per_row(data, None, operand0=operand0)
     compute(core, "scalar_tensor_tensor", "vector", {"dst": dst}, inputs)
     if core.values:
@@ -177,11 +230,11 @@ def tensor_scalar_reduce(
     """data op0 operand0, whose rows are also reduced into the vector engine's accumulator."""
     core = running()
     same_size(dst, data=data)
-    op, fold = operator_name("op0", op0, BINARY), operator_name("reduce_op", reduce_op, REDUCTIONS)
+    op, fold = _step(0, op0, operand0, BINARY, UNARY), operator_name("reduce_op", reduce_op, _FOLDS)
     if reverse0:
         refuse("reverse0 is not supported")
-    if (reduce_cmd is names.reduce_cmd.load_reduce) != (reduce_init is not None):
-        refuse("reduce_init and reduce_cmd.load_reduce go together")
+    member(names.reduce_cmd, reduce_cmd, *WITHOUT_IDLE)
+    check_initial(reduce_cmd, "reduce_init", reduce_init is not None)
     inputs = {"data": data} | per_row(data, FLOAT32, operand0=operand0, reduce_init=reduce_init)
     outputs = {"dst": dst} | per_row(data, None, reduce_res=reduce_res)
     compute(core, "tensor_scalar_reduce", "vector", outputs, inputs)
@@ -205,16 +258,20 @@ def tensor_reduce(
     """Reduce over the last free dimensions."""
     core = running()
     require(ON_CHIP, dst=dst, data=data)
-    function = REDUCTIONS[operator_name("op", op, REDUCTIONS)][0]
-    axes = sorted(a % data.ndim for a in ((axis,) if isinstance(axis, int) else axis))
-    if not axes or axes[0] == 0 or axes != list(range(axes[0], data.ndim)):
+    fold = operator_name("op", op, REDUCTIONS, () if negate else BITWISE_REDUCTIONS)
+    if fold in BITWISE_REDUCTIONS:
+        of_dtype(INTEGERS, dst=dst, data=data)
+    axes = sorted(a + data.ndim * (a < 0) for a in ((axis,) if isinstance(axis, int) else axis))
+    if not axes or axes[0] <= 0 or axes != list(range(axes[0], data.ndim)):
         refuse(f"axis {axis} must name the last free dimensions of data ({data})")
     kept = data.shape[: axes[0]]
-    if dst.shape[0] != kept[0] or dst.size != np.prod(kept):
+    if dst.shape[0] != kept[0] or dst.size != math.prod(kept):
         refuse(f"dst ({dst}) must hold the result's {kept} elements")
     compute(core, "tensor_reduce", "vector", {"dst": dst}, {"data": data})
-    if core.values:
-        result = function.reduce(read(data).reshape(dst.size, -1), axis=1).astype(F32)
+    if core.values and fold in BITWISE_REDUCTIONS:
+        write_bits(dst, BITWISE_REDUCTIONS[fold].reduce(bits(data).reshape(dst.size, -1), axis=1))
+    elif core.values:
+        result = REDUCTIONS[fold][0].reduce(read(data).reshape(dst.size, -1), axis=1).astype(F32)
         write(dst, -result if negate else result)
 
 
@@ -224,3 +281,27 @@ def reciprocal(dst: NkiTensor, data: NkiTensor, name: str | None = None) -> None
     compute(core, "reciprocal", "vector", {"dst": dst}, {"data": data})
     if core.values:
         write(dst, 1 / read(data))
+
+
+def exponential(
+    dst: NkiTensor,
+    src: NkiTensor,
+    max_value: NkiTensor | float = 0.0,
+    reduce_res: NkiTensor | None = None,
+    reduce_cmd: names.reduce_cmd = names.reduce_cmd.idle,
+    reduce_init: NkiTensor | float = 0.0,
+    name: str | None = None,
+) -> None:
+    """exp(src - max_value), whose rows can be summed."""
+    core = since(4)
+    same_size(dst, src=src)
+    member(names.reduce_cmd, reduce_cmd, "idle", *WITHOUT_IDLE)
+    if reduce_init != 0:
+        check_initial(reduce_cmd, "reduce_init", given=True)
+    inputs = {"src": src} | per_row(src, FLOAT32, max_value=max_value, reduce_init=reduce_init)
+    outputs = {"dst": dst} | per_row(src, FLOATS, reduce_res=reduce_res)
+    compute(core, "exponential", "vector", outputs, inputs)
+    if core.values:
+        result = np.exp(read(src) - read(max_value))
+        write(dst, result)
+        reduce_into(core, "vector", result, "add", reduce_cmd, reduce_res, reduce_init)

@@ -1,0 +1,64 @@
+"""The registers in which the vector and scalar engines reduce rows across instructions."""
+
+from typing import Any
+
+import numpy as np
+
+from ...chips import PARTITIONS
+from ..core import Core
+from ..faults import refuse, warn
+from ..names import reduce_cmd
+from ..numerics import F32, REDUCTIONS
+from ..tensor import NkiTensor
+from ..values import read, write
+from .operands import member
+
+WITHOUT_LOAD = ("idle", "reset", "reduce", "reset_reduce")
+WITHOUT_IDLE = ("reduce", "reset_reduce", "load_reduce")
+
+
+def check_initial(command: reduce_cmd, role: str, given: bool) -> None:
+    member(reduce_cmd, command)
+    if (command is reduce_cmd.load_reduce) != given:
+        refuse(f"{role} and reduce_cmd.load_reduce go together")
+
+
+def accumulator(
+    core: Core, unit: str, rows: int, op: str, command: reduce_cmd, initial: Any = None
+) -> np.ndarray:
+    """The engine's registers, (rows, 1), as `command` has them before anything is folded in."""
+    if unit not in core.accumulators:
+        core.accumulators[unit] = np.full((PARTITIONS, 1), np.nan, F32)
+        if command in (reduce_cmd.reduce, reduce_cmd.idle):
+            warn(f"the {unit} engine's accumulator holds leftovers: start with reset_reduce")
+    registers = core.accumulators[unit][:rows]
+    if command in (reduce_cmd.reset, reduce_cmd.reset_reduce):
+        registers[...] = REDUCTIONS[op][1]
+    elif command is reduce_cmd.load_reduce:
+        registers[...] = read(initial)
+    return registers
+
+
+def reduce_into(
+    core: Core,
+    unit: str,
+    values: np.ndarray,
+    op: str,
+    command: reduce_cmd,
+    result: NkiTensor | None,
+    initial: Any = None,
+    negate: bool = False,
+) -> None:
+    """Fold each row of `values` into the engine's accumulator, and read that into `result`."""
+    if command is reduce_cmd.idle:
+        if unit == "vector":
+            # Unlike the scalar engine, it may change its registers even when told to idle.
+            core.accumulators.pop(unit, None)
+        if result is None:
+            return
+    registers = accumulator(core, unit, len(values), op, command, initial)
+    if command not in (reduce_cmd.idle, reduce_cmd.reset):
+        function = REDUCTIONS[op][0]
+        registers[...] = function(registers, function.reduce(values, axis=1, keepdims=True))
+    if result is not None:
+        write(result, -registers if negate else registers)
