@@ -1,0 +1,195 @@
+"""Decoding, beside the roofline and nki-library's `attention_tkg`."""
+
+import contextlib
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import nki_kernels as nk
+from bench.harness import Plot, Section, Table, Target, as_peer, bars
+from bench.peers import Peers
+from nki_kernels.runtime.report import Report
+
+
+class Shape(NamedTuple):
+    batch: int = 8
+    heads: int = 32
+    kv_heads: int = 8
+    keys: int = 8192
+    dim: int = 128
+    tokens: int = 1
+    page_size: int = 0
+
+    def __str__(self) -> str:
+        notes = f", {self.tokens} new" * (self.tokens > 1)
+        notes += f", pages of {self.page_size}" * (self.page_size > 0)
+        return f"{self.batch} x {self.heads}/{self.kv_heads} x {self.keys} x {self.dim}{notes}"
+
+
+LLAMA = Shape()
+PAGED = Shape(page_size=16)
+SHAPES = (
+    LLAMA,
+    PAGED,
+    Shape(batch=1),
+    Shape(batch=1, heads=8, kv_heads=1, keys=32768),
+    Shape(batch=32, heads=4, kv_heads=1, keys=2048),
+    Shape(batch=32, heads=4, kv_heads=1, keys=2048, page_size=32),
+    Shape(batch=32, heads=4, kv_heads=1, keys=512),
+    Shape(batch=4, heads=64, keys=4096, dim=64),
+    Shape(batch=4, keys=4096, tokens=4),
+    Shape(batch=4, keys=4096, tokens=16),
+)
+
+
+def ours(
+    shape: Shape,
+    lnc: int = 2,
+    length: int = 0,
+    target: str = "trn2",
+    dtype: str = "bfloat16",
+    **options: Any,
+) -> Report:
+    q = nk.Spec((shape.batch, shape.heads, shape.tokens, shape.dim), dtype)
+    slots = shape.page_size or shape.keys
+    cache = nk.Spec((shape.batch * shape.keys // slots, shape.kv_heads, slots, shape.dim), dtype)
+    if shape.page_size:
+        options["block_table"] = np.arange(cache.shape[0]).reshape(shape.batch, -1)
+    lengths = np.full(shape.batch, length or shape.keys)
+    with nk.using(target=target, lnc=lnc):
+        return nk.profile(nk.decode_attention, q, cache, cache, lengths, **options)
+
+
+def theirs(shape: Shape, peers: Peers, transposed_keys: bool = False) -> Report:
+    """It knows one key head, so each of ours is a sequence of its own. It makes its own mask."""
+    batch, heads = shape.batch * shape.kv_heads, shape.heads // shape.kv_heads
+    tokens, dim, paged = shape.tokens, shape.dim, shape.page_size > 0
+    config = {
+        "bs": batch,
+        "q_head": heads,
+        "s_active": tokens,
+        "curr_sprior": shape.keys,
+        "full_sprior": shape.keys,
+        "d_head": dim,
+        "block_len": shape.page_size,
+        "tp_k_prior": not transposed_keys,
+        "strided_mm1": not paged,
+        "use_pos_id": True,
+        "qk_in_sb": True,
+    }
+    pages = shape.keys // shape.page_size if paged else 1
+    cache = (batch * pages, shape.page_size, dim) if paged else (batch, 1, shape.keys, dim)
+    arguments = {
+        "q": nk.Spec((dim, batch * heads * tokens), "bfloat16"),
+        "k_active": nk.Spec((dim, batch * tokens), "bfloat16"),
+        "v_active": nk.Spec((batch, 1, tokens, dim), "bfloat16"),
+        "k_prior": nk.Spec((batch, 1, dim, shape.keys) if transposed_keys else cache, "bfloat16"),
+        "v_prior": nk.Spec(cache, "bfloat16"),
+        "mask": nk.Spec((tokens, batch, heads, tokens), "uint8"),
+        "rope_pos_ids": nk.Spec((batch, tokens), "float32"),
+        "active_blocks_table": nk.Spec((batch, pages), "uint32") if paged else None,
+    }
+    with _importable(peers.path("nki-library", "src/nkilib_src")), as_peer():
+        kernel = nk.load(f"{Path(__file__).with_name('tkg_entry.py')}:decode")
+        with nk.using(target="trn2", lnc=2):
+            return nk.profile(kernel, cfg=config, **arguments)
+
+
+@contextlib.contextmanager
+def _importable(folder: Path) -> Iterator[None]:
+    sys.path.insert(0, str(folder))
+    try:
+        yield
+    finally:
+        sys.path.remove(str(folder))
+
+
+def _targets() -> list[Target]:
+    targets = []
+    for lnc in (1, 2):
+        full = ours(LLAMA, lnc)
+        paged, short = ours(PAGED, lnc).latency_us, ours(LLAMA, lnc, 1024).latency_us
+        targets += [
+            Target(f"{LLAMA}, LNC {lnc}: share of roofline", full.roofline_share, 0.85, "{:.1%}"),
+            Target(
+                f"Pages of 16, LNC {lnc}: time over contiguous",
+                *(paged / full.latency_us, 1.15, "{:.2f}x"),
+                at_most=True,
+            ),
+            Target(
+                f"1024 keys in that cache, LNC {lnc}: share of the time",
+                *(short / full.latency_us, 0.30, "{:.1%}"),
+                at_most=True,
+            ),
+        ]
+    return targets
+
+
+def _options_table() -> Table:
+    variants: dict[str, dict[str, Any]] = {
+        "none": {},
+        "`return_lse`": {"return_lse": True},
+        "`sinks`": {"sinks": nk.Spec((LLAMA.heads,), "float32")},
+        "`softcap`": {"softcap": 50.0},
+        "`window=1024`": {"window": 1024},
+        "`splits=2`": {"splits": 2},
+        "1024 keys in the cache": {"length": 1024},
+        "float32": {"dtype": "float32"},
+        "at LNC 1": {"lnc": 1},
+        "on trn1": {"target": "trn1", "lnc": 1},
+        "on trn3": {"target": "trn3"},
+    }
+    reports = {name: ours(LLAMA, **options) for name, options in variants.items()}
+    return Table(
+        f"Options at {LLAMA} (modelled)",
+        ("Option", "Time (us)", "Of roofline", "Limit"),
+        [
+            (name, f"{r.latency_us:.0f}", f"{r.roofline_share:.0%}", r.limiting_engine)
+            for name, r in reports.items()
+        ],
+    )
+
+
+def run(peers: Peers) -> Section:
+    rows = []
+    shares: dict[str, list[float]] = {"nki-kernels": [], "attention_tkg, its best layout": []}
+    for shape in SHAPES:
+        report, same = ours(shape), theirs(shape, peers).latency_us
+        turned = same if shape.page_size else theirs(shape, peers, transposed_keys=True).latency_us
+        best = min(same, turned)
+        rows.append(
+            (
+                str(shape),
+                f"{report.latency_us:.0f}",
+                f"{report.least_hbm_bytes / report.latency_us / 1e3:.0f}",
+                f"{report.roofline_share:.0%}",
+                f"{same:.0f}",
+                "" if shape.page_size else f"{turned:.0f}",
+                f"{best / report.latency_us:.2f}x",
+            )
+        )
+        for series, time in zip(shares.values(), (report.latency_us, best), strict=True):
+            series.append(100 * report.roofline_us / time)
+    columns = ("Shape", "Ours (us)", "GB/s", "Of roofline", "`attention_tkg` (us)")
+    columns += ("With K stored transposed (us)", "Speed-up on the faster")
+    labels = [str(shape) for shape in SHAPES]
+    return Section(
+        "Decode",
+        "Shapes are batch x heads/key heads x keys x dim, in bfloat16 on trn2 at LNC 2, with one "
+        "new token and a full cache unless stated. The peer is nki-library's `attention_tkg`, "
+        "unmodified and in the same model. It is handed its queries scaled and transposed, and is "
+        "timed both on our layout of K and on the transposed one that it prefers.",
+        tables=[Table("Decoding one step (modelled)", columns, rows), _options_table()],
+        plots=[
+            Plot(
+                "decode",
+                "Decode's share of the roofline (modelled)",
+                lambda figure: bars(figure.subplots(), labels, shares, "% of the roofline"),
+                (8.0, 5.0),
+            )
+        ],
+        targets=_targets(),
+    )
