@@ -5,7 +5,8 @@ import math
 import torch
 from torch import Tensor
 
-from nki_kernels.ops.attention_options import check_band
+from nki_kernels.ops import checks
+from nki_kernels.ops.attention_options import check_window
 from nki_kernels.torch import attention_ops, decode_ops
 from nki_kernels.torch.matmul_ops import product
 
@@ -174,9 +175,12 @@ def attention(
     Here `causal` aligns the last query with the last key.
     """
     _check_rank(4, q=q, k=k, v=v)
-    band = check_band(causal, window, q.shape[2], k.shape[2])
+    left, right = check_window(window)
+    own = k.shape[2] - q.shape[2]  # query i's own key is key i + own
+    low = None if left is None else own - left
+    high = own if checks.flag("causal", causal) else None if right is None else own + right
     tensors = (q, k, v, bias, mask, segment_ids, sinks)
-    out, lse = attention_ops.attention(*tensors, band.low, band.high, scale, softcap)
+    out, lse = attention_ops.attention(*tensors, low, high, scale, softcap)
     return (out, lse) if return_lse else out
 
 

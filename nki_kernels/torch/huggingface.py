@@ -121,9 +121,8 @@ def _refuse_unsupported(dropout: float, options: dict[str, Any]) -> None:
             "output_attentions=True needs the attention weights, which the kernels never store: "
             'use attn_implementation="eager" to see them'
         )
-    for name in ("head_mask", "cache"):
-        if options.get(name) is not None:
-            raise ValueError(f'attn_implementation="{NAME}" does not take {name}: use "eager"')
+    if options.get("head_mask") is not None:
+        raise ValueError('the kernels take no head_mask: use attn_implementation="eager" for it')
 
 
 def _bias_and_mask(

@@ -61,8 +61,11 @@ def without_the_packages():
 
 
 def inlined():
+    real = inputs()
     with FakeTensorMode():
-        fakes = [torch.empty(x.shape, dtype=x.dtype, device="neuron:0") for x in inputs()]
+        fakes = [
+            torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="neuron:0") for x in real
+        ]
     graph, _ = aot_export_module(Layers(), fakes, trace_joint=False)
     assert "torch.ops.neuron_double.launch" in graph.code
     assert "torch.ops.nki_kernels" not in graph.code
