@@ -28,7 +28,7 @@ from nki_kernels.runtime.settings import current
 MAX_BYTES = 2 << 30
 """Of the inputs and the result together, with the result counted as float32."""
 MAX_INSTRUCTIONS = 2_000_000
-"""Over all launches, by a low estimate from the shapes: minutes of simulation."""
+"""Over all launches and cores: minutes of simulation."""
 
 
 @dataclass(frozen=True)
@@ -40,6 +40,7 @@ class Job:
     options: dict[str, Any]
     result_elements: int
     instructions: int
+    """A low estimate, which refuses a huge problem before it is even planned."""
     result_names: tuple[str, ...] = ("out",)
     planner: Callable[..., Any] | None = None
     """Gives the plan in the form that users pin. Without it the first launch's is shown."""
@@ -68,13 +69,13 @@ class _Outcome:
 def run_job(job: Job, output: Path | None, limits: bool, as_json: bool) -> None:
     """Run, check, write and print. Exits with 1, writing nothing, if a result is wrong."""
     if limits:
-        _check_limits(job)
+        _check_limits(job, job.instructions)
     if output is not None:
         sources = [tensor.path for tensor in job.inputs.values() if tensor.path]
         check_output(output, job.result_names, sources)
     require_mode()
     with showing_progress() as stages:
-        outcome = _execute(job, output, stages)
+        outcome = _execute(job, output, limits, stages)
     print(to_json(_as_dict(outcome)) if as_json else _as_text(outcome))
     if not outcome.ok:
         raise typer.Exit(1)
@@ -88,7 +89,7 @@ def require_mode() -> None:
         sdk_simulator()
 
 
-def _check_limits(job: Job) -> None:
+def _check_limits(job: Job, instructions: int) -> None:
     nbytes = sum(tensor.spec.nbytes for tensor in job.inputs.values()) + 4 * job.result_elements
     remedy = "use smaller shapes, nk.profile for the time alone, or --no-limits"
     if nbytes > MAX_BYTES:
@@ -96,18 +97,20 @@ def _check_limits(job: Job) -> None:
             f"the inputs and the result take {nbytes / 2**30:,.2f} GiB of memory, "
             f"and the limit is {MAX_BYTES / 2**30:g} GiB: {remedy}"
         )
-    if job.instructions > MAX_INSTRUCTIONS:
+    if instructions > MAX_INSTRUCTIONS:
         raise ValueError(
-            f"the problem takes at least {job.instructions:,} instructions, "
+            f"the problem takes at least {instructions:,} instructions, "
             f"and the limit is {MAX_INSTRUCTIONS:,}: {remedy}"
         )
 
 
-def _execute(job: Job, output: Path | None, stages: Stages) -> _Outcome:
+def _execute(job: Job, output: Path | None, limits: bool, stages: Stages) -> _Outcome:
     op, mode = getattr(nk, job.op), current().mode
     stages.begin("planning and modelling")
     record = launches_of(op, **job.shapes)
     report, plan = report_of(record), _plan(job, record)
+    if limits:
+        _check_limits(job, report.total_instructions)
 
     stages.begin("reading the inputs")
     arguments = job.options | {name: tensor.load() for name, tensor in job.inputs.items()}

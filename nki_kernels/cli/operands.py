@@ -52,8 +52,7 @@ class Operands:
         if text == RANDOM:
             return {name: self.random(name, like)}
         tensor = open_tensor(text)
-        stored = tensor.spec.dtype
-        stays = stored in DTYPES.values() or stored.kind == like.dtype.kind == "i"
+        stays = tensor.spec.dtype in DTYPES.values()
         return {name: tensor if stays else _converted(tensor, like.dtype.name)}
 
     def random(self, name: str, spec: Spec) -> Tensor:

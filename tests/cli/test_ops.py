@@ -35,9 +35,9 @@ def _in_a_folder(tmp_path, monkeypatch):
         ("attention --shape 2x1x9x16 --v-dim 5 --transpose-v --mesh 2", [2, 1, 9, 5], "bfloat16"),
         (
             "attention --shape 2x2x40x8 --window 9,none --softcap 5 --bias random --mask random "
-            "--segment-ids random --sinks random --lse --dtype fp16 --out-dtype fp32",
+            "--segment-ids random --sinks random --lse --dtype fp16",
             [2, 2, 40, 8],
-            "float32",
+            "float16",
         ),
     ],
 )
@@ -108,15 +108,16 @@ def test_the_seed_decides_the_data():
         ("matmul --shape 50000000x1x1x1", "the limit is 2,000,000"),
         ("attention --shape 1x1x1000000x8", "the limit is 2,000,000"),
         ("softmax --shape 100000x100000", "the limit is 2 GiB"),
-        ("matmul-chain --shape 100000x4096x16384x1024", "the limit is 2,000,000"),
+        ("matmul-chain --shape 100000x4096x65536x1024", "the limit is 2,000,000"),
     ],
 )
 def test_bad_options_and_sizes_past_the_limits_get_one_line(line, message):
     assert message in refusal(line)
 
 
-def test_no_limits_lifts_the_limits(monkeypatch):
-    monkeypatch.setattr("nki_kernels.cli.jobs.MAX_BYTES", 10)
+@pytest.mark.parametrize("limit", ["MAX_BYTES", "MAX_INSTRUCTIONS"])
+def test_no_limits_lifts_the_limits(monkeypatch, limit):
+    monkeypatch.setattr(f"nki_kernels.cli.jobs.{limit}", 2)
     assert "--no-limits" in refusal("matmul --shape 2x2x2")
     assert run("matmul --shape 2x2x2 --no-limits").status == 0
 

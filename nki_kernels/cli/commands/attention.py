@@ -51,7 +51,6 @@ def command(
     lse: Annotated[
         bool, typer.Option("--lse", "--return-lse", help="Also give each row's log-sum-exp.")
     ] = False,
-    out_dtype: options.OutDtype = None,
     plan: options.Pins = None,
     mesh: options.Devices = None,
     target: options.Target = None,
@@ -73,7 +72,6 @@ def command(
         softcap=softcap,
         transpose_v=transpose_v,
         return_lse=lse,
-        out_dtype=out_dtype and options.parse_dtype(out_dtype),
         plan=options.parse_plan(AttentionPlan, plan),
         mesh=options.parse_mesh(mesh),
     )
