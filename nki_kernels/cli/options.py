@@ -54,6 +54,7 @@ Dtype = Annotated[
         help="The dtype of random data (default: bfloat16), or one to convert the files to.",
     ),
 ]
+OutDtype = Annotated[str | None, typer.Option("--out-dtype", help="The result's dtype.")]
 Activation = Annotated[
     str | None,
     typer.Option("--activation", help="relu, gelu, gelu_tanh, silu, sigmoid or tanh."),

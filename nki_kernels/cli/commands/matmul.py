@@ -33,7 +33,7 @@ def command(
     bias: Annotated[str | None, typer.Option(help="A file (N,) or (M, 1), or 'random'.")] = None,
     activation: options.Activation = None,
     residual: Annotated[str | None, typer.Option(help="A file (..., M, N), or 'random'.")] = None,
-    out_dtype: Annotated[str | None, typer.Option(help="The result's dtype.")] = None,
+    out_dtype: options.OutDtype = None,
     compute_dtype: Annotated[
         str | None, typer.Option(help="Multiply float32 as bfloat16, float16 or tfloat32.")
     ] = None,
