@@ -10,7 +10,7 @@ import numpy as np
 from nki_kernels.chips import MAX_INSTRUCTIONS, Chip
 from nki_kernels.plan.matmul_layout import BANK, TILE, Layout, Share, ceil_div
 from nki_kernels.plan.matmul_price import price_ns
-from nki_kernels.plan.matmul_problem import MatmulProblem
+from nki_kernels.plan.matmul_problem import PAIRED_DEPTH, MatmulProblem, itemsize
 
 MAX_BLOCK = 16384
 """On-chip strides are 16-bit."""
@@ -163,7 +163,7 @@ def _grids(
             [1],
             _block_sizes("block_m", pins.block_m, share.m, TILE, (1, 2, 4, 6, 8, 12, 16)),
             _block_sizes("block_n", pins.block_n, share.n, TILE, (1, 2, 4, 8, 12, 16, 32)),
-            _depths(problem, pins.block_k, share),
+            _depths(problem, chip, pins.block_k, share),
             prefetches,
         )
         plan, streamed = grid(pins.resident or "none", False, sizes)
@@ -241,8 +241,11 @@ def _block_sizes(
     return sorted(evened)
 
 
-def _depths(problem: MatmulProblem, pinned: int | None, share: Share) -> list[int]:
-    depths = _block_sizes("block_k", pinned, share.longest_part, TILE, (1, 2, 4, 6, 8, 16, 32))
+def _depths(problem: MatmulProblem, chip: Chip, pinned: int | None, share: Share) -> list[int]:
+    unit, multiples = TILE, (1, 2, 4, 6, 8, 16, 32)
+    if problem.suits_pairs(chip) or itemsize(problem.rate_dtype(chip)) == 1:
+        unit, multiples = PAIRED_DEPTH, (1, 2, 3, 4, 6, 8, 16)
+    depths = _block_sizes("block_k", pinned, share.longest_part, unit, multiples)
     if not problem.is_integer:
         return depths
     if pinned and depths[0] > MAX_EXACT_DEPTH:

@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from nki_kernels.chips import PARTITIONS, PSUM_BANK_BYTES, Chip
-from nki_kernels.plan.matmul_problem import MatmulProblem, itemsize
+from nki_kernels.plan.matmul_problem import PAIRED_DEPTH, MatmulProblem, itemsize
 
 Grid: TypeAlias = Any
 """A number, or an array with one for each plan."""
@@ -52,6 +52,8 @@ class Share:
     k: int
     n: int
     parts: int
+    even_parts: int
+    """Every part on either core is a whole number of so many equal parts of K."""
     cut: int
     """Where the divided axis is cut."""
 
@@ -64,7 +66,8 @@ class Share:
             unit = TILE if divide in ("m", "k") and sizes[divide] > TILE else 1
             cut = sizes[divide] = ceil_div(sizes[divide], 2 * unit) * unit
         parts = ceil_div(split_k, 2) if divide == "k" else split_k
-        return cls(sizes["batch"], sizes["m"], sizes["k"], sizes["n"], parts, cut)
+        even_parts = 2 * math.lcm(parts, split_k // 2) if divide == "k" else parts
+        return cls(sizes["batch"], sizes["m"], sizes["k"], sizes["n"], parts, even_parts, cut)
 
     @property
     def longest_part(self) -> int:
@@ -88,7 +91,7 @@ class Stream:
     dtype: str
     k_last: bool
     route: str
-    """"copy" or "transpose" by the DMA alone, "convert" after that, or "engine" to transpose."""
+    """"copy" or "transpose" by the DMA alone, "convert" or "unpair" after that; or "engine"."""
     width: Grid
     """The columns of a buffer."""
     buffers: Grid
@@ -96,6 +99,11 @@ class Stream:
     """How often `width` columns or fewer are loaded, over all of K."""
     columns: Grid
     """In all of those."""
+
+    @property
+    def lands(self) -> bool:
+        """Whether an engine has to finish each chunk."""
+        return self.route not in ("copy", "transpose")
 
 
 @dataclass(frozen=True)
@@ -147,6 +155,15 @@ class Layout:
     @cached_property
     def double_row(self) -> bool:
         return itemsize(self.problem.rate_dtype(self.chip)) == 1
+
+    @cached_property
+    def paired(self) -> bool:
+        """Every chunk must then be whole pairs of tiles."""
+        parts = self.share.even_parts
+        whole = self.problem.k % (parts * PAIRED_DEPTH) == 0 and not np.any(
+            self.block_k % PAIRED_DEPTH
+        )
+        return whole and not self.stacked and self.problem.suits_pairs(self.chip)
 
     @cached_property
     def matmuls_per_tile(self) -> Grid:
@@ -231,7 +248,7 @@ class Layout:
         first_pieces = 2 * (1 + ceil_div(self.block_m, BANK) + ceil_div(self.block_n, BANK))
         per_transpose = 17 if self.transpose_engine == "vector" else 2
         for stream in (self.a, self.b):
-            total = total + self.loads(stream) * (2 if stream.route == "convert" else 1)
+            total = total + self.loads(stream) * {"convert": 2, "unpair": 3}.get(stream.route, 1)
             total = total + per_transpose * self.engine_transposes(stream)
         return total + first_pieces
 
@@ -245,6 +262,8 @@ class Layout:
         """The DMA instructions for `stream`, at most. A short last tile takes one of its own."""
         if self.stacked and not stream.k_last:
             return stream.panels * self.depth_tiles
+        if self.paired and not stream.k_last:
+            return 2 * stream.panels * self.chunks
         if stream.route == "engine":
             ragged = (stream.width % TILE > 0) | (stream.columns % TILE > 0) | self._is_ragged
             return stream.panels * self.chunks * (1 + ((stream.width > TILE) & ragged))
@@ -265,6 +284,8 @@ class Layout:
         }[name]
         if not k_last:
             route = "copy"
+        elif self.paired:
+            route = "unpair"
         elif self.chip.generation < 3 or itemsize(stored) == 1:
             route = "engine"
         else:
@@ -281,6 +302,8 @@ class Layout:
         landing = 0
         if stream.route == "convert":
             landing = block_bytes(self.block_k, stream.width, stream.stored_dtype)
+        elif stream.route == "unpair":
+            landing = block_bytes(self.block_k // 2, 2 * stream.width, stream.stored_dtype)
         elif stream.route == "engine":
             dtype = stream.dtype if itemsize(stream.dtype) > 1 else "bfloat16"
             landing = block_bytes(stream.width, self.block_k, dtype)

@@ -1,5 +1,7 @@
 """The time of a matmul plan in closed form. It needs only to rank plans as a profile would."""
 
+from dataclasses import dataclass, replace
+
 import numpy as np
 
 from nki_kernels import chips
@@ -16,131 +18,169 @@ JITTER = 0.002
 """The share of its time that a pipeline of one step's prefetch loses to uneven steps."""
 
 
+@dataclass(frozen=True)
+class _Work:
+    """What each resource is busy for, in nanoseconds, over some of the blocks."""
+
+    tensor: Grid = 0
+    vector: Grid = 0
+    scalar: Grid = 0
+    loads: Grid = 0
+    stores: Grid = 0
+    descriptors: Grid = 0
+
+    def plus(self, other: "_Work", times: Grid = 1) -> "_Work":
+        pairs = zip(vars(self).values(), vars(other).values(), strict=True)
+        return _Work(*(mine + times * theirs for mine, theirs in pairs))
+
+    @property
+    def compute(self) -> Grid:
+        return np.maximum(self.tensor, np.maximum(self.vector, self.scalar))
+
+    @property
+    def dma(self) -> Grid:
+        return np.maximum(self.loads + self.stores, self.descriptors)
+
+    @property
+    def starved_compute(self) -> Grid:
+        """The same where loads set the pace, and so let the tensor engine cool."""
+        return np.maximum(self.compute, np.minimum(2 * self.tensor, self.loads))
+
+
 def price_ns(layout: Layout) -> Grid:
     """The slowest resource sets the pace of each block. Around that come the pipeline's ends."""
-    a_ns, b_ns = _loads_ns(layout, layout.a), _loads_ns(layout, layout.b)
-    out_ns = _results_ns(layout)
-    tensor_ns = _tensor_ns(layout)
     adding_ns, finishing_ns = _vector_ns(layout)
-    compute_ns = np.maximum(tensor_ns, adding_ns + finishing_ns)
-    compute_ns = compute_ns + _finishing_stall_ns(layout, tensor_ns, finishing_ns, out_ns)
-    steps = layout.blocks * layout.chunks
-
-    # A resident panel is loaded, and transposed, only in the first of its blocks.
+    shared = _results_work(layout).plus(_Work(_tensor_ns(layout), adding_ns + finishing_ns))
+    # A resident panel is loaded only in the first of the blocks that read it.
     panel, other = (layout.b, layout.a) if layout.resident == "b" else (layout.a, layout.b)
-    panel_ns, other_ns = (b_ns, a_ns) if layout.resident == "b" else (a_ns, b_ns)
-    first = panel.panels / layout.blocks
-    later_ns = _with_transposes_ns(
-        layout, compute_ns, tensor_ns, adding_ns, layout.engine_transposes(other)
-    )
-    transposes = layout.engine_transposes(other) + layout.engine_transposes(panel) / first
-    first_ns = _with_transposes_ns(layout, compute_ns, tensor_ns, adding_ns, transposes)
-    body_ns = first * _pace_ns(layout, first_ns, tensor_ns, panel_ns / first + other_ns, out_ns)
-    body_ns = body_ns + (1 - first) * _pace_ns(layout, later_ns, tensor_ns, other_ns, out_ns)
+    later = _Work().plus(shared.plus(_stream_work(layout, other)), 1 / layout.blocks)
+    first = later.plus(_stream_work(layout, panel), 1 / panel.panels)
+    firsts, laters = panel.panels, layout.blocks - panel.panels
+    first_ns = _block_ns(layout, first)
+    body_ns = firsts * first_ns + laters * _block_ns(layout, later)
+    body_ns = body_ns + _finishing_stall_ns(layout, shared, finishing_ns)
 
-    # The first loads overlap with nothing, nor does the last step. The slower side hides its own.
-    transfers_ns = a_ns + b_ns + out_ns
-    busy_ns = first * first_ns + (1 - first) * later_ns
-    start_ns = _first_loads_ns(layout) + np.minimum(WARM_UP_NS / 2, tensor_ns)
-    last_step_ns = np.maximum(busy_ns, np.minimum(2 * tensor_ns, transfers_ns)) / steps
-    last_store_ns = out_ns / layout.strips
-    ends_ns = np.maximum(
-        start_ns - (body_ns - busy_ns) / np.maximum(1, layout.blocks / 2),
-        last_step_ns - (body_ns - transfers_ns) - (out_ns / layout.blocks - last_store_ns),
+    # The first block waits for its first loads, or else for its last ones and the step after.
+    step = np.minimum(layout.block_k / layout.share.k, 1)
+    start_ns = _first_loads_ns(layout) + np.minimum(WARM_UP_NS / 2, shared.tensor)
+    lead_ns = np.maximum(start_ns + first.compute, first.loads + step * first.starved_compute)
+    loads_ns = firsts * first.loads + laters * later.loads
+    drained_ns = loads_ns + shared.stores - later.stores + step * later.starved_compute
+    return (
+        chips.LAUNCH_NS
+        + 2 * chips.DMA_LATENCY_NS
+        + np.maximum(body_ns + np.maximum(lead_ns - first_ns, 0), drained_ns)
+        + finishing_ns / layout.tiles
+        + shared.stores / layout.strips
+        + _exchange_ns(layout, finishing_ns, shared.stores)
+        + TRAFFIC_WEIGHT * loads_ns
+        + JITTER * body_ns / layout.prefetch**2
     )
-    tail_ns = (
-        finishing_ns / layout.tiles + last_store_ns + _exchange_ns(layout, finishing_ns, out_ns)
-    )
-    fixed_ns = chips.LAUNCH_NS + 2 * chips.DMA_LATENCY_NS
-    tie_break_ns = TRAFFIC_WEIGHT * transfers_ns + JITTER * body_ns / layout.prefetch**2
-    return fixed_ns + body_ns + np.maximum(ends_ns, 0) + tail_ns + tie_break_ns
 
 
-def _pace_ns(
-    layout: Layout, compute_ns: Grid, tensor_ns: Grid, loads_ns: Grid, out_ns: Grid
-) -> Grid:
-    """All steps at the pace of the engines, of the DMA, or of a buffer's trip through both."""
-    steps = layout.blocks * layout.chunks
-    dma_ns = loads_ns + out_ns
-    in_use_ns = np.where(dma_ns > compute_ns, np.maximum(compute_ns, 2 * tensor_ns), compute_ns)
-    landing = layout.a.route == "engine" or layout.b.route == "engine"
-    trip_ns = dma_ns + steps * chips.DMA_LATENCY_NS + in_use_ns * (1 + landing)
+def _block_ns(layout: Layout, block: _Work) -> Grid:
+    """At the pace of the engines, of the DMA, or of a buffer's round trip through both."""
+    held_ns = block.starved_compute * (2 if layout.a.lands or layout.b.lands else 1)
+    trips_ns = block.dma + layout.chunks * chips.DMA_LATENCY_NS + held_ns
     in_flight = layout.prefetch + 1
-    waiting_ns = np.where(steps > in_flight, trip_ns / in_flight, 0)
-    return np.maximum(np.maximum(compute_ns, dma_ns), waiting_ns)
+    waiting_ns = np.where(layout.blocks * layout.chunks > in_flight, trips_ns / in_flight, 0)
+    return np.maximum(np.maximum(block.compute, block.dma), waiting_ns)
 
 
-def _transfer_ns(
-    layout: Layout, nbytes: Grid, run_bytes: Grid, count: Grid, rows: Grid, transposes: bool = False
-) -> Grid:
-    """`count` DMA instructions that move `nbytes` in contiguous runs, into `rows` partitions."""
-    chip = layout.chip
-    byte_ns = 1 / chip.dma_gbps + chips.DMA_RUN_NS / chips.DMA_ENGINES / run_bytes
-    if transposes:
-        byte_ns = np.maximum(byte_ns, 1 / chip.dma_gbps / chips.DMA_TRANSPOSE_FROM_HBM)
-    else:
-        byte_ns = byte_ns * TILE / np.clip(rows, TILE // chips.DMA_ENGINES, TILE)
-    if layout.divide != "none":
-        byte_ns = np.maximum(byte_ns, 2 / chip.pair_gbps)
-    return np.maximum(nbytes * byte_ns, count * chips.DMA_ISSUE_NS)
+def _stream_work(layout: Layout, stream: Stream) -> _Work:
+    """Loading an operand, and finishing the chunks that only land."""
+    chip, elements = layout.chip, stream.columns * layout.share.k
+    loading = _Work(
+        loads=_chunks_ns(layout, stream, elements, stream.columns / stream.panels),
+        descriptors=layout.loads(stream) * chips.DMA_ISSUE_NS,
+    )
+    if stream.route == "convert":
+        return replace(loading, scalar=elements / TILE / chip.scalar_ghz)
+    if stream.route == "unpair":
+        cycles = elements / TILE / 2 + stream.panels * layout.chunks * VECTOR_SETUP_CYCLES
+        return replace(loading, vector=cycles / chip.vector_ghz)
+    tiles = layout.engine_transposes(stream)
+    if layout.transpose_engine == "vector":
+        return replace(loading, vector=tiles * 16 * (32 + VECTOR_SETUP_CYCLES) / chip.vector_ghz)
+    # Two engines copy transposed tiles out of PSUM, but on trn1 only one at a time.
+    cycles = tiles * (TILE + VECTOR_SETUP_CYCLES) / (2 if chip.generation > 2 else 1)
+    tensor_ns = tiles * _matmul_cycles(TILE, TILE) * _cycle_ns(layout)
+    return replace(loading, tensor=tensor_ns, vector=cycles / chip.vector_ghz)
 
 
-def _chunks_ns(layout: Layout, stream: Stream, elements: Grid, width: Grid, count: Grid) -> Grid:
-    size = max(itemsize(stream.stored_dtype), itemsize(stream.dtype))
-    depth = layout.share.k / layout.chunks
-    if stream.route in ("transpose", "convert"):
-        run = np.where(layout.block_k >= layout.problem.k, np.inf, depth)
-        return _transfer_ns(layout, elements * size, run * size, count, TILE, transposes=True)
-    if stream.route == "engine":
-        return _transfer_ns(layout, elements * max(size, 2), depth * size, count, width)
-    return _transfer_ns(layout, elements * size, width / layout.block_items * size, count, depth)
-
-
-def _loads_ns(layout: Layout, stream: Stream) -> Grid:
-    elements, width = stream.columns * layout.share.k, stream.columns / stream.panels
-    return _chunks_ns(layout, stream, elements, width, layout.loads(stream))
-
-
-def _first_loads_ns(layout: Layout) -> Grid:
-    """Until the first row of tiles can run without a break."""
-    total_ns = 0
-    for stream, piece in ((layout.a, TILE), (layout.b, BANK)):
-        whole = layout.stacked or stream.route in ("engine", "convert")
-        width = stream.width if whole else np.minimum(stream.width, piece)
-        if stream is layout.b and not whole:
-            width = (width + stream.width) / 2
-        total_ns = total_ns + _chunks_ns(layout, stream, layout.block_k * width, width, 1)
-    return total_ns
-
-
-def _results_ns(layout: Layout) -> Grid:
+def _results_work(layout: Layout) -> _Work:
     """Storing the result, and loading the epilogue's terms."""
     problem, share, rows = layout.problem, layout.share, layout.block_m
     width = share.n / layout.acrosses / (2 if layout.divide == "k" else 1)
     elements = share.items * share.m * layout.acrosses * width
-    size = itemsize(problem.out_dtype)
-    total_ns = _transfer_ns(layout, elements * size, width * size, layout.stores, rows)
+    in_rows = layout.term_loads * np.minimum(rows, TILE) * width
+    loads_ns = 0
     for term in problem.terms:
-        in_a_row = layout.term_loads * np.minimum(rows, TILE) * width
-        count = {"element": elements, "column": in_a_row, "row": 0}[term.per]
-        size = itemsize(term.dtype)
-        total_ns += _transfer_ns(layout, count * size, width * size, layout.term_loads, rows)
-    return total_ns
+        count = {"element": elements, "column": in_rows, "row": 0}[term.per]
+        loads_ns += _moving_ns(layout, count, itemsize(term.dtype), width, rows)
+    transfers = layout.stores + len(problem.terms) * layout.term_loads
+    stores_ns = _moving_ns(layout, elements, itemsize(problem.out_dtype), width, rows)
+    return _Work(loads=loads_ns, stores=stores_ns, descriptors=transfers * chips.DMA_ISSUE_NS)
+
+
+def _first_loads_ns(layout: Layout) -> Grid:
+    """Until the first row of tiles can run without a break."""
+    a_width, b_width = layout.a.width, layout.b.width
+    if not (layout.stacked or layout.a.lands):
+        a_width = np.minimum(a_width, TILE)
+    if not (layout.stacked or layout.b.lands):
+        b_width = (b_width + np.minimum(b_width, BANK)) / 2
+    a_ns = _chunks_ns(layout, layout.a, layout.block_k * a_width, a_width)
+    b_ns = _chunks_ns(layout, layout.b, layout.block_k * b_width, b_width)
+    return a_ns + np.maximum(b_ns, chips.DMA_ISSUE_NS)
+
+
+def _chunks_ns(layout: Layout, stream: Stream, elements: Grid, width: Grid) -> Grid:
+    """Moving so many elements of an operand, in chunks of `width` columns."""
+    stored, converted = itemsize(stream.stored_dtype), itemsize(stream.dtype)
+    depth = layout.share.k / layout.chunks
+    if stream.route == "copy":
+        run = np.maximum(width / layout.block_items, 1)
+        return _moving_ns(layout, elements, max(stored, converted), run, depth)
+    if stream.route == "engine":
+        return _moving_ns(layout, elements, max(stored, converted, 2), depth, width)
+    run = np.where(layout.block_k >= layout.problem.k, np.inf, depth)
+    at_best_ns = elements * stored / layout.chip.dma_gbps / chips.DMA_TRANSPOSE_FROM_HBM
+    return np.maximum(at_best_ns, _moving_ns(layout, elements, stored, run, TILE))
+
+
+def _moving_ns(layout: Layout, elements: Grid, size: int, run: Grid, rows: Grid) -> Grid:
+    """Elements of `size` bytes, in contiguous runs, over the DMA engines of `rows` partitions."""
+    chip = layout.chip
+    each_ns = size / chip.dma_gbps + chips.DMA_RUN_NS / chips.DMA_ENGINES / run
+    each_ns = each_ns * TILE / np.clip(rows, TILE // chips.DMA_ENGINES, TILE)
+    if layout.divide != "none":
+        each_ns = np.maximum(each_ns, 2 * size / chip.pair_gbps)
+    return elements * each_ns
 
 
 def _tensor_ns(layout: Layout) -> Grid:
-    least = np.minimum(MIN_MATMUL_CYCLES, layout.block_m)
-
     def cycles_across(width: Grid) -> Grid:
-        """With the gap between matmuls, which is wider after a short one."""
-        rest = width % BANK
-        last = np.maximum(rest, least) + 2048 / np.maximum(rest, TILE)
-        return width // BANK * (BANK + 4) + (rest > 0) * last
+        whole, rest = divmod(width, BANK)
+        return whole * _matmul_cycles(TILE, BANK) + (rest > 0) * _matmul_cycles(
+            layout.block_m, rest
+        )
 
     whole, rest = divmod(layout.share.n, layout.block_n)
-    columns = whole * cycles_across(layout.block_n) + cycles_across(rest)
+    cycles = whole * cycles_across(layout.block_n) + cycles_across(rest)
+    return layout.row_tiles * layout.matmuls_per_tile * cycles * _cycle_ns(layout)
+
+
+def _matmul_cycles(rows: Grid, columns: Grid) -> Grid:
+    """With the gap before the next, which is 16 cycles up to 128 columns and 4 at 512."""
+    return np.maximum(columns, np.minimum(rows, MIN_MATMUL_CYCLES)) + 2048 / np.maximum(
+        columns, TILE
+    )
+
+
+def _cycle_ns(layout: Layout) -> float:
     slowdown = 4 if layout.problem.rate_dtype(layout.chip) == "float32" else 1
-    return layout.row_tiles * columns * layout.matmuls_per_tile * slowdown / layout.chip.tensor_ghz
+    return slowdown / layout.chip.tensor_ghz
 
 
 def _vector_ns(layout: Layout) -> tuple[Grid, Grid]:
@@ -159,25 +199,13 @@ def _vector_ns(layout: Layout) -> tuple[Grid, Grid]:
     return adding_ns, pass_ns * np.where(layout.chunks > 1, from_sums, from_psum)
 
 
-def _with_transposes_ns(
-    layout: Layout, compute_ns: Grid, tensor_ns: Grid, adding_ns: Grid, transposes: Grid
-) -> Grid:
-    chip = layout.chip
-    if layout.transpose_engine == "vector":
-        return compute_ns + transposes * 16 * (32 + VECTOR_SETUP_CYCLES) / chip.vector_ghz
-    # Two engines copy them out of PSUM, but on trn1 only one at a time.
-    copy_ns = (TILE + VECTOR_SETUP_CYCLES) / chip.vector_ghz / (2 if chip.generation > 2 else 1)
-    slowdown = 4 if layout.problem.rate_dtype(chip) == "float32" else 1
-    tensor_ns = tensor_ns + transposes * slowdown * (TILE + 16) / chip.tensor_ghz
-    return np.maximum(compute_ns, np.maximum(tensor_ns, adding_ns + transposes * copy_ns))
-
-
-def _finishing_stall_ns(layout: Layout, tensor_ns: Grid, finishing_ns: Grid, out_ns: Grid) -> Grid:
+def _finishing_stall_ns(layout: Layout, work: _Work, finishing_ns: Grid) -> Grid:
     """A block's result leaves during its last step. PSUM and the strips absorb part of a lag."""
     in_psum = np.minimum(1, (chips.PSUM_BANKS - 1) * (layout.blocks - 1) / layout.tiles)
     in_strips = np.minimum(1, layout.out_buffers * (layout.blocks - 1) / layout.strips)
-    hidden_ns = tensor_ns / layout.chunks * (1 + in_psum)
-    leaving_ns = np.maximum(finishing_ns, out_ns * (1 - in_strips))
+    last_step = ((layout.share.longest_part - 1) % layout.block_k + 1) / layout.share.k
+    hidden_ns = work.tensor * (last_step + in_psum / layout.chunks)
+    leaving_ns = np.maximum(finishing_ns, work.stores * (1 - in_strips))
     return (layout.chunks > 1) * np.maximum(0, leaving_ns - hidden_ns)
 
 

@@ -5,7 +5,9 @@ from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
 from nki_kernels.arrays import DTYPES
-from nki_kernels.chips import Chip
+from nki_kernels.chips import PARTITIONS, Chip
+
+PAIRED_DEPTH = 2 * PARTITIONS
 
 
 @dataclass(frozen=True)
@@ -72,6 +74,12 @@ class MatmulProblem:
             math.prod(self.b_batch) * self.k * self.n * itemsize(self.b_dtype),
             self.items * self.m * self.n * itemsize(self.out_dtype),
         )
+
+    def suits_pairs(self, chip: Chip) -> bool:
+        """Whether an 8-bit operand needs transposing, and the DMA could do it two at a time."""
+        sizes = itemsize(self.a_dtype), itemsize(self.b_dtype)
+        needed = (sizes[0] == 1 and not self.transpose_a) or (sizes[1] == 1 and self.transpose_b)
+        return needed and chip.generation >= 3 and max(sizes) <= 2 and self.k % PAIRED_DEPTH == 0
 
     def engine_dtypes(self, chip: Chip) -> tuple[str, str]:
         """The dtypes in which the tensor engine gets `a` and `b`."""

@@ -40,6 +40,8 @@ class Schedule:
     store_rows: int
     """The rows of a block that are stored with one instruction."""
     double_row: bool
+    paired: bool
+    """Whether neighbours in K move as one element, so that the DMA can transpose 8 bits."""
     transpose_engine: str
 
 
@@ -70,5 +72,6 @@ def schedule(problem: MatmulProblem, chip: Chip, plan: MatmulPlan, scale: float)
         out_buffers=int(layout.out_buffers),
         store_rows=int(layout.store_rows),
         double_row=layout.double_row,
+        paired=layout.paired,
         transpose_engine=layout.transpose_engine,
     )

@@ -1,5 +1,7 @@
 """Drawn shapes, dtypes, layouts, epilogues, plans and chips, against the reference."""
 
+from dataclasses import replace
+
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -12,6 +14,7 @@ from nki_kernels.plan.matmul import plan_matmul
 from tests.matmul.helpers import LAYOUTS, MACHINES, checked_matmul, operands, random
 
 FLOATS = ["bfloat16", "float16", "float32"]
+NARROW = ["int8", "float8_e4m3", ("bfloat16", "float8_e4m3"), ("float8_e5m2", "float16")]
 sizes = st.sampled_from([1, 2, 127, 128, 129, 256, 257, 511, 513, 640]) | st.integers(1, 700)
 machines = st.sampled_from(MACHINES)
 layouts = st.sampled_from(LAYOUTS)
@@ -113,6 +116,15 @@ def test_stacks_of_small_matrices(data, items, block_items, precision, layout, m
     check_estimates(a, b, options | {"compute_dtype": precision[1], "plan": plan}, machine)
     with on(machine):
         checked_matmul(a, b, compute_dtype=precision[1], plan=plan, **options)
+
+
+@given(sizes, st.integers(1, 6), sizes, st.sampled_from(NARROW), layouts, plans, machines)
+def test_8_bit_operands_in_pairs(m, pairs, n, dtype, layout, plan, machine):
+    a, b, options = operands(m, 256 * pairs, n, dtype, layout)
+    options["plan"] = replace(plan, block_k=None, transpose_engine=None)
+    check_estimates(a, b, options, machine)
+    with on(machine):
+        checked_matmul(a, b, **options)
 
 
 @given(st.data(), sizes, st.integers(1, 2500), sizes, layouts, plans, machines)

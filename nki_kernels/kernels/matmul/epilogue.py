@@ -8,7 +8,6 @@ tile of that block. The arithmetic is float32 and is rounded once, or exact for 
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
 
 import nki.isa as nisa
 import nki.language as nl
@@ -25,10 +24,10 @@ class Epilogue(nl.NKIObject):
     """
 
     factor: float
-    scale: Any
-    bias: Any
+    scale: nl.NkiTensor | None
+    bias: nl.NkiTensor | None
     activation: str
-    residual: Any
+    residual: nl.NkiTensor | None
 
 
 def is_plain(epilogue: Epilogue) -> bool:
@@ -72,14 +71,22 @@ def apply_epilogue(
 
 
 def activate(
-    dst: nl.NkiTensor, src: nl.NkiTensor, activation: str, scale: Any = 1.0, bias: Any = None
+    dst: nl.NkiTensor,
+    src: nl.NkiTensor,
+    activation: str,
+    scale: nl.NkiTensor | float = 1.0,
+    bias: nl.NkiTensor | None = None,
 ) -> None:
     """`dst = activation(scale * src + bias)` on the scalar engine; the terms are one a row."""
     nisa.activation(dst=dst, op=_function(activation), data=src, bias=bias, scale=scale)
 
 
 def _scale_shift_activate(
-    dst: nl.NkiTensor, value: nl.NkiTensor, loaded: Epilogue, scale: Any, bias: Any
+    dst: nl.NkiTensor,
+    value: nl.NkiTensor,
+    loaded: Epilogue,
+    scale: nl.NkiTensor | None,
+    bias: nl.NkiTensor | None,
 ) -> None:
     """A term that varies along the row takes a vector pass. The others ride along for free."""
     wide_scale = scale != None and not _is_per_row(scale)
@@ -113,7 +120,11 @@ def _is_per_row(term: nl.NkiTensor) -> bool:
 
 
 def _apply_exactly(
-    dst: nl.NkiTensor, total: nl.NkiTensor, bias: Any, activation: str, residual: Any
+    dst: nl.NkiTensor,
+    total: nl.NkiTensor,
+    bias: nl.NkiTensor | None,
+    activation: str,
+    residual: nl.NkiTensor | None,
 ) -> None:
     """The int32 epilogue, on GpSimd: the one engine that does not round integers to float32."""
     copy_tile(dst, total)
@@ -127,11 +138,11 @@ def _apply_exactly(
         _combine_exactly(dst, residual, nl.add)
 
 
-def _combine_exactly(dst: nl.NkiTensor, term: nl.NkiTensor, op: Any) -> None:
+def _combine_exactly(dst: nl.NkiTensor, term: nl.NkiTensor, op: object) -> None:
     nisa.tensor_tensor(dst=dst, data1=dst, data2=term, op=op, engine=nisa.engine.gpsimd)
 
 
-def _load_vector(vector_hbm: Any, rows: Span, columns: Span) -> Any:
+def _load_vector(vector_hbm: nl.NkiTensor | None, rows: Span, columns: Span) -> nl.NkiTensor | None:
     """A term as a block that is one column wide, or as one tile with its row in every partition."""
     if vector_hbm == None:
         return None
@@ -147,7 +158,7 @@ def _load_vector(vector_hbm: Any, rows: Span, columns: Span) -> Any:
     return block
 
 
-def _tile_of_term(block: Any, rows: Span, columns: Span) -> Any:
+def _tile_of_term(block: nl.NkiTensor | None, rows: Span, columns: Span) -> nl.NkiTensor | None:
     if block == None:
         return None
     tile = block[0 : rows.size, rows.start // TILE if block.shape[1] > 1 else 0, :]
@@ -160,7 +171,7 @@ def _scratch(like: nl.NkiTensor) -> nl.NkiTensor:
     return nl.ndarray(like.shape, dtype=nl.float32, buffer=nl.sbuf)
 
 
-def _function(activation: str) -> Any:
+def _function(activation: str) -> object:
     if activation == "relu":
         return nl.relu
     if activation == "gelu":

@@ -6,8 +6,6 @@ writes them through epilogue.py. A batch of small matrices takes the short cut o
 
 from __future__ import annotations
 
-from typing import Any
-
 import nki
 import nki.language as nl
 
@@ -20,7 +18,12 @@ from .tensors import Tensors
 
 @nki.jit
 def matmul_kernel(
-    a: nl.NkiTensor, b: nl.NkiTensor, scale: Any, bias: Any, residual: Any, schedule: Schedule
+    a: nl.NkiTensor,
+    b: nl.NkiTensor,
+    scale: nl.NkiTensor | None,
+    bias: nl.NkiTensor | None,
+    residual: nl.NkiTensor | None,
+    schedule: Schedule,
 ) -> nl.NkiTensor:
     """Multiply batches of matrices. The tensors have one rank, and leading dimensions broadcast."""
     cores = 1 if schedule.divide == "none" else 2

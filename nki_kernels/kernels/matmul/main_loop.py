@@ -14,8 +14,6 @@ Loads run `prefetch` steps ahead, across the ends of blocks, so the tensor engin
 
 from __future__ import annotations
 
-from typing import Any
-
 import nki.language as nl
 
 from ..tiles import BANK, TILE, Span, ceil_div, copy_tile, new_block, new_ring, span, spans
@@ -46,7 +44,7 @@ def multiply_blocks(
         block, turn = blocks[step // len(chunks)], step % len(chunks)
         own = own_half(block) if swaps else block
         finishes = turn == len(chunks) - 1 and own.width > 0
-        loaded: Any = load_terms(hbm, own, schedule) if finishes else None
+        loaded = load_terms(hbm, own, schedule) if finishes else None
         own_hbm = result_of(hbm, own) if finishes else None
         if step + schedule.prefetch < steps:
             _fetch(hbm, a, b, blocks, chunks, step + schedule.prefetch)
@@ -55,18 +53,18 @@ def multiply_blocks(
         for tile in range(len(downs) * len(acrosses)):
             rows, columns = downs[tile // len(acrosses)], acrosses[tile % len(acrosses)]
             partial_psum = multiply(a, b, step, rows, columns, schedule.double_row)
+            prepare(a, b, step + 1, tile, len(downs) * len(acrosses))
             so_far = _tile_of(sums, rows, columns)
-            if finishes and not swaps:
+            if loaded != None and not swaps:
                 write_tile(writer, own_hbm, loaded, rows, columns, partial_psum, so_far)
             elif turn == 0:
                 copy_tile(so_far, partial_psum, "scalar")
             else:
                 add_tiles(so_far, partial_psum, so_far)
-            prepare(a, b, step + 1, tile, len(downs) * len(acrosses))
 
         if swaps and turn == len(chunks) - 1:
             swap_halves(inbox, sums, block)
-            if finishes:
+            if loaded != None:
                 write_own_half(writer, own_hbm, loaded, inbox, sums, block)
 
 
@@ -98,7 +96,7 @@ def _load_pieces(
         load(operand, chunk_of(operand, matrix_hbm, depth, across), piece.start)
 
 
-def _tile_of(sums: Any, rows: Span, columns: Span) -> Any:
+def _tile_of(sums: nl.NkiTensor | None, rows: Span, columns: Span) -> nl.NkiTensor | None:
     if sums == None:
         return None
     return sums[0 : rows.size, rows.start // TILE, columns.start : columns.stop]

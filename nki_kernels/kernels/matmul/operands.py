@@ -5,6 +5,10 @@ operand with a buffer for each chunk of K keeps its panel resident, with no furt
 
 Most chunks arrive ready to multiply. The rest are transposed in a way that the DMA can't manage
 alone: they land in buffers of their own, and engines finish them during the step before theirs.
+
+The DMA transposes nothing narrower than two bytes, but it can take 8-bit elements in *pairs*. That
+leaves the even values of K in one tile and the odd ones in the next. The order of K is free if both
+operands share it, so then the other operand is loaded in pairs too.
 """
 
 from __future__ import annotations
@@ -40,6 +44,8 @@ class Operand(nl.NKIObject):
     """The buffers of one operand, and a compile-time record of what is in them."""
 
     k_last: bool
+    paired: bool
+    stored_dtype: str
     turned_by: str  # "dma", or the engine that transposes a landed chunk
     ring: list[nl.NkiTensor]
     landings: list[nl.NkiTensor]
@@ -59,9 +65,13 @@ def new_operand(hbm: nl.NkiTensor, name: str, width: int, schedule: Schedule) ->
         k_last, dtype, buffers = not schedule.transpose_a, schedule.a_dtype, schedule.a_buffers
     else:
         k_last, dtype, buffers = schedule.transpose_b, schedule.b_dtype, schedule.b_buffers
-    turned_by = "dma" if can_dma_transpose(hbm.dtype) else schedule.transpose_engine
+    by_dma = schedule.paired or can_dma_transpose(hbm.dtype)
+    turned_by = "dma" if by_dma else schedule.transpose_engine
     landings = []
-    if k_last and turned_by != "dma":
+    if k_last and schedule.paired:
+        pair_dtype = nl.uint16 if itemsize(hbm.dtype) == 1 else nl.uint32
+        landings = new_ring(schedule.prefetch + 1, schedule.block_k // 2, width, pair_dtype)
+    elif k_last and not by_dma:
         # 8-bit elements are transposed as bfloat16, which holds them exactly.
         landing_dtype = dtype if itemsize(dtype) > 1 else nl.bfloat16
         landings = new_ring(schedule.prefetch + 1, width, schedule.block_k, landing_dtype)
@@ -72,7 +82,20 @@ def new_operand(hbm: nl.NkiTensor, name: str, width: int, schedule: Schedule) ->
         keys.append(-1)
         last_steps.append(-1)
     ring = new_ring(buffers, schedule.block_k, width, dtype)
-    return Operand(k_last, turned_by, ring, landings, keys, last_steps, [], [], [], [])
+    return Operand(
+        k_last,
+        schedule.paired,
+        hbm.dtype,
+        turned_by,
+        ring,
+        landings,
+        keys,
+        last_steps,
+        [],
+        [],
+        [],
+        [],
+    )
 
 
 def reserve(operand: Operand, key: int, depth: int, width: int) -> bool:
@@ -113,6 +136,11 @@ def load(operand: Operand, chunk_hbm: nl.NkiTensor, first_column: int) -> None:
     target = operand.ring[operand.slots[-1]] if landing == READY else operand.landings[landing]
     if len(chunk_hbm.shape) == 3:
         load_stack(target, chunk_hbm)
+    elif operand.paired and operand.k_last:
+        load_block_transposed(target[:, :, first_column:], chunk_hbm.view(target.dtype))
+    elif operand.paired:
+        for odd in range(2):
+            load_block(target[:, odd::2, first_column:], chunk_hbm[odd::2, :])
     elif not operand.k_last:
         load_block(target[:, :, first_column:], chunk_hbm)
     elif operand.turned_by == "dma":
@@ -135,7 +163,11 @@ def prepare(a: Operand, b: Operand, step: int, part: int, parts: int) -> None:
                 tiles = share(ceil_div(depth, TILE) * ceil_div(width, TILE), parts, part)
                 for tile in range(tiles.start, tiles.stop):
                     transpose_block_tile(block, landing, width, depth, tile, operand.turned_by)
-            elif part == parts - 1:
+            elif part == 0 and operand.paired:
+                pairs = landing.view(operand.stored_dtype)
+                copy_block(block[:, 0::2, :], pairs[:, :, 0::2], depth // 2, width, "scalar")
+                copy_block(block[:, 1::2, :], pairs[:, :, 1::2], depth // 2, width, "vector")
+            elif part == 0:
                 copy_block(block, landing, depth, width, "scalar")
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
 
 import nki.isa as nisa
 import nki.language as nl
@@ -42,7 +41,7 @@ def write_tile(
     rows: Span,
     columns: Span,
     partial: nl.NkiTensor,
-    sum_sbuf: Any,
+    sum_sbuf: nl.NkiTensor | None,
 ) -> None:
     """Finish a tile of a block whose total is `partial`, plus `sum_sbuf` unless that is None.
 
@@ -61,7 +60,7 @@ def write_tile(
 def finish_tile(
     dst: nl.NkiTensor,
     partial: nl.NkiTensor,
-    sum_sbuf: Any,
+    sum_sbuf: nl.NkiTensor | None,
     loaded: Epilogue,
     rows: Span,
     columns: Span,

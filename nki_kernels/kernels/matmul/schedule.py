@@ -36,4 +36,5 @@ class Schedule(nl.NKIObject):
     out_buffers: int
     store_rows: int
     double_row: bool
+    paired: bool
     transpose_engine: str

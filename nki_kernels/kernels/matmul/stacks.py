@@ -6,8 +6,6 @@ a whole stack of them is loaded, and stored, with one. Each matrix is one block 
 
 from __future__ import annotations
 
-from typing import Any
-
 import nki.language as nl
 
 from ..tiles import BANK, TILE, Span, new_ring, slot, span, spans, store_stack
@@ -27,7 +25,7 @@ def multiply_stacks(hbm: Tensors, stacks: list[Span], schedule: Schedule) -> Non
     for step in range(min(schedule.prefetch, len(stacks))):
         _fetch(hbm, a, b, stacks[step], schedule)
     prepare(a, b, 0, 0, 1)
-    loaded: Any = None
+    loaded = None
     for step in range(len(stacks)):
         stack, result = stacks[step], slot(results, step)
         if step + schedule.prefetch < len(stacks):
@@ -35,6 +33,7 @@ def multiply_stacks(hbm: Tensors, stacks: list[Span], schedule: Schedule) -> Non
         for place in range(stack.size):
             if loaded == None or _terms_vary(hbm):
                 loaded = load_terms(hbm, Block(stack.start + place, 0, 0, m, n), schedule)
+            prepare(a, b, step + 1, place, stack.size)
             a_left, b_left = place % hbm.a.shape[0] * m, place % hbm.b.shape[0] * n
             for rows in spans(0, m, TILE):
                 for columns in spans(0, n, BANK):
@@ -43,7 +42,6 @@ def multiply_stacks(hbm: Tensors, stacks: list[Span], schedule: Schedule) -> Non
                     across = _moved(columns, place * n)
                     dst = result[0 : rows.size, rows.start // TILE, across.start : across.stop]
                     finish_tile(dst, sum_psum, None, loaded, rows, columns, place)
-            prepare(a, b, step + 1, place, stack.size)
         store_stack(hbm.out[stack.start : stack.stop], result)
 
 

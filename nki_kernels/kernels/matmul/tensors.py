@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
 
 import nki.language as nl
 
@@ -19,9 +18,9 @@ class Tensors(nl.NKIObject):
 
     a: nl.NkiTensor
     b: nl.NkiTensor
-    scale: Any
-    bias: Any
-    residual: Any
+    scale: nl.NkiTensor | None
+    bias: nl.NkiTensor | None
+    residual: nl.NkiTensor | None
     out: nl.NkiTensor
 
 
