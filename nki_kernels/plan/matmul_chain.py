@@ -54,10 +54,10 @@ class ChainPlan:
     depth1: int
     width1: int
     prefetch: int
-    a_buffers: int
-    b0_buffers: int
-    b1_buffers: int
-    """An operand with a buffer for each of its chunks is loaded once."""
+    keep_a: bool
+    """Whether a block's rows of `a` are loaded once, rather than for each panel of b0."""
+    keep_weights: bool
+    """Whether b0 and b1 are loaded once, rather than for each block."""
     most_blocks: int
     """The blocks of rows that one launch may take."""
 
@@ -127,26 +127,24 @@ class _Layout:
         return 1 if self.divide_hidden else self.lnc
 
     @property
-    def buffers(self) -> tuple[int, int, int]:
-        rotating = self.prefetch + 1
-        # The next block's first chunks arrive while the second product runs, or else before it.
-        a = self.first.chunks + max(0, self.prefetch - self.second.steps)
-        if self.keeps == "all":
-            return max(a, rotating), self.first.steps, self.second.steps
-        return max(a, rotating) if self.keeps == "a" else rotating, rotating, rotating
-
-    @property
     def sbuf_bytes(self) -> int:
         def block(rows: int, columns: int, itemsize: int = self.itemsize) -> int:
             return ceil_div(rows, TILE) * round_up(columns * itemsize, 32)
 
-        first, second, (a, b0, b1) = self.first, self.second, self.buffers
-        landings = (self.prefetch + 1) * (self.chip.generation < 3)
+        first, second, rotating = self.first, self.second, self.prefetch + 1
+        # The next block's first chunks arrive while the second product runs, or else before it.
+        a_chunks = max(rotating, first.chunks + max(0, self.prefetch - second.steps))
+        a_chunks = (rotating if self.keeps == "nothing" else a_chunks) + 1
+        a_bytes = max(
+            block(first.chunk_depth, self.block_m), block(self.block_m, first.chunk_depth)
+        )
+        b0_bytes, b1_bytes = (block(p.chunk_depth, p.chunk_width) for p in (first, second))
+        weights = rotating * max(b0_bytes, b1_bytes)
+        if self.keeps == "all":
+            weights = first.steps * b0_bytes + second.steps * b1_bytes
         return (
-            a * block(first.chunk_depth, self.block_m)
-            + landings * block(self.block_m, first.chunk_depth)
-            + b0 * block(first.chunk_depth, first.chunk_width)
-            + b1 * block(second.chunk_depth, second.chunk_width)
+            a_chunks * a_bytes
+            + weights
             + block(second.depth, self.block_m)
             + 2 * block(self.block_m, second.chunk_width, as_dtype(self.problem.out_dtype).itemsize)
             + self.divide_hidden * block(self.block_m, second.chunk_width, 6)
@@ -197,7 +195,8 @@ class _Layout:
             self.block_m,
             *(first.chunk_depth, first.chunk_width, second.chunk_depth, second.chunk_width),
             self.prefetch,
-            *self.buffers,
+            self.keeps != "nothing",
+            self.keeps == "all",
             self.most_blocks,
         )
 

@@ -22,19 +22,22 @@ from ..tiles import (
     TILE,
     Span,
     block_matmul,
+    can_dma_transpose,
     ceil_div,
     copy_tile,
     core_share,
+    load_block,
+    load_block_transposed,
     new_accumulator,
     new_block,
     new_ring,
     span,
     spans,
+    transpose_block,
 )
 from .epilogue import Epilogue, activate
 from .exchange import own_half, swap_halves, write_own_half
-from .operands import Operand, chunk_of, load, new_operand, ready, reserve
-from .partition import Block, item_count, matrix_for, matrix_index
+from .partition import Block, item_count, matrix_for
 from .results import Writer, write_tile
 
 
@@ -51,9 +54,8 @@ class ChainPlan(nl.NKIObject):
     depth1: int
     width1: int
     prefetch: int
-    a_buffers: int
-    b0_buffers: int
-    b1_buffers: int
+    keep_a: bool
+    keep_weights: bool
 
 
 @dataclass
@@ -61,7 +63,6 @@ class Step(nl.NKIObject):
     """A chunk of a panel of b0 or b1, for `height` rows from `top` of matrix `item`."""
 
     second: bool
-    turn: int  # among the steps of the same product
     item: int
     top: int
     height: int
@@ -71,6 +72,8 @@ class Step(nl.NKIObject):
     depth: int
     opens: bool
     closes: bool
+    a_from: int  # the step that loads this one's chunk of `a`: itself, or an earlier one
+    weights_from: int
 
 
 @nki.jit
@@ -86,48 +89,48 @@ def chain_kernel(
     hidden = _core_hidden(b0.shape[-1], plan)
     steps = _steps(_core_blocks(out, plan), a.shape[-1], hidden, plan)
     if len(steps) > 0:
-        _main_loop(out, (a, b0, b1), steps, hidden, plan)
+        _main_loop(out, a, (b0, b1), steps, hidden, plan)
     return out
 
 
 def _main_loop(
     out: nl.NkiTensor,
-    inputs: tuple[nl.NkiTensor, nl.NkiTensor, nl.NkiTensor],
+    a: nl.NkiTensor,
+    weights: tuple[nl.NkiTensor, nl.NkiTensor],
     steps: list[Step],
     hidden: Span,
     plan: ChainPlan,
 ) -> None:
-    a = _new_operand(inputs[0], True, (plan.depth0, plan.block_m), plan.a_buffers, plan)
-    b0 = _new_operand(inputs[1], False, (plan.depth0, plan.width0), plan.b0_buffers, plan)
-    b1 = _new_operand(inputs[2], False, (plan.depth1, plan.width1), plan.b1_buffers, plan)
-    middle = new_block(hidden.size, plan.block_m, inputs[0].dtype)
+    middle = new_block(hidden.size, plan.block_m, a.dtype)
     writer = Writer(new_ring(2, plan.block_m, plan.width1, out.dtype), BANK, [])
+    a_chunks, weight_chunks = [], []
     sums: list[nl.NkiTensor] = []
     for index in range(-plan.prefetch, len(steps)):
-        if index + plan.prefetch < len(steps):
-            step = steps[index + plan.prefetch]
-            if not step.second:
-                _fetch(a, inputs[0], out, step, span(step.top, step.top + step.height))
-            weights, weights_hbm = (b1, inputs[2]) if step.second else (b0, inputs[1])
-            _fetch(weights, weights_hbm, out, step, span(step.left, step.left + step.width))
+        ahead = index + plan.prefetch
+        if ahead < len(steps):
+            step = steps[ahead]
+            matrix = matrix_for(weights[1] if step.second else weights[0], out, step.item)
+            a_chunks.append(_load_a(a, out, step) if step.a_from == ahead else None)
+            weight_chunks.append(
+                _load_weights(matrix, step) if step.weights_from == ahead else None
+            )
         if index < 0:
             continue
         step = steps[index]
+        if step.a_from == index and not can_dma_transpose(a.dtype):
+            a_chunks[index] = _turned(a_chunks[index], step)
         if step.second:
-            first = (step.start - hidden.start) // TILE
-            stationary = middle[:, first:, 0 : step.height]
-            moving = ready(b1, step.turn, step.depth, step.width)[:, :, 0 : step.width]
+            rows = middle[:, (step.start - hidden.start) // TILE :, 0 : step.height]
+            sums = _multiply(sums, rows, weight_chunks[step.weights_from], step)
         else:
-            stationary = ready(b0, step.turn, step.depth, step.width)[:, :, 0 : step.width]
-            moving = ready(a, step.turn, step.depth, step.height)[:, :, 0 : step.height]
-        sums = _multiply(sums, stationary, moving, step)
+            sums = _multiply(sums, weight_chunks[step.weights_from], a_chunks[step.a_from], step)
         if step.closes and step.second:
             _write_panel(writer, out, sums, step, plan)
         elif step.closes:
             for tile in range(len(sums)):
                 place = (step.left - hidden.start) // TILE + tile
-                rows = sums[tile].shape[0]
-                activate(middle[0:rows, place, 0 : step.height], sums[tile], plan.activation)
+                dst = middle[0 : sums[tile].shape[0], place, 0 : step.height]
+                activate(dst, sums[tile], plan.activation)
 
 
 def _core_hidden(size: int, plan: ChainPlan) -> Span:
@@ -153,16 +156,17 @@ def _core_blocks(out: nl.NkiTensor, plan: ChainPlan) -> list[Block]:
 
 
 def _steps(blocks: list[Block], depth: int, hidden: Span, plan: ChainPlan) -> list[Step]:
-    steps, turns = [], [0, 0]
+    steps: list[Step] = []
     for block in blocks:
+        first = len(steps)
         panels = (spans(hidden.start, hidden.stop, plan.width0), spans(0, block.width, plan.width1))
         chunks = (spans(0, depth, plan.depth0), spans(hidden.start, hidden.stop, plan.depth1))
         for product in range(2):
             for panel in panels[product]:
                 for chunk in chunks[product]:
+                    a_from = first + chunk.start // plan.depth0 if plan.keep_a else len(steps)
                     step = Step(
                         second=product == 1,
-                        turn=turns[product],
                         item=block.item,
                         top=block.top,
                         height=block.height,
@@ -172,28 +176,37 @@ def _steps(blocks: list[Block], depth: int, hidden: Span, plan: ChainPlan) -> li
                         depth=chunk.size,
                         opens=chunk.start == chunks[product][0].start,
                         closes=chunk.stop == chunks[product][-1].stop,
+                        a_from=a_from if product == 0 else -1,
+                        weights_from=len(steps) - first if plan.keep_weights else len(steps),
                     )
                     steps.append(step)
-                    turns[product] = step.turn + 1
     return steps
 
 
-def _new_operand(
-    hbm: nl.NkiTensor, k_last: bool, chunk: tuple[int, int], buffers: int, plan: ChainPlan
-) -> Operand:
-    return new_operand(hbm, k_last, hbm.dtype, chunk, buffers, plan.prefetch + 1, "tensor")
+def _load_a(a: nl.NkiTensor, out: nl.NkiTensor, step: Step) -> nl.NkiTensor:
+    """A chunk of `a`: transposed if the DMA can do that, and else as it is stored."""
+    rows_hbm = matrix_for(a, out, step.item)[step.top : step.top + step.height, :]
+    chunk_hbm = rows_hbm[:, step.start : step.start + step.depth]
+    if can_dma_transpose(a.dtype):
+        chunk = new_block(step.depth, step.height, a.dtype)
+        load_block_transposed(chunk, chunk_hbm)
+    else:
+        chunk = new_block(step.height, step.depth, a.dtype)
+        load_block(chunk, chunk_hbm)
+    return chunk
 
 
-def _fetch(
-    operand: Operand, hbm: nl.NkiTensor, out: nl.NkiTensor, step: Step, across: Span
-) -> None:
-    """Load a step's chunk of one operand, unless a buffer still holds it."""
-    rows, columns = hbm.shape[-2], hbm.shape[-1]
-    row, column = (across.start, step.start) if operand.k_last else (step.start, across.start)
-    corner = (matrix_index(hbm, out, step.item) * rows + row) * columns + column
-    if reserve(operand, corner):
-        depth = span(step.start, step.start + step.depth)
-        load(operand, chunk_of(operand, matrix_for(hbm, out, step.item), depth, across), 0)
+def _turned(stored: nl.NkiTensor, step: Step) -> nl.NkiTensor:
+    chunk = new_block(step.depth, step.height, stored.dtype)
+    transpose_block(chunk, stored, step.height, step.depth)
+    return chunk
+
+
+def _load_weights(matrix_hbm: nl.NkiTensor, step: Step) -> nl.NkiTensor:
+    chunk = new_block(step.depth, step.width, matrix_hbm.dtype)
+    rows_hbm = matrix_hbm[step.start : step.start + step.depth, :]
+    load_block(chunk, rows_hbm[:, step.left : step.left + step.width])
+    return chunk
 
 
 def _multiply(
