@@ -146,9 +146,9 @@ def _launch(call: DecodeCall, plan: DecodePlan) -> tuple[Array, Array | None]:
     lengths = call.lengths.reshape(1, batch)
     sinks = call.sinks
     if sinks is not None:
-        sinks = np.broadcast_to(sinks.reshape(heads, 1), (heads, tokens)).reshape(-1, 1)
+        sinks = np.broadcast_to(sinks.reshape(heads, 1), (batch, heads, tokens)).reshape(-1, 1)
     results = load("nki_kernels.kernels.attention.decode:decode_kernel")(
-        call.q.reshape(batch, heads * tokens, dim),
+        call.q.reshape(-1, dim),
         call.k_cache.reshape(-1, slots_a_row * dim),
         call.v_cache.reshape(-1, slots_a_row * plan.v_dim),
         lengths,

@@ -1,14 +1,15 @@
 """Planning decode attention: the bucket of lengths, the size of a step, and the splits."""
 
 import functools
+import itertools
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 
 from nki_kernels.arrays import as_dtype
 from nki_kernels.chips import LAUNCH_NS, MAX_INSTRUCTIONS, PARTITIONS, Chip
 from nki_kernels.kernels.attention.decode_geometry import core_pieces
-from nki_kernels.plan.arithmetic import ceil_div
+from nki_kernels.plan.arithmetic import ceil_div, round_up
 from nki_kernels.plan.decode_cost import StepShape
 
 MAX_TOKENS = 16
@@ -98,9 +99,16 @@ class DecodePlan:
     run: int
     """Consecutive keys that a partition takes in a step."""
     step_heads: int
-    """Key heads in a step."""
+    """Key heads in a step: some of a sequence's, or a multiple of all."""
+    dma_turns: bool
+    """Whether the DMA transposes the keys as it loads them, rather than the tensor engine."""
     sequences: int
     """Sequences in a launch."""
+
+
+_SHARED_FIELDS = [
+    field.name for field in fields(DecodePlan) if field.name in DecodeProblem.__annotations__
+]
 
 
 @functools.lru_cache(maxsize=1024)
@@ -112,51 +120,57 @@ def priced_plans(
     There are none if a single sequence is too much for a launch.
     """
     priced = []
-    for plan in _candidates(problem, lnc, splits):
-        steps = _sequence_steps(problem, plan, lnc)
-        if most := _most_sequences(problem, steps):
+    for plan in _candidates(problem, chip, lnc, splits):
+        steps = _group_steps(problem, plan, lnc)
+        if most := _most_sequences(problem, plan, steps):
             launches = ceil_div(problem.batch, most)
             fitted = replace(plan, sequences=ceil_div(problem.batch, launches))
-            priced.append((launches * _launch_ns(problem, fitted, steps, chip, lnc), fitted))
+            priced.append((launches * _launch_ns(fitted, steps, chip, lnc), fitted))
     return tuple(sorted(priced, key=lambda pair: pair[0]))
 
 
-def _candidates(problem: DecodeProblem, lnc: int, splits: int | None) -> Iterator[DecodePlan]:
+def _candidates(
+    problem: DecodeProblem, chip: Chip, lnc: int, splits: int | None
+) -> Iterator[DecodePlan]:
     # A split of less than a tile of keys would only repeat work.
     most_splits = ceil_div(problem.reach, PARTITIONS)
     counts = sorted({min(count, most_splits) for count in ([splits] if splits else [1, lnc])})
-    widest = max(ceil_div(problem.dim, PARTITIONS) * PARTITIONS, problem.v_dim)
+    # The DMA transposes from trn2, and is sure to only from an address known at compile time.
+    is_static = not (problem.page_size or problem.sliding)
+    turns = sorted({False, is_static and chip.generation >= 3 and problem.dim <= PARTITIONS})
+    widest = max(round_up(problem.dim, PARTITIONS), problem.v_dim)
     most_tiles = MAX_PIECE_BYTES // (widest * problem.itemsize)
-    most_heads = min(problem.kv_heads, max(1, PARTITIONS // problem.head_rows))
-    head_counts = {ceil_div(problem.kv_heads, units) for units in range(1, problem.kv_heads + 1)}
-    for run in _runs(problem, most_tiles):
+    for run, heads in itertools.product(_runs(problem, most_tiles), _head_counts(problem, chip)):
         keys = _keys_read(problem, run)
-        # Each tile of keys takes three matmuls at least.
-        if 3 * problem.kv_heads * (keys // PARTITIONS) > lnc * MAX_INSTRUCTIONS:
+        if (
+            heads * run > most_tiles
+            or run * min(PARTITIONS, heads * problem.head_rows) > MAX_SCORES
+        ):
             continue
-        for heads in sorted(head_counts):
-            rows = min(PARTITIONS, heads * problem.head_rows)
-            if heads > most_heads or heads * run > most_tiles or run * rows > MAX_SCORES:
-                break
-            for count in counts:
-                yield DecodePlan(
-                    kv_heads=problem.kv_heads,
-                    tokens=problem.tokens,
-                    v_dim=problem.v_dim,
-                    capacity=problem.capacity,
-                    page_size=problem.page_size,
-                    sliding=problem.sliding,
-                    left=problem.left,
-                    scale=problem.scale,
-                    softcap=problem.softcap,
-                    out_dtype=problem.out_dtype,
-                    return_lse=problem.return_lse,
-                    keys=keys,
-                    splits=count,
-                    run=run,
-                    step_heads=heads,
-                    sequences=problem.batch,
-                )
+        # Each tile of keys takes two matmuls at least.
+        if 2 * problem.kv_heads * (keys // PARTITIONS) > lnc * MAX_INSTRUCTIONS:
+            continue
+        for count, dma_turns in itertools.product(counts, turns):
+            yield DecodePlan(
+                **{name: getattr(problem, name) for name in _SHARED_FIELDS},
+                keys=keys,
+                splits=count,
+                run=run,
+                step_heads=heads,
+                dma_turns=dma_turns,
+                sequences=problem.batch,
+            )
+
+
+def _head_counts(problem: DecodeProblem, chip: Chip) -> list[int]:
+    """Even parts of a sequence's key heads, and those of several, if their rows fit a tile."""
+    counts = {ceil_div(problem.kv_heads, parts) for parts in range(1, problem.kv_heads + 1)}
+    # Sequences share a load only if they start at one slot. On trn1 they would also share a NaN.
+    if not problem.sliding and chip.generation >= 3:
+        counts |= {problem.kv_heads * min(problem.batch, 2**power) for power in range(6)}
+    return sorted(
+        count for count in counts if count == 1 or count * problem.head_rows <= PARTITIONS
+    )
 
 
 def _runs(problem: DecodeProblem, longest: int) -> list[int]:
@@ -182,21 +196,28 @@ def _keys_read(problem: DecodeProblem, run: int) -> int:
     return min(ceil_div(slots, run) * run, problem.capacity)
 
 
-def _sequence_steps(problem: DecodeProblem, plan: DecodePlan, lnc: int) -> Counter[StepShape]:
-    """How many steps of each shape a sequence takes, on the busier core if the two share it."""
+def _group(plan: DecodePlan) -> int:
+    """The sequences that share their steps."""
+    return ceil_div(plan.step_heads, plan.kv_heads)
+
+
+def _group_steps(problem: DecodeProblem, plan: DecodePlan, lnc: int) -> Counter[StepShape]:
+    """How many steps of each shape a group takes, on the busier core if the two share it."""
     cores = lnc if plan.splits > 1 else 1
     parts = core_pieces(plan.keys, plan.splits, plan.run, plan.page_size > 0, cores, cores - 1)
     pieces = Counter((lanes, run) for _, lanes, run in parts)
     most_rows = PARTITIONS // problem.tokens * problem.tokens
     steps: Counter[StepShape] = Counter()
-    for heads, head_units in _cut(problem.kv_heads, plan.step_heads):
+    for heads, head_units in _cut(_group(plan) * problem.kv_heads, plan.step_heads):
         for rows, row_units in _cut(heads * problem.head_rows, most_rows):
             for (lanes, run), count in pieces.items():
                 shape = StepShape(
                     lanes=lanes,
                     run=run,
                     heads=heads,
+                    sequences=_group(plan),
                     rows=rows,
+                    dma_turns=plan.dma_turns,
                     dim=problem.dim,
                     v_dim=problem.v_dim,
                     itemsize=problem.itemsize,
@@ -213,26 +234,20 @@ def _cut(count: int, size: int) -> list[tuple[int, int]]:
     return [pair for pair in ((size, count // size), (count % size, 1)) if all(pair)]
 
 
-def _most_sequences(problem: DecodeProblem, steps: Counter[StepShape]) -> int:
+def _most_sequences(problem: DecodeProblem, plan: DecodePlan, steps: Counter[StepShape]) -> int:
     instructions = sum(shape.instructions * count for shape, count in steps.items())
-    most = min(MAX_SEQUENCES, int((MAX_INSTRUCTIONS - 100) / instructions))
+    most = min(MAX_SEQUENCES, int((MAX_INSTRUCTIONS - 100) / instructions) * _group(plan))
     if problem.page_size:
         return most
     # Offsets into the cache are signed 32-bit counts of elements.
     return min(most, (MAX_SPAN_BYTES - 1) // (problem.capacity * problem.slot_bytes))
 
 
-def _launch_ns(
-    problem: DecodeProblem, plan: DecodePlan, steps: Counter[StepShape], chip: Chip, lnc: int
-) -> float:
-    """Steps overlap their loads with their arithmetic, but for the first load and the last sums."""
-    sequence_ns = sum(
-        max(shape.load_ns(chip, lnc), shape.compute_ns(chip)) * count
-        for shape, count in steps.items()
-    )
-    exposed_ns = max(min(shape.load_ns(chip, lnc), shape.compute_ns(chip)) for shape in steps)
-    sequences: float = plan.sequences
+def _launch_ns(plan: DecodePlan, steps: Counter[StepShape], chip: Chip, lnc: int) -> float:
+    """A step takes as long as its busiest engine, and the last one's latency comes on top."""
+    group_ns = sum(shape.busy_ns(chip, lnc) * count for shape, count in steps.items())
+    groups: float = ceil_div(plan.sequences, _group(plan))
     if plan.splits == 1:
         units = round(sum(count / shape.unit_steps for shape, count in steps.items()))
-        sequences = ceil_div(plan.sequences * units, lnc) / units
-    return LAUNCH_NS + sequences * sequence_ns + exposed_ns
+        groups = ceil_div(int(groups) * units, lnc) / units
+    return LAUNCH_NS + groups * group_ns + max(shape.latency_ns(chip, lnc) for shape in steps)

@@ -3,14 +3,15 @@
     out = softmax(mask(cap(scale * q @ k.T))) @ v
 
 The time goes into reading the cache, so the loop keeps the DMA busy and hides the rest behind it.
-Each step (see `decode_steps`) takes six turns of the loop, and a turn serves six steps:
+Each step (see `decode_steps`) is spread over several turns of the loop:
 
     4 turns early    look its pages up in the table
     2 turns early    work out where its keys lie
     1 turn early     load its keys and values
     its own turn     turn the keys; scores, masks and maxima; clear the unused values
     1 turn late      raise the shift; weights; weights @ values
-    2 turns late     add that to its unit's sums, and after the unit's last step store the result
+    2 turns late     add that to its unit's sums; after its last step, swap them between cores
+    later            merge them, divide by the total and store the result
 
 Within a turn, the order puts other work between each result and the engine that waits for it.
 """
@@ -23,7 +24,15 @@ import nki.language as nl
 
 from ..tiles import TILE, copy_tile, load_block_transposed, new_block
 from ..tiles.softmax import accumulate, add_sink, decay, float_tile, inverse_total, log_sum_exp
-from .decode_cache import clear_unused, load_piece, load_positions, locate, look_up, visibility
+from .decode_cache import (
+    clear_unused,
+    load_piece,
+    load_positions,
+    load_turned,
+    locate,
+    look_up,
+    visibility,
+)
 from .decode_softmax import (
     add_step,
     lane_totals,
@@ -35,6 +44,9 @@ from .decode_softmax import (
     weighted_values,
 )
 from .decode_steps import DecodePlan, Step, core_steps, shares_keys
+
+# A swap between the cores queues behind the loads, which run several steps ahead.
+SWAP_LAG = 10
 
 
 @nki.jit
@@ -48,26 +60,27 @@ def decode_kernel(
     sinks: nl.NkiTensor,
     plan: DecodePlan,
 ) -> nl.NkiTensor | tuple[nl.NkiTensor, nl.NkiTensor]:
-    """`q` is (batch, heads * tokens, dim), and `sinks` (heads * tokens, 1) or None.
+    """`q`, `sinks` and the results have a row for each token of each head of each sequence.
 
     `decode_cache` describes the other tensors. Each list below gains an entry a step.
     """
-    batch, rows, _ = q.shape
-    out, lse = _new_results(batch, rows, plan)
-    steps = core_steps(batch, rows, plan)
+    out, lse = _new_results(q.shape[0], plan)
+    steps = core_steps(lengths.shape[1], q.shape[0], plan)
     positions = load_positions(lengths, first_keys, plan)
     zero, ones = _column(0.0), _column(1.0)
     listed, places, keys, values, unit_sinks, seen = [], [], [], [], [], []
     queries: list[nl.NkiTensor] = []
     shifts: list[nl.NkiTensor] = []
     scores, maxima, weights, factors, totals, outputs = [], [], [], [], [], []
-    sums = None
-    for turn in range(-4, len(steps) + 2):
+    sums: list[nl.NkiTensor] = []
+    received = []
+    finish_lag = SWAP_LAG if shares_keys(plan) else 3
+    for turn in range(-4, len(steps) + finish_lag):
         for i in _due(steps, turn + 4):
             listed.append(look_up(steps[i], positions, table, plan))
         for i in _due(steps, turn + 1):
             opens = steps[i].opens_unit
-            keys.append(load_piece(k_cache, steps[i], places[i], plan))
+            keys.append(_load_keys(k_cache, steps[i], places[i], plan))
             queries.append(_load_queries(q, steps[i]) if opens else queries[i - 1])
             values.append(load_piece(v_cache, steps[i], places[i], plan))
             unit_sinks.append(_load_sinks(sinks, steps[i]))
@@ -77,16 +90,21 @@ def decode_kernel(
             shifts.append(raise_shift(maxima[i], None if steps[i].opens_unit else shifts[i - 1]))
         for i in _due(steps, turn):
             seen.append(visibility(steps[i], positions, plan))
-            scores.append(score(queries[i], turn_keys(keys[i], seen[i]), steps[i].run, zero, plan))
+            turned = [keys[i]] if plan.dma_turns else turn_keys(keys[i], seen[i])
+            scores.append(score(queries[i], turned, zero, plan))
         for i in _due(steps, turn - 1):
             weights.append(weigh(scores[i], shifts[i], q.dtype))
             factors.append(None if steps[i].opens_unit else decay(shifts[i - 1], shifts[i]))
         for i in _due(steps, turn):
             maxima.append(masked_maxima(scores[i], seen[i]))
+        for i in _due(steps, turn - finish_lag):
+            if steps[i].closes_unit and steps[i].owner == nl.program_id(0):
+                _finish(out, lse, steps[i], shifts[i], sums[i], received[i], unit_sinks[i])
         for i in _due(steps, turn - 2):
-            sums = add_step(sums, factors[i], outputs[i], totals[i], ones)
-            if steps[i].closes_unit:
-                _finish(out, lse, steps[i], shifts[i], sums, unit_sinks[i], plan)
+            before = None if steps[i].opens_unit else sums[i - 1]
+            sums.append(add_step(before, factors[i], outputs[i], totals[i], ones))
+            swaps = steps[i].closes_unit and shares_keys(plan)
+            received.append(_swap(shifts[i], sums[i]) if swaps else None)
         for i in _due(steps, turn - 1):
             totals.append(lane_totals(scores[i]))
             outputs.append(weighted_values(weights[i], values[i]))
@@ -100,11 +118,11 @@ def _due(steps: list[Step], index: int) -> list[int]:
     return [index] if 0 <= index and index < len(steps) else []
 
 
-def _new_results(batch: int, rows: int, plan: DecodePlan) -> tuple[nl.NkiTensor, nl.NkiTensor]:
-    out = nl.ndarray((batch, rows, plan.v_dim), dtype=plan.out_dtype, buffer=nl.shared_hbm)
+def _new_results(rows: int, plan: DecodePlan) -> tuple[nl.NkiTensor, nl.NkiTensor]:
+    out = nl.ndarray((rows, plan.v_dim), dtype=plan.out_dtype, buffer=nl.shared_hbm)
     if not plan.return_lse:
         return out, None
-    return out, nl.ndarray((batch, rows, 1), dtype=nl.float32, buffer=nl.shared_hbm)
+    return out, nl.ndarray((rows, 1), dtype=nl.float32, buffer=nl.shared_hbm)
 
 
 def _column(value: float) -> nl.NkiTensor:
@@ -113,9 +131,17 @@ def _column(value: float) -> nl.NkiTensor:
     return column
 
 
+def _load_keys(
+    k_cache: nl.NkiTensor, step: Step, place: nl.NkiTensor, plan: DecodePlan
+) -> nl.NkiTensor:
+    if plan.dma_turns:
+        return load_turned(k_cache, step, plan)
+    return load_piece(k_cache, step, place, plan)
+
+
 def _load_queries(q: nl.NkiTensor, step: Step) -> nl.NkiTensor:
-    queries = new_block(q.shape[2], step.rows, q.dtype)
-    load_block_transposed(queries, q[step.sequence, step.row : step.row + step.rows, :])
+    queries = new_block(q.shape[1], step.rows, q.dtype)
+    load_block_transposed(queries, q[step.row : step.row + step.rows, :])
     return queries
 
 
@@ -127,13 +153,19 @@ def _load_sinks(sinks: nl.NkiTensor, step: Step) -> nl.NkiTensor | None:
     return column
 
 
-def _merge_cores(shift: nl.NkiTensor, sums: nl.NkiTensor) -> nl.NkiTensor:
-    """Add the other core's sums to ours, and return the shift of both."""
+def _swap(shift: nl.NkiTensor, sums: nl.NkiTensor) -> nl.NkiTensor:
+    """The other core's sums, with its shift in their spare place."""
     last = sums.shape[1] - 1
     copy_tile(sums[:, last : last + 1], shift)
     theirs = float_tile(sums.shape)
     other = 1 - nl.program_id(0)
     nisa.sendrecv(src=sums, dst=theirs, send_to_rank=other, recv_from_rank=other, pipe_id=0)
+    return theirs
+
+
+def _merge(shift: nl.NkiTensor, sums: nl.NkiTensor, theirs: nl.NkiTensor) -> nl.NkiTensor:
+    """Add the other core's sums to ours, and return the shift of both."""
+    last = sums.shape[1] - 1
     their_shift, their_sums = theirs[:, last : last + 1], theirs[:, 0:last]
     merged = float_tile(shift.shape)
     nisa.tensor_tensor(dst=merged, data1=shift, data2=their_shift, op=nl.minimum)
@@ -149,21 +181,20 @@ def _finish(
     step: Step,
     shift: nl.NkiTensor,
     sums: nl.NkiTensor,
+    theirs: nl.NkiTensor | None,
     sinks: nl.NkiTensor | None,
-    plan: DecodePlan,
 ) -> None:
     """Divide a unit's output by its total, and store it."""
-    if shares_keys(plan):
-        shift = _merge_cores(shift, sums)
-    if step.owner != nl.program_id(0):
-        return
-    output, total = sums[:, 0 : plan.v_dim], sums[:, plan.v_dim : plan.v_dim + 1]
+    if theirs != None:
+        shift = _merge(shift, sums, theirs)
+    v_dim = out.shape[1]
+    output, total = sums[:, 0:v_dim], sums[:, v_dim : v_dim + 1]
     if sinks != None:
         factor = add_sink(shift, total, sinks)
         nisa.tensor_scalar(dst=output, data=output, op0=nl.multiply, operand0=factor)
-    result = nl.ndarray(output.shape, dtype=plan.out_dtype, buffer=nl.sbuf)
+    result = nl.ndarray(output.shape, dtype=out.dtype, buffer=nl.sbuf)
     nisa.tensor_scalar(dst=result, data=output, op0=nl.multiply, operand0=inverse_total(total))
     stop = step.row + step.rows
-    nisa.dma_copy(dst=out[step.sequence, step.row : stop, :], src=result)
+    nisa.dma_copy(dst=out[step.row : stop, :], src=result)
     if lse != None:
-        nisa.dma_copy(dst=lse[step.sequence, step.row : stop, :], src=log_sum_exp(shift, total))
+        nisa.dma_copy(dst=lse[step.row : stop, :], src=log_sum_exp(shift, total))

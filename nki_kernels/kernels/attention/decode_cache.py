@@ -1,17 +1,19 @@
 """The run-time side of decode: where a step's keys lie in the cache, and which of them count.
 
 A launch reads `plan.keys` slots of each sequence, starting at the sequence's *origin*: slot 0,
-or where its window begins. Positions are float32, which is exact as far as the planner allows.
+or where its window begins, and then a step has one sequence.
+Positions are float32, which is exact as far as the planner allows.
 """
 
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 import nki.isa as nisa
 import nki.language as nl
 
-from ..tiles import TILE, broadcast_row, itemsize
+from ..tiles import TILE, broadcast_row, itemsize, new_block
 from ..tiles.softmax import float_tile
 from .decode_steps import DecodePlan, Step
 
@@ -51,23 +53,24 @@ def load_positions(lengths: nl.NkiTensor, first_keys: nl.NkiTensor, plan: Decode
 def look_up(
     step: Step, positions: Positions, table: nl.NkiTensor, plan: DecodePlan
 ) -> list[nl.NkiTensor]:
-    """Each lane's page, and its run within that page. `table` is one long column, or None."""
+    """Each lane's page in each sequence, and its run within it. `table` is a column, or None."""
     if table == None:
         return []
     runs_a_page = plan.page_size // plan.run
     run = float_tile((step.lanes, 1))
     nisa.iota(dst=run, pattern=[[0, 1]], offset=step.key // plan.run, channel_multiplier=1)
     if plan.sliding:
-        origin = _of_sequence(positions.origin, step)
+        origin = _of_sequences(positions.origin, step)
         nisa.tensor_tensor(dst=run, data1=run, data2=origin, op=nl.add)
     entry = _floor_divide(run, runs_a_page)
+    pages = plan.capacity // plan.page_size
     entries = table.ap(
-        [[1, step.lanes], [1, 1]],
-        offset=step.sequence * (plan.capacity // plan.page_size),
+        [[1, step.lanes], [pages, step.sequences]],
+        offset=step.sequence * pages,
         vector_offset=_as_integers(entry, nl.uint32),
         indirect_dim=0,
     )
-    page = nl.ndarray((step.lanes, 1), dtype=nl.int32, buffer=nl.sbuf)
+    page = nl.ndarray((step.lanes, step.sequences), dtype=nl.int32, buffer=nl.sbuf)
     nisa.dma_copy(dst=page, src=entries)
     _add_multiple(run, entry, -runs_a_page, run)
     return [page, run]
@@ -82,17 +85,28 @@ def locate(
     keys no token then sees.
     """
     if plan.page_size == 0:
-        origin = _of_sequence(positions.origin, step)[0:1, :]
+        origin = _of_sequences(positions.origin, step)[0:1, :]
         return _as_integers(origin, nl.int32) if plan.sliding else None
     runs_a_page = plan.page_size // plan.run
-    start = float_tile((step.lanes, 1))
-    _clamp(start, listed[0], pool_runs // (plan.kv_heads * runs_a_page) - 1)
-    _add_multiple(start, start, plan.kv_heads * runs_a_page, listed[1])
-    heads = float_tile((step.lanes, step.kv_heads))
-    nisa.iota(dst=heads, pattern=[[runs_a_page, step.kv_heads]], offset=step.kv_head * runs_a_page)
-    rows = nl.ndarray(heads.shape, dtype=nl.uint32, buffer=nl.sbuf)
-    nisa.tensor_scalar(dst=rows, data=heads, op0=nl.add, operand0=start)
-    return rows
+    page_runs, heads = plan.kv_heads * runs_a_page, step.heads // step.sequences
+    start = float_tile((step.lanes, step.sequences))
+    _clamp(start, listed[0], pool_runs // page_runs - 1)
+    nisa.tensor_scalar(
+        dst=start,
+        data=start,
+        op0=nl.multiply,
+        operand0=float(page_runs),
+        op1=nl.add,
+        operand1=listed[1],
+    )
+    within = float_tile((step.lanes, step.sequences, heads))
+    pattern = [[0, step.sequences], [runs_a_page, heads]]
+    nisa.iota(dst=within, pattern=pattern, offset=step.head % plan.kv_heads * runs_a_page)
+    rows = nl.ndarray(within.shape, dtype=nl.uint32, buffer=nl.sbuf)
+    nisa.tensor_tensor(
+        dst=rows, data1=within, data2=start.expand_dim(2).broadcast(2, heads), op=nl.add
+    )
+    return rows.flatten_dims(1, 2)
 
 
 def load_piece(
@@ -104,55 +118,68 @@ def load_piece(
     """
     dim = cache.shape[1] // plan.run if plan.page_size > 0 else cache.shape[1]
     width = step.run * dim
-    piece = nl.ndarray((step.lanes, step.kv_heads, width), dtype=cache.dtype, buffer=nl.sbuf)
+    piece = nl.ndarray((step.lanes, step.heads, width), dtype=cache.dtype, buffer=nl.sbuf)
     if plan.page_size > 0:
-        for head in range(step.kv_heads):
+        for head in range(step.heads):
             rows = place[:, head : head + 1]
             runs = cache.ap([[width, step.lanes], [1, width]], vector_offset=rows, indirect_dim=0)
             nisa.dma_copy(dst=piece[:, head, :], src=runs)
     else:
-        slot = (step.sequence * plan.kv_heads + step.kv_head) * plan.capacity + step.key
-        pattern = [[width, step.lanes], [plan.capacity * dim, step.kv_heads], [1, width]]
+        slot = step.head * plan.capacity + step.key
+        pattern = [[width, step.lanes], [plan.capacity * dim, step.heads], [1, width]]
         nisa.dma_copy(dst=piece, src=cache.ap(pattern, offset=slot * dim, scalar_offset=place))
     return piece.reshape_dim(2, (step.run, dim))
 
 
+def load_turned(cache: nl.NkiTensor, step: Step, plan: DecodePlan) -> nl.NkiTensor:
+    """A step's keys as (dim, key heads, run, lanes), turned by the DMA. The origin must be 0."""
+    dim, count = cache.shape[1], step.lanes * step.run
+    turned = new_block(TILE * step.heads, count, cache.dtype)[0:dim, :, :]
+    for head in range(step.heads):
+        slot = (step.head + head) * plan.capacity + step.key
+        nisa.dma_transpose(dst=turned[:, head, :], src=cache[slot : slot + count, :], axes=(1, 0))
+    return turned.reshape_dim(2, (step.lanes, step.run)).permute((0, 1, 3, 2))
+
+
 def visibility(step: Step, positions: Positions, plan: DecodePlan) -> nl.NkiTensor:
-    """A uint8 tile of (lanes, run, tokens): 1 where a new token sees a key."""
-    shape = (step.lanes, step.run, plan.tokens)
+    """A uint8 tile of (lanes, run, sequences, tokens): 1 where a new token sees a key."""
     # Token t sees key j just where the first token sees key j - t.
-    diagonal = float_tile(shape)
-    pattern = [[1, step.run], [-1, plan.tokens]]
-    nisa.iota(dst=diagonal, pattern=pattern, offset=step.key, channel_multiplier=step.run)
-    seen = nl.ndarray(shape, dtype=nl.uint8, buffer=nl.sbuf)
-    own = _of_sequence(positions.own, step)
-    nisa.tensor_scalar(dst=seen, data=diagonal, op0=nl.less_equal, operand0=own)
+    diagonals = float_tile((step.lanes, step.run, step.sequences, plan.tokens))
+    pattern = [[1, step.run], [0, step.sequences], [-1, plan.tokens]]
+    nisa.iota(dst=diagonals, pattern=pattern, offset=step.key, channel_multiplier=step.run)
+    seen = _compare(diagonals, nl.less_equal, _of_sequences(positions.own, step))
     if plan.left >= 0:
-        nisa.scalar_tensor_tensor(
-            dst=seen,
-            data=diagonal,
-            op0=nl.greater_equal,
-            operand0=_of_sequence(positions.oldest, step),
-            op1=nl.multiply,
-            operand1=seen,
-        )
+        recent = _compare(diagonals, nl.greater_equal, _of_sequences(positions.oldest, step))
+        nisa.tensor_tensor(dst=seen, data1=seen, data2=recent, op=nl.multiply)
     return seen
 
 
 def clear_unused(piece: nl.NkiTensor, seen: nl.NkiTensor) -> None:
     """Zero the slots of a piece that no token sees: they may hold NaN, and 0 * NaN is NaN."""
-    lanes, heads, run, dim = piece.shape
+    lanes, run, sequences, tokens = seen.shape
     used = seen
-    if seen.shape[2] > 1:
-        used = nl.ndarray((lanes, run, 1), dtype=nl.uint8, buffer=nl.sbuf)
-        nisa.tensor_reduce(dst=used, op=nl.maximum, data=seen, axis=2, keepdims=True)
-    words = piece.view(nl.float32) if itemsize(piece.dtype) == 2 and dim % 2 == 0 else piece
-    predicate = used.expand_dim(1).broadcast(1, heads).broadcast(3, words.shape[3])
-    nisa.tensor_copy_predicated(dst=words, src=0.0, predicate=predicate, reverse_pred=True)
+    if tokens > 1:
+        used = nl.ndarray((lanes, run, sequences, 1), dtype=nl.uint8, buffer=nl.sbuf)
+        nisa.tensor_reduce(dst=used, op=nl.maximum, data=seen, axis=3, keepdims=True)
+    pairs = itemsize(piece.dtype) == 2 and piece.shape[3] % 2 == 0
+    words = piece.view(nl.float32) if pairs else piece  # half as many to pass over
+    heads, width = piece.shape[1] // sequences, words.shape[3]
+    for sequence in range(sequences):
+        predicate = used[:, :, sequence, :].expand_dim(1).broadcast(1, heads).broadcast(3, width)
+        part = words[:, sequence * heads : (sequence + 1) * heads, :, :]
+        nisa.tensor_copy_predicated(dst=part, src=0.0, predicate=predicate, reverse_pred=True)
 
 
-def _of_sequence(tile: nl.NkiTensor, step: Step) -> nl.NkiTensor:
-    return tile[0 : step.lanes, step.sequence : step.sequence + 1]
+def _compare(diagonals: nl.NkiTensor, op: Any, bounds: nl.NkiTensor) -> nl.NkiTensor:
+    _, run, _, tokens = diagonals.shape
+    spread = bounds.expand_dim(1).broadcast(1, run).expand_dim(3).broadcast(3, tokens)
+    result = nl.ndarray(diagonals.shape, dtype=nl.uint8, buffer=nl.sbuf)
+    nisa.tensor_tensor(dst=result, data1=diagonals, data2=spread, op=op)
+    return result
+
+
+def _of_sequences(tile: nl.NkiTensor, step: Step) -> nl.NkiTensor:
+    return tile[0 : step.lanes, step.sequence : step.sequence + step.sequences]
 
 
 def _load_numbers(row: nl.NkiTensor) -> nl.NkiTensor:

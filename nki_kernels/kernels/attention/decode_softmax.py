@@ -21,8 +21,8 @@ VECTOR_TURN = 3
 
 
 def turn_keys(keys: nl.NkiTensor, seen: nl.NkiTensor) -> list[nl.NkiTensor]:
-    """From (lanes, key heads, run, dim), a (dims, key heads * run, lanes) for each 128 dims."""
-    lanes, dim = keys.shape[0], keys.shape[3]
+    """From (lanes, key heads, run, dim), a (dims, key heads, run, lanes) for each 128 dims."""
+    lanes, heads, run, dim = keys.shape
     tiles, dtype = keys.flatten_dims(1, 2), keys.dtype
     if nisa.get_nc_version() < nisa.nc_version.gen3:
         dtype = nl.float32
@@ -41,23 +41,22 @@ def turn_keys(keys: nl.NkiTensor, seen: nl.NkiTensor) -> list[nl.NkiTensor]:
                 )
             engine = "vector" if bank.start // per_bank % VECTOR_TURN == 1 else "scalar"
             copy_tile(result[:, bank.start : bank.stop, :], bank_psum[:, :, 0:lanes], engine)
-        turned.append(result)
+        turned.append(result.reshape_dim(1, (heads, run)))
     return turned
 
 
 def score(
-    queries: nl.NkiTensor,
-    turned: list[nl.NkiTensor],
-    run: int,
-    zero: nl.NkiTensor,
-    plan: DecodePlan,
+    queries: nl.NkiTensor, turned: list[nl.NkiTensor], zero: nl.NkiTensor, plan: DecodePlan
 ) -> nl.NkiTensor:
     """The scaled and capped scores. `queries` is a block of (dim, rows)."""
-    lanes, rows = turned[0].shape[2], queries.shape[2]
+    _, _, run, lanes = turned[0].shape
+    rows = queries.shape[2]
     scores = float_tile((lanes, run, rows))
     for dims in range(len(turned)):
         for bank in spans(0, run, BANK // rows):
-            products_psum = _products(queries[:, dims, :], turned[dims], run, bank.start, bank.size)
+            products_psum = _products(
+                queries[:, dims, :], turned[dims][:, :, bank.start : bank.stop, :]
+            )
             part = scores[:, bank.start : bank.stop, :]
             if dims > 0:
                 nisa.tensor_tensor(dst=part, data1=part, data2=products_psum, op=nl.add)
@@ -71,10 +70,11 @@ def score(
 
 def masked_maxima(scores: nl.NkiTensor, seen: nl.NkiTensor) -> nl.NkiTensor:
     """Hide the scores that no token sees, and return each lane's (lanes, rows) finite maxima."""
-    lanes, _, rows = scores.shape
-    heads = rows // seen.shape[2]
-    by_token = scores.reshape_dim(2, (heads, seen.shape[2]))
-    hide_masked(by_token, seen.expand_dim(2).broadcast(2, heads), HIDDEN)
+    lanes, run, sequences, tokens = seen.shape
+    rows = scores.shape[2]
+    heads = rows // (sequences * tokens)
+    keep = seen.flatten_dims(1, 2).expand_dim(2).broadcast(2, heads)
+    hide_masked(scores.reshape((lanes, run * sequences, heads, tokens)), keep, HIDDEN)
     maxima = float_tile((lanes, rows))
     nisa.tensor_reduce(dst=maxima, op=nl.maximum, data=scores.permute((0, 2, 1)), axis=2)
     nisa.tensor_scalar(dst=maxima, data=maxima, op0=nl.maximum, operand0=LOWEST)
@@ -162,19 +162,17 @@ def add_step(
     return sums
 
 
-def _products(
-    queries: nl.NkiTensor, turned: nl.NkiTensor, run: int, first: int, count: int
-) -> nl.NkiTensor:
-    """k . q for `count` keys of each run. Each matmul alone writes its columns of the bank."""
-    dims, tiles, lanes = turned.shape
+def _products(queries: nl.NkiTensor, turned: nl.NkiTensor) -> nl.NkiTensor:
+    """k . q in a bank of PSUM. Each matmul is alone in writing its columns, and adds to nothing."""
+    dims, heads, count, lanes = turned.shape
     rows = queries.shape[1]
-    per_head = rows // (tiles // run)
+    per_head = rows // heads
     products_psum = nl.ndarray((lanes, count, rows), dtype=nl.float32, buffer=nl.psum)
     for head in spans(0, rows, per_head):
         for key in range(count):
             nisa.nc_matmul(
                 dst=products_psum[:, key, head.start : head.stop],
-                stationary=turned[:, head.start // per_head * run + first + key, :],
+                stationary=turned[:, head.start // per_head, key, :],
                 moving=queries[0:dims, head.start : head.stop],
                 accumulate=False,
             )

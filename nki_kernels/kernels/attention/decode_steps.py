@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import nki.language as nl
 
-from ..tiles import TILE, core_share, span, spans
+from ..tiles import TILE, ceil_div, core_share, span, spans
 from .decode_geometry import core_pieces
 
 
@@ -29,19 +29,22 @@ class DecodePlan(nl.NKIObject):
     splits: int
     run: int
     step_heads: int
+    dma_turns: bool
 
 
 @dataclass
 class Step(nl.NKIObject):
-    """One piece of the keys of a few key heads of one sequence, against their queries.
+    """One piece of the keys of a few key heads, against their queries.
 
-    The `rows` queries from `row` count (query head, token) pairs, evenly many to each key head.
-    Steps that share their queries follow each other, and make a *unit*.
+    The `heads` key heads from `head` are some of one sequence's, or all of several sequences'.
+    They, and the `rows` queries from `row`, are counted through the whole batch. Steps that share
+    their queries follow each other, and make a *unit*.
     """
 
     sequence: int
-    kv_head: int
-    kv_heads: int
+    sequences: int
+    head: int
+    heads: int
     row: int
     rows: int
     key: int
@@ -58,21 +61,22 @@ def shares_keys(plan: DecodePlan) -> bool:
 
 
 def core_steps(batch: int, rows: int, plan: DecodePlan) -> list[Step]:
-    """This core's steps, for `batch` sequences of `rows` queries each."""
-    units = _sequence_units(rows, plan)
-    cores, core, mine = 1, 0, core_share(batch * len(units))
+    """This core's steps, for `batch` sequences with `rows` queries in all."""
+    units = _units(batch, rows, plan)
+    cores, core, mine = 1, 0, core_share(len(units))
     if shares_keys(plan):
-        cores, core, mine = nl.num_programs(0), nl.program_id(0), span(0, batch * len(units))
+        cores, core, mine = nl.num_programs(0), nl.program_id(0), span(0, len(units))
     parts = core_pieces(plan.keys, plan.splits, plan.run, plan.page_size > 0, cores, core)
     steps = []
     for unit in range(mine.start, mine.stop):
-        kv_head, kv_heads, row, unit_rows = units[unit % len(units)]
+        head, heads, row, unit_rows = units[unit]
         for part in range(len(parts)):
             key, lanes, run = parts[part]
             step = Step(
-                sequence=unit // len(units),
-                kv_head=kv_head,
-                kv_heads=kv_heads,
+                sequence=head // plan.kv_heads,
+                sequences=ceil_div(heads, plan.kv_heads),
+                head=head,
+                heads=heads,
                 row=row,
                 rows=unit_rows,
                 key=key,
@@ -86,15 +90,16 @@ def core_steps(batch: int, rows: int, plan: DecodePlan) -> list[Step]:
     return steps
 
 
-def _sequence_units(rows: int, plan: DecodePlan) -> list[tuple[int, int, int, int]]:
-    """(first key head, key heads, first row, rows) of each unit of one sequence.
+def _units(batch: int, rows: int, plan: DecodePlan) -> list[tuple[int, int, int, int]]:
+    """(head, heads, row, rows) of each unit.
 
     A key head with more queries than a tile has rows makes several units, of whole query heads.
     """
-    per_head = rows // plan.kv_heads
+    per_head = rows // (batch * plan.kv_heads)
     most = TILE // plan.tokens * plan.tokens
     units = []
-    for heads in spans(0, plan.kv_heads, plan.step_heads):
-        for queries in spans(heads.start * per_head, heads.stop * per_head, most):
-            units.append((heads.start, heads.size, queries.start, queries.size))
+    for sequences in spans(0, batch * plan.kv_heads, max(plan.kv_heads, plan.step_heads)):
+        for heads in spans(sequences.start, sequences.stop, plan.step_heads):
+            for queries in spans(heads.start * per_head, heads.stop * per_head, most):
+                units.append((heads.start, heads.size, queries.start, queries.size))
     return units
