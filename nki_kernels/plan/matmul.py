@@ -242,7 +242,7 @@ def _block_sizes(
 
 
 def _depths(problem: MatmulProblem, chip: Chip, pinned: int | None, share: Share) -> list[int]:
-    unit, multiples = TILE, (1, 2, 4, 6, 8, 16, 32)
+    unit, multiples = TILE, (1, 2, 4, 8, 16, 32)
     if problem.suits_pairs(chip) or itemsize(problem.rate_dtype(chip)) == 1:
         unit, multiples = PAIRED_DEPTH, (1, 2, 3, 4, 6, 8, 16)
     depths = _block_sizes("block_k", pinned, share.longest_part, unit, multiples)
