@@ -108,6 +108,12 @@ def run_attention(
     if problem.keys == 0:
         return run_attention(_with_a_hidden_key(call), plan, out_dtype, with_lse)
 
+    if problem.batch > 1 and _has_one_set_of_options(call):
+        # Short heads are loaded several at a time, and this lets them be of any batch entry.
+        q, k, v = (x.reshape(1, -1, *x.shape[2:]) for x in (call.q, call.k, call.v))
+        results = run_attention(replace(call, q=q, k=k, v=v), plan, out_dtype, with_lse)
+        return tuple(x.reshape(*call.q.shape[:2], *x.shape[2:]) for x in results)
+
     chosen = _choose_plan(problem, plan)
     cut = next_cut(problem, instructions(problem, settings.chip, settings.lnc, blocking(chosen)))
     if cut is None:
@@ -157,6 +163,13 @@ def _launch(
     options = (call.bias, call.mask_bytes, call.q_ids, call.k_ids, call.sinks)
     results = kernel(call.q, call.k, call.v, *options, record)
     return tuple(results) if with_lse else (results,)
+
+
+def _has_one_set_of_options(call: AttentionCall) -> bool:
+    """Whether the options are the same for every batch entry and head."""
+    planes = [x.shape[:2] for x in (call.bias, call.mask) if x is not None]
+    lines = [x.shape[:1] for x in (call.q_ids, call.k_ids) if x is not None]
+    return call.sinks is None and all(max(shape) == 1 for shape in planes + lines)
 
 
 def _trimmed(call: AttentionCall) -> AttentionCall:

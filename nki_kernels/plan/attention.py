@@ -32,8 +32,6 @@ class AttentionPlan:
     """Columns of scores that go through the pipeline together. At least `key_block`."""
     piece: int | None = None
     """Columns of scores that leave PSUM in one instruction: 512, 1024 or 1536."""
-    lag: int | None = None
-    """Steps between computing scores and multiplying by the values: 2 to 4."""
 
     def __post_init__(self) -> None:
         for field in fields(self):
@@ -59,7 +57,6 @@ _ALLOWED = {
     "key_block": _WIDTH,
     "step": _WIDTH,
     "piece": (range(512, 1537, 512), "512, 1024 or 1536"),
-    "lag": (range(2, 5), "2, 3 or 4"),
 }
 
 
@@ -128,7 +125,7 @@ def _candidates(problem: AttentionProblem, chip: Chip, pins: AttentionPlan) -> I
         for step in steps:
             if step >= keys:
                 piece = pins.piece or (_widest_piece(chip) if keys > 1024 else 1024)
-                yield Blocking(heads, queries, keys, step, piece, pins.lag or 3)
+                yield Blocking(heads, queries, keys, step, piece)
 
 
 def _head_blocks(problem: AttentionProblem) -> list[int]:

@@ -1,6 +1,7 @@
 """What the forward kernel takes under a plan, in closed form: SBUF, instructions and time."""
 
 import functools
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +15,7 @@ from nki_kernels.plan.attention_problem import AttentionProblem
 # What an instruction costs beyond its elements, in cycles of its engine.
 _VECTOR_START = 140
 _SCALAR_START = 205
+_TABLE = 1560
 _SMALL_TILES_BYTES = 6144
 """Room for constants, maxima and the like, which are not counted one by one."""
 
@@ -26,7 +28,6 @@ class Blocking(NamedTuple):
     key_block: int
     step: int
     piece: int
-    lag: int
 
 
 class Counts(NamedTuple):
@@ -41,15 +42,29 @@ class Counts(NamedTuple):
     loaded_keys: int
 
 
+class CoreWork(NamedTuple):
+    """Estimates for the busier core. `tokens` counts the queries and keys that it loads."""
+
+    lanes: float
+    columns: float
+    strips: float
+    pieces: float
+    steps: float
+    jobs: float
+    loads: float
+    tokens: float
+
+
 def sbuf_bytes(problem: AttentionProblem, chip: Chip, plan: Blocking) -> int:
     """An upper bound for a partition, with the output in float32."""
     size, kv_heads = problem.itemsize, _ceil(plan.head_block, problem.group)
     lanes = plan.head_block * plan.query_block // TILE
     q_row, v_row = _ceil(problem.dim, TILE) * TILE, _ceil(problem.v_dim, 16) * 16
     outputs = 3 if problem.keys > plan.key_block else 2
-    total = lanes * (2 * q_row * size + outputs * v_row * 4 + 8 * (plan.lag + 4))
+    total = lanes * (2 * q_row * size + outputs * v_row * 4)
+    total += 32 * max(4 * lanes, 256)
     total += 2 * kv_heads * plan.key_block // TILE * (q_row + v_row) * size
-    total += plan.step * (2 * 4 + (2 + plan.lag) * size)
+    total += plan.step * (2 * 4 + 5 * size)
     # Options come a piece at a time. With room for three, their loads run ahead.
     total += 3 * plan.piece * _option_bytes(problem)
     if problem.has_segments:
@@ -67,7 +82,7 @@ def instructions(problem: AttentionProblem, chip: Chip, lnc: int, plan: Blocking
     depth, tiles = _ceil(problem.dim, TILE), work.columns // TILE
     per_piece = depth + 1 + 2 * (problem.softcap > 0) + 2 * problem.has_segments
     per_piece += 3 * (problem.bias_shape is not None) + 3 * (problem.mask_shape is not None)
-    per_head = tiles + tiles * depth // 4 + work.pieces * per_piece
+    per_head = tiles + tiles * depth // 4 + tiles // 6 + work.pieces * per_piece
     per_head += work.strips * (13 + problem.has_segments) + work.lanes * 7
     per_job = work.jobs * 18
     per_kv_head = work.loads * 7
@@ -83,49 +98,75 @@ def instructions(problem: AttentionProblem, chip: Chip, lnc: int, plan: Blocking
 
 def price_ns(problem: AttentionProblem, chip: Chip, lnc: int, plan: Blocking) -> float:
     """The launch, the busiest engine's time, and the filling and draining of the pipeline."""
-    work, size = _count(problem, plan), problem.itemsize
+    work = _core_work(problem, lnc, plan)
+    busy = (*_compute_ns(problem, chip, work), *_dma_ns(problem, chip, lnc, work))
+    first_keys = _ceil(plan.head_block, problem.group) * min(plan.key_block, plan.piece)
+    first_rows = plan.head_block * plan.query_block + first_keys / 2
+    ramps = first_rows * _token_ns(problem, chip, lnc) + 3 * chips.DMA_LATENCY_NS
+    ramps += min(max(busy) / work.steps, 1.5 * plan.step)
+    # A step that is over before its transposes have arrived stalls the pipeline.
+    stalls = work.steps * max(2 * chips.DMA_LATENCY_NS - max(busy) / work.steps, 0) / 4
+    # Engines never overlap perfectly, least of all when several are nearly as busy.
+    overlap = math.hypot(*(time**8 for time in busy)) ** (1 / 8)
+    return chips.LAUNCH_NS + ramps + stalls + overlap
+
+
+def _core_work(problem: AttentionProblem, lnc: int, plan: Blocking) -> CoreWork:
+    work = _count(problem, plan)
     heads = _heads_per_core(problem, lnc, work.lanes)
     blocks, kv_heads = _blocks(problem, plan, heads)
-    columns, strips, pieces = heads * work.columns, heads * work.strips, heads * work.pieces
-    resumed = strips - heads * work.lanes
-    width = columns / strips
-    steps = max(strips / max(plan.step // width, 1), blocks * work.jobs, blocks * work.loads)
+    strips_a_step = max(plan.step * work.strips / work.columns - 0.5, 1)
+    return CoreWork(
+        lanes=heads * work.lanes,
+        columns=heads * work.columns,
+        strips=heads * work.strips,
+        pieces=heads * work.pieces,
+        steps=max(heads * work.strips / strips_a_step, blocks * max(work.jobs, work.loads)),
+        jobs=blocks * work.jobs,
+        loads=blocks * work.loads,
+        tokens=kv_heads * work.loaded_keys + heads * problem.queries,
+    )
+
+
+def _compute_ns(problem: AttentionProblem, chip: Chip, work: CoreWork) -> tuple[float, ...]:
+    """The busy time of the vector, scalar and tensor engines."""
     is_masked = problem.mask_shape is not None or problem.has_segments
     has_bias, is_capped = problem.bias_shape is not None, problem.softcap > 0
+    resumed = work.strips - work.lanes
+    passes = 1 + has_bias + problem.has_segments + (is_capped and is_masked and not has_bias)
+    vector = passes * (work.columns + work.pieces * _VECTOR_START)
+    vector += 1.5 * work.steps * _VECTOR_START + resumed * (problem.v_dim + _VECTOR_START)
+    passes = 1 + (is_capped or (is_masked and not has_bias))
+    scalar = passes * (work.columns + work.pieces * _SCALAR_START) + 3 * resumed * _SCALAR_START
+    scalar += work.lanes * (problem.v_dim + _SCALAR_START) + is_capped * work.steps * 2 * _TABLE
+    tensor = work.columns * (_ceil(problem.dim, TILE) + (max(problem.v_dim, 64) + 16) / TILE)
+    vector_ns = vector / chip.vector_ghz
+    if chip.generation < 3:
+        # Weights are transposed through PSUM, which the two engines can't use at once.
+        evictions = work.columns * (1 + _SCALAR_START / 512)
+        tensor, scalar = tensor + work.columns, scalar + evictions
+        vector_ns += evictions / chip.scalar_ghz
+    tensor *= 4 if problem.itemsize == 4 else 1
+    return vector_ns, scalar / chip.scalar_ghz, tensor / chip.tensor_ghz
 
-    passes = columns + pieces * _VECTOR_START
-    vector = passes * (1 + has_bias + problem.has_segments) + 2 * steps * _VECTOR_START
-    vector += resumed * (problem.v_dim + _VECTOR_START)
-    scalar = columns + (strips + 3 * resumed) * _SCALAR_START
-    scalar += heads * work.lanes * (problem.v_dim + _SCALAR_START)
-    extra = is_capped + ((is_masked or is_capped) and not has_bias)
-    scalar += extra * (columns + pieces * _SCALAR_START)
-    tensor = columns * (_ceil(problem.dim, TILE) + max(problem.v_dim, 64) / TILE)
-    rate = chip.hbm_gbps(lnc) / lnc
-    key_ns = (problem.dim + problem.v_dim) * size / rate
-    dma = (kv_heads * work.loaded_keys + heads * problem.queries) * key_ns
-    dma += columns * TILE * _option_bytes(problem) / rate
-    turning = TILE * size / (chip.dma_gbps * chips.DMA_TRANSPOSE_ON_CHIP)
-    transfers = steps + 2 * blocks * (work.jobs + work.loads)
-    transfers += pieces * (has_bias + (problem.mask_shape is not None))
+
+def _dma_ns(problem: AttentionProblem, chip: Chip, lnc: int, work: CoreWork) -> tuple[float, float]:
+    """The time to move the bytes, and to issue the instructions."""
+    moving = work.tokens * _token_ns(problem, chip, lnc)
+    moving += work.columns * TILE * _option_bytes(problem) * lnc / chip.hbm_gbps(lnc)
+    options = (problem.bias_shape is not None) + (problem.mask_shape is not None)
+    issued = 3 * work.jobs + 2 * work.loads + options * work.pieces
     if chip.generation >= 3:
-        dma += columns * turning
-    else:
-        tensor += columns
-        scalar += columns * (1 + _SCALAR_START / 512)
-    busy = (
-        vector / chip.vector_ghz,
-        scalar / chip.scalar_ghz,
-        tensor * (4 if size == 4 else 1) / chip.tensor_ghz,
-        dma,
-        transfers * chips.DMA_ISSUE_NS,
-    )
-    first_keys = _ceil(plan.head_block, problem.group) * plan.key_block
-    first_loads = plan.head_block * plan.query_block + first_keys / 2
-    drain = columns / steps * (1 / chip.scalar_ghz + turning)
-    ramps = first_loads * key_ns + drain + 3 * chips.DMA_LATENCY_NS
-    # Engines never overlap perfectly, so the others' time counts a little.
-    return chips.LAUNCH_NS + ramps + 0.95 * max(busy) + 0.02 * sum(busy)
+        rate = chip.dma_gbps * chips.DMA_TRANSPOSE_ON_CHIP
+        moving += work.columns * TILE * problem.itemsize / rate
+        issued += max(work.steps, work.columns / 1280)
+    return moving, issued * chips.DMA_ISSUE_NS
+
+
+def _token_ns(problem: AttentionProblem, chip: Chip, lnc: int) -> float:
+    """Moving a key and its value, or a query and its output."""
+    nbytes = (problem.dim + problem.v_dim) * problem.itemsize
+    return nbytes * lnc / chip.hbm_gbps(lnc) + 2 * chips.DMA_RUN_NS / chips.DMA_ENGINES
 
 
 def _count(problem: AttentionProblem, plan: Blocking) -> Counts:

@@ -89,5 +89,4 @@ def plans(draw):
         key_block=key_block,
         step=draw(st.sampled_from((None, key_block, key_block + 128))),
         piece=draw(st.sampled_from((None, 512, 1024))),
-        lag=draw(st.none() | st.integers(2, 4)),
     )

@@ -65,7 +65,6 @@ def test_refused(arguments, error, words):
         ({"key_block": 0}, ValueError),
         ({"query_block": 128.0}, TypeError),
         ({"piece": 2048}, ValueError),
-        ({"lag": 1}, ValueError),
         ({"head_block": True}, TypeError),
         ({"step": 128, "key_block": 256}, ValueError),
     ],

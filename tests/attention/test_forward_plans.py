@@ -77,10 +77,10 @@ def test_the_hungriest_options_fit(target):
 
 def test_pins_are_kept_and_the_rest_is_chosen():
     problem = check_attention(*specs(8, 2, 4096)).problem
-    priced = legal_plans(problem, CHIPS["trn2"], 1, nk.AttentionPlan(key_block=640, lag=2))
+    priced = legal_plans(problem, CHIPS["trn2"], 1, nk.AttentionPlan(key_block=640, piece=512))
     assert [price for _, price in priced] == sorted(price for _, price in priced)
     for plan, _ in priced:
-        assert (plan.key_block, plan.lag) == (640, 2)
+        assert (plan.key_block, plan.piece) == (640, 512)
         assert None not in asdict(plan).values()
 
 

@@ -10,7 +10,7 @@ Queries lie on the partitions and stay on chip while keys and values stream past
                 gather:  weights @ v, added to the output         tensor
 
 The loops are flattened into one list of steps, and the three stages work on different steps at
-once: while step t is scored, t - 1 is weighed and t - lag is gathered. Steps are wide because the
+once: while step t is scored, t - 1 is weighed and t - 3 is gathered. Steps are wide because the
 online softmax's bookkeeping, paid once a step, competes with the scores for the vector engine.
 """
 
@@ -19,7 +19,7 @@ from __future__ import annotations
 import nki
 import nki.language as nl
 
-from ..tiles import TILE, share
+from ..tiles import TILE, can_dma_transpose, share
 from .forward_memory import (
     Buffers,
     Tensors,
@@ -30,9 +30,9 @@ from .forward_memory import (
     start_softmax,
     store_results,
 )
-from .forward_schedule import Box, ForwardPlan, Step, list_jobs, list_pieces, list_steps
+from .forward_schedule import LAG, Box, ForwardPlan, Step, list_jobs, list_pieces, list_steps
 from .forward_scores import finish_scores, score_piece, start_scores
-from .forward_weights import gather_tiles, weigh_strip
+from .forward_weights import gather_tiles, transpose_tiles, weigh_strip
 
 
 @nki.jit
@@ -75,33 +75,56 @@ def _run_pipeline(
     load_queries(hbm, sbuf, jobs[0], 0)
     load_keys(hbm, sbuf, chunks[0], 0, plan)
     load_values(hbm, sbuf, chunks[0], 0, plan)
-    for tick in range(len(steps) + plan.lag):
-        scored, weighed = _step_at(steps, tick), _step_at(steps, tick - 1)
-        gathered = _step_at(steps, tick - plan.lag)
+    for tick in range(len(steps) + LAG):
         _prefetch(hbm, sbuf, jobs, chunks, steps, tick, plan)
-        pieces = []
+        _run_stages(hbm, sbuf, jobs, chunks, steps, tick, plan)
+        if tick >= LAG and _changes(steps, tick - LAG + 1)[0]:
+            store_results(hbm, sbuf, jobs, steps[tick - LAG].job)
+
+
+def _run_stages(
+    hbm: Tensors,
+    sbuf: Buffers,
+    jobs: list[Box],
+    chunks: list[Box],
+    steps: list[Step],
+    tick: int,
+    plan: ForwardPlan,
+) -> None:
+    """Advance each stage by a step. They take turns, a piece's worth at a time.
+
+    Engines run in program order, so a long run of one stage would starve the others, and any pause
+    would halve the tensor engine's rate.
+    """
+    scored, weighed = _step_at(steps, tick), _step_at(steps, tick - 1)
+    turned = None if can_dma_transpose(hbm.q.dtype) else _step_at(steps, tick - 2)
+    gathered = _step_at(steps, tick - LAG)
+    if weighed != None and plan.softcap > 0:
+        # All at once, as each change between exp and tanh reloads the scalar engine's table.
+        for strip in range(len(weighed.starts)):
+            weigh_strip(sbuf, weighed, strip)
+        weighed = None
+    pieces = []
+    if scored != None:
+        pieces = list_pieces(scored, plan)
+        start_scores(sbuf, scored, plan)
+    rounds = max(len(pieces), 1)
+    for turn in range(rounds):
         if scored != None:
-            pieces = list_pieces(scored, plan)
-            start_scores(sbuf, scored, plan)
-        # The stages take turns in small shares. Engines run in program order, so a long run of one
-        # stage would starve the others, and a pause would halve the tensor engine's rate.
-        rounds = max(len(pieces), 1)
-        for turn in range(rounds):
-            if scored != None:
-                job, chunk = jobs[scored.job], chunks[scored.chunk]
-                score_piece(hbm, sbuf, job, chunk, scored, pieces[turn], plan)
-            if weighed != None:
-                strips = share(len(weighed.starts), rounds, turn)
-                for strip in range(strips.start, strips.stop):
-                    weigh_strip(sbuf, weighed, strip)
-            if gathered != None:
-                job, chunk = jobs[gathered.job], chunks[gathered.chunk]
-                tiles = share(gathered.width // TILE, rounds, turn)
-                gather_tiles(hbm, sbuf, job, chunk, gathered, tiles, plan)
-        if scored != None:
-            finish_scores(sbuf, scored)
-        if gathered != None and _changes(steps, gathered.turn + 1)[0]:
-            store_results(hbm, sbuf, jobs[gathered.job], gathered.job)
+            job, chunk = jobs[scored.job], chunks[scored.chunk]
+            score_piece(hbm, sbuf, job, chunk, scored, pieces[turn], plan)
+        if weighed != None:
+            strips = share(len(weighed.starts), rounds, turn)
+            for strip in range(strips.start, strips.stop):
+                weigh_strip(sbuf, weighed, strip)
+        if turned != None:
+            transpose_tiles(sbuf, turned, share(turned.width // TILE, rounds, turn))
+        if gathered != None:
+            job, chunk = jobs[gathered.job], chunks[gathered.chunk]
+            tiles = share(gathered.width // TILE, rounds, turn)
+            gather_tiles(hbm, sbuf, job, chunk, gathered, tiles, plan)
+    if scored != None:
+        finish_scores(sbuf, scored)
 
 
 def _prefetch(
@@ -114,7 +137,7 @@ def _prefetch(
     plan: ForwardPlan,
 ) -> None:
     """A stage that starts on a job or a chunk has freed a buffer, so the next one is loaded."""
-    scored, gathered = _step_at(steps, tick), _step_at(steps, tick - plan.lag)
+    scored, gathered = _step_at(steps, tick), _step_at(steps, tick - LAG)
     if scored != None:
         new_job, new_chunk = _changes(steps, scored.turn)
         if new_job:

@@ -9,9 +9,13 @@ import nki.language as nl
 
 from ..tiles import TILE, broadcast_row, ceil_div, slot
 from ..tiles.softmax import LOWEST, float_tile, log_sum_exp
-from .forward_schedule import Box, ForwardPlan, Step, even_spans
+from .forward_schedule import LAG, Box, ForwardPlan, Step, even_spans
 from .scores import band_edges, load_column_ids
 from .stacks import load_stack, load_stack_transposed, new_stacks, store_stack
+
+# A log costs two switches of the scalar engine's table, so lse waits for this many lanes or jobs.
+LSE_LANES = 256
+LSE_JOBS = 8
 
 
 @dataclass
@@ -37,8 +41,9 @@ class Buffers(nl.NKIObject):
 
     queries: list[nl.NkiTensor]  # by job: stacks of (dim, queries)
     query_ids: list[nl.NkiTensor]
-    shifts: list[nl.NkiTensor]  # by job: a column for each lane
-    totals: list[nl.NkiTensor]
+    sinks: list[nl.NkiTensor]
+    shifts: nl.NkiTensor  # (partitions, jobs, lanes), in two halves that take turns
+    totals: nl.NkiTensor
     outputs: list[nl.NkiTensor]  # by job: stacks of (queries, v_dim)
     sums: list[nl.NkiTensor]  # the unfinished outputs in float32, if a lane has several strips
     keys: list[nl.NkiTensor]  # by chunk: stacks of (dim, keys)
@@ -55,6 +60,7 @@ def new_buffers(hbm: Tensors, plan: ForwardPlan) -> Buffers:
     dtype, dim, v_dim = hbm.q.dtype, hbm.q.shape[3], hbm.out.shape[3]
     heads, kv_heads = plan.head_block, ceil_div(plan.head_block, hbm.group)
     lanes = heads * plan.query_block // TILE
+    states = (TILE, 2 * max(min(LSE_LANES // lanes, LSE_JOBS), LAG + 1), lanes)
     streams = hbm.k.shape[2] > plan.key_block
     id_rings = 0 if hbm.k_ids == None else 2
     zero = float_tile((TILE, 1))
@@ -62,8 +68,9 @@ def new_buffers(hbm: Tensors, plan: ForwardPlan) -> Buffers:
     return Buffers(
         queries=new_stacks(2, heads, dim, plan.query_block, dtype),
         query_ids=new_stacks(id_rings, 1, plan.query_block, 1, nl.float32),
-        shifts=_new_tiles(plan.lag + 1, (TILE, lanes), nl.float32),
-        totals=_new_tiles(plan.lag + 1, (TILE, lanes), nl.float32),
+        sinks=_new_tiles(0 if hbm.sinks == None else 2, (TILE, heads), nl.float32),
+        shifts=float_tile(states),
+        totals=float_tile(states),
         outputs=new_stacks(2, heads, plan.query_block, v_dim, plan.out_dtype),
         sums=new_stacks(1 if streams else 0, heads, plan.query_block, v_dim, nl.float32),
         keys=new_stacks(2, kv_heads, dim, plan.key_block, dtype),
@@ -71,15 +78,15 @@ def new_buffers(hbm: Tensors, plan: ForwardPlan) -> Buffers:
         key_ids=_new_tiles(id_rings, (TILE, plan.key_block), nl.float32),
         scores=_new_tiles(2, (TILE, plan.step), nl.float32),
         weights=_new_tiles(2, (TILE, plan.step), dtype),
-        turned=_new_tiles(plan.lag, (TILE, plan.step // TILE, TILE), dtype),
+        turned=_new_tiles(LAG, (TILE, plan.step // TILE, TILE), dtype),
         edges=band_edges(plan.scale),
         zero=zero,
     )
 
 
-def lane_columns(ring: list[nl.NkiTensor], step: Step) -> nl.NkiTensor:
+def lane_columns(states: nl.NkiTensor, step: Step) -> nl.NkiTensor:
     """The (rows, strips) shifts or totals of a step's lanes."""
-    return slot(ring, step.job)[0 : step.rows, step.lane : step.lane + len(step.starts)]
+    return _of_job(states, step.job)[0 : step.rows, step.lane : step.lane + len(step.starts)]
 
 
 def load_queries(hbm: Tensors, sbuf: Buffers, job: Box, turn: int) -> None:
@@ -87,6 +94,10 @@ def load_queries(hbm: Tensors, sbuf: Buffers, job: Box, turn: int) -> None:
     if hbm.q_ids != None:
         ids = hbm.q_ids[job.batch % hbm.q_ids.shape[0], job.start : job.start + job.size]
         load_stack(slot(sbuf.query_ids, turn), ids.expand_dim(0).expand_dim(2))
+    if hbm.sinks != None:
+        broadcast_row(
+            slot(sbuf.sinks, turn), hbm.sinks[job.head : job.head + job.heads].expand_dim(0)
+        )
 
 
 def load_keys(hbm: Tensors, sbuf: Buffers, chunk: Box, turn: int, plan: ForwardPlan) -> None:
@@ -113,26 +124,36 @@ def load_values(hbm: Tensors, sbuf: Buffers, chunk: Box, turn: int, plan: Forwar
 
 def start_softmax(hbm: Tensors, sbuf: Buffers, job: Box, turn: int) -> None:
     """Give each lane the state of a row that has seen only its sink, or nothing."""
-    shift, total = _by_head(slot(sbuf.shifts, turn), job), _by_head(slot(sbuf.totals, turn), job)
-    if hbm.sinks == None:
-        nisa.memset(dst=shift, value=-LOWEST, engine=nisa.engine.gpsimd)
-        nisa.memset(dst=total, value=0.0, engine=nisa.engine.gpsimd)
-    else:
-        sinks = float_tile((TILE, job.heads))
-        broadcast_row(sinks, hbm.sinks[job.head : job.head + job.heads].expand_dim(0))
-        sinks = sinks.expand_dim(1).broadcast(1, shift.shape[1])
+    shift, total = _of_job(sbuf.shifts, turn), _of_job(sbuf.totals, turn)
+    nisa.memset(dst=shift, value=-LOWEST, engine=nisa.engine.gpsimd)
+    nisa.memset(dst=total, value=0.0, engine=nisa.engine.gpsimd)
+    if hbm.sinks != None:
+        shift, total = _by_head(shift, job), _by_head(total, job)
+        sinks = slot(sbuf.sinks, turn)[:, 0 : job.heads].expand_dim(1).broadcast(1, shift.shape[1])
         nisa.tensor_scalar(
             dst=shift, data=sinks, op0=nl.maximum, operand0=LOWEST, op1=nl.multiply, operand1=-1.0
         )
         nisa.tensor_scalar(dst=total, data=sinks, op0=nl.greater_equal, operand0=LOWEST)
 
 
-def store_results(hbm: Tensors, sbuf: Buffers, job: Box, turn: int) -> None:
-    store_stack(_tokens(hbm.out, job), slot(sbuf.outputs, turn))
-    if hbm.lse != None:
-        shift, total = slot(sbuf.shifts, turn), slot(sbuf.totals, turn)
-        lse = log_sum_exp(_by_head(shift, job), _by_head(total, job))
-        store_stack(_tokens(hbm.lse.expand_dim(3), job), lse.permute((0, 2, 1)).expand_dim(3))
+def store_results(hbm: Tensors, sbuf: Buffers, jobs: list[Box], turn: int) -> None:
+    """Store a job's output, and the lse of a half of the states once its last job has ended."""
+    store_stack(_tokens(hbm.out, jobs[turn]), slot(sbuf.outputs, turn))
+    half = sbuf.shifts.shape[1] // 2
+    if hbm.lse != None and (turn % half == half - 1 or turn == len(jobs) - 1):
+        first, count = turn - turn % half, turn % half + 1
+        place = first % (2 * half)
+        lse = log_sum_exp(
+            sbuf.shifts[:, place : place + count, :], sbuf.totals[:, place : place + count, :]
+        )
+        for index in range(count):
+            job = jobs[first + index]
+            stack = _by_head(lse[:, index, :], job).permute((0, 2, 1)).expand_dim(3)
+            store_stack(_tokens(hbm.lse.expand_dim(3), job), stack)
+
+
+def _of_job(states: nl.NkiTensor, turn: int) -> nl.NkiTensor:
+    return states[:, turn % states.shape[1], :]
 
 
 def _new_tiles(count: int, shape: tuple[int, ...], dtype: str) -> list[nl.NkiTensor]:

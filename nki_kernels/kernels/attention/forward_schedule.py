@@ -17,6 +17,9 @@ import nki.language as nl
 from ..tiles import TILE, Span, ceil_div, span, spans
 from .geometry import columns_to_visit
 
+# Steps between a step's scores and their product with the values.
+LAG = 3
+
 
 @dataclass
 class ForwardPlan(nl.NKIObject):
@@ -34,7 +37,6 @@ class ForwardPlan(nl.NKIObject):
     key_block: int
     step: int
     piece: int
-    lag: int
 
 
 @dataclass
@@ -67,11 +69,12 @@ class Step(nl.NKIObject):
     starts: list[int]
     stops: list[int]
     offsets: list[int]
-    decays: list[nl.NkiTensor]
     width: int = 0
     turn: int = 0
-    # What the stages leave for each other, as `decays` is too.
+    # What the stages leave for each other.
     maxima: nl.NkiTensor = None
+    decays: nl.NkiTensor = None
+    added: nl.NkiTensor = None
     transposed: int = 0
     inverses: nl.NkiTensor = None
     sum_psum: nl.NkiTensor = None
@@ -166,7 +169,7 @@ def _pack_strips(
             width = ceil_div(stop - start, TILE) * TILE
             opens, closes = start == seen.start, stop == seen.stop
             alone = Step(
-                job_index, chunk_index, lane, queries.size, opens, closes, not opens, [], [], [], []
+                job_index, chunk_index, lane, queries.size, opens, closes, not opens, [], [], []
             )
             if len(steps) == 0 or steps[-1].width + width > plan.step:
                 steps.append(alone)

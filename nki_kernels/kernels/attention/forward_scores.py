@@ -52,32 +52,37 @@ def score_piece(
     is_plain = _is_plain(hbm, rows, keys, plan)
     products = nl.ndarray((rows.size, keys.size), dtype=nl.float32, buffer=nl.psum)
     for bank in spans(0, keys.size, BANK):
-        bank_psum = products[:, bank.start : bank.stop]
+        bank_psum, corner = products[:, bank.start : bank.stop], keys.start + bank.start
         block_matmul(bank_psum, q, k[:, :, bank.start : bank.stop], hbm.q.shape[3])
         if is_plain:
-            add_band(
-                bank_psum, sbuf.edges, plan.low, plan.high, rows.start, keys.start + bank.start
-            )
+            add_band(bank_psum, sbuf.edges, plan.low, plan.high, rows.start, corner)
     if is_plain:
-        scale_with_max(scores, products[:, 0 : keys.size], plan.scale, row_max)
+        scale_with_max(scores, products, plan.scale, row_max)
         return
 
     bias = None if hbm.bias == None else _load_piece(hbm.bias, job, head, rows, keys)
-    keeps = [] if hbm.mask == None else [_load_piece(hbm.mask, job, head, rows, keys)]
+    keep = None if hbm.mask == None else _load_piece(hbm.mask, job, head, rows, keys)
     if hbm.q_ids != None:
-        tile = lane // job.heads
-        row_ids = slot(sbuf.query_ids, step.job)[0 : rows.size, 0, tile, :]
+        row_ids = slot(sbuf.query_ids, step.job)[0 : rows.size, 0, lane // job.heads, :]
         key_ids = slot(sbuf.key_ids, step.chunk)[0 : rows.size, held.start : held.stop]
-        keeps.append(same_segment(row_ids, key_ids))
-    _cap_and_bias(scores, products[:, 0 : keys.size], bias, sbuf.zero, plan)
-    hide_outside_band(scores, plan.low, plan.high, rows.start, keys.start, HIDDEN)
-    _hide_with_max(scores, keeps, row_max)
+        keep = _both(same_segment(row_ids, key_ids), keep)
+    origin = (rows.start, keys.start)
+    _score_with_options(scores, row_max, products, bias, keep, origin, sbuf.zero, plan)
 
 
 def finish_scores(sbuf: Buffers, step: Step) -> None:
-    """Update the shifts of the step's lanes. Their old maxima stay in `step.maxima`."""
+    """Update the shifts of the step's lanes, and find the factors by which their pasts decay."""
     shifts = lane_columns(sbuf.shifts, step)
     nisa.tensor_reduce(dst=shifts, op=nl.maximum, data=step.maxima, axis=2, negate=True)
+    if step.resumes:
+        old_maxima = step.maxima[:, :, step.maxima.shape[2] - 1]
+        step.decays = float_tile(shifts.shape)
+        if len(step.starts) == 1:
+            nisa.activation(dst=step.decays, op=nl.exp, data=old_maxima, bias=shifts)
+        else:
+            nisa.tensor_tensor(dst=step.decays, data1=old_maxima, data2=shifts, op=nl.add)
+            zero = sbuf.zero[0 : step.rows, :]
+            nisa.activation(dst=step.decays, op=nl.exp, data=step.decays, bias=zero)
 
 
 def _is_plain(hbm: Tensors, rows: Span, keys: Span, plan: ForwardPlan) -> bool:
@@ -94,41 +99,59 @@ def _is_plain(hbm: Tensors, rows: Span, keys: Span, plan: ForwardPlan) -> bool:
     return not is_sparse and abs(plan.scale) >= SMALLEST_SCALE
 
 
-def _cap_and_bias(
+def _score_with_options(
     scores: nl.NkiTensor,
-    products: nl.NkiTensor,
+    row_max: nl.NkiTensor,
+    products_psum: nl.NkiTensor,
     bias: nl.NkiTensor | None,
+    keep: nl.NkiTensor | None,
+    origin: tuple[int, int],
     zero: nl.NkiTensor,
     plan: ForwardPlan,
 ) -> None:
-    """scores = softcap(scale * products) + bias."""
-    source, factor = products, plan.scale
+    """scores = softcap(scale * products) + bias, hidden off the band and where `keep` is 0."""
+    # A select that also finds the maximum saves a pass, if it reads finished scores from PSUM.
+    selects = keep != None and (bias != None or plan.softcap == 0)
+    target = products_psum if selects else scores
+    source, factor = products_psum, plan.scale
     if plan.softcap > 0:
-        squash(scores, products, plan.scale, plan.softcap, zero[0 : scores.shape[0], :])
+        squash(scores, products_psum, plan.scale, plan.softcap, zero[0 : scores.shape[0], :])
         source, factor = scores, plan.softcap
     if bias != None:
-        add_bias(scores, source, factor, bias)
-    else:
-        nisa.activation(dst=scores, op=nl.copy, data=source, scale=factor)
-
-
-def _hide_with_max(scores: nl.NkiTensor, keeps: list[nl.NkiTensor], row_max: nl.NkiTensor) -> None:
-    """Hide the scores where any of `keeps` is 0, and find each row's maximum of the rest."""
-    if len(keeps) == 0:
-        nisa.tensor_reduce(dst=row_max, op=nl.maximum, data=scores, axis=1)
-    else:
-        for index in range(1, len(keeps)):
-            hide_masked(scores, keeps[index], HIDDEN)
+        add_bias(target, source, factor, bias)
+        factor = 1.0
+    elif plan.softcap == 0:
+        nisa.activation(dst=target, op=nl.copy, data=source, scale=factor)
+        factor = 1.0
+    if selects:
+        hide_outside_band(keep, plan.low, plan.high, origin[0], origin[1], 0.0)
         nisa.select_reduce(
             dst=scores,
-            predicate=keeps[0],
-            on_true=scores,
+            predicate=keep,
+            on_true=target,
             on_false=HIDDEN,
             reduce_res=row_max,
             reduce_cmd=nisa.reduce_cmd.reset_reduce,
         )
+    else:
+        hide_outside_band(scores, plan.low, plan.high, origin[0], origin[1], HIDDEN)
+        if keep != None:
+            hide_masked(scores, keep, HIDDEN)
+        scale_with_max(scores, scores, factor, row_max)
+
+
+def _both(keep: nl.NkiTensor, other: nl.NkiTensor | None) -> nl.NkiTensor:
+    if other != None:
+        nisa.tensor_tensor(dst=keep, data1=keep, data2=other, op=nl.multiply)
+    return keep
 
 
 def _load_piece(source: nl.NkiTensor, job: Box, head: int, rows: Span, keys: Span) -> nl.NkiTensor:
+    """A piece of a bias or mask, as a tile that may be written to."""
     head = job.head + head
-    return load_broadcast(source, job.batch, head, rows.start, rows.size, keys.start, keys.size)
+    tile = load_broadcast(source, job.batch, head, rows.start, rows.size, keys.start, keys.size)
+    if source.shape[3] > 1:
+        return tile
+    repeated = nl.ndarray(tile.shape, dtype=tile.dtype, buffer=nl.sbuf)
+    nisa.tensor_copy(dst=repeated, src=tile, engine=nisa.engine.vector)
+    return repeated

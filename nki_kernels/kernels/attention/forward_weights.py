@@ -23,18 +23,22 @@ from .forward_memory import Buffers, Tensors, lane_columns
 from .forward_schedule import Box, ForwardPlan, Step, even_spans, lane_head
 from .geometry import has_empty_rows
 
-# Columns of weights in one transpose: enough to outlast its issue, few enough to follow exp closely.
+# Columns in one transpose: enough to outlast its issue, few enough to follow exp closely.
 TRANSPOSE_LEAST = 1024
 TRANSPOSE_MOST = 1536
+# Below this width the scalar engine is the busier, and the vector engine takes half the outputs.
+NARROW_STRIP = 448
 
 
 def weigh_strip(sbuf: Buffers, step: Step, strip: int) -> None:
-    """weights = exp(scores + shift), transposed for the tensor engine, and the lane's new total."""
+    """weights = exp(scores + shift), transposed for the tensor engine, and their row sums."""
     scores = slot(sbuf.scores, step.turn)[0 : step.rows, :]
     weights = slot(sbuf.weights, step.turn)[0 : step.rows, :]
     shift = lane_columns(sbuf.shifts, step)[:, strip : strip + 1]
-    total = lane_columns(sbuf.totals, step)[:, strip : strip + 1]
-    added = float_tile((step.rows, 1)) if step.resumes else total
+    if strip == 0 and step.resumes:
+        step.added = float_tile((step.rows, len(step.starts)))
+    elif strip == 0:
+        step.added = lane_columns(sbuf.totals, step)
     start = step.offsets[strip]
     stop = start + step.stops[strip] - step.starts[strip]
     padded = ceil_div(stop, TILE) * TILE
@@ -50,23 +54,42 @@ def weigh_strip(sbuf: Buffers, step: Step, strip: int) -> None:
             reduce_cmd=nisa.reduce_cmd.reset_reduce
             if part.start == start
             else nisa.reduce_cmd.reduce,
-            reduce_res=added if part.stop == stop else None,
+            reduce_res=step.added[:, strip : strip + 1] if part.stop == stop else None,
         )
-        if part.stop < stop and can_dma_transpose(weights.dtype):
-            _transpose_up_to(sbuf, step, part.stop)
-    if padded == step.width or padded - step.transposed >= TRANSPOSE_LEAST:
-        _transpose_up_to(sbuf, step, padded)
-    if step.resumes:
-        step.decays.append(float_tile((step.rows, 1)))
-        old_max = step.maxima[:, strip, step.maxima.shape[2] - 1 :]
-        nisa.activation(dst=step.decays[strip], op=nl.exp, data=old_max, bias=shift)
-        nisa.activation(dst=total, op=nl.copy, data=total, scale=step.decays[strip], bias=added)
+        ready = padded if part.stop == stop else part.stop
+        is_due = ready == step.width or ready - step.transposed >= TRANSPOSE_LEAST
+        if is_due and can_dma_transpose(weights.dtype):
+            transpose_tiles(sbuf, step, span(step.transposed // TILE, ready // TILE))
+            step.transposed = ready
+
+
+def transpose_tiles(sbuf: Buffers, step: Step, tiles: Span) -> None:
+    """Transpose some tiles of a step's weights: by DMA, or on trn1 by the tensor engine."""
+    if tiles.size == 0:
+        return
+    weights = slot(sbuf.weights, step.turn)[0 : step.rows, tiles.start * TILE : tiles.stop * TILE]
+    weights = weights.reshape_dim(1, (tiles.size, TILE))
+    turned = slot(sbuf.turned, step.turn)[:, tiles.start : tiles.stop, 0 : step.rows]
+    if can_dma_transpose(weights.dtype):
+        nisa.dma_transpose(dst=turned, src=weights, axes=(2, 1, 0))
+        return
+    for bank in spans(0, tiles.size, BANK // TILE):
+        turned_psum = nl.ndarray((TILE, bank.size, step.rows), dtype=nl.float32, buffer=nl.psum)
+        for tile in range(bank.size):
+            nisa.nc_transpose(
+                dst=turned_psum[:, tile, :],
+                data=weights[:, bank.start + tile, :],
+                engine=nisa.engine.tensor,
+            )
+        copy_tile(turned[:, bank.start : bank.stop, :], turned_psum, "scalar")
 
 
 def gather_tiles(
     hbm: Tensors, sbuf: Buffers, job: Box, chunk: Box, step: Step, tiles: Span, plan: ForwardPlan
 ) -> None:
     """Multiply some tiles of a step's weights by their values, and finish the strips that end."""
+    if step.resumes and tiles.start == 0:
+        _update_totals(lane_columns(sbuf.totals, step), step.decays, step.added)
     if step.closes and tiles.start == 0:
         step.inverses = inverse_total(lane_columns(sbuf.totals, step), _may_be_empty(hbm, plan))
     for strip in range(len(step.starts)):
@@ -90,34 +113,30 @@ def _finish_strip(sbuf: Buffers, job: Box, step: Step, strip: int) -> None:
     result = step.sum_psum
     if not step.opens:
         result = sbuf.sums[0][0 : step.rows, head, tile, :]
-        accumulate(result, step.decays[strip], step.sum_psum)
+        accumulate(result, step.decays[:, strip : strip + 1], step.sum_psum)
     if step.closes:
         output = slot(sbuf.outputs, step.job)[0 : step.rows, head, tile, :]
         inverse = step.inverses[:, strip : strip + 1]
-        nisa.activation(dst=output, op=nl.copy, data=result, scale=inverse)
+        if strip % 2 == 1 and step.width < NARROW_STRIP * len(step.starts):
+            nisa.tensor_scalar(
+                dst=output,
+                data=result,
+                op0=nl.multiply,
+                operand0=inverse,
+                engine=nisa.engine.vector,
+            )
+        else:
+            nisa.activation(dst=output, op=nl.copy, data=result, scale=inverse)
     elif step.opens:
         copy_tile(sbuf.sums[0][0 : step.rows, head, tile, :], result, "scalar")
 
 
-def _transpose_up_to(sbuf: Buffers, step: Step, column: int) -> None:
-    """Transpose the weights from where the last call stopped. On trn1 that goes through PSUM."""
-    tiles = span(step.transposed // TILE, column // TILE)
-    weights = slot(sbuf.weights, step.turn)[0 : step.rows, step.transposed : column]
-    weights = weights.reshape_dim(1, (tiles.size, TILE))
-    turned = slot(sbuf.turned, step.turn)[:, tiles.start : tiles.stop, 0 : step.rows]
-    step.transposed = column
-    if can_dma_transpose(weights.dtype):
-        nisa.dma_transpose(dst=turned, src=weights, axes=(2, 1, 0))
-        return
-    for bank in spans(0, tiles.size, BANK // TILE):
-        turned_psum = nl.ndarray((TILE, bank.size, step.rows), dtype=nl.float32, buffer=nl.psum)
-        for tile in range(bank.size):
-            nisa.nc_transpose(
-                dst=turned_psum[:, tile, :],
-                data=weights[:, bank.start + tile, :],
-                engine=nisa.engine.tensor,
-            )
-        copy_tile(turned[:, bank.start : bank.stop, :], turned_psum, "scalar")
+def _update_totals(totals: nl.NkiTensor, decays: nl.NkiTensor, added: nl.NkiTensor) -> None:
+    if totals.shape[1] == 1:  # a wide strip, which leaves the vector engine no time
+        nisa.activation(dst=totals, op=nl.copy, data=totals, scale=decays, bias=added)
+    else:
+        nisa.tensor_tensor(dst=totals, data1=totals, data2=decays, op=nl.multiply)
+        nisa.tensor_tensor(dst=totals, data1=totals, data2=added, op=nl.add)
 
 
 def _may_be_empty(hbm: Tensors, plan: ForwardPlan) -> bool:
