@@ -1,5 +1,6 @@
 """Attention forward, beside nki-library's `attention_cte`."""
 
+from collections.abc import Sequence
 from statistics import geometric_mean
 from typing import Any, NamedTuple
 
@@ -88,7 +89,7 @@ def run(peers: Peers) -> Section:
     windowed = ours(LONG, window=WINDOW).latency_us / reports[LONG].latency_us
 
     def draw(figure: Any) -> None:
-        shares = {
+        shares: dict[str, Sequence[float]] = {
             "nki-kernels": [100 * reports[shape].peak_share for shape in shapes],
             "attention_cte": [100 * reports[shape].peak_share / speedup[shape] for shape in shapes],
         }

@@ -11,6 +11,7 @@ from nki_kernels.chips import PARTITIONS
 from nki_kernels.kernels.attention.geometry import columns_to_visit
 from nki_kernels.ops import checks
 from nki_kernels.ops.attention_call import check_attention
+from nki_kernels.ops.attention_options import without_repeats
 from nki_kernels.plan.attention import AttentionPlan, blocking, legal_plans, plan_attention
 from nki_kernels.plan.attention_call import AttentionCall
 from nki_kernels.plan.attention_cost import instructions
@@ -74,6 +75,7 @@ def attention(
         segment_ids=segment_ids, sinks=sinks, transpose_v=transpose_v,
     )  # fmt: skip
     return_lse = checks.flag("return_lse", return_lse)
+    call = replace(call, bias=without_repeats(call.bias))
     problem = call.problem
     out_dtype = problem.dtype if out_dtype is None else out_dtype
     out_dtype = checks.dtype_name("out_dtype", out_dtype, checks.FLOATS)
@@ -87,8 +89,8 @@ def attention(
     if mesh is None or rows == 0:
         results = run_attention(call, plan, out_dtype, return_lse)
     else:
-        run = functools.partial(run_attention, plan=plan, out_dtype=out_dtype)
-        results = sharded_attention(run, call, mesh)
+        run = functools.partial(run_attention, plan=plan)
+        results = sharded_attention(run, call, mesh, out_dtype)
     return results if return_lse else results[0]
 
 
@@ -108,11 +110,9 @@ def run_attention(
     if problem.keys == 0:
         return run_attention(_with_a_hidden_key(call), plan, out_dtype, with_lse)
 
-    if problem.batch > 1 and _has_one_set_of_options(call):
-        # Short heads are loaded several at a time, and this lets them be of any batch entry.
-        q, k, v = (x.reshape(1, -1, *x.shape[2:]) for x in (call.q, call.k, call.v))
-        results = run_attention(replace(call, q=q, k=k, v=v), plan, out_dtype, with_lse)
-        return tuple(x.reshape(*call.q.shape[:2], *x.shape[2:]) for x in results)
+    if (folded := _folded(call)) is not None:
+        results = run_attention(folded, plan, out_dtype, with_lse)
+        return tuple(x.reshape(*call.q.shape[:3], *x.shape[3:]) for x in results)
 
     chosen = _choose_plan(problem, plan)
     cut = next_cut(problem, instructions(problem, settings.chip, settings.lnc, blocking(chosen)))
@@ -165,11 +165,24 @@ def _launch(
     return tuple(results) if with_lse else (results,)
 
 
-def _has_one_set_of_options(call: AttentionCall) -> bool:
-    """Whether the options are the same for every batch entry and head."""
-    planes = [x.shape[:2] for x in (call.bias, call.mask) if x is not None]
-    lines = [x.shape[:1] for x in (call.q_ids, call.k_ids) if x is not None]
-    return call.sinks is None and all(max(shape) == 1 for shape in planes + lines)
+def _folded(call: AttentionCall) -> AttentionCall | None:
+    """The same work with an axis of q merged into the next, if no option tells them apart."""
+    problem = call.problem
+    shapes = [x.shape for x in (call.bias, call.mask) if x is not None]
+    if call.sinks is not None or any(shape[1] > 1 for shape in shapes):
+        return None
+    shapes += [x.shape for x in (call.q_ids, call.k_ids) if x is not None]
+    if problem.batch > 1 and all(shape[0] == 1 for shape in shapes):
+        # Short heads are loaded several at a time, and now from any batch entries.
+        q, k, v = (x.reshape(1, -1, *x.shape[2:]) for x in (call.q, call.k, call.v))
+        return replace(call, q=q, k=k, v=v)
+    is_full = (problem.low, problem.high) == Band().bounds(problem.queries, problem.keys)
+    are_alike = is_full and not problem.has_segments and all(shape[2] == 1 for shape in shapes)
+    if are_alike and problem.group > 1 and problem.queries % PARTITIONS:
+        # A group's heads share tiles, which a few queries each would leave mostly empty.
+        q = call.q.reshape(problem.batch, problem.kv_heads, -1, problem.dim)
+        return replace(call, q=q, band=Band())
+    return None
 
 
 def _trimmed(call: AttentionCall) -> AttentionCall:

@@ -106,7 +106,14 @@ def check_mask(mask: Any, scores: tuple[int, ...]) -> Array | None:
             f"mask has dtype {mask.dtype}: convert it to bool (True keeps a key), "
             "or pass an additive mask as bias"
         )
-    return _with_four_axes("mask", checks.array("mask", mask, ("bool",)), scores)
+    return without_repeats(_with_four_axes("mask", checks.array("mask", mask, ("bool",)), scores))
+
+
+def without_repeats(array: Array | None) -> Array | None:
+    """An array from `numpy.broadcast_to` at its stored size, so that no launch copies it out."""
+    if not isinstance(array, np.ndarray) or array.size == 0:
+        return array
+    return array[tuple(slice(None) if stride else slice(1) for stride in array.strides)]
 
 
 def check_segments(

@@ -106,6 +106,9 @@ def price_ns(problem: AttentionProblem, chip: Chip, lnc: int, plan: Blocking) ->
     ramps += min(max(busy) / work.steps, 1.5 * plan.step)
     # A step that is over before its transposes have arrived stalls the pipeline.
     stalls = work.steps * max(2 * chips.DMA_LATENCY_NS - max(busy) / work.steps, 0) / 4
+    # A large job's queries and output move in bursts, which hold the transposes up.
+    burst = plan.head_block * plan.query_block * _token_ns(problem, chip, lnc)
+    stalls += work.jobs * max(burst - 3 * chips.DMA_LATENCY_NS, 0)
     # Engines never overlap perfectly, least of all when several are nearly as busy.
     overlap = math.hypot(*(time**8 for time in busy)) ** (1 / 8)
     return chips.LAUNCH_NS + ramps + stalls + overlap

@@ -44,8 +44,8 @@ def lengths(longest):
 
 
 @st.composite
-def calls(draw, longest=600):
-    """(q, k, v, options), with any mix of the options."""
+def calls(draw, longest=600, values=True):
+    """(q, k, v, options), with any mix of the options. Without `values`, large ones are Specs."""
     rng = np.random.default_rng(draw(st.integers(0, 2**16)))
     batch, kv_heads = draw(st.integers(1, 2)), draw(st.integers(1, 3))
     heads = kv_heads * draw(st.integers(1, 3))
@@ -53,30 +53,32 @@ def calls(draw, longest=600):
     keys = draw(st.just(queries) | lengths(longest))
     dims = st.sampled_from((1, 64, 128, 129, 256)) | st.integers(1, 256)
     dtype = draw(st.sampled_from(DTYPES))
-    q, k, v = operands(
-        queries, keys, draw(dims), batch=batch, heads=heads, kv_heads=kv_heads, v_dim=draw(dims),
-        dtype=dtype, seed=rng.integers(2**16),
-    )  # fmt: skip
 
-    def broadcast_shape():
+    def array(shape, dtype, fill=rng.standard_normal):
+        return fill(shape).astype(dtype) if values else nk.Spec(shape, dtype)
+
+    def per_score(dtype, *fill):
         shape = [size if draw(st.booleans()) else 1 for size in (batch, heads, queries, keys)]
-        return shape[draw(st.integers(0, 2)) :]
+        return array(shape[draw(st.integers(0, 2)) :], dtype, *fill)
 
+    q = array((batch, heads, queries, draw(dims)), dtype)
+    k = array((batch, kv_heads, keys, q.shape[3]), dtype)
+    v = array((batch, kv_heads, keys, draw(dims)), dtype)
     side = st.none() | st.integers(0, longest)
     makers = {
         "scale": lambda: draw(st.sampled_from((0.0, -0.1, 0.02, 0.3))),
         "causal": lambda: True,
         "window": lambda: draw(st.integers(1, longest) | st.tuples(side, side)),
         "softcap": lambda: draw(st.sampled_from((0.5, 5.0, 50.0))),
-        "bias": lambda: rng.normal(size=broadcast_shape()).astype(draw(st.sampled_from(DTYPES))),
-        "mask": lambda: rng.random(broadcast_shape()) < draw(st.sampled_from((0.02, 0.7))),
+        "bias": lambda: per_score(draw(st.sampled_from(DTYPES))),
+        "mask": lambda: per_score(bool, lambda shape: rng.random(shape) < rng.choice((0.02, 0.7))),
         "segment_ids": lambda: tuple(rng.integers(0, 3, (batch, n)) for n in (queries, keys)),
         "sinks": lambda: rng.normal(2, 2, heads).astype(draw(st.sampled_from(DTYPES))),
         "transpose_v": lambda: True,
     }
     names = draw(st.lists(st.sampled_from(list(makers)), unique=True))
     options = {name: makers[name]() for name in names}
-    return q, k, v.swapaxes(2, 3) if "transpose_v" in options else v, options
+    return q, k, v.transpose(0, 1, 3, 2) if "transpose_v" in options else v, options
 
 
 @st.composite

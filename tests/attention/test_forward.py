@@ -86,6 +86,30 @@ def test_a_band_is_the_mask_of_its_diagonals(low, high):
     np.testing.assert_allclose(lse, want_lse, atol=2e-6)
 
 
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("causal", [False, True])
+def test_the_error_is_at_most_twice_plain_attentions(dtype, causal):
+    q, k, v = operands(384, 640, 64, heads=2, dtype=dtype)
+    exact = reference.attention(q, k, v, causal=causal)
+    plain = reference.attention(q, k, v, causal=causal, precision=dtype)
+    ours = nk.attention(q, k, v, causal=causal, plan=nk.AttentionPlan(key_block=256))
+    assert np.abs(ours.astype(np.float64) - exact).max() <= 2 * np.abs(plain - exact).max()
+
+
+@pytest.mark.parametrize("queries", [1, 5])
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("shape", [(9,), (2, 1, 1, 9), (4, 1, 9)])
+def test_few_queries_of_a_group_and_a_batch(queries, causal, shape):
+    q, k, v = operands(queries, 9, batch=2, heads=4, kv_heads=2)
+    bias = np.random.default_rng(0).standard_normal(shape, np.float32)
+    assert_matches_reference(q, k, v, causal=causal, bias=bias)
+
+
+def test_lse_of_more_jobs_than_wait_for_one_log():
+    plan = nk.AttentionPlan(head_block=1)
+    assert_matches_reference(*operands(3, 5, heads=43, kv_heads=43), plan=plan)
+
+
 @pytest.mark.parametrize(("heads", "kv_heads"), [(1, 1), (3, 1), (3, 3), (6, 3), (20, 1), (70, 1)])
 def test_two_cores_cover_any_heads(heads, kv_heads):
     with nk.using(target="trn2", lnc=2):
@@ -110,6 +134,14 @@ def test_float32_output_rounds_to_the_usual_one():
     assert wide.dtype == np.float32
     assert (wide != wide.astype(BF16)).any()
     np.testing.assert_array_equal(wide.astype(BF16), nk.attention(q, k, v))
+
+
+@pytest.mark.needs_cores(2)
+def test_a_mesh_keeps_the_output_dtype():
+    q, k, v = operands(70, 300, dtype=np.float16)
+    out = nk.attention(q, k, v, out_dtype="float32", mesh=nk.Mesh(keys=2))
+    assert out.dtype == np.float32
+    np.testing.assert_allclose(out, reference.attention(q, k, v), atol=3e-4)
 
 
 def test_read_only_views_give_what_copies_give():

@@ -1,10 +1,11 @@
 """The planner's bounds against what the kernel really takes, and problems over one launch."""
 
 from dataclasses import asdict
+from unittest import mock
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import nki_kernels as nk
@@ -13,7 +14,7 @@ from nki_kernels.kernels.attention import geometry
 from nki_kernels.ops import attention as op
 from nki_kernels.ops.attention_call import check_attention
 from nki_kernels.plan import attention_cost, attention_launches
-from nki_kernels.plan.attention import blocking, legal_plans, plan_attention
+from nki_kernels.plan.attention import blocking, legal_plans
 from tests.attention.helpers import TARGETS, assert_matches_reference, calls, operands, plans
 
 
@@ -34,12 +35,12 @@ def launches(monkeypatch):
 
 def check_bounds(q, k, v, options, pins, target):
     chip, lnc = CHIPS[target[0]], target[1]
-    problem = check_attention(q, k, v, **options).problem
-    plan = blocking(plan_attention(problem, chip, lnc, pins))
-    with nk.using(target=chip.name, lnc=lnc):
+    spy = mock.patch.object(op, "_launch", wraps=op._launch)
+    with nk.using(target=chip.name, lnc=lnc), spy as launch:
         report = nk.profile(
             nk.attention, q, k, v, plan=pins, return_lse=True, out_dtype="float32", **options
         )
+    problem, plan = launch.call_args.args[0].problem, blocking(launch.call_args.args[1])
     assert report.instructions <= attention_cost.instructions(problem, chip, lnc, plan)
     assert report.peak_sbuf_bytes <= attention_cost.sbuf_bytes(problem, chip, plan)
 
@@ -58,8 +59,15 @@ def test_geometry_agrees_with_the_mask(low, high, rows, columns):
     assert geometry.has_empty_rows(low, high, rows, columns) == (not seen.any(axis=1).all())
 
 
-@given(calls(), st.none() | plans(), st.sampled_from(TARGETS))
+@given(calls(values=False), st.none() | plans(), st.sampled_from(TARGETS))
 def test_the_planners_bounds_hold(call, pins, target):
+    check_bounds(*call, pins, target)
+
+
+@pytest.mark.slow
+@settings(max_examples=150)
+@given(calls(longest=7000, values=False), st.none() | plans(), st.sampled_from(TARGETS))
+def test_the_planners_bounds_hold_for_long_sequences(call, pins, target):
     check_bounds(*call, pins, target)
 
 
@@ -96,6 +104,12 @@ def test_sbuf_does_not_grow_with_length():
 def test_a_group_loads_its_keys_once():
     q, k, v = specs(8, 2, 1024)
     assert nk.profile(nk.attention, q, k, v).hbm_bytes == 2 * q.nbytes + k.nbytes + v.nbytes
+
+
+def test_a_broadcast_bias_is_not_copied_out(launches):
+    q, k, v = operands(6, 9, heads=3)
+    assert_matches_reference(q, k, v, bias=np.broadcast_to(k[..., 0], (1, 3, 6, 9)))
+    assert launches[0].bias_shape == (1, 1, 1, 9)
 
 
 def test_two_cores_share_one_causal_head_evenly():

@@ -18,7 +18,7 @@ from ..tiles import (
     span,
     spans,
 )
-from ..tiles.softmax import accumulate, float_tile, inverse_total
+from ..tiles.softmax import accumulate, exponentiate_part, float_tile, inverse_total
 from .forward_memory import Buffers, Tensors, lane_columns
 from .forward_schedule import Box, ForwardPlan, Step, even_spans, lane_head
 from .geometry import has_empty_rows
@@ -45,17 +45,9 @@ def weigh_strip(sbuf: Buffers, step: Step, strip: int) -> None:
     if stop < padded:
         nisa.memset(dst=weights[:, stop:padded], value=0.0, engine=nisa.engine.gpsimd)
     for part in even_spans(start, stop, TRANSPOSE_MOST):
-        nisa.activation(
-            dst=weights[:, part.start : part.stop],
-            op=nl.exp,
-            data=scores[:, part.start : part.stop],
-            bias=shift,
-            reduce_op=nl.add,
-            reduce_cmd=nisa.reduce_cmd.reset_reduce
-            if part.start == start
-            else nisa.reduce_cmd.reduce,
-            reduce_res=step.added[:, strip : strip + 1] if part.stop == stop else None,
-        )
+        added = step.added[:, strip : strip + 1] if part.stop == stop else None
+        dst, src = weights[:, part.start : part.stop], scores[:, part.start : part.stop]
+        exponentiate_part(dst, src, shift, part.start == start, added)
         ready = padded if part.stop == stop else part.stop
         is_due = ready == step.width or ready - step.transposed >= TRANSPOSE_LEAST
         if is_due and can_dma_transpose(weights.dtype):

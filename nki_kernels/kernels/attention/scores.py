@@ -1,8 +1,8 @@
 """From a tile of q . k products to scores: scale, softcap, bias, then the masks.
 
-A tile's corner is given as (row_start, column_start) in the whole score matrix. The masks select
-and never multiply or add, so whatever a hidden place held, NaN included, is gone. Each takes the
-value to put there: `HIDDEN` for scores, 0 for weights or their gradients.
+A tile's corner is given as (row_start, column_start) in the whole score matrix. The `hide`
+functions select and never multiply or add, so whatever a hidden place held, NaN included, is gone.
+Each takes the value to put there: `HIDDEN` for scores, 0 for weights or their gradients.
 """
 
 from __future__ import annotations
@@ -35,7 +35,8 @@ def load_broadcast(
         plane = plane[row_start : row_start + rows, :]
     elif rows > 1:
         plane = plane.broadcast(0, rows)
-    tile = nl.ndarray(plane.shape, dtype=source.dtype, buffer=nl.sbuf)
+    dtype = nl.uint8 if source.dtype == nl.bool_ else source.dtype
+    tile = nl.ndarray(plane.shape, dtype=dtype, buffer=nl.sbuf)
     nisa.dma_copy(dst=tile, src=plane)
     return tile if tile.shape[1] == columns else tile.broadcast(1, columns)
 

@@ -63,6 +63,21 @@ def exponentiate(
     """dst = exp(scores + shift). Returns each row's sum, in `total` if that is given."""
     if total == None:
         total = float_tile((scores.shape[0], 1))
+    exponentiate_part(dst, scores, shift, True, total)
+    return total
+
+
+def exponentiate_part(
+    dst: nl.NkiTensor,
+    scores: nl.NkiTensor,
+    shift: nl.NkiTensor,
+    is_first: bool,
+    total: nl.NkiTensor | None,
+) -> None:
+    """`exponentiate` for some columns of a block. Only the last part is given `total`.
+
+    Until then the sums are in the scalar engine's registers, so run the parts back to back.
+    """
     nisa.activation(
         dst=dst,
         op=nl.exp,
@@ -70,9 +85,8 @@ def exponentiate(
         bias=shift,
         reduce_op=nl.add,
         reduce_res=total,
-        reduce_cmd=nisa.reduce_cmd.reset_reduce,
+        reduce_cmd=nisa.reduce_cmd.reset_reduce if is_first else nisa.reduce_cmd.reduce,
     )
-    return total
 
 
 def decay(old_shift: nl.NkiTensor, shift: nl.NkiTensor) -> nl.NkiTensor:
