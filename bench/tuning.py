@@ -10,7 +10,9 @@ from .matmul_features import DEEP, LLAMA, NARROW, RAGGED, SPLITS
 from .matmul_workloads import Workload, cube
 from .peers import Peers
 
-TRIALS = 24
+TRIALS = 32
+FEW_TRIALS = 8
+"""For the deep shapes, which take seconds to model and are already near the peak."""
 
 
 def cases() -> list[tuple[str, Workload, dict[str, Any]]]:
@@ -36,14 +38,17 @@ def run(peers: Peers) -> Section:
     for name, shape, options in cases():
         with nk.using(mode="simulator", target="trn2", lnc=shape.lnc):
             call = (nk.matmul, *shape.operands)
-            found = nk.tune(*call, trials=TRIALS, save=False, **shape.transposes, **options)
+            trials = FEW_TRIALS if replace(shape, lnc=1) in DEEP else TRIALS
+            found = nk.tune(*call, trials=trials, save=False, **shape.transposes, **options)
         worst = max(worst, found.speedup - 1)
         times = f"{found.planner_us:,.1f}", f"{found.latency_us:,.1f}", f"{found.speedup - 1:.1%}"
-        rows.append([name, shape, shape.lnc, f"{found.legal_plans:,}", *times])
-    columns = ["Case", "M x K x N", "LNC", "Legal plans", "Planner, us", "Tuned, us", "Gap"]
+        rows.append(
+            [name, shape, shape.lnc, f"{len(found.trials)} of {found.legal_plans:,}", *times]
+        )
+    columns = ["Case", "M x K x N", "LNC", "Plans tried", "Planner, us", "Tuned, us", "Gap"]
     return Section(
         "Tuning",
-        f"`nk.tune` on trn2 with {TRIALS} trials a case: the plans that the planner prices lowest, "
+        "`nk.tune` on trn2 tries the plans that the planner prices lowest, "
         "then those most like the best so far. The search is not exhaustive.",
         tables=[Table("Modelled: the planner's choice against the tuner's best", columns, rows)],
         targets=[Target("Planner behind the tuner, at worst", worst, 0.03, "{:.1%}", at_most=True)],
