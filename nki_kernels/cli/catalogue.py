@@ -1,6 +1,7 @@
 """The problems that `verify` runs and `compile` builds: every kernel, and each of its paths."""
 
-from collections.abc import Sequence
+import importlib
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +15,7 @@ from nki_kernels_reference.attention import attention
 
 @dataclass(frozen=True)
 class Case:
-    """`nk.<op>(**arguments)`, where a `Spec` stands for random values."""
+    """A call of an op, in whose `arguments` a `Spec` stands for random values."""
 
     op: str
     title: str
@@ -24,6 +25,10 @@ class Case:
     @property
     def name(self) -> str:
         return f"{self.op}/{self.title}"
+
+    @property
+    def function(self) -> Callable[..., Any]:
+        return getattr(importlib.import_module(f"nki_kernels.ops.{self.op}"), self.op)
 
     def values(self) -> dict[str, Any]:
         """The arguments with the same random values on every machine."""
@@ -55,6 +60,11 @@ def _chain(m: int, k: int, h: int, n: int, dtype: str = "bfloat16", **options: A
 
 def _softmax(rows: int, columns: int, dtype: str = "bfloat16") -> _Problem:
     return "softmax", {"x": Spec((rows, columns), dtype)}
+
+
+def _slope(rows: int, columns: int, activation: str) -> _Problem:
+    x = Spec((rows, columns), "bfloat16")
+    return "activation_backward", {"x": x, "d_out": x, "activation": activation}
 
 
 def _forward(
@@ -123,7 +133,8 @@ _QUICK = {
     "causal-gqa": _forward((4, 2), 300, 300, 64, causal=True),
     "every-mask": _forward((2, 1), 200, 200, 48, dtype="float16", **_ALL_MASKS),
     "mesh-keys": _forward((2, 2), 128, 400, 64, mesh=Mesh(keys=2)),
-    "causal": _backward((2, 1), 260, 260, 64, causal=True),
+    "causal": _backward((2, 1), 260, 260, 64, causal=True, sinks=_floats(2)),
+    "gelu": _slope(130, 70, "gelu"),
     "contiguous": _decode((4, 2), 2, (3, 700), 64),
     "paged": _decode((4, 2), 1, (512, 77), 128, page=64),
 }
@@ -146,6 +157,7 @@ _REST = {
     "4096-causal": _forward((4, 1), 4096, 4096, 128, causal=True),
     "all-options": _backward((2, 1), 200, 200, 48, dtype="float32", **_ALL_MASKS),
     "2048-causal": _backward((2, 1), 2048, 2048, 128, causal=True),
+    "silu": _slope(1000, 515, "silu"),
     "window-sinks": _decode((2, 1), 4, (1024, 9), 64, window=300, softcap=20.0, sinks=_floats(2)),
     "four-splits": _decode((2, 2), 1, (2048, 3, 0), 64, dtype="float32", splits=4),
     "llama-8192-keys": _decode((32, 8), 1, (8192,) * 4, 128),

@@ -121,7 +121,7 @@ def test_the_quick_cases_launch_every_kernel_of_the_package():
     written = {
         name for path in kernels for name in re.findall(r"@nki.jit\ndef (\w+)", path.read_text())
     }
-    records = [launches_of(getattr(nk, case.op), **case.arguments) for case in select(True, None)]
+    records = [launches_of(case.function, **case.arguments) for case in select(True, None)]
     assert {call.source.name for record in records for call in record.calls} == written
 
 

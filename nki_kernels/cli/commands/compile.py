@@ -7,7 +7,6 @@ from typing import Annotated, Any
 
 import typer
 
-import nki_kernels as nk
 from nki_kernels.cli import options
 from nki_kernels.cli.catalogue import Case, select
 from nki_kernels.cli.progress import showing_progress
@@ -60,7 +59,7 @@ def command(
 def _build(case: Case, settings: Settings) -> dict[str, Any]:
     # As a simulator sees it, so that a mesh doesn't ask for this machine's cores.
     with using("simulator", settings.chip.name, settings.lnc):
-        calls = launches_of(getattr(nk, case.op), **case.arguments).calls
+        calls = launches_of(case.function, **case.arguments).calls
     neffs, errors = [], []
     for call in {call.key: call for call in calls}.values():
         try:

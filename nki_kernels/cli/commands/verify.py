@@ -6,7 +6,6 @@ from typing import Annotated, Any
 
 import typer
 
-import nki_kernels as nk
 from nki_kernels.cli import options
 from nki_kernels.cli.catalogue import Case, select
 from nki_kernels.cli.checking import Agreement, as_results, check
@@ -69,7 +68,7 @@ def _verify(case: Case) -> dict[str, Any]:
         return entry | {"status": "skipped", "reason": str(too_few_cores)}
     started = time.perf_counter()
     try:
-        op, arguments = getattr(nk, case.op), case.values()
+        op, arguments = case.function, case.values()
         agreement = sum(check(case.op, arguments, as_results(op(**arguments))), Agreement())
         entry["check"] = agreement.to_dict()
         if agreement.wrong:
