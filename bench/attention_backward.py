@@ -1,5 +1,6 @@
 """The backward pass of attention against nki-library's `attention_bwd`."""
 
+import functools
 from typing import Any, NamedTuple
 
 import nki_kernels as nk
@@ -47,7 +48,7 @@ def run(peers: Peers) -> Section:
     def draw(figure: Any) -> None:
         shares = [100 * own.peak_share for own in ours]
         peer_shares = [share / speedup for share, speedup in zip(shares, speedups, strict=True)]
-        series = {"nk.attention_backward": shares, "attention_bwd": peer_shares}
+        series: dict[str, Any] = {"nk.attention_backward": shares, "attention_bwd": peer_shares}
         bars(figure.add_subplot(), list(map(str, shapes)), series, "% of bf16 peak, modelled")
 
     columns = ("Heads / key heads, length, dim", "Ours, µs", "`attention_bwd`, µs", "Speed-up")
@@ -56,9 +57,9 @@ def run(peers: Peers) -> Section:
         method=(
             "trn2, bfloat16, LNC 1 unless stated, against nki-library's `attention_bwd`, "
             "unmodified. Ours takes (heads, length, dim). The peer takes only (heads, dim, length) "
-            "and a tiled lse, and is not charged for turning them. It runs with "
-            "`mixed_precision`, as in its own tests, so both sum in float32. Shares of peak count "
-            "five matmuls over the visible pairs."
+            "and a tiled lse, and is not charged for turning them. It runs with and without "
+            "`mixed_precision`, and the faster counts, though only with it does it sum in float32 "
+            "as ours does. Shares of peak count five matmuls over the visible pairs."
         ),
         tables=[
             Table("Modelled times", (*columns, "Our share of peak", "Our limit"), rows),
@@ -111,5 +112,6 @@ def profile_peer(kernel: Any, shape: Shape) -> Any:
     k = nk.Spec((1, shape.kv_heads, shape.dim, shape.length), "bfloat16")
     lse = nk.Spec((1, shape.heads, 128, shape.length // 128), "float32")
     with nk.using(target="trn2", lnc=shape.lnc), as_peer():
-        options = {"use_causal_mask": shape.causal, "mixed_precision": True}
-        return nk.profile(kernel, q, k, k, q, q, lse, **options)
+        run = functools.partial(nk.profile, kernel, q, k, k, q, q, lse)
+        reports = [run(use_causal_mask=shape.causal, mixed_precision=x) for x in (True, False)]
+    return min(reports, key=lambda report: report.latency_us)

@@ -1,6 +1,7 @@
 """`nk.attention_backward`: validate, plan, launch."""
 
 import functools
+from collections.abc import Collection
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -126,38 +127,50 @@ def run_attention_backward(
     d_out: Array,
     d_lse: Array | None = None,
     grad_dtype: str | None = None,
+    unrounded: Collection[str] = (),
     bias_grad: bool = True,
     pins: AttentionBackwardPlan = UNPINNED,
 ) -> Gradients:
-    """The gradients of a checked call on one device, in as many launches as it takes."""
+    """The gradients of a checked call on one device, in as many launches as it takes.
+
+    Those named in `unrounded` are float32, whatever `grad_dtype` says.
+    """
     problem, upstream = call.problem, _Upstream(out, lse, d_out, d_lse)
-    bias_grad = bias_grad and call.bias is not None
-    sources: list[Array] = [call.q, call.k, call.v, *([call.bias] if bias_grad else [])]
-    mosaics = [Mosaic(source, grad_dtype or source.dtype.name) for source in sources]
+    mosaics = {
+        name: Mosaic(source, "float32" if name in unrounded else grad_dtype or source.dtype.name)
+        for name, source in _sources(call, bias_grad).items()
+    }
     if not _is_empty(problem):
-        plan = _choose_plan(problem, bias_grad, pins)
-        box = launch_box(problem, plan, current().chip, current().lnc, bias_grad)
-        record = _launch_record(problem, plan, box, [mosaic.dtype for mosaic in mosaics])
+        plan = _choose_plan(problem, "dbias" in mosaics, pins)
+        box = launch_box(problem, plan, current().chip, current().lnc, "dbias" in mosaics)
+        dtypes = {name: mosaic.dtype for name, mosaic in mosaics.items()}
+        record = _launch_record(problem, plan, box, dtypes)
         for slices in box.slices(problem):
             partials = _launch(call.part(*slices), upstream.part(*slices[:3]), record)
-            for index, (mosaic, place) in enumerate(zip(mosaics, _places(problem, *slices))):  # noqa: B905
-                mosaic.add(place, partials[index] if partials else [])
-    gradients = Gradients(*(mosaic.whole() for mosaic in mosaics))
-    if call.sinks is None:
-        return gradients
-    return gradients._replace(dsinks=_sinks_gradient(problem, call.sinks, upstream, grad_dtype))
+            for name, place in _places(problem, *slices).items():
+                if name in mosaics:
+                    mosaics[name].add(place, partials.get(name, []))
+    if call.sinks is not None and lse.size:
+        _add_sinks_gradient(mosaics["dsinks"], problem, call.sinks, upstream)
+    return Gradients(**{name: mosaic.whole() for name, mosaic in mosaics.items()})
+
+
+def _sources(call: AttentionCall, bias_grad: bool) -> dict[str, Array]:
+    """The inputs whose gradients are wanted, by the gradients' names."""
+    inputs = (call.q, call.k, call.v, call.bias if bias_grad else None, call.sinks)
+    return {name: x for name, x in zip(Gradients._fields, inputs, strict=True) if x is not None}
 
 
 def _check_upstream(
     problem: AttentionProblem, out: Any, lse: Any, d_out: Any, d_lse: Any
 ) -> _Upstream:
-    def check(name: str, value: Any, dtype: str, *last_axis: int) -> Array:
+    def check(name: str, value: Any, dtypes: set[str], *last_axis: int) -> Array:
         if value is None:
             raise TypeError(
                 f"{name} is None: get out and lse from attention(..., return_lse=True), "
                 "and pass the gradient of out as d_out"
             )
-        array, shape = checks.array(name, value, (dtype,)), (*rows, *last_axis)
+        array, shape = checks.array(name, value, sorted(dtypes)), (*rows, *last_axis)
         if tuple(array.shape) != shape:
             axes = "batch, heads, queries" + ", v's dim" * len(last_axis)
             raise ValueError(f"{name} has shape {tuple(array.shape)}: pass ({axes}), {shape}")
@@ -165,10 +178,10 @@ def _check_upstream(
 
     rows = (problem.batch, problem.heads, problem.queries)
     return _Upstream(
-        check("out", out, problem.dtype, problem.v_dim),
-        check("lse", lse, "float32"),
-        check("d_out", d_out, problem.dtype, problem.v_dim),
-        None if d_lse is None else check("d_lse", d_lse, "float32"),
+        check("out", out, {problem.dtype, "float32"}, problem.v_dim),
+        check("lse", lse, {"float32"}),
+        check("d_out", d_out, {problem.dtype}, problem.v_dim),
+        None if d_lse is None else check("d_lse", d_lse, {"float32"}),
     )
 
 
@@ -178,11 +191,9 @@ def _note_work(
     """Five matmuls within the band, and every operand and gradient moved once."""
     problem = call.problem
     pairs = problem.batch * problem.heads * problem.visible_pairs
-    sources = (call.q, call.k, call.v, call.bias if bias_grad else None, call.sinks)
     moved = call.nbytes + sum(array.nbytes for array in upstream if array is not None)
-    moved += sum(
-        x.size * as_dtype(grad_dtype or x.dtype).itemsize for x in sources if x is not None
-    )
+    for source in _sources(call, bias_grad).values():
+        moved += source.size * as_dtype(grad_dtype or source.dtype).itemsize
     flops = 2 * pairs * (3 * problem.dim + 2 * problem.v_dim)
     note_work(flops=flops, hbm_bytes=moved, dtype=problem.dtype)
 
@@ -199,12 +210,12 @@ def _choose_plan(
 
 
 def _launch_record(
-    problem: AttentionProblem, plan: Blocking, box: Box, dtypes: list[str]
+    problem: AttentionProblem, plan: Blocking, box: Box, dtypes: dict[str, str]
 ) -> BackwardLaunch:
     """What every launch is told. A gradient that is still to be summed leaves it as float32."""
     has_all_keys = box.keys == problem.keys
     has_all_queries = box.queries == problem.queries and box.heads >= problem.group
-    dbias_dtype = dtypes[3] if len(dtypes) > 3 else ""
+    dbias_dtype = dtypes.get("dbias", "")
     scores = (problem.batch, problem.heads, problem.queries, problem.keys)
     return BackwardLaunch(
         block=plan.block,
@@ -215,48 +226,47 @@ def _launch_record(
         low=problem.low,
         high=problem.high,
         transpose_v=problem.transpose_v,
-        dq_dtype=dtypes[0] if has_all_keys else "float32",
-        dkv_dtype=dtypes[1] if has_all_queries else "float32",
+        dq_dtype=dtypes["dq"] if has_all_keys else "float32",
+        dk_dtype=dtypes["dk"] if has_all_queries else "float32",
+        dv_dtype=dtypes["dv"] if has_all_queries else "float32",
         dbias_dtype="float32" if dbias_dtype and problem.bias_shape != scores else dbias_dtype,
     )
 
 
 def _launch(
     call: AttentionCall, upstream: tuple[Array | None, ...], record: BackwardLaunch
-) -> list[list[Array]]:
+) -> dict[str, list[Array]]:
     """The partials of dq, dk, dv and dbias from one launch: none, if no query sees a key."""
     problem = call.problem
     if problem.low > problem.high:
-        return []
+        return {}
     kernel = load("nki_kernels.kernels.attention.backward:attention_backward_kernel")
     options = (call.bias, call.mask_bytes, call.q_ids, call.k_ids)
     record = replace(record, low=problem.low, high=problem.high)
     dq, dk, dv, *dbias = kernel(call.q, call.k, call.v, *upstream, *options, record)
-    by_core = [[parts[core] for core in range(parts.shape[0])] for parts in dbias]
-    return [[dq], [dk], [dv], *by_core]
+    by_core = [parts[core] for parts in dbias for core in range(parts.shape[0])]
+    return {"dq": [dq], "dk": [dk], "dv": [dv], "dbias": by_core}
 
 
 def _places(
     problem: AttentionProblem, batch: slice, heads: slice, queries: slice, keys: slice
-) -> list[tuple[slice, ...]]:
+) -> dict[str, tuple[slice, ...]]:
     """Where a launch's dq, dk, dv and dbias belong."""
     kv_heads = slice(heads.start // problem.group, -(-heads.stop // problem.group))
     dk = (batch, kv_heads, keys, ALL)
     dv = (batch, kv_heads, ALL, keys) if problem.transpose_v else dk
-    return [(batch, heads, queries, ALL), dk, dv, (batch, heads, queries, keys)]
+    dq, dbias = (batch, heads, queries, ALL), (batch, heads, queries, keys)
+    return {"dq": dq, "dk": dk, "dv": dv, "dbias": dbias}
 
 
-def _sinks_gradient(
-    problem: AttentionProblem, sinks: Array, upstream: _Upstream, grad_dtype: str | None
-) -> Array:
-    mosaic = Mosaic(sinks, grad_dtype or sinks.dtype.name)
-    if upstream.lse.size:
-        kernel = load("nki_kernels.kernels.attention.backward_sinks:sinks_gradient_kernel")
-        rows = replace(problem, kv_heads=problem.heads, keys=1)
-        box = sinks_box(rows, current().lnc)
-        has_all_rows = (box.batch, box.queries) == (problem.batch, problem.queries)
-        dtype = mosaic.dtype if has_all_rows else "float32"
-        for batch, heads, queries, _ in box.slices(rows):
-            partial = kernel(*upstream.part(batch, heads, queries), sinks[heads], dtype)
-            mosaic.add((heads,), [partial.reshape(-1)])
-    return mosaic.whole()
+def _add_sinks_gradient(
+    dsinks: Mosaic, problem: AttentionProblem, sinks: Array, upstream: _Upstream
+) -> None:
+    kernel = load("nki_kernels.kernels.attention.backward_sinks:sinks_gradient_kernel")
+    rows = replace(problem, kv_heads=problem.heads, keys=1)
+    box = sinks_box(rows, current().lnc)
+    has_all_rows = (box.batch, box.queries) == (problem.batch, problem.queries)
+    dtype = dsinks.dtype if has_all_rows else "float32"
+    for batch, heads, queries, _ in box.slices(rows):
+        partial = kernel(*upstream.part(batch, heads, queries), sinks[heads], dtype)
+        dsinks.add((heads,), [partial.reshape(-1)])

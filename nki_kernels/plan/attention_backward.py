@@ -102,7 +102,8 @@ class BackwardLaunch:
     high: int
     transpose_v: bool
     dq_dtype: str
-    dkv_dtype: str
+    dk_dtype: str
+    dv_dtype: str
     dbias_dtype: str
 
 

@@ -70,7 +70,7 @@ def instructions(
 
     has_bias, has_mask = problem.bias_shape is not None, problem.mask_shape is not None
     strip = 2 * (dims + v_dims) + 2 + 4 * bool(problem.softcap) + 2 * problem.has_segments
-    strip += has_bias + has_mask + bias_grad
+    strip += has_bias + has_mask + bias_grad + (problem.itemsize == 4)
     step = strips * strip + dims * (columns + 1) + (1 if by_dma else turn(strips, columns))
     step += bool(problem.softcap) + has_bias + has_mask + (strips + 11) * bias_grad
     # The band cuts at most two steps at each end of a query block, and lengths are ragged once.
@@ -92,7 +92,7 @@ def sbuf_bytes(problem: AttentionProblem, block: int, resident: int, bias_grad: 
     square = tiles * block
     held = 2 * size * (q + v) + 4 * q + 256 * tiles
     # Two more query blocks are loading, and three are on their way out with their dq alone.
-    queries = (resident + 2) * held + (3 * size + 4) * v + (12 + 2 * size) * q
+    queries = (resident + 2) * held + 16 * v + (12 + 2 * size) * q
     keys = size * (PIPELINE_DEPTH * q + 3 * (q + v)) + (8 + 2 * size) * (q + v)
     options = 8 * (problem.bias_shape is not None) + 2 * (problem.mask_shape is not None)
     scores = (7 * size + options + 12 * bias_grad + 4 * bool(problem.softcap)) * square

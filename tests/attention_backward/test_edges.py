@@ -133,8 +133,10 @@ def test_the_far_half_of_a_head_of_256_counts():
     np.testing.assert_allclose(found.dk[0, 0, :, 255], [-slope, slope], rtol=1e-5)
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-@pytest.mark.parametrize("size", [30.0, 1e4, 1e6])
+@pytest.mark.parametrize(
+    ("dtype", "size"),
+    [("bfloat16", 30), ("bfloat16", 1e6), ("float16", 1e4), ("float32", 1e9), ("float32", 1e25)],
+)
 def test_large_logits_stay_finite(dtype, size):
     q, k, v, d_out = operands(1, 1, 1, 200, 700, 64, dtype=dtype)
     found = through_both_passes((size * q).astype(q.dtype), k, v, d_out, causal=True, scale=0.3)

@@ -6,8 +6,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import nki_kernels as nk
+from nki_kernels.ops.attention_backward import run_attention_backward
+from nki_kernels.ops.attention_call import check_attention
 from nki_kernels.plan.attention_backward import AttentionBackwardPlan
-from nki_kernels_reference.attention_backward import attention_backward
+from nki_kernels_reference.attention_backward import (
+    attention_backward,
+    attention_backward_tolerance,
+)
 from tests.attention_backward.helpers import MACHINES, arguments, check, normal, operands
 
 DTYPES = ("bfloat16", "float16", "float32")
@@ -146,6 +151,27 @@ def test_slices_of_the_keys_add_up_in_float32():
     np.testing.assert_allclose(left.dq + right.dq, whole.dq, atol=1e-4)
     np.testing.assert_allclose(np.concatenate([left.dk, right.dk], axis=2), whole.dk, atol=1e-4)
     np.testing.assert_allclose(np.concatenate([left.dv, right.dv], axis=2), whole.dv, atol=1e-4)
+
+
+def test_out_may_be_float32():
+    q, k, v, d_out = operands(1, 1, 1, 130, 130, 32, dtype="bfloat16")
+    out, lse = nk.attention(q, k, v, return_lse=True, out_dtype="float32")
+    found = nk.attention_backward(q, k, v, out, lse, d_out)
+    true = attention_backward(q, k, v, None, None, d_out)
+    allowed = attention_backward_tolerance(q, k, v, None, None, d_out)
+    assert found.dq.dtype == q.dtype
+    assert np.abs(found.dq.astype(np.float64) - true.dq).max() <= allowed.dq
+
+
+def test_some_gradients_can_be_left_unrounded():
+    q, k, v, out, lse, d_out = arguments(*operands(1, 1, 1, 40, 50, 8, dtype="bfloat16"))
+    call = check_attention(q, k, v)
+    mixed = run_attention_backward(call, out=out, lse=lse, d_out=d_out, unrounded=("dq", "dv"))
+    assert [x.dtype.name for x in mixed[:3]] == ["float32", "bfloat16", "float32"]
+    for ours, rounded in zip(
+        mixed[:3], nk.attention_backward(q, k, v, out, lse, d_out)[:3], strict=True
+    ):
+        assert ours.astype(q.dtype).tobytes() == rounded.tobytes()
 
 
 def test_dbias_can_be_left_out():

@@ -158,8 +158,8 @@ def _new_results(operands: Operands, plan: BackwardPlan) -> Results:
         dv_carry = _in_hbm((batches, kv_heads, cores, v_dim, keys), nl.float32)
     return Results(
         dq=_in_hbm(operands.q.shape, plan.dq_dtype),
-        dk=_in_hbm(operands.k.shape, plan.dkv_dtype),
-        dv=_in_hbm(operands.v.shape, plan.dkv_dtype),
+        dk=_in_hbm(operands.k.shape, plan.dk_dtype),
+        dv=_in_hbm(operands.v.shape, plan.dv_dtype),
         dbias=new_bias_gradient(operands, plan),
         dk_carry=dk_carry,
         dv_carry=dv_carry,

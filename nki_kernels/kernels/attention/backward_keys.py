@@ -8,7 +8,6 @@ import nki.isa as nisa
 import nki.language as nl
 
 from ..tiles import TILE, ceil_div, core_share, new_block, span, store_block, transpose_block
-from ..tiles.softmax import LOWEST
 from .backward_queries import loaded, loaded_turned
 from .backward_records import BackwardPlan, Operands, Results
 from .backward_schedule import Visit, new_visit
@@ -72,9 +71,9 @@ def clean_keys(keys: Keys, size: int) -> None:
     """
     for piece in pieces(keys.k, size):
         finite = nl.ndarray(piece.shape, dtype=nl.uint8, buffer=nl.sbuf)
-        magnitude = nl.ndarray(piece.shape, dtype=piece.dtype, buffer=nl.sbuf)
-        nisa.tensor_scalar(dst=magnitude, data=piece, op0=nl.abs, operand0=0.0)
-        nisa.tensor_scalar(dst=finite, data=magnitude, op0=nl.less_equal, operand0=-LOWEST)
+        nisa.tensor_scalar(
+            dst=finite, data=piece, op0=nl.multiply, operand0=0.0, op1=nl.equal, operand1=0.0
+        )
         hide_masked(piece, finite, 0.0)
     transpose_block(keys.k_t, keys.k, size, keys.k.shape[2])
 

@@ -20,7 +20,8 @@ class BackwardPlan(nl.NKIObject):
     high: int
     transpose_v: bool
     dq_dtype: str
-    dkv_dtype: str
+    dk_dtype: str
+    dv_dtype: str
     dbias_dtype: str
 
 

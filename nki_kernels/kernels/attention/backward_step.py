@@ -97,6 +97,9 @@ def differentiate(
 ) -> None:
     """Mask the weights of strip number `turn`, and find the gradients of its scores."""
     weights = _tile(scores.weights, strip)
+    if weights.dtype == nl.float32:
+        # A huge score that is off by its last bit overflows exp. Slow matmuls leave time for this.
+        nisa.tensor_scalar(dst=weights, data=weights, op0=nl.minimum, operand0=1.0)
     _hide(weights, scores, queries, keys, strip, turn, plan)
 
     d_weights_psum = _product(queries.d_out_t, keys.v_t, strip, queries.d_out.shape[2])
