@@ -17,7 +17,7 @@ import nki
 import nki.isa as nisa
 import nki.language as nl
 
-from .pieces import pieces
+from .pieces import due, pieces
 from .tiles import TILE, ceil_div, copy_tile, core_share, new_accumulator, spans
 from .tiles.softmax import (
     HIDDEN,
@@ -30,7 +30,7 @@ from .tiles.softmax import (
 )
 
 # From this width an instruction for each row of the stack beats passes that broadcast.
-WIDE = 192
+WIDE = 64
 PREFETCH = 2
 
 
@@ -41,6 +41,7 @@ class SoftmaxPlan(nl.NKIObject):
     folded: bool
     stack: int
     chunk: int
+    scalar_thirds: int
 
 
 @nki.jit
@@ -50,41 +51,40 @@ def softmax_kernel(x: nl.NkiTensor, plan: SoftmaxPlan) -> nl.NkiTensor:
     mine = core_share(x.shape[0])
     if x.shape[1] > plan.chunk:
         for row in range(mine.start, mine.stop):
-            _long_row(out[row : row + 1, :], x[row : row + 1, :], plan.chunk)
+            _long_row(out[row : row + 1, :], x[row : row + 1, :], plan)
     elif mine.size > 0:
         _whole_rows(out[mine.start : mine.stop, :], x[mine.start : mine.stop, :], plan)
     return out
 
 
 def _whole_rows(out: nl.NkiTensor, x: nl.NkiTensor, plan: SoftmaxPlan) -> None:
-    """The vector engine finds one step's maxima while the scalar engine has the step before."""
+    """A turn has one step's maxima, the powers of the step before, and the results of a third."""
     steps = []
     if plan.folded:
         for rows in spans(0, x.shape[0], plan.stack):
             steps.append((rows.start, 1, rows.size))
     else:
         steps = pieces(0, x.shape[0], plan.stack)
-    tiles, shifts = [], []
-    for turn in range(-PREFETCH, len(steps)):
-        if turn + PREFETCH < len(steps):
-            first, lanes, stack = steps[turn + PREFETCH]
+    tiles, shifts, powers = [], [], []
+    for turn in range(-PREFETCH, len(steps) + 1):
+        for i in due(turn + PREFETCH, len(steps)):
+            first, lanes, stack = steps[i]
             tiles.append(_load(x[first : first + lanes * stack, :], stack, plan.folded))
-        powers, totals = None, None
-        if turn >= 0:
-            powers, totals = _powers(tiles[turn], shifts[turn])
-        if 0 <= turn + 1 and turn + 1 < len(steps):
-            shift = _shift(tiles[turn + 1])
-            shifts.append(_least_of_lanes(shift) if plan.folded else shift)
-        if turn >= 0:
-            first, lanes, stack = steps[turn]
-            inverse = inverse_total(_sum_of_lanes(totals) if plan.folded else totals)
-            result = _scaled(powers, inverse, x.dtype)
+        for i in due(turn, len(steps)):
+            powers.append(_powers(tiles[i], shifts[i]))
+        for i in due(turn - 1, len(steps)):
+            first, lanes, stack = steps[i]
+            inverse = inverse_total(_sum_of_lanes(powers[i][1]) if plan.folded else powers[i][1])
+            result = _scaled(powers[i][0], inverse, x.dtype, i, plan)
             _store(out[first : first + lanes * stack, :], result, plan.folded)
+        for i in due(turn + 1, len(steps)):
+            shift = _shift(tiles[i])
+            shifts.append(_least_of_lanes(shift) if plan.folded else shift)
 
 
-def _long_row(out: nl.NkiTensor, x: nl.NkiTensor, chunk: int) -> None:
+def _long_row(out: nl.NkiTensor, x: nl.NkiTensor, plan: SoftmaxPlan) -> None:
     """Each lane keeps a shift and a total of its own, until the first pass ends."""
-    chunks = spans(0, x.shape[1], chunk)
+    chunks = spans(0, x.shape[1], plan.chunk)
     shift, total = None, None
     for columns in chunks:
         tile = _load(x[:, columns.start : columns.stop], 1, True)
@@ -99,7 +99,8 @@ def _long_row(out: nl.NkiTensor, x: nl.NkiTensor, chunk: int) -> None:
     inverse = inverse_total(_sum_of_lanes(total))
     for columns in chunks:
         powers = _powers(_load(x[:, columns.start : columns.stop], 1, True), row_shift)[0]
-        _store(out[:, columns.start : columns.stop], _scaled(powers, inverse, x.dtype), True)
+        result = _scaled(powers, inverse, x.dtype, 0, plan)
+        _store(out[:, columns.start : columns.stop], result, True)
 
 
 def _load(rows_hbm: nl.NkiTensor, stack: int, folded: bool) -> nl.NkiTensor:
@@ -155,24 +156,37 @@ def _powers(tile: nl.NkiTensor, shift: nl.NkiTensor) -> tuple[nl.NkiTensor, nl.N
             column = shift[:, row : row + 1]
             exponentiate(powers[:, row, :], tile[:, row, :], column, totals[:, row : row + 1])
     else:
-        shifts = shift.expand_dim(2).broadcast(2, width)
-        nisa.tensor_tensor(dst=powers, data1=tile, data2=shifts, op=nl.add)
+        nisa.tensor_tensor(dst=powers, data1=tile, data2=_spread(shift, width), op=nl.add)
         nisa.activation(dst=powers, op=nl.exp, data=powers)
         nisa.tensor_reduce(dst=totals, op=nl.add, data=powers, axis=2)
     return powers, totals
 
 
-def _scaled(powers: nl.NkiTensor, inverse: nl.NkiTensor, dtype: str) -> nl.NkiTensor:
+def _scaled(
+    powers: nl.NkiTensor, inverse: nl.NkiTensor, dtype: str, turn: int, plan: SoftmaxPlan
+) -> nl.NkiTensor:
+    """powers * inverse. Two engines share the rows, as neither alone keeps up with the DMA."""
     _, stack, width = powers.shape
     result = nl.ndarray(powers.shape, dtype=dtype, buffer=nl.sbuf)
-    if width >= WIDE or stack == 1:
-        for row in range(stack):
-            dst, data, factor = result[:, row, :], powers[:, row, :], inverse[:, row : row + 1]
-            nisa.tensor_scalar(dst=dst, data=data, op0=nl.multiply, operand0=factor)
-    else:
-        factors = inverse.expand_dim(2).broadcast(2, width)
-        nisa.tensor_tensor(dst=result, data1=powers, data2=factors, op=nl.multiply)
+    if width < WIDE and stack > 1:
+        nisa.tensor_tensor(dst=result, data1=powers, data2=_spread(inverse, width), op=nl.multiply)
+        return result
+    for row in range(stack):
+        dst, data, factor = result[:, row, :], powers[:, row, :], inverse[:, row : row + 1]
+        if (turn * stack + row) % 3 >= 3 - plan.scalar_thirds:
+            nisa.activation(dst=dst, op=nl.copy, data=data, scale=factor)
+        else:
+            nisa.tensor_scalar(
+                dst=dst, data=data, op0=nl.multiply, operand0=factor, engine=nisa.engine.vector
+            )
     return result
+
+
+def _spread(numbers: nl.NkiTensor, width: int) -> nl.NkiTensor:
+    """Each row's number along the row. From PSUM, as two float32 inputs in SBUF halve the rate."""
+    numbers_psum = nl.ndarray(numbers.shape, dtype=nl.float32, buffer=nl.psum)
+    copy_tile(numbers_psum, numbers)
+    return numbers_psum.expand_dim(2).broadcast(2, width)
 
 
 def _least_of_lanes(shift: nl.NkiTensor) -> nl.NkiTensor:

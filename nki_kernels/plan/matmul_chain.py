@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -58,6 +59,8 @@ class ChainPlan:
     """Whether a block's rows of `a` are loaded once, rather than for each panel of b0."""
     keep_weights: bool
     """Whether b0 and b1 are loaded once, rather than for each block."""
+    stagger: bool
+    """Whether a block's second product waits for the next block's first, to hide latencies."""
     most_blocks: int
     """The blocks of rows that one launch may take."""
 
@@ -115,6 +118,7 @@ class _Layout:
     first: _Product
     second: _Product
     prefetch: int
+    stagger: bool
     keeps: str
     """What stays on chip: "nothing", a block of "a", or "all" of that and the weights."""
 
@@ -132,8 +136,9 @@ class _Layout:
             return ceil_div(rows, TILE) * round_up(columns * itemsize, 32)
 
         first, second, rotating = self.first, self.second, self.prefetch + 1
-        # The next block's first chunks arrive while the second product runs, or else before it.
-        a_chunks = max(rotating, first.chunks + max(0, self.prefetch - second.steps))
+        # The next block's first chunks arrive during the steps between, or else before them.
+        between = 0 if self.stagger else second.steps
+        a_chunks = max(rotating, first.chunks + max(0, self.prefetch - between))
         a_chunks = (rotating if self.keeps == "nothing" else a_chunks) + 1
         a_bytes = max(
             block(first.chunk_depth, self.block_m), block(self.block_m, first.chunk_depth)
@@ -145,8 +150,9 @@ class _Layout:
         return (
             a_chunks * a_bytes
             + weights
-            + block(second.depth, self.block_m)
-            + 2 * block(self.block_m, second.chunk_width, as_dtype(self.problem.out_dtype).itemsize)
+            + (1 + self.stagger) * block(second.depth, self.block_m)
+            + (2 + 2 * self.stagger)
+            * block(self.block_m, second.chunk_width, as_dtype(self.problem.out_dtype).itemsize)
             + self.divide_hidden * block(self.block_m, second.chunk_width, 6)
         )
 
@@ -171,17 +177,14 @@ class _Layout:
         problem, size = self.problem, min(TILE, self.block_m)
         tiles = ceil_div(problem.items * ceil_div(problem.m, size), self.row_cores)
         rows = min(problem.m, tiles * size)
-        blocks = [self.block_m] * (rows // self.block_m > 0), [rows % self.block_m]
-        item_ns = sum(self._block_ns(height) * (rows // height) for height in blocks[0])
-        item_ns += sum(self._block_ns(height) for height in blocks[1] if height)
+        whole, rest = divmod(rows, self.block_m)
+        item_ns = whole * self._block_ns(self.block_m) + (self._block_ns(rest) if rest else 0)
         launches = ceil_div(problem.items * ceil_div(problem.m, self.block_m), self.most_blocks)
         first_ns = self._load_ns(self.first.chunk_depth, self.first.chunk_width + self.block_m)
         last_ns = self._load_ns(self.block_m, self.second.chunk_width) + 3000 * self.divide_hidden
-        kept_ns = (
-            (self.keeps == "all")
-            * 0.3
-            * (self._weights_ns(self.first) + self._weights_ns(self.second))
-        )
+        # Weights that stay are loaded behind the first block's matmuls, but only in part.
+        weights_ns = self._weights_ns(self.first) + self._weights_ns(self.second)
+        kept_ns = 0.3 * weights_ns if self.keeps == "all" else 0
         fixed_ns = LAUNCH_NS + first_ns + last_ns + kept_ns
         return launches * fixed_ns + item_ns * tiles / ceil_div(rows, size)
 
@@ -197,6 +200,7 @@ class _Layout:
             self.prefetch,
             self.keeps != "nothing",
             self.keeps == "all",
+            self.stagger,
             self.most_blocks,
         )
 
@@ -216,9 +220,9 @@ class _Layout:
             self.keeps != "all" or self.problem.items * self.problem.m <= self.row_cores * rows
         )
         return (
-            max(first_ns, a_ns + streams * self._weights_ns(first))
-            + max(second_ns, out_ns + streams * self._weights_ns(second))
-            + 500
+            _overlapped(first_ns, a_ns + streams * self._weights_ns(first))
+            + _overlapped(second_ns, out_ns + streams * self._weights_ns(second))
+            + (0 if self.stagger else 2000)
         )
 
     def _weights_ns(self, product: _Product) -> float:
@@ -233,6 +237,11 @@ class _Layout:
         return max(max(rows / DMA_ENGINES, min(rows, 8)) * row_ns, hbm_ns, DMA_ISSUE_NS)
 
 
+def _overlapped(compute_ns: float, load_ns: float) -> float:
+    """The longer of the two, and more if they are close, for then each sometimes waits."""
+    return math.pow(compute_ns**12 + load_ns**12, 1 / 12)
+
+
 def _layouts(problem: ChainProblem, chip: Chip, lnc: int) -> Iterator[_Layout]:
     heights = sorted({min(problem.m, rows) for rows in (16, 64, 128, 256, 384, 512)})
     depths = (256, 512, 1024) if problem.dtype != "float32" else (128, 256, 512)
@@ -242,9 +251,12 @@ def _layouts(problem: ChainProblem, chip: Chip, lnc: int) -> Iterator[_Layout]:
         widths = [(BANK, BANK)]
         if block_m <= 256:
             widths.append((768, 4 * BANK // ceil_div(block_m, TILE)))
-        for (width0, width1), depth, prefetch in itertools.product(widths, depths, (2, 4)):
+        staggers = {False, problem.items * problem.m > block_m}
+        for (width0, width1), depth, prefetch, stagger in itertools.product(
+            widths, depths, (2, 4, 8), staggers
+        ):
             first = _Product.cut(problem.k, hidden, depth, width0)
             second = _Product.cut(hidden, problem.n, max(TILE, depth * BANK // width1), width1)
             for keeps in ("nothing", "a", "all") if problem.items == 1 else ("nothing", "a"):
-                choices = divide_hidden, block_m, first, second, prefetch, keeps
+                choices = divide_hidden, block_m, first, second, prefetch, stagger, keeps
                 yield _Layout(problem, chip, lnc, *choices)

@@ -1,7 +1,8 @@
 """Planning softmax: whether rows lie flat or are folded over the lanes, and how many a step."""
 
 import functools
-from dataclasses import dataclass
+import itertools
+from dataclasses import dataclass, replace
 
 from nki_kernels.arrays import as_dtype
 from nki_kernels.chips import (
@@ -19,7 +20,7 @@ MAX_COLUMNS = 2**29
 MAX_ELEMENTS = 2**31 - 1
 """Of a launch: the kernel's offsets are 32-bit."""
 MAX_STACK = 512
-WIDE = 192
+WIDE = 64
 """From this width the kernel spends two instructions on each row of a stack."""
 
 
@@ -40,6 +41,8 @@ class SoftmaxPlan:
     """The most columns that are on chip at once. A longer row is read twice."""
     rows: int
     """Rows in a launch."""
+    scalar_thirds: int = 0
+    """How many rows in three the scalar engine divides by their total, for the vector engine."""
 
 
 @functools.lru_cache(maxsize=1024)
@@ -47,8 +50,8 @@ def priced_plans(
     problem: SoftmaxProblem, chip: Chip, lnc: int
 ) -> tuple[tuple[float, SoftmaxPlan], ...]:
     """The legal plans with their nanoseconds, cheapest first."""
-    # An element of a step is in three inputs, a float32 power and a result; the rest is slack.
-    room = min(16384, int(0.9 * chip.sbuf_bytes) // (4 * as_dtype(problem.dtype).itemsize + 4))
+    # An element of a step is in three inputs, two float32 powers and a result; the rest is slack.
+    room = min(16384, int(0.9 * chip.sbuf_bytes) // (4 * as_dtype(problem.dtype).itemsize + 8))
     core_rows = ceil_div(problem.rows, lnc)
     priced = []
     for folded in (False, True):
@@ -57,35 +60,38 @@ def priced_plans(
         if width > room and not folded:
             continue
         chunk = problem.columns if width <= room else 4096 * PARTITIONS
-        for power in range(max(1, most).bit_length()):
-            priced.append(_priced(problem, folded, 2**power, chunk, chip, lnc))
+        for power, thirds in itertools.product(range(max(1, most).bit_length()), range(3)):
+            plan = SoftmaxPlan(folded, 2**power, chunk, problem.rows, thirds)
+            if not thirds or (width >= WIDE and chunk == problem.columns):
+                priced.append(_priced(problem, plan, chip, lnc))
     return tuple(sorted(priced, key=lambda pair: pair[0]))
 
 
 def _priced(
-    problem: SoftmaxProblem, folded: bool, stack: int, chunk: int, chip: Chip, lnc: int
+    problem: SoftmaxProblem, plan: SoftmaxPlan, chip: Chip, lnc: int
 ) -> tuple[float, SoftmaxPlan]:
+    folded, stack, chunk = plan.folded, plan.stack, plan.chunk
     width = ceil_div(chunk, PARTITIONS) if folded else chunk
     step_rows = stack if folded else stack * PARTITIONS
     visits = 1 if chunk == problem.columns else 2 * ceil_div(problem.columns, chunk)
-    instructions = visits * (2 * stack * (width >= WIDE) + (24 if folded else 12))
+    instructions = visits * (2 * stack * (width >= WIDE) + (24 if folded else 14))
     ragged_steps = 0 if folded else 2
     most = (MAX_INSTRUCTIONS // instructions - ragged_steps) * step_rows * lnc
     launches = ceil_div(problem.rows, min(most, MAX_ELEMENTS // problem.columns))
     rows = ceil_div(problem.rows, launches)
     core_rows = ceil_div(rows, lnc)
     lanes = PARTITIONS if folded else min(PARTITIONS, core_rows)
-    stages = _stage_ns(problem, folded, lanes, stack, width, chip, lnc)
+    stages = _stage_ns(problem, plan, lanes, width, chip, lnc)
     steps = visits * max(ceil_div(core_rows, step_rows), 1)
     launch_ns = LAUNCH_NS + (steps - 1) * max(stages) + sum(stages)
-    return launches * launch_ns, SoftmaxPlan(folded, stack, chunk, rows)
+    return launches * launch_ns, replace(plan, rows=rows)
 
 
 def _stage_ns(
-    problem: SoftmaxProblem, folded: bool, lanes: int, stack: int, width: int, chip: Chip, lnc: int
+    problem: SoftmaxProblem, plan: SoftmaxPlan, lanes: int, width: int, chip: Chip, lnc: int
 ) -> tuple[float, float, float]:
     """A step's time on the DMA, the vector engine and the scalar engine."""
-    elements = stack * width
+    folded, stack, elements = plan.folded, plan.stack, plan.stack * width
     lane_bytes = 2 * elements * as_dtype(problem.dtype).itemsize
     ragged = folded and problem.columns % PARTITIONS > 0
     runs = 2 * (stack * (1 + ragged) if folded else 1)
@@ -95,7 +101,10 @@ def _stage_ns(
         lanes * lane_bytes * lnc / chip.hbm_gbps(lnc),
         2 * (1 + ragged) * DMA_ISSUE_NS,
     )
-    by_row = width >= WIDE or stack == 1
-    vector_cycles = 2 * elements + 100 * stack if by_row else 6 * elements
-    vector_ns = (vector_cycles + 8 * stack) / chip.vector_ghz + (2500 if folded else 600)
-    return dma_ns, vector_ns, elements / chip.scalar_ghz + 230 * (stack if by_row else 1)
+    share = plan.scalar_thirds / 3
+    vector, scalar = 4 * elements + 600, elements + 200
+    if width >= WIDE or stack == 1:
+        vector = elements + round((1 - share) * stack * (width + 100))
+        scalar = stack * (width + 270) + round(share * stack * (width + 200))
+    vector_ns = (vector + 8 * stack) / chip.vector_ghz + (1500 if folded else 500)
+    return dma_ns, vector_ns, scalar / chip.scalar_ghz

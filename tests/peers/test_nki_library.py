@@ -168,7 +168,9 @@ def test_attention_tkg(library, attention_module, monkeypatch, lnc, case):
     arguments = decode_arguments(cfg, lnc, attention_module("gen_mask_tkg_torch")) | sink
 
     monkeypatch.syspath_prepend(library)
-    actual = nk.load(f"{Path(__file__).parents[2] / 'bench/tkg_entry.py'}:decode")(cfg=cfg, **arguments)
+    actual = nk.load(f"{Path(__file__).parents[2] / 'bench/tkg_entry.py'}:decode")(
+        cfg=cfg, **arguments
+    )
 
     reference = attention_module("attention_tkg_torch").attention_tkg_torch_ref[lnc]
     expected, _ = reference(out=torch.zeros(actual.shape), cfg=cfg, sbm=None, **to_torch(arguments))

@@ -22,6 +22,7 @@ import nki
 import nki.isa as nisa
 import nki.language as nl
 
+from ..pieces import due
 from ..tiles import TILE, copy_tile, load_block_transposed, new_block
 from ..tiles.softmax import accumulate, add_sink, decay, float_tile, inverse_total, log_sum_exp
 from .decode_cache import (
@@ -76,46 +77,41 @@ def decode_kernel(
     received = []
     finish_lag = SWAP_LAG if shares_keys(plan) else 3
     for turn in range(-4, len(steps) + finish_lag):
-        for i in _due(steps, turn + 4):
+        for i in due(turn + 4, len(steps)):
             listed.append(look_up(steps[i], positions, table, plan))
-        for i in _due(steps, turn + 1):
+        for i in due(turn + 1, len(steps)):
             opens = steps[i].opens_unit
             keys.append(_load_keys(k_cache, steps[i], places[i], plan))
             queries.append(_load_queries(q, steps[i]) if opens else queries[i - 1])
             values.append(load_piece(v_cache, steps[i], places[i], plan))
             unit_sinks.append(_load_sinks(sinks, steps[i]))
-        for i in _due(steps, turn + 2):
+        for i in due(turn + 2, len(steps)):
             places.append(locate(steps[i], listed[i], positions, k_cache.shape[0], plan))
-        for i in _due(steps, turn - 1):
+        for i in due(turn - 1, len(steps)):
             shifts.append(raise_shift(maxima[i], None if steps[i].opens_unit else shifts[i - 1]))
-        for i in _due(steps, turn):
+        for i in due(turn, len(steps)):
             seen.append(visibility(steps[i], positions, plan))
             turned = [keys[i]] if plan.dma_turns else turn_keys(keys[i], seen[i])
             scores.append(score(queries[i], turned, zero, plan))
-        for i in _due(steps, turn - 1):
+        for i in due(turn - 1, len(steps)):
             weights.append(weigh(scores[i], shifts[i], q.dtype))
             factors.append(None if steps[i].opens_unit else decay(shifts[i - 1], shifts[i]))
-        for i in _due(steps, turn):
+        for i in due(turn, len(steps)):
             maxima.append(masked_maxima(scores[i], seen[i]))
-        for i in _due(steps, turn - finish_lag):
+        for i in due(turn - finish_lag, len(steps)):
             if steps[i].closes_unit and steps[i].owner == nl.program_id(0):
                 _finish(out, lse, steps[i], shifts[i], sums[i], received[i], unit_sinks[i])
-        for i in _due(steps, turn - 2):
+        for i in due(turn - 2, len(steps)):
             before = None if steps[i].opens_unit else sums[i - 1]
             sums.append(add_step(before, factors[i], outputs[i], totals[i], ones))
             swaps = steps[i].closes_unit and shares_keys(plan)
             received.append(_swap(shifts[i], sums[i]) if swaps else None)
-        for i in _due(steps, turn - 1):
+        for i in due(turn - 1, len(steps)):
             totals.append(lane_totals(scores[i]))
             outputs.append(weighted_values(weights[i], values[i]))
-        for i in _due(steps, turn):
+        for i in due(turn, len(steps)):
             clear_unused(values[i], seen[i])
     return (out, lse) if plan.return_lse else out
-
-
-def _due(steps: list[Step], index: int) -> list[int]:
-    """`index` if there is such a step, and nothing while the pipeline fills or drains."""
-    return [index] if 0 <= index and index < len(steps) else []
 
 
 def _new_results(rows: int, plan: DecodePlan) -> tuple[nl.NkiTensor, nl.NkiTensor]:

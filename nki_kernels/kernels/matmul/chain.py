@@ -17,6 +17,7 @@ from dataclasses import dataclass
 import nki
 import nki.language as nl
 
+from ..pieces import due
 from ..tiles import (
     BANK,
     TILE,
@@ -31,6 +32,7 @@ from ..tiles import (
     new_accumulator,
     new_block,
     new_ring,
+    slot,
     span,
     spans,
     transpose_block,
@@ -56,6 +58,7 @@ class ChainPlan(nl.NKIObject):
     prefetch: int
     keep_a: bool
     keep_weights: bool
+    stagger: bool
 
 
 @dataclass
@@ -63,6 +66,7 @@ class Step(nl.NKIObject):
     """A chunk of a panel of b0 or b1, for `height` rows from `top` of matrix `item`."""
 
     second: bool
+    block: int
     item: int
     top: int
     height: int
@@ -101,8 +105,10 @@ def _main_loop(
     hidden: Span,
     plan: ChainPlan,
 ) -> None:
-    middle = new_block(hidden.size, plan.block_m, a.dtype)
-    writer = Writer(new_ring(2, plan.block_m, plan.width1, out.dtype), BANK, [])
+    middles = new_ring(2 if plan.stagger else 1, hidden.size, plan.block_m, a.dtype)
+    writer = Writer(
+        new_ring(4 if plan.stagger else 2, plan.block_m, plan.width1, out.dtype), BANK, []
+    )
     a_chunks, weight_chunks = [], []
     sums: list[nl.NkiTensor] = []
     for index in range(-plan.prefetch, len(steps)):
@@ -117,6 +123,7 @@ def _main_loop(
         if index < 0:
             continue
         step = steps[index]
+        middle = slot(middles, step.block)
         if step.a_from == index and not can_dma_transpose(a.dtype):
             a_chunks[index] = _turned(a_chunks[index], step)
         if step.second:
@@ -156,31 +163,53 @@ def _core_blocks(out: nl.NkiTensor, plan: ChainPlan) -> list[Block]:
 
 
 def _steps(blocks: list[Block], depth: int, hidden: Span, plan: ChainPlan) -> list[Step]:
+    """With `stagger`, a block's second product comes after the next block's first."""
     steps: list[Step] = []
-    for block in blocks:
-        first = len(steps)
-        panels = (spans(hidden.start, hidden.stop, plan.width0), spans(0, block.width, plan.width1))
-        chunks = (spans(0, depth, plan.depth0), spans(hidden.start, hidden.stop, plan.depth1))
+    firsts: list[int] = []  # where each of the two products starts for the first block
+    lag = 1 if plan.stagger else 0
+    for turn in range(len(blocks) + lag):
         for product in range(2):
-            for panel in panels[product]:
-                for chunk in chunks[product]:
-                    a_from = first + chunk.start // plan.depth0 if plan.keep_a else len(steps)
-                    step = Step(
-                        second=product == 1,
-                        item=block.item,
-                        top=block.top,
-                        height=block.height,
-                        left=panel.start,
-                        width=panel.size,
-                        start=chunk.start,
-                        depth=chunk.size,
-                        opens=chunk.start == chunks[product][0].start,
-                        closes=chunk.stop == chunks[product][-1].stop,
-                        a_from=a_from if product == 0 else -1,
-                        weights_from=len(steps) - first if plan.keep_weights else len(steps),
-                    )
-                    steps.append(step)
+            for index in due(turn - product * lag, len(blocks)):
+                if index == 0:
+                    firsts.append(len(steps))
+                sizes = (
+                    (hidden, span(0, blocks[index].width)) if product else (span(0, depth), hidden)
+                )
+                _add_steps(steps, blocks[index], index, product == 1, sizes, firsts[product], plan)
     return steps
+
+
+def _add_steps(
+    steps: list[Step],
+    block: Block,
+    index: int,
+    second: bool,
+    sizes: tuple[Span, Span],
+    first: int,
+    plan: ChainPlan,
+) -> None:
+    """The steps of one product of a block. `sizes` are the rows and columns of its weights."""
+    rows, columns = sizes
+    start = len(steps)
+    for panel in spans(columns.start, columns.stop, plan.width1 if second else plan.width0):
+        for chunk in spans(rows.start, rows.stop, plan.depth1 if second else plan.depth0):
+            a_from = start + chunk.start // plan.depth0 if plan.keep_a else len(steps)
+            step = Step(
+                second=second,
+                block=index,
+                item=block.item,
+                top=block.top,
+                height=block.height,
+                left=panel.start,
+                width=panel.size,
+                start=chunk.start,
+                depth=chunk.size,
+                opens=chunk.start == rows.start,
+                closes=chunk.stop == rows.stop,
+                a_from=-1 if second else a_from,
+                weights_from=first + len(steps) - start if plan.keep_weights else len(steps),
+            )
+            steps.append(step)
 
 
 def _load_a(a: nl.NkiTensor, out: nl.NkiTensor, step: Step) -> nl.NkiTensor:
