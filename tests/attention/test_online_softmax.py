@@ -38,6 +38,7 @@ def test_log_sum_exp_a_block_at_a_time(tmp_path):
     (tmp_path / "row_lse.py").write_text(KERNEL)
     x = np.random.default_rng(0).normal(0, 30, (5, 250)).astype(np.float32)
     x[1], x[2, :200], x[3, 120], x[4] = -np.inf, -np.inf, 3e38, -3e38
-    lse = nk.load(f"{tmp_path / 'row_lse.py'}:row_lse")(x)
+    with nk.using(lnc=1):
+        lse = nk.load(f"{tmp_path / 'row_lse.py'}:row_lse")(x)
     want = np.logaddexp.reduce(x.astype(np.float64) / 2, axis=1)
     np.testing.assert_allclose(lse[:, 0], want, rtol=1e-6)
