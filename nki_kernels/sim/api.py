@@ -24,6 +24,7 @@ from .isa import (
     tensor_engine,
     vector_engine,
 )
+from .isa.operands import REACH
 from .launch import launch
 from .numerics import Operator
 from .published import namespaces, suggestion
@@ -130,7 +131,7 @@ _CONSTANTS = _module("nki.isa.constants", _published("nki.isa", names))
 _ISA = _module(
     "nki.isa",
     _published("nki.isa", *_INSTRUCTIONS, language, names)
-    | {f"{engine.name}_engine": engine for engine in names.engine if engine.name != "dma"}
+    | {f"{unit}_engine": names.engine[unit] for unit in (*REACH, "unknown")}
     | {"constants": _CONSTANTS},
 )
 _LANGUAGE = _module(

@@ -46,6 +46,8 @@ class Core:
         self.accumulators: dict[str, np.ndarray] = {}
         """By engine: a float32 register for each partition."""
         self.psum_groups: dict[Allocation, Any] = {}
+        self.legal_matmuls: set[tuple] = set()
+        """The shapes, dtypes and modes that have been checked."""
         self.shared_allocations = 0
         self._memories: dict[MemoryRegion, tuple[Space, np.ndarray | None]] = {}
 
@@ -80,14 +82,9 @@ class Core:
     ) -> Instruction:
         """Add an instruction to the trace, and check what it reads. Operands come by name."""
         now = len(self.program.instructions)
-        offsets = {
-            f"the offset of {role}": tensor.indirection.offsets
-            for operands in (reads, writes)
-            for role, tensor in operands.items()
-            if tensor.indirection
-        }
-        if offsets:
-            reads = reads | offsets
+        for role, tensor in (*reads.items(), *writes.items()):
+            if tensor.indirection:
+                reads = reads | {f"the offset of {role}": tensor.indirection.offsets}
         read = tuple([self._read(role, tensor, now) for role, tensor in reads.items()])
         written = tuple([self._write(name, tensor, now) for tensor in writes.values()])
         instruction = Instruction(name, engine, caller()[1], written, read, detail)
@@ -96,16 +93,16 @@ class Core:
             self.machine.progress(PROGRESS_STEP)
         return instruction
 
-    def _use(self, tile: Allocation, now: int) -> None:
-        if tile.first < 0:
-            tile.first = now
-            self.program.tiles.append(tile)
-        tile.last = now
+    def _begin_life(self, tile: Allocation, now: int) -> None:
+        tile.first = now
+        self.program.tiles.append(tile)
 
     def _read(self, role: str, tensor: NkiTensor, now: int) -> Region:
         region, tile = region_of(tensor), tensor.storage.allocation
         if tensor.buffer in ON_CHIP:
-            self._use(tile, now)
+            tile.last = now
+            if tile.first < 0:
+                self._begin_life(tile, now)
             if region.valid_for is not tile and not tensor.indirection:
                 _check_written(role, tensor, region)
                 region.valid_for = tile
@@ -116,7 +113,9 @@ class Core:
     def _write(self, name: str, tensor: NkiTensor, now: int) -> Region:
         region, tile = region_of(tensor), tensor.storage.allocation
         if tensor.buffer in ON_CHIP:
-            self._use(tile, now)
+            tile.last = now
+            if tile.first < 0:
+                self._begin_life(tile, now)
             if tile.first_write < 0:
                 tile.first_write = now
             if tile.address:
@@ -130,6 +129,8 @@ class Core:
 
 def _check_written(role: str, tensor: NkiTensor, region: Region) -> None:
     tile = tensor.storage.allocation
+    if any(other.valid_for is tile and other.covers(region) for other in region.overlaps):
+        return
     for source in region.sources():
         if source and source.writer is tile:
             continue

@@ -1,5 +1,7 @@
 """From a view to the region that it touches, with the limits of an access pattern."""
 
+import functools
+
 from ..chips import PARTITIONS
 from .faults import refuse, warn
 from .memory import Region, pattern_bits, pattern_extent
@@ -15,50 +17,52 @@ MAX_ROW_SPAN = 2**32
 def region_of(tensor: NkiTensor) -> Region:
     if tensor.buffer not in ON_CHIP:
         return _in_hbm(tensor)
-    allocation = tensor.storage.allocation
+    tile = tensor.storage.allocation
     key: tuple = (tensor.offset, tensor.shape, tensor.strides, tensor.dtype, not tensor.indirection)
-    if allocation.address:
-        key += (allocation.address, allocation.nbytes, allocation.partitions)
-    region = allocation.space.regions.get(key)
+    if tile.address:
+        key += (tile.address, tile.nbytes, tile.partitions)
+    region = tile.space.regions.get(key)
     if region is None:
-        region = _on_chip(tensor)
-        allocation.space.add(key, region)
+        found = _on_chip(*key[:5], tile.address or (0, 0), tile.nbytes, tile.partitions)
+        if isinstance(found, str):
+            refuse(f"the access pattern of {tensor} {found}")
+        home = None if tile.address else tile
+        region = Region(tensor.buffer, tensor.dtype, *found[0], home, *found[1])
+        tile.space.add(key, region)
+        if region.low % 4 and tensor.buffer is PSUM:
+            warn(f"{tensor} starts at byte {region.low} of PSUM, which is no multiple of 4")
     return region
 
 
-def _on_chip(tile: NkiTensor) -> Region:
-    allocation, width = tile.storage.allocation, ITEMSIZE[tile.dtype]
-    sizes, strides, row = tile.shape[1:], tile.strides[1:], allocation.nbytes // width
-    partition, column = divmod(tile.offset, row)
-    partitions, step = tile.shape[0], tile.strides[0] // row
-    low, high, count, run = pattern_extent(sizes, strides)
+@functools.lru_cache(maxsize=16384)
+def _on_chip(
+    offset: int,
+    shape: tuple[int, ...],
+    strides: tuple[int, ...],
+    dtype: str,
+    direct: bool,
+    address: tuple[int, int],
+    nbytes: int,
+    height: int,
+) -> tuple[tuple[int, int, int, int, int], tuple[int, int, int]] | str:
+    """A region's extent and its bits, for a view of a tile of `height` x `nbytes`; or its fault."""
+    width = ITEMSIZE[dtype]
+    row = nbytes // width
+    partition, column = divmod(offset, row)
+    partitions, step = shape[0], strides[0] // row
+    low, high, count, run = pattern_extent(shape[1:], strides[1:])
     last = partition + (partitions - 1) * step
-    if partition < 0 or last >= allocation.partitions or column + low < 0 or column + high > row:
-        refuse(f"the access pattern of {tile} leaves its tile of {allocation.partitions} x {row}")
-    if high > MAX_STRIDE or count > MAX_AXIS:
-        for size, stride in zip(sizes, strides, strict=True):
-            if size > MAX_AXIS or (size > 1 and abs(stride) > MAX_STRIDE):
-                refuse(f"{tile} has size {size} and stride {stride}: they must fit 16 bits")
-    base_partition, base = allocation.address or (0, 0)
-    start, bits = base + (column + low) * width, pattern_bits(sizes, strides, width)
-    if tile.indirection:
-        start, bits = base, (1 << allocation.nbytes) - 1
-    if tile.buffer is PSUM and start % 4:
-        warn(f"{tile} starts at byte {start} of PSUM, which is no multiple of 4")
-    partition += base_partition
-    return Region(
-        tile.buffer,
-        tile.dtype,
-        start,
-        start + bits.bit_length(),
-        partitions,
-        count,
-        run * width,
-        None if allocation.address else allocation,
-        partition,
-        pattern_bits((partitions,), (step,), 1) << partition,
-        bits,
-    )
+    if partition < 0 or last >= height or column + low < 0 or column + high > row:
+        return f"leaves its tile of {height} x {row}"
+    for size, stride in zip(shape[1:], strides[1:], strict=True):
+        if size > MAX_AXIS or (size > 1 and abs(stride) > MAX_STRIDE):
+            return f"has size {size} and stride {stride}: they must fit 16 bits"
+    start, bits = address[1], (1 << nbytes) - 1
+    if direct:
+        start, bits = start + (column + low) * width, pattern_bits(shape[1:], strides[1:], width)
+    partition += address[0]
+    extent = (start, start + bits.bit_length(), partitions, count, run * width)
+    return extent, (partition, pattern_bits((partitions,), (step,), 1) << partition, bits)
 
 
 def _in_hbm(tensor: NkiTensor) -> Region:

@@ -1,6 +1,8 @@
 """The core of `nki.language`: allocation, and the place of a core in its launch."""
 
+import contextlib
 import math
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,9 +13,10 @@ from .coherence import settle
 from .core import Core, running
 from .faults import caller, refuse
 from .isa.operands import since
+from .layouts import row_major
 from .memory import Allocation, Storage
 from .names import HBM, ON_CHIP, PSUM, SBUF, SHARED_HBM, MemoryRegion, nc_version
-from .tensor import NkiTensor, itemsize, row_major
+from .tensor import NkiTensor, itemsize
 from .values import elements, write
 
 
@@ -43,10 +46,11 @@ def ndarray(
 
 
 def _checked_shape(shape: Any) -> tuple[int, ...]:
-    sizes = tuple(shape) if isinstance(shape, tuple | list) else (shape,)
-    if not sizes or not all(isinstance(size, int | np.integer) and size > 0 for size in sizes):
-        refuse(f"shape must hold positive compile-time integers, not {shape}")
-    return tuple(map(int, sizes))
+    with contextlib.suppress(TypeError, ValueError):
+        sizes = tuple(map(operator.index, shape if isinstance(shape, tuple | list) else (shape,)))
+        if min(sizes) > 0:
+            return sizes
+    refuse(f"shape must hold positive compile-time integers, not {shape}")
 
 
 def _in_hbm(core: Core, allocation: Allocation, shape: tuple[int, ...], dtype: str) -> NkiTensor:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import threading
 import warnings
 from collections.abc import Callable, Iterator, Mapping
@@ -16,10 +17,11 @@ from ..errors import KernelError, KernelWarning
 from .capacity import check_capacity
 from .coherence import never_written
 from .faults import WARNINGS, Site, located
+from .layouts import row_major
 from .machine import Machine
 from .memory import Allocation, Storage
 from .names import PRIVATE_HBM, SHARED_HBM
-from .tensor import NkiTensor, row_major
+from .tensor import NkiTensor
 from .trace import Trace
 from .values import elements
 
@@ -46,7 +48,7 @@ def launch(
     noted: dict[tuple, str] = {}
     token = WARNINGS.set(noted)
     try:
-        with _BLAS.on_one_thread() if values else contextlib.nullcontext():
+        with collector_paused(), _BLAS.on_one_thread() if values else contextlib.nullcontext():
             returned = machine.run(lambda: kernel(**tensors))
         for core in machine.cores:
             check_capacity(core)
@@ -94,6 +96,18 @@ def _output(returned: Any, values: bool, lnc: int) -> Any:
     is_unchanged_argument = returned.storage.marks is None
     result = elements(returned)
     return result.copy() if is_unchanged_argument else np.ascontiguousarray(result)
+
+
+@contextlib.contextmanager
+def collector_paused() -> Iterator[None]:
+    """A trace only grows, and searching it for cycles again and again takes a third of the time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 class _Blas:

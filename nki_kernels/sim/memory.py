@@ -16,7 +16,7 @@ from .names import MemoryRegion
 
 FRESH = 0xFF
 """Every byte of unwritten memory: NaN in each float format."""
-_PAGE_BITS = 10
+_PAGE_BITS = 12
 
 
 class Space:
@@ -108,6 +108,11 @@ class Region:
         shift = other.low - self.low
         return self.byte_bits & (
             other.byte_bits << shift if shift >= 0 else other.byte_bits >> -shift
+        )
+
+    def covers(self, other: "Region") -> bool:
+        return not other.partition_bits & ~self.partition_bits and (
+            other.shared_bits(self) == other.byte_bits
         )
 
     def sources(self) -> Iterator["Region | None"]:

@@ -49,9 +49,11 @@ class oob_mode(enum.Enum):
     skip = 1
 
 
-class matmul_perf_mode(enum.StrEnum):
+class matmul_perf_mode(enum.Enum):
     none = "none"
     double_row = "double_row"
+
+    __hash__ = object.__hash__
 
 
 class nc_version(enum.IntEnum):

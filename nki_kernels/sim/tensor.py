@@ -1,13 +1,13 @@
 """`NkiTensor`: a strided view of an allocation, with NKI's view methods."""
 
 import math
-import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from .faults import refuse, warn
+from .layouts import indexed, restrided, row_major
 from .memory import Storage, pattern_extent
 from .names import ON_CHIP, SBUF, MemoryRegion
 from .numerics import ITEMSIZE
@@ -28,13 +28,6 @@ def itemsize(dtype: Any) -> int:
     if not isinstance(dtype, str) or dtype not in ITEMSIZE:
         refuse(f"dtype must be one that the simulator has, such as nl.float32, not {dtype!r}")
     return ITEMSIZE[dtype]
-
-
-def row_major(shape: Sequence[int]) -> tuple[int, ...]:
-    strides = [1] * len(shape)
-    for dim in range(len(shape) - 1, 0, -1):
-        strides[dim - 1] = strides[dim] * shape[dim]
-    return tuple(strides)
 
 
 class NkiTensor:
@@ -86,46 +79,11 @@ class NkiTensor:
         return [[stride, size] for stride, size in zip(self.strides, self.shape, strict=True)]
 
     def __getitem__(self, key: Any) -> "NkiTensor":
-        keys = key if type(key) is tuple else (key,)
-        if ... in keys:
-            at = keys.index(...)
-            keys = keys[:at] + (slice(None),) * (len(self.shape) - len(keys) + 1) + keys[at + 1 :]
-        if len(keys) > len(self.shape):
-            refuse(f"{len(keys)} indices into {self}")
-        on_chip = self.buffer in ON_CHIP
-        shape, strides, offset = [], [], self.offset
-        for dim, item in enumerate(keys):
-            size, stride = self.shape[dim], self.strides[dim]
-            if type(item) is slice:
-                start = item.start or 0
-                stop = size if item.stop is None else item.stop
-                step = 1 if item.step is None else item.step
-                if type(start) is not int or type(stop) is not int:
-                    start, stop = _integer(start), _integer(stop)
-                start, stop = start + size * (start < 0), stop + size * (stop < 0)
-                if not (0 <= start < stop <= size and step >= 1):
-                    refuse(f"{start}:{stop}:{step} is empty or outside dimension {dim} of {self}")
-                shape.append((stop - start + step - 1) // step)
-                strides.append(stride * step)
-            else:
-                start = item if type(item) is int else _integer(item)
-                if not -size <= start < size:
-                    refuse(f"index {start} is outside dimension {dim} of {self}")
-                start %= size
-                if on_chip and dim == 0:
-                    shape.append(1)
-                    strides.append(stride)
-            offset += start * stride
-        shape += self.shape[len(keys) :]
-        strides += self.strides[len(keys) :]
-        if len(shape) <= on_chip:
-            shape.append(1)
-            strides.append(1)
+        shape, strides, offset = indexed(self, key)
         if self.indirection and self._pinned() and shape[0] != self.shape[0]:
             refuse("the indirect dimension of a view can't be sliced")
-        return NkiTensor(
-            self.storage, self.dtype, tuple(shape), tuple(strides), offset, self.indirection
-        )
+        offset += self.offset
+        return NkiTensor(self.storage, self.dtype, shape, strides, offset, self.indirection)
 
     def __setitem__(self, key: Any, value: Any) -> None:
         from .composites import assign
@@ -190,7 +148,7 @@ class NkiTensor:
         sizes, kept = self._filled_in(shape, self.size), int(self._pinned())
         if sizes[:kept] != self.shape[:kept]:
             refuse(f"{sizes} changes the partition dimension of {self}")
-        strides = _restrided(self.shape[kept:], self.strides[kept:], sizes[kept:])
+        strides = restrided(self.shape[kept:], self.strides[kept:], sizes[kept:])
         if strides is None:
             refuse(f"{self} with strides {self.strides} can't be viewed as {sizes}")
         return self._with(sizes, (*self.strides[:kept], *strides))
@@ -307,30 +265,3 @@ class NkiTensor:
         if self.indirection:
             refuse("a view can have one run-time offset only")
         return Indirection(index, self.strides[dim], self.shape[dim], per_partition)
-
-
-def _integer(index: Any) -> int:
-    if not isinstance(index, int | np.integer):
-        refuse(f"an index must be a compile-time integer or a slice, not {index!r}: see select")
-    return operator.index(index)
-
-
-def _restrided(
-    shape: Sequence[int], strides: Sequence[int], sizes: Sequence[int]
-) -> list[int] | None:
-    """Strides that walk the same elements in the shape `sizes`, if any do."""
-    runs: list[tuple[int, int]] = []
-    for size, stride in zip(shape, strides, strict=True):
-        if runs and runs[-1][1] == size * stride:
-            runs[-1] = (runs[-1][0] * size, stride)
-        elif size > 1:
-            runs.append((size, stride))
-    result, left, step = [], 1, 1
-    for size in reversed(sizes):
-        if left == 1 and size > 1:
-            left, step = runs.pop()
-        if left % size:
-            return None
-        result.append(step)
-        left, step = left // size, step * size
-    return result[::-1]

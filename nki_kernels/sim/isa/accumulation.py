@@ -34,7 +34,9 @@ def accumulates(core: Core, dst: NkiTensor, region: Region, accumulate: bool | N
     """Whether a matmul adds to `dst` or overwrites it, and whether it may."""
     tile = dst.storage.allocation
     writers = {region.written_by}
-    if region.valid_for is not tile or region.overlaps or not region.written_by:
+    if tile.first_write < 0:
+        writers = {""}
+    elif region.valid_for is not tile or region.overlaps or not region.written_by:
         writers = {s.written_by if s and s.writer is tile else "" for s in region.sources()}
     summed = not writers.isdisjoint(_MATMULS)
     adds = summed if accumulate is None else bool(accumulate)

@@ -124,21 +124,22 @@ def compute(
     detail: str = "",
 ) -> Instruction:
     """Issue an instruction on a compute engine, whose operands it must be able to reach."""
-    reach, operands = REACH[unit], writes | reads
-    for role, tile in operands.items():
-        if tile.buffer not in reach:
-            refuse(f"the {unit} engine can't reach {role} ({tile})")
-        if skips_partitions(tile):
-            refuse(f"{role} ({tile}) must use consecutive partitions")
-    instruction = core.issue(name, unit, writes, reads, detail)
+    instruction, reach = core.issue(name, unit, writes, reads, detail), REACH[unit]
     for region in instruction.writes + instruction.reads:
-        if region.first_partition:
-            _check_partitions(instruction, list(writes), list(reads))
+        if region.buffer not in reach or region.partition_bits != (1 << region.partitions) - 1:
+            _check_places(instruction, writes, reads)
             break
     return instruction
 
 
-def _check_partitions(instruction: Instruction, written: list[str], read: list[str]) -> None:
+def _check_places(
+    instruction: Instruction, written: dict[str, NkiTensor], read: dict[str, NkiTensor]
+) -> None:
+    for role, tile in (written | read).items():
+        if tile.buffer not in REACH[instruction.engine]:
+            refuse(f"the {instruction.engine} engine can't reach {role} ({tile})")
+        if skips_partitions(tile):
+            refuse(f"{role} ({tile}) must use consecutive partitions")
     inputs = list(zip(read, instruction.reads, strict=False))
     for role, region in [*zip(written, instruction.writes, strict=True), *inputs]:
         if region.partitions > ROWS_FROM.get(region.first_partition, 0):

@@ -36,10 +36,13 @@ def nc_matmul(
     core = running()
     require((PSUM,), dst=dst)
     require((SBUF,), stationary=stationary, moving=moving)
-    member(matmul_perf_mode, perf_mode)
-    pairs = 2 if perf_mode == matmul_perf_mode.double_row else 1
-    _check_dtypes(core, dst, stationary, moving, pairs, is_transpose)
-    _check_shapes(dst, stationary, moving, pairs)
+    pairs = 2 if perf_mode is matmul_perf_mode.double_row else 1
+    kind = (dst.shape, stationary.shape, moving.shape, dst.dtype, stationary.dtype, moving.dtype)
+    if (kind, perf_mode, is_transpose) not in core.legal_matmuls:
+        member(matmul_perf_mode, perf_mode)
+        _check_dtypes(core, dst, stationary, moving, pairs, is_transpose)
+        _check_shapes(dst, stationary, moving, pairs)
+        core.legal_matmuls.add((kind, perf_mode, is_transpose))
     if tile_size or tile_position:
         _check_tiling(stationary, pairs, tile_position, tile_size)
     region = region_of(dst)
