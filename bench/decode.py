@@ -1,6 +1,7 @@
 """Decoding, beside the roofline and nki-library's `attention_tkg`."""
 
 import contextlib
+import io
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -40,6 +41,7 @@ SHAPES = (
     Shape(batch=32, heads=4, kv_heads=1, keys=2048, page_size=32),
     Shape(batch=32, heads=4, kv_heads=1, keys=512),
     Shape(batch=4, heads=64, keys=4096, dim=64),
+    Shape(batch=4, heads=64, keys=4096, dim=64, page_size=16),
     Shape(batch=4, keys=4096, tokens=4),
     Shape(batch=4, keys=4096, tokens=16),
 )
@@ -92,7 +94,8 @@ def theirs(shape: Shape, peers: Peers, transposed_keys: bool = False) -> Report:
         "rope_pos_ids": nk.Spec((batch, tokens), "float32"),
         "active_blocks_table": nk.Spec((batch, pages), "uint32") if paged else None,
     }
-    with _importable(peers.path("nki-library", "src/nkilib_src")), as_peer():
+    chatter = contextlib.redirect_stdout(io.StringIO())
+    with _importable(peers.path("nki-library", "src/nkilib_src")), as_peer(), chatter:
         kernel = nk.load(f"{Path(__file__).with_name('tkg_entry.py')}:decode")
         with nk.using(target="trn2", lnc=2):
             return nk.profile(kernel, cfg=config, **arguments)
@@ -173,8 +176,8 @@ def run(peers: Peers) -> Section:
         )
         for series, time in zip(shares.values(), (report.latency_us, best), strict=True):
             series.append(100 * report.roofline_us / time)
-    columns = ("Shape", "Ours (us)", "GB/s", "Of roofline", "`attention_tkg` (us)")
-    columns += ("With K stored transposed (us)", "Speed-up on the faster")
+    columns = ["Shape", "Ours (us)", "GB/s", "Of roofline", "`attention_tkg` (us)"]
+    columns += ["With K stored transposed (us)", "Speed-up on the faster"]
     labels = [str(shape) for shape in SHAPES]
     return Section(
         "Decode",
@@ -187,7 +190,7 @@ def run(peers: Peers) -> Section:
             Plot(
                 "decode",
                 "Decode's share of the roofline (modelled)",
-                lambda figure: bars(figure.subplots(), labels, shares, "% of the roofline"),
+                lambda figure: bars(figure.subplots(), labels, {**shares}, "% of the roofline"),
                 (8.0, 5.0),
             )
         ],

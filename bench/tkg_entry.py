@@ -8,7 +8,7 @@ from nkilib.core.attention.attention_tkg_utils import AttnTKGConfig
 from nkilib.core.utils.allocator import SbufManager
 
 
-def on_chip(allocator, tensor):
+def on_chip(allocator: SbufManager, tensor: nl.NkiTensor) -> nl.NkiTensor:
     tile = allocator.alloc_stack(tensor.shape, dtype=tensor.dtype, buffer=nl.sbuf)
     nisa.dma_copy(tile, tensor)
     return tile
@@ -16,18 +16,18 @@ def on_chip(allocator, tensor):
 
 @nki.jit
 def decode(
-    q,
-    k_active,
-    v_active,
-    k_prior,
-    v_prior,
-    mask,
+    q: nl.NkiTensor,
+    k_active: nl.NkiTensor,
+    v_active: nl.NkiTensor,
+    k_prior: nl.NkiTensor,
+    v_prior: nl.NkiTensor,
+    mask: nl.NkiTensor,
     cfg: AttnTKGConfig,
-    inv_freqs=None,
-    rope_pos_ids=None,
-    sink=None,
-    active_blocks_table=None,
-):
+    inv_freqs: nl.NkiTensor = None,
+    rope_pos_ids: nl.NkiTensor = None,
+    sink: nl.NkiTensor = None,
+    active_blocks_table: nl.NkiTensor = None,
+) -> nl.NkiTensor:
     allocator = SbufManager(0, nl.tile_size.sbuf_fmax_bytes)
     allocator.open_scope()
     out = nl.ndarray((cfg.bs, cfg.q_head, cfg.d_head, cfg.s_active), q.dtype, nl.shared_hbm)

@@ -65,7 +65,8 @@ def _whole_rows(out: nl.NkiTensor, x: nl.NkiTensor, plan: SoftmaxPlan) -> None:
             steps.append((rows.start, 1, rows.size))
     else:
         steps = pieces(0, x.shape[0], plan.stack)
-    tiles, shifts, powers = [], [], []
+    tiles, powers = [], []
+    shifts: list[nl.NkiTensor] = []
     for turn in range(-PREFETCH, len(steps) + 1):
         for i in due(turn + PREFETCH, len(steps)):
             first, lanes, stack = steps[i]
@@ -85,15 +86,14 @@ def _whole_rows(out: nl.NkiTensor, x: nl.NkiTensor, plan: SoftmaxPlan) -> None:
 def _long_row(out: nl.NkiTensor, x: nl.NkiTensor, plan: SoftmaxPlan) -> None:
     """Each lane keeps a shift and a total of its own, until the first pass ends."""
     chunks = spans(0, x.shape[1], plan.chunk)
-    shift, total = None, None
-    for columns in chunks:
+    tile = _load(x[:, 0 : plan.chunk], 1, True)
+    shift = _shift(tile)
+    total = _powers(tile, shift)[1]
+    for columns in chunks[1:]:
         tile = _load(x[:, columns.start : columns.stop], 1, True)
         old_shift, shift = shift, _shift(tile)
-        if old_shift == None:
-            total = _powers(tile, shift)[1]
-        else:
-            nisa.tensor_tensor(dst=shift, data1=shift, data2=old_shift, op=nl.minimum)
-            accumulate(total, decay(old_shift, shift), _powers(tile, shift)[1])
+        nisa.tensor_tensor(dst=shift, data1=shift, data2=old_shift, op=nl.minimum)
+        accumulate(total, decay(old_shift, shift), _powers(tile, shift)[1])
     row_shift = _least_of_lanes(shift)
     nisa.tensor_tensor(dst=total, data1=total, data2=decay(shift, row_shift), op=nl.multiply)
     inverse = inverse_total(_sum_of_lanes(total))

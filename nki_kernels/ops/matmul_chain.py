@@ -82,9 +82,8 @@ def _check_shapes(a: Array, b0: Array, b1: Array) -> tuple[int, ...]:
 def _run(operands: list[Array], activation: str, out_dtype: str) -> Array:
     a, b0, b1 = operands
     items = math.prod(np.broadcast_shapes(*(x.shape[:-2] for x in operands)))
-    problem = ChainProblem(
-        items, *a.shape[-2:], *b1.shape[-2:], a.dtype.name, out_dtype, activation
-    )
+    (m, k), (h, n) = a.shape[-2:], b1.shape[-2:]
+    problem = ChainProblem(items, m, k, h, n, a.dtype.name, out_dtype, activation)
     settings = current()
     plans = [plan for _, plan in priced_plans(problem, settings.chip, settings.lnc)]
     if plans:

@@ -87,7 +87,7 @@ class StepShape:
         """The time of the tensor, vector and scalar engines."""
         passes = 4 if self.itemsize == 4 else 1
         matmul = (max(64, self.rows // self.heads) + 16) * passes
-        tensor = (self.k_tiles + self.v_tiles) * matmul + 1200
+        tensor: float = (self.k_tiles + self.v_tiles) * matmul + 1200
         tensor += self.turned_tiles * (self.lanes + 16) * self.itemsize / 2
         scores, turned = self.run * self.rows, self.turned_tiles * self.lanes
         cleared = self.tiles * self.v_dim * self.itemsize / 4

@@ -18,6 +18,8 @@ Within a turn, the order puts other work between each result and the engine that
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+
 import nki
 import nki.isa as nisa
 import nki.language as nl
@@ -26,6 +28,7 @@ from ..pieces import due
 from ..tiles import TILE, copy_tile, load_block_transposed, new_block
 from ..tiles.softmax import accumulate, add_sink, decay, float_tile, inverse_total, log_sum_exp
 from .decode_cache import (
+    Positions,
     clear_unused,
     load_piece,
     load_positions,
@@ -50,6 +53,33 @@ from .decode_steps import DecodePlan, Step, core_steps, shares_keys
 SWAP_LAG = 10
 
 
+@dataclass
+class Loads(nl.NKIObject):
+    """What the early turns have made, with an entry for each step so far."""
+
+    pages: list[list[nl.NkiTensor]]
+    places: list[nl.NkiTensor]
+    keys: list[nl.NkiTensor]
+    values: list[nl.NkiTensor]
+    queries: list[nl.NkiTensor]
+    sinks: list[nl.NkiTensor]
+
+
+@dataclass
+class Partials(nl.NKIObject):
+    """Likewise for the later turns. `shifts` and `sums` cover a unit's steps up to that one."""
+
+    seen: list[nl.NkiTensor]
+    scores: list[nl.NkiTensor]
+    maxima: list[nl.NkiTensor]
+    shifts: list[nl.NkiTensor]
+    weights: list[nl.NkiTensor]
+    totals: list[nl.NkiTensor]
+    outputs: list[list[nl.NkiTensor]]
+    sums: list[nl.NkiTensor]
+    received: list[nl.NkiTensor]
+
+
 @nki.jit
 def decode_kernel(
     q: nl.NkiTensor,
@@ -63,55 +93,68 @@ def decode_kernel(
 ) -> nl.NkiTensor | tuple[nl.NkiTensor, nl.NkiTensor]:
     """`q`, `sinks` and the results have a row for each token of each head of each sequence.
 
-    `decode_cache` describes the other tensors. Each list below gains an entry a step.
+    `decode_cache` describes the other tensors.
     """
     out, lse = _new_results(q.shape[0], plan)
     steps = core_steps(lengths.shape[1], q.shape[0], plan)
     positions = load_positions(lengths, first_keys, plan)
-    zero, ones = _column(0.0), _column(1.0)
-    listed, places, keys, values, unit_sinks, seen = [], [], [], [], [], []
-    queries: list[nl.NkiTensor] = []
-    shifts: list[nl.NkiTensor] = []
-    scores, maxima, weights, factors, totals, outputs = [], [], [], [], [], []
-    sums: list[nl.NkiTensor] = []
-    received = []
+    constants = (_column(0.0), _column(1.0))
+    loads, made = Loads([], [], [], [], [], []), Partials([], [], [], [], [], [], [], [], [])
     finish_lag = SWAP_LAG if shares_keys(plan) else 3
     for turn in range(-4, len(steps) + finish_lag):
         for i in due(turn + 4, len(steps)):
-            listed.append(look_up(steps[i], positions, table, plan))
+            loads.pages.append(look_up(steps[i], positions, table, plan))
         for i in due(turn + 1, len(steps)):
-            opens = steps[i].opens_unit
-            keys.append(_load_keys(k_cache, steps[i], places[i], plan))
-            queries.append(_load_queries(q, steps[i]) if opens else queries[i - 1])
-            values.append(load_piece(v_cache, steps[i], places[i], plan))
-            unit_sinks.append(_load_sinks(sinks, steps[i]))
+            step, place = steps[i], loads.places[i]
+            loads.keys.append(_load_keys(k_cache, step, place, plan))
+            loads.queries.append(_load_queries(q, step) if step.opens_unit else loads.queries[-1])
+            loads.values.append(load_piece(v_cache, step, place, plan))
+            loads.sinks.append(_load_sinks(sinks, step))
         for i in due(turn + 2, len(steps)):
-            places.append(locate(steps[i], listed[i], positions, k_cache.shape[0], plan))
-        for i in due(turn - 1, len(steps)):
-            shifts.append(raise_shift(maxima[i], None if steps[i].opens_unit else shifts[i - 1]))
-        for i in due(turn, len(steps)):
-            seen.append(visibility(steps[i], positions, plan))
-            turned = [keys[i]] if plan.dma_turns else turn_keys(keys[i], seen[i])
-            scores.append(score(queries[i], turned, zero, plan))
-        for i in due(turn - 1, len(steps)):
-            weights.append(weigh(scores[i], shifts[i], q.dtype))
-            factors.append(None if steps[i].opens_unit else decay(shifts[i - 1], shifts[i]))
-        for i in due(turn, len(steps)):
-            maxima.append(masked_maxima(scores[i], seen[i]))
+            loads.places.append(locate(steps[i], loads.pages[i], positions, k_cache.shape[0], plan))
+        _attend(turn, steps, loads, made, positions, constants, plan)
         for i in due(turn - finish_lag, len(steps)):
             if steps[i].closes_unit and steps[i].owner == nl.program_id(0):
-                _finish(out, lse, steps[i], shifts[i], sums[i], received[i], unit_sinks[i])
-        for i in due(turn - 2, len(steps)):
-            before = None if steps[i].opens_unit else sums[i - 1]
-            sums.append(add_step(before, factors[i], outputs[i], totals[i], ones))
-            swaps = steps[i].closes_unit and shares_keys(plan)
-            received.append(_swap(shifts[i], sums[i]) if swaps else None)
-        for i in due(turn - 1, len(steps)):
-            totals.append(lane_totals(scores[i]))
-            outputs.append(weighted_values(weights[i], values[i]))
-        for i in due(turn, len(steps)):
-            clear_unused(values[i], seen[i])
+                shift, sums, received = made.shifts[i], made.sums[i], made.received[i]
+                _finish(out, lse, steps[i], shift, sums, received, loads.sinks[i])
     return (out, lse) if plan.return_lse else out
+
+
+def _attend(
+    turn: int,
+    steps: list[Step],
+    loads: Loads,
+    made: Partials,
+    positions: Positions,
+    constants: tuple[nl.NkiTensor, nl.NkiTensor],
+    plan: DecodePlan,
+) -> None:
+    """A turn's arithmetic: on its own step, and on the two before."""
+    zeros, ones = constants
+    own, late, last = due(turn, len(steps)), due(turn - 1, len(steps)), due(turn - 2, len(steps))
+    for i in late:
+        old_shift = None if steps[i].opens_unit else made.shifts[i - 1]
+        made.shifts.append(raise_shift(made.maxima[i], old_shift))
+    for i in own:
+        made.seen.append(visibility(steps[i], positions, plan))
+        turned = [loads.keys[i]] if plan.dma_turns else turn_keys(loads.keys[i], made.seen[i])
+        made.scores.append(score(loads.queries[i], turned, zeros, plan))
+    for i in late:
+        made.weights.append(weigh(made.scores[i], made.shifts[i], loads.values[i].dtype))
+    for i in own:
+        made.maxima.append(masked_maxima(made.scores[i], made.seen[i]))
+    for i in last:
+        before, factor = None, None
+        if not steps[i].opens_unit:
+            before, factor = made.sums[i - 1], decay(made.shifts[i - 1], made.shifts[i])
+        made.sums.append(add_step(before, factor, made.outputs[i], made.totals[i], ones))
+        swaps = steps[i].closes_unit and shares_keys(plan)
+        made.received.append(_swap(made.shifts[i], made.sums[i]) if swaps else None)
+    for i in late:
+        made.totals.append(lane_totals(made.scores[i]))
+        made.outputs.append(weighted_values(made.weights[i], loads.values[i]))
+    for i in own:
+        clear_unused(loads.values[i], made.seen[i])
 
 
 def _new_results(rows: int, plan: DecodePlan) -> tuple[nl.NkiTensor, nl.NkiTensor]:
