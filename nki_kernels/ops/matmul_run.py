@@ -9,6 +9,7 @@ import numpy as np
 
 from nki_kernels.arrays import DTYPES, Array
 from nki_kernels.ops.matmul_call import TERMS, MatmulCall
+from nki_kernels.ops.slices import in_equal_slices
 from nki_kernels.plan.matmul import MatmulPlan, legal_plans, plan_matmul
 from nki_kernels.plan.matmul_launches import launch_problem
 from nki_kernels.plan.matmul_problem import MatmulProblem
@@ -54,21 +55,15 @@ def _launch(call: MatmulCall) -> Array:
 
 
 def _in_pieces(call: MatmulCall, part: MatmulProblem, sizes: tuple[int, ...], axis: int) -> Array:
-    """Cut the axes of the result from `axis` on to `sizes`, and then K.
-
-    A last piece that would be short starts earlier instead, so that all have one compiled shape.
-    """
+    """Cut the axes of the result from `axis` on to `sizes`, and then K."""
     if axis == len(sizes):
         return _launch(call) if part.k == call.depth else _over_k(call, part)
-    whole, size = call.shape[axis], sizes[axis]
-    pieces = []
-    for start in range(0, whole, size):
-        first = min(start, whole - size)
-        name = {len(sizes) - 2: "m", len(sizes) - 1: "n"}.get(axis, "batch")
-        piece = _sliced(call, name, axis, slice(first, first + size)) if size < whole else call
-        result = _in_pieces(piece, part, sizes, axis + 1)
-        pieces.append(_along(result, axis, slice(start - first, None)) if first < start else result)
-    return np.concatenate(pieces, axis=axis) if len(pieces) > 1 else pieces[0]
+    name = {len(sizes) - 2: "m", len(sizes) - 1: "n"}.get(axis, "batch")
+
+    def piece(cut: slice) -> tuple[Array]:
+        return (_in_pieces(_sliced(call, name, axis, cut), part, sizes, axis + 1),)
+
+    return in_equal_slices(call.shape[axis], sizes[axis], piece, axis)[0]
 
 
 def _over_k(call: MatmulCall, part: MatmulProblem) -> Array:
@@ -89,12 +84,8 @@ def _sliced(call: MatmulCall, name: str, result_axis: int, cut: slice) -> Matmul
         axes = {"a": a_axes, "b": b_axes}.get(key, ("m", "n"))
         if name == "batch" or name in axes:
             axis = result_axis if name == "batch" else array.ndim - 2 + axes.index(name)
-            changes[key] = _along(array, axis, cut) if array.shape[axis] > 1 else array
+            changes[key] = array[(*[slice(None)] * axis, cut)] if array.shape[axis] > 1 else array
     return replace(call, **changes)
-
-
-def _along(array: Array, axis: int, cut: slice) -> Array:
-    return array[(slice(None),) * axis + (cut,)]
 
 
 def simplified(call: MatmulCall) -> MatmulCall:

@@ -8,11 +8,12 @@ from dataclasses import dataclass, fields, replace
 import numpy as np
 
 from nki_kernels.chips import MAX_INSTRUCTIONS, Chip
-from nki_kernels.plan.matmul_layout import BANK, TILE, Layout, Share, ceil_div
+from nki_kernels.plan.arithmetic import ceil_div
+from nki_kernels.plan.matmul_layout import BANK, TILE, Layout, Share
 from nki_kernels.plan.matmul_price import price_ns
 from nki_kernels.plan.matmul_problem import PAIRED_DEPTH, MatmulProblem, itemsize
 
-MAX_BLOCK = 16384
+MAX_BLOCK = 8192
 """On-chip strides are 16-bit."""
 MAX_EXACT_DEPTH = 1024
 """The products of int8 that float32 can sum without rounding."""
@@ -242,9 +243,10 @@ def _block_sizes(
 
 
 def _depths(problem: MatmulProblem, chip: Chip, pinned: int | None, share: Share) -> list[int]:
-    unit, multiples = TILE, (1, 2, 4, 8, 16, 32)
-    if problem.suits_pairs(chip) or itemsize(problem.rate_dtype(chip)) == 1:
-        unit, multiples = PAIRED_DEPTH, (1, 2, 3, 4, 6, 8, 16)
+    in_pairs = problem.suits_pairs(chip) or itemsize(problem.rate_dtype(chip)) == 1
+    unit, multiples = (
+        (PAIRED_DEPTH, (1, 2, 4, 6, 8, 16)) if in_pairs else (TILE, (1, 2, 4, 8, 16, 32))
+    )
     depths = _block_sizes("block_k", pinned, share.longest_part, unit, multiples)
     if not problem.is_integer:
         return depths

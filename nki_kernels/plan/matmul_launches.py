@@ -5,8 +5,9 @@ import math
 from dataclasses import replace
 
 from nki_kernels.chips import MAX_INSTRUCTIONS, Chip
+from nki_kernels.plan.arithmetic import ceil_div
 from nki_kernels.plan.matmul import UNPINNED, MatmulPlan, plan_matmul
-from nki_kernels.plan.matmul_layout import BANK, TILE, ceil_div
+from nki_kernels.plan.matmul_layout import BANK, TILE
 from nki_kernels.plan.matmul_problem import MatmulProblem, itemsize
 
 MAX_TENSOR_BYTES = 2**31 - 1

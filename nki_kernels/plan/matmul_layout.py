@@ -12,6 +12,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from nki_kernels.chips import PARTITIONS, PSUM_BANK_BYTES, Chip
+from nki_kernels.plan.arithmetic import ceil_div, round_up
 from nki_kernels.plan.matmul_problem import PAIRED_DEPTH, MatmulProblem, itemsize
 
 Grid: TypeAlias = Any
@@ -28,10 +29,6 @@ SCRATCH_BYTES = 8 * PSUM_BANK_BYTES // 2
 """Left free for the epilogue's temporaries and for the compiler."""
 
 
-def ceil_div(count: Grid, step: Grid) -> Grid:
-    return -(-count // step)
-
-
 def pieces(size: Grid, block: Grid, piece: int) -> Grid:
     """The pieces of at most `piece` when `size` is first cut into blocks."""
     return size // block * ceil_div(block, piece) + ceil_div(size % block, piece)
@@ -39,7 +36,7 @@ def pieces(size: Grid, block: Grid, piece: int) -> Grid:
 
 def block_bytes(rows: Grid, columns: Grid, dtype: str) -> Grid:
     """What a block of the tile layer takes of each partition."""
-    row_bytes = ceil_div(columns * itemsize(dtype), ROW_ALIGNMENT_BYTES) * ROW_ALIGNMENT_BYTES
+    row_bytes = round_up(columns * itemsize(dtype), ROW_ALIGNMENT_BYTES)
     return ceil_div(rows, TILE) * row_bytes
 
 
