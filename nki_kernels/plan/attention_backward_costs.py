@@ -1,5 +1,6 @@
 """What a backward plan takes, in closed form: instructions, SBUF and time."""
 
+import functools
 from dataclasses import dataclass
 
 import numpy as np
@@ -108,7 +109,7 @@ def walk_ns(
     has_bias, has_mask = problem.bias_shape is not None, problem.mask_shape is not None
     has_cap = bool(problem.softcap)
     # Strips end with the band, so on average they are narrower than a block of keys.
-    pairs = problem.visible_pairs * counts.blocks / _tiles(problem.queries, block)
+    pairs = _visible_pairs(problem) * counts.blocks / _tiles(problem.queries, block)
     width = min(keys, pairs / max(counts.steps * rows, 1) + PARTITIONS / 2)
 
     columns = strips * (3 * dims + 2 * v_dims) * max(width, 64)
@@ -137,6 +138,12 @@ def walk_ns(
     busy = (tensor, vector / chip.vector_ghz, scalar, dma, issue)
     # No overlap is perfect: of two plans with one bottleneck, the one that does less else wins.
     return 0.95 * max(busy) + 0.05 * sum(busy)
+
+
+@functools.lru_cache(maxsize=16)
+def _visible_pairs(problem: AttentionProblem) -> int:
+    """Counted once for all the plans of a problem."""
+    return problem.visible_pairs
 
 
 def _tiles(count: int, size: int = PARTITIONS) -> int:

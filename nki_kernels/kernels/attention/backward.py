@@ -11,8 +11,8 @@
 
 The nest is flattened into one list of steps, and the pipeline runs across all its seams:
 
-    step n + 2   load
-    step n + 1   prepare: delta and -lse for new queries
+    step n + 2   load new keys and queries
+    step n + 1   load the bias and mask; find delta for new queries
     step n       p, and a strip behind it ds; then the transpose of ds
     step n - 1   dv and dk, between those strips, while the other engines work on them
     step n - 2   dq, now that the transpose has arrived; store dk and dv
@@ -86,66 +86,108 @@ def _run_steps(
     steps: list[Step],
     plan: BackwardPlan,
 ) -> None:
-    """The pipeline. What is on chip is listed by query block, by visit or by step."""
-    terms, queries = _slots(len(rows)), _slots(len(rows))
-    keys, totals = _slots(len(visits)), _slots(len(visits))
-    strips, scores = _slots(len(steps)), _slots(len(steps))
+    """The pipeline. `held` lists what is on chip, by query block, by visit or by step."""
+    held = {
+        "terms": _slots(len(rows)),
+        "queries": _slots(len(rows)),
+        "keys": _slots(len(visits)),
+        "totals": _slots(len(visits)),
+        "strips": _slots(len(steps)),
+        "scores": _slots(len(steps)),
+    }
     for n in range(-2, len(steps) + 3):
-        far, near, now = _at(steps, n + 2), _at(steps, n + 1), _at(steps, n)
-        last, older, oldest = _at(steps, n - 1), _at(steps, n - 2), _at(steps, n - 3)
-
-        # Stores come first: the totals loaded next may be the ones stored here.
-        if oldest.closes_rows:
-            store_turned(_dq_of(results, rows[oldest.rows]), queries[oldest.rows].dq_t)
-        if older.closes_visit:
-            store_totals(results, visits[older.visit], totals[older.visit], plan)
-        if last.closes_visit:
-            totals[last.visit] = load_totals(results, visits[last.visit], nl.program_id(0), plan)
-        if far.opens_visit:
-            keys[far.visit] = load_keys(operands, visits[far.visit], plan)
-        if far.opens_rows:
-            block = rows[far.rows]
-            terms[far.rows] = load_row_terms(
-                operands.out, operands.lse, operands.d_out, operands.d_lse, block
-            )
-            queries[far.rows] = load_queries(operands, block, terms[far.rows])
-        if near.rows >= 0:
-            block, visit = rows[near.rows], visits[near.visit]
-            strips[n + 1] = strips_of(block, visit, near.opens_visit, plan)
-            scores[n + 1] = load_scores(operands, block, visit, strips[n + 1], plan)
-
-        if now.rows >= 0 and plan.softcap != 0.0:
-            cap_scores(scores[n], queries[now.rows], keys[now.visit], strips[n], plan)
-        for turn in range(plan.block // TILE + 1):
-            if now.rows >= 0 and turn < len(strips[n]):
-                weigh(scores[n], queries[now.rows], keys[now.visit], strips[n][turn], turn, plan)
-            if now.rows >= 0 and turn > 0 and turn <= len(strips[n]):
-                strip = strips[n][turn - 1]
-                differentiate(scores[n], queries[now.rows], keys[now.visit], strip, turn - 1, plan)
-            if last.rows >= 0 and turn < len(strips[n - 1]):
-                strip, begins = strips[n - 1][turn], last.opens_visit and turn == 0
-                add_to_keys(scores[n - 1], queries[last.rows], keys[last.visit], strip, begins)
-        if now.rows >= 0:
-            turn_scores(scores[n], strips[n])
-        if last.closes_visit:
-            add_visit(totals[last.visit], keys[last.visit], visits[last.visit], plan.scale)
-        if older.rows >= 0:
-            add_to_queries(
-                scores[n - 2],
-                queries[older.rows],
-                keys[older.visit],
-                strips[n - 2],
-                plan.scale,
-                older.opens_rows,
-            )
+        near, now = _at(steps, n + 1), _at(steps, n)
+        _store(results, held, rows, visits, steps, n, plan)
+        _load(operands, held, rows, visits, steps, n, plan)
+        _run_strips(held, steps, n, plan)
+        _add_up(held, visits, steps, n, plan.scale)
         if now.rows >= 0 and results.dbias != None:
-            block, visit = rows[now.rows], visits[now.visit]
-            add_to_bias(results.dbias, operands, scores[n].d_scores, block, visit)
-
+            d_scores = held["scores"][n].d_scores
+            add_to_bias(results.dbias, operands, d_scores, rows[now.rows], visits[now.visit])
         if near.opens_rows:
-            find_row_terms(terms[near.rows], rows[near.rows].size)
+            find_row_terms(held["terms"][near.rows], rows[near.rows].size)
         if near.opens_visit and operands.mask != None:
-            clean_keys(keys[near.visit], visits[near.visit].size)
+            clean_keys(held["keys"][near.visit], visits[near.visit].size)
+
+
+def _store(
+    results: Results,
+    held: dict[str, list],
+    rows: list[Rows],
+    visits: list[Visit],
+    steps: list[Step],
+    n: int,
+    plan: BackwardPlan,
+) -> None:
+    """Store what is finished. Only then fetch the next totals, which may be the very same."""
+    last, older, oldest = _at(steps, n - 1), _at(steps, n - 2), _at(steps, n - 3)
+    totals = held["totals"]
+    if oldest.closes_rows:
+        store_turned(_dq_of(results, rows[oldest.rows]), held["queries"][oldest.rows].dq_t)
+    if older.closes_visit:
+        store_totals(results, visits[older.visit], totals[older.visit], plan)
+    if last.closes_visit:
+        totals[last.visit] = load_totals(results, visits[last.visit], nl.program_id(0), plan)
+
+
+def _load(
+    operands: Operands,
+    held: dict[str, list],
+    rows: list[Rows],
+    visits: list[Visit],
+    steps: list[Step],
+    n: int,
+    plan: BackwardPlan,
+) -> None:
+    """Load the keys and queries that are new in step n + 2, and the bias and mask of n + 1."""
+    far, near = _at(steps, n + 2), _at(steps, n + 1)
+    terms, queries, keys = held["terms"], held["queries"], held["keys"]
+    strips, scores = held["strips"], held["scores"]
+    if far.opens_visit:
+        keys[far.visit] = load_keys(operands, visits[far.visit], plan)
+    if far.opens_rows:
+        terms[far.rows] = load_row_terms(
+            operands.out, operands.lse, operands.d_out, operands.d_lse, rows[far.rows]
+        )
+        queries[far.rows] = load_queries(operands, rows[far.rows], terms[far.rows])
+    if near.rows >= 0:
+        block, visit = rows[near.rows], visits[near.visit]
+        strips[n + 1] = strips_of(block, visit, near.opens_visit, plan)
+        scores[n + 1] = load_scores(operands, block, visit, strips[n + 1], plan)
+
+
+def _run_strips(held: dict[str, list], steps: list[Step], n: int, plan: BackwardPlan) -> None:
+    """Find p and ds of step n, and between its strips multiply those of step n - 1."""
+    now, last = _at(steps, n), _at(steps, n - 1)
+    queries, keys, scores = held["queries"], held["keys"], held["scores"]
+    strips = held["strips"][n] if now.rows >= 0 else []
+    last_strips = held["strips"][n - 1] if last.rows >= 0 else []
+    if len(strips) > 0 and plan.softcap != 0.0:
+        cap_scores(scores[n], queries[now.rows], keys[now.visit], strips, plan)
+    for turn in range(plan.block // TILE + 1):
+        if turn < len(strips):
+            weigh(scores[n], queries[now.rows], keys[now.visit], strips[turn], turn, plan)
+        if turn > 0 and turn <= len(strips):
+            strip = strips[turn - 1]
+            differentiate(scores[n], queries[now.rows], keys[now.visit], strip, turn - 1, plan)
+        if turn < len(last_strips):
+            strip, begins = last_strips[turn], last.opens_visit and turn == 0
+            add_to_keys(scores[n - 1], queries[last.rows], keys[last.visit], strip, begins)
+    if len(strips) > 0:
+        turn_scores(scores[n], strips)
+
+
+def _add_up(
+    held: dict[str, list], visits: list[Visit], steps: list[Step], n: int, scale: float
+) -> None:
+    """Add to the float32 totals dk and dv of a visit that has ended, and dq of step n - 2."""
+    last, older = _at(steps, n - 1), _at(steps, n - 2)
+    if last.closes_visit:
+        add_visit(held["totals"][last.visit], held["keys"][last.visit], visits[last.visit], scale)
+    if older.rows >= 0:
+        queries, keys = held["queries"][older.rows], held["keys"][older.visit]
+        strips = held["strips"][n - 2]
+        add_to_queries(held["scores"][n - 2], queries, keys, strips, scale, older.opens_rows)
 
 
 def _new_results(operands: Operands, plan: BackwardPlan) -> Results:
