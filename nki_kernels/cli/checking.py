@@ -66,7 +66,7 @@ def check(
     results: Sequence[np.ndarray],
     advance: Callable[[float], None] = lambda share: None,
 ) -> list[Agreement]:
-    """Check what the named op gave for `arguments`. `advance` is told each further share that is done."""
+    """Check what the named op gave for `arguments`. `advance` is told each share done."""
     module = importlib.import_module(f"nki_kernels_reference.{op}")
     arguments = {name: value for name, value in arguments.items() if name not in _SPEED_ONLY}
     agreements = [Agreement()] * len(results)

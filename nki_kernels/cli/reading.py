@@ -176,7 +176,8 @@ def _choose(names: Sequence[str], name: str | None) -> str:
         return names[0]
     if name is not None and name in names:
         return name
-    offered = difflib.get_close_matches(name or "", names, n=4) or names[:4]
+    containing = [each for each in names if (name or "") in each]
+    offered = (containing or difflib.get_close_matches(name or "", names) or names)[:4]
     listed = ", ".join(map(repr, offered)) + (", ..." if len(offered) < len(names) else "")
     if name is None:
         raise _Refused(f"holds {len(names)} tensors: pick one with FILE:NAME, from {listed}")

@@ -1,6 +1,7 @@
 """AWS's Neuron SDK: finding its parts, saying what is wrong with them, and its simulator."""
 
 import contextlib
+import functools
 import importlib
 import importlib.metadata
 import importlib.util
@@ -75,12 +76,18 @@ def is_placeholder(package: str) -> bool:
 
 def installed_version(package: str) -> str | None:
     """The version of a package of the SDK, by its name on the index; None if it is absent."""
+    return _recorded_version(package) or getattr(sys.modules.get(package), "__version__", None)
+
+
+@functools.cache
+def _recorded_version(package: str) -> str | None:
     try:
         return importlib.metadata.version(package)
     except importlib.metadata.PackageNotFoundError:
-        return getattr(sys.modules.get(package), "__version__", None)
+        return None
 
 
+@functools.cache
 def neff_runtime() -> NeffRuntime | None:
     """`nrtpy`, or the copy of it in `nki`, under either name of its classes; else None."""
     for name in ("nrtpy", "nki.runtime"):

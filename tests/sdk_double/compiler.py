@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from nki_kernels.chips import chip_named
+from nki_kernels.errors import KernelError
 from nki_kernels.runtime.call import Call, Record
 from nki_kernels.runtime.source import find_source
 from nki_kernels.sim.launch import launch
@@ -95,7 +96,10 @@ def read_neff(neff):
 def evaluate(call, values=True):
     """The kernel's outputs. The double has every instruction of our simulator, and one more."""
     function = call.source.function(simulated=False).func
-    return launch(function, call.bound(function), call.chip, call.lnc, values=values)[0]
+    try:
+        return launch(function, call.bound(function), call.chip, call.lnc, values=values)[0]
+    except KernelError as error:
+        raise NCCError(str(error)) from None
 
 
 def _as_list(result):

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from nki_kernels.runtime import device, machine, source
+from nki_kernels.runtime import device, machine, sdk, source
 from tests.sdk_double import runtime
 from tests.sdk_double.host import VARIABLE, Host
 
@@ -59,8 +59,14 @@ def restart():
 
 def _forget():
     restart()
-    machine.this_machine.cache_clear()
-    source._function.cache_clear()
+    for found in (
+        machine.this_machine,
+        sdk,
+        source._function,
+        sdk._recorded_version,
+        sdk.neff_runtime,
+    ):
+        found.cache_clear()
     prefixes = tuple(f"{name}." for name in SDK_MODULES)
     names = [name for name in sys.modules if f"{name}.".startswith(prefixes)]
     return {name: sys.modules.pop(name) for name in names}

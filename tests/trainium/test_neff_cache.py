@@ -43,6 +43,7 @@ def test_all_that_changes_the_code_is_in_the_key(double):
     assert len(set(names)) == 7
 
 
+@pytest.mark.slow
 def test_an_edited_kernel_compiles_again(double, tmp_path):
     double()
     path = tmp_path / "it's mine" / "edited.py"
@@ -69,7 +70,7 @@ def test_processes_that_start_together_share_one_compile(double):
 
 @pytest.mark.parametrize(
     ("name", "content"),
-    [("kernel.neff", b"\0" * 99), ("entry.json", b"[\xff")],
+    [("kernel.neff", b"\0" * 99), pytest.param("entry.json", b"[\xff", marks=pytest.mark.slow)],
 )
 def test_a_damaged_entry_is_compiled_again(double, name, content):
     host = double()

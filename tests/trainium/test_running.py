@@ -14,7 +14,10 @@ from tests.trainium.helpers import KERNELS, X, assert_doubled, scaled
 
 pytestmark = pytest.mark.simulator_only
 
-WITH_AND_WITHOUT_RUNTIME = pytest.mark.parametrize("runtime", ["nki.runtime:Spike", None])
+# Without a runtime every call starts a process.
+WITH_AND_WITHOUT_RUNTIME = pytest.mark.parametrize(
+    "runtime", ["nki.runtime:Spike", pytest.param(None, marks=pytest.mark.slow)]
+)
 
 
 @pytest.mark.parametrize("runtime", ["nrtpy:Nrtpy", "nki.runtime:Nrtpy", "nki.runtime:Spike"])
@@ -34,7 +37,7 @@ def test_a_chip_sets_the_mode_the_target_and_the_lnc(double, chip, lnc):
     assert host.events("execute")[0]["lnc"] == lnc
 
 
-@WITH_AND_WITHOUT_RUNTIME
+@pytest.mark.parametrize("runtime", ["nki.runtime:Spike", None])
 def test_an_op_with_a_plan_and_two_results_runs(double, runtime):
     host = double(runtime=runtime)
     q = np.random.default_rng(0).standard_normal((1, 2, 40, 16)).astype(X.dtype)
@@ -55,7 +58,7 @@ def test_a_mesh_puts_its_shards_on_separate_visible_cores(double, cache_folder, 
     assert len(host.events("compile")) == (1 if runtime else 2)
 
 
-@WITH_AND_WITHOUT_RUNTIME
+@pytest.mark.parametrize("runtime", ["nki.runtime:Spike", None])
 def test_the_result_is_the_chips_even_if_the_sdk_is_told_to_simulate(double, runtime):
     host = double(runtime=runtime, wrong_results=True)
     os.environ["NKI_SIMULATOR"] = "1"
@@ -115,6 +118,7 @@ def test_the_first_launch_decides_the_lnc_of_the_process(double):
         scaled()
 
 
+@pytest.mark.slow
 def test_the_kernel_longest_unused_is_unloaded(double, monkeypatch):
     host = double()
     monkeypatch.setattr(device, "MAX_LOADED", 1)
