@@ -59,13 +59,7 @@ def restart():
 
 def _forget():
     restart()
-    for found in (
-        machine.this_machine,
-        sdk,
-        source._function,
-        sdk._recorded_version,
-        sdk.neff_runtime,
-    ):
+    for found in (machine.this_machine, source._function, sdk._recorded_version, sdk.neff_runtime):
         found.cache_clear()
     prefixes = tuple(f"{name}." for name in SDK_MODULES)
     names = [name for name in sys.modules if f"{name}.".startswith(prefixes)]
