@@ -12,8 +12,8 @@ VECTOR_SETUP_CYCLES = 146
 MIN_MATMUL_CYCLES = 64
 WARM_UP_NS = 3000.0
 """The tensor engine runs at half rate for this long, and again whenever it is half idle."""
-TRAFFIC_WEIGHT = 0.01
-"""Of the time of the transfers, however well hidden: among equals, less traffic wins."""
+HIDDEN_WORK_WEIGHT = 0.005
+"""Loads and vector work count this much even when hidden: among equals, more slack wins."""
 JITTER = 0.002
 """The share of its time that a pipeline of one step's prefetch loses to uneven steps."""
 
@@ -73,7 +73,7 @@ def price_ns(layout: Layout) -> Grid:
         + finishing_ns / layout.tiles
         + shared.stores / layout.strips
         + _exchange_ns(layout, finishing_ns, shared.stores)
-        + TRAFFIC_WEIGHT * loads_ns
+        + HIDDEN_WORK_WEIGHT * (2 * loads_ns + shared.vector)
         + JITTER * body_ns / layout.prefetch**2
     )
 
@@ -210,9 +210,9 @@ def _finishing_stall_ns(layout: Layout, work: _Work, finishing_ns: Grid) -> Grid
 
 
 def _exchange_ns(layout: Layout, finishing_ns: Grid, out_ns: Grid) -> Grid:
-    """Swapping a block's sums and finishing half of it, of which little overlaps with matmuls."""
+    """Swapping a block's sums and finishing half of it. The next block's matmuls hide most."""
     if layout.divide != "k":
         return 0
-    exposed = (1 + 0.5 * (layout.blocks - 1)) / layout.blocks
+    exposed = (1 + 0.1 * (layout.blocks - 1)) / layout.blocks
     swaps_ns = layout.blocks * (chips.DMA_ISSUE_NS + chips.DMA_LATENCY_NS)
-    return exposed * (swaps_ns + np.maximum(finishing_ns, out_ns))
+    return exposed * (swaps_ns + np.maximum(finishing_ns / 2, out_ns))
