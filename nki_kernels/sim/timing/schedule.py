@@ -75,7 +75,8 @@ class _Core:
             event.end = max(event.end, self.hbm_free[0])
         self.dma_free[first:last] = [event.end] * (last - first)
         event.done = event.end + chips.DMA_LATENCY_NS
-        return issued + chips.DMA_ISSUE_NS
+        # The engines serve the queues in turn, so a queue books only one transfer ahead.
+        return max(issued + chips.DMA_ISSUE_NS, event.start)
 
 
 def _events(trace: Trace) -> list[list[Event]]:
