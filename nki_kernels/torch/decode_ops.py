@@ -63,8 +63,9 @@ def _backward(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> tuple[Ten
 
 def _visible(lengths: Tensor, queries: int, slots: int, window: int | None) -> Tensor:
     """(batch, 1, queries, slots): the slots that each new token attends to."""
-    own = lengths.reshape(-1, 1, 1, 1) + torch.arange(-queries, 0, device=lengths.device)[:, None]
-    age = own - torch.arange(slots, device=lengths.device)
+    # Counting with cumsum, not arange, keeps these DTensors if the lengths are one.
+    new, slot = (lengths.new_ones(count).cumsum(0) for count in (queries, slots))
+    age = lengths.reshape(-1, 1, 1, 1) - queries + new[:, None] - slot
     return age >= 0 if window is None else (age >= 0) & (age < window)
 
 

@@ -9,11 +9,18 @@ from nki_kernels.ops import checks
 from nki_kernels.ops.attention_options import check_window
 from nki_kernels.torch import attention_ops, decode_ops
 from nki_kernels.torch.matmul_ops import product
+from nki_kernels.torch.tensors import with_rank
 
 
 def matmul(input: Tensor, other: Tensor, *, out: Tensor | None = None) -> Tensor:
     """`torch.matmul`: vectors, matrices, and batches of matrices that broadcast."""
     _check_rank(1, input=input, other=other)
+    depth = other.shape[-min(other.ndim, 2)]
+    if input.shape[-1] != depth:
+        raise ValueError(
+            f"input has shape {tuple(input.shape)} and other {tuple(other.shape)}: "
+            f"input's last dimension must be {depth}"
+        )
     a = input.unsqueeze(0) if input.ndim == 1 else input
     b = other.unsqueeze(0) if other.ndim == 1 else other
     result = product(a, b, transpose_b=other.ndim == 1)
@@ -38,6 +45,7 @@ def linear(
     `activation` is "relu", "gelu", "gelu_tanh", "silu", "sigmoid" or "tanh".
     """
     _check_rank(1, input=input, weight=weight)
+    _check_optional(bias=bias)
     if weight.ndim > 2 or weight.shape[-1] != input.shape[-1]:
         raise ValueError(
             f"weight has shape {tuple(weight.shape)}: for input of shape {tuple(input.shape)} "
@@ -45,12 +53,19 @@ def linear(
         )
     x = input.unsqueeze(0) if input.ndim == 1 else input
     w = weight.unsqueeze(0) if weight.ndim == 1 else weight
-    if bias is not None and bias.shape != w.shape[:1] and bias.numel() == 1:
-        bias = bias.reshape(1).expand(w.shape[0])
+    if bias is not None and bias.shape != w.shape[:1]:
+        bias = _bias_row(bias, w.shape[0])
     result = product(x, w, bias, transpose_b=True, activation=activation)
     if input.ndim == 1:
         result = result.squeeze(-2)
     return result.squeeze(-1) if weight.ndim == 1 else result
+
+
+def _bias_row(bias: Tensor, features: int) -> Tensor:
+    """A single number, or a row with leading axes of size 1, as (features,)."""
+    if bias.numel() != 1 and not bias.numel() == bias.shape[-1] == features:
+        raise ValueError(f"bias has shape {tuple(bias.shape)}: it must be ({features},)")
+    return bias.reshape(-1).expand(features)
 
 
 def scaled_dot_product_attention(
@@ -71,7 +86,7 @@ def scaled_dot_product_attention(
     refuse_dropout(dropout_p)
     _check_rank(2, query=query, key=key, value=value)
     rank = max(query.ndim, key.ndim, value.ndim)
-    q, k, v = (_with_rank(x, max(rank, 4)) for x in (query, key, value))
+    q, k, v = (with_rank(x, max(rank, 4)) for x in (query, key, value))
     heads, key_heads = _head_counts(q.shape[-3], k.shape[-3], v.shape[-3], enable_gqa)
     try:
         batch = torch.broadcast_shapes(q.shape[:-3], k.shape[:-3], v.shape[:-3])
@@ -114,8 +129,10 @@ def _check_rank(least: int, **tensors: Tensor) -> None:
             )
 
 
-def _with_rank(x: Tensor, rank: int) -> Tensor:
-    return x if x.ndim == rank else x[(None,) * (rank - x.ndim)]
+def _check_optional(**tensors: Tensor | None) -> None:
+    for name, tensor in tensors.items():
+        if tensor is not None:
+            _check_rank(0, **{name: tensor})
 
 
 def _head_counts(query: int, key: int, value: int, enable_gqa: bool) -> tuple[int, int]:
@@ -150,7 +167,7 @@ def _four_axis_mask(mask: Tensor, scores: tuple[int, ...]) -> Tensor:
         raise ValueError(
             f"attn_mask has shape {tuple(mask.shape)}: it must broadcast to the scores' {scores}"
         )
-    mask = _with_rank(mask, len(scores))
+    mask = with_rank(mask, len(scores))
     shared = all(size == 1 for size in mask.shape[:-3])
     return _four_axes(mask, mask.shape[:-3] if shared else scores[:-3], mask.shape[-3])
 
@@ -175,6 +192,7 @@ def attention(
     Here `causal` aligns the last query with the last key.
     """
     _check_rank(4, q=q, k=k, v=v)
+    _check_optional(bias=bias, mask=mask, segment_ids=segment_ids, sinks=sinks)
     left, right = check_window(window)
     own = k.shape[2] - q.shape[2]  # query i's own key is key i + own
     low = None if left is None else own - left
@@ -192,7 +210,7 @@ def decode_attention(
     *,
     block_table: Tensor | None = None,
     scale: float | None = None,
-    window: int | None = None,
+    window: int | tuple[int | None, int | None] | None = None,
     softcap: float | None = None,
     sinks: Tensor | None = None,
     return_lse: bool = False,
@@ -200,6 +218,9 @@ def decode_attention(
     """`nki_kernels.decode_attention` on tensors, with gradients for q, the caches and sinks."""
     _check_rank(4, q=q, k_cache=k_cache, v_cache=v_cache)
     _check_rank(1, lengths=lengths)
+    _check_optional(block_table=block_table, sinks=sinks)
+    left, _ = check_window(window)  # new tokens are causal, so the right side hides nothing more
+    window = None if left is None else left + 1
     tensors = (q, k_cache, v_cache, lengths, block_table, sinks)
     out, lse = decode_ops.decode_attention(*tensors, window, scale, softcap)
     return (out, lse) if return_lse else out

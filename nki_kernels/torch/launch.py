@@ -12,11 +12,14 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import is_fake
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from nki_kernels.arrays import Spec
 from nki_kernels.runtime.call import Call
 from nki_kernels.runtime.launches import intercepting
 from nki_kernels.runtime.settings import chosen_mode, using
 from nki_kernels.torch.profiling import watching
-from nki_kernels.torch.tensors import DeviceArray, from_numpy, to_numpy
+from nki_kernels.torch.tensors import DeviceArray, from_numpy, to_numpy, torch_dtype
+
+_ARRAYS = (np.ndarray, DeviceArray, Spec)
 
 
 def run(op: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -32,7 +35,7 @@ def run(op: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     args, kwargs = tree_map_only(Tensor, as_array, (args, kwargs))
     with executor, contextlib.nullcontext() if traced else watching(op.__name__, tensors):
         results = op(*args, **kwargs)
-    return tree_map_only((np.ndarray, DeviceArray), functools.partial(_as_tensor, device), results)
+    return tree_map_only(_ARRAYS, functools.partial(_as_tensor, device), results)
 
 
 def _stand_in(tensor: Tensor) -> DeviceArray:
@@ -43,6 +46,8 @@ def _stand_in(tensor: Tensor) -> DeviceArray:
 def _as_tensor(device: torch.device, array: Any) -> Tensor:
     if isinstance(array, DeviceArray):
         return array.tensor.contiguous()
+    if isinstance(array, Spec):  # under nk.profile, which computes nothing and drops the result
+        return torch.zeros(array.shape, dtype=torch_dtype(array.dtype), device=device)
     return from_numpy(array).to(device)
 
 
@@ -50,9 +55,7 @@ def _launch(device: torch.device, traced: bool, call: Call) -> Any:
     """Launch AWS's compiled kernel on device tensors, or add it to the graph that is traced."""
     torch_neuronx = _import_torch_neuronx(device)
     kernel: Any = call.source.function(simulated=False)
-    arguments = tree_map_only(
-        (np.ndarray, DeviceArray), functools.partial(_as_operand, device), call.bound(kernel)
-    )
+    arguments = tree_map_only(_ARRAYS, functools.partial(_as_operand, device), call.bound(kernel))
     results = (torch_neuronx.wrap_nki(kernel) if traced else kernel)[call.lnc](**arguments)
     return DeviceArray(results) if isinstance(results, Tensor) else tuple(map(DeviceArray, results))
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._subclasses.functional_tensor import FunctionalTensorMode
+from torch.autograd import forward_ad
 from torch.library import CustomOpDef
 
 from nki_kernels.torch.tensors import FLOATS, common_device
@@ -29,6 +30,7 @@ def define(fake: Callable, *, autocast: tuple[str, ...] = ()) -> Callable[[Calla
         def checked(function: Callable) -> Callable:
             @functools.wraps(body)
             def call(*args: Any) -> Any:
+                _refuse_forward_mode()
                 bound = signature.bind(*args)
                 bound.apply_defaults()
                 common_device(**{n: x for n, x in bound.arguments.items() if isinstance(x, Tensor)})
@@ -58,6 +60,14 @@ def autocast_input(value: Any) -> Any:
     return (
         value.to(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else value
     )
+
+
+def _refuse_forward_mode() -> None:
+    """PyTorch would give a custom op's output a tangent of zero, without a word."""
+    if forward_ad._current_level >= 0:
+        raise NotImplementedError(
+            "the kernels have no forward-mode derivatives (jvp, jacfwd): use backward()"
+        )
 
 
 def _under_autocast(op: CustomOpDef, lowered: list[bool], *args: Any) -> Any:

@@ -11,18 +11,22 @@ from nki_kernels.ops import matmul as matmul_op
 from nki_kernels.sharding.merge import sum_partials
 from nki_kernels.torch.launch import run
 from nki_kernels.torch.library import autocast_input, define
-from nki_kernels.torch.tensors import check_floats, numpy_dtype
+from nki_kernels.torch.tensors import check_floats, numpy_dtype, with_rank
 
 Gradients = tuple[Tensor | None, ...]
 
 
-def _check_dtypes(a: Tensor, b: Tensor, bias: Tensor | None) -> None:
+def _check(a: Tensor, b: Tensor, bias: Tensor | None) -> None:
     check_floats(a=a, b=b, bias=bias)
     if a.dtype != b.dtype:
         raise TypeError(
             f"the operands have dtypes {a.dtype} and {b.dtype}: "
             "convert one of them, or use torch.autocast"
         )
+    if a.ndim < 2 or b.ndim < 2:
+        raise ValueError(f"a and b have {a.ndim} and {b.ndim} dimensions: each needs 2 or more")
+    if bias is not None and bias.ndim != 1:
+        raise ValueError(f"bias has shape {tuple(bias.shape)}: give it one value for each column")
 
 
 def _fake_matmul(
@@ -34,7 +38,7 @@ def _fake_matmul(
     transpose_b: bool,
     activation: str | None,
 ) -> Tensor:
-    _check_dtypes(a, b, bias)
+    _check(a, b, bias)
     batch = torch.broadcast_shapes(a.shape[:-2], b.shape[:-2])
     m, n = a.shape[-1 if transpose_a else -2], b.shape[-2 if transpose_b else -1]
     return a.new_empty((*batch, m, n), dtype=out_dtype)
@@ -51,7 +55,7 @@ def matmul(
     activation: str | None = None,
 ) -> Tensor:
     """`activation(a @ b + bias)`, with the meanings of `nki_kernels.matmul`."""
-    _check_dtypes(a, b, bias)
+    _check(a, b, bias)
     a, transpose_a = _as_stored(a, transpose_a)
     b, transpose_b = _as_stored(b, transpose_b)
     return run(
@@ -145,11 +149,11 @@ def _gradient(of: Tensor, x: Tensor, y: Tensor, transpose_x: bool, transpose_y: 
 
     Those axes become part of K, so that one launch makes the whole sum in float32.
     """
-    rank = max(x.ndim, y.ndim)
-    x, y = (t[(None,) * (rank - t.ndim)] if t.ndim < rank else t for t in (x, y))
-    own = (1,) * (rank - of.ndim) + tuple(of.shape)
-    summed = [axis for axis in range(rank - 2) if own[axis] == 1 and x.shape[axis] != 1]
+    batch = torch.broadcast_shapes(x.shape[:-2], y.shape[:-2])
+    own = (1,) * (len(batch) + 2 - of.ndim) + tuple(of.shape)
+    summed = [axis for axis, size in enumerate(batch) if own[axis] == 1 and size != 1]
     if summed:
+        x, y = (with_rank(t, len(own)) for t in (x, y))
         x, y = _fold(x, summed, k_first=transpose_x), _fold(y, summed, k_first=not transpose_y)
     return product(x, y, None, None, transpose_x, transpose_y).reshape(of.shape)
 

@@ -50,6 +50,11 @@ def common_device(**tensors: Tensor) -> torch.device:
     return device
 
 
+def with_rank(x: Tensor, rank: int) -> Tensor:
+    """`x` with leading axes of size 1 added."""
+    return x if x.ndim == rank else x[(None,) * (rank - x.ndim)]
+
+
 def to_numpy(tensor: Tensor) -> np.ndarray:
     """A view of a CPU tensor's memory."""
     if tensor.dtype == torch.bfloat16:  # PyTorch doesn't know numpy's bfloat16

@@ -1,6 +1,7 @@
 """What each rank of a torchrun job checks: `torchrun -m tests.torch.distributed_job CHECK...`."""
 
 import datetime
+import functools
 import itertools
 import os
 import sys
@@ -46,9 +47,10 @@ def check(mesh, ours, stock, tensors, placements, result=None):
     Given the `result`'s placements, the forward pass must reach them with no communication.
     """
     shards = [x.requires_grad_() for x in spread(mesh, tensors, placements)]
-    with CommDebugMode() as traffic:
-        out = ours(*shards)
+    out = ours(*shards)
     if result is not None:
+        with CommDebugMode() as traffic:
+            ours(*shards)
         assert (list(out.placements), traffic.get_total_counts()) == (result, 0)
     whole = out.full_tensor()
     found = [whole, *torch.autograd.grad(whole, shards, weights_for(whole))]
@@ -131,13 +133,22 @@ def heads():
 
 
 def decode():
-    lengths = torch.tensor([9, 2, 30, 5], dtype=torch.int32)
-    tensors = [*random_tensors((4, 8, 1, 8), (4, 4, 32, 8), (4, 4, 32, 8)), lengths]
-    expected = plain_attention(*tensors[:3], torch.arange(32) < lengths.reshape(4, 1, 1, 1))[0]
+    mesh, lengths = line(), torch.tensor([9, 2, 30, 5], dtype=torch.int32)
+    tensors = random_tensors((4, 8, 1, 8), (4, 4, 32, 8), (4, 4, 32, 8))
+    keep = torch.arange(32) < lengths.reshape(4, 1, 1, 1)
     for place, of_lengths in ((Shard(1), WHOLE), (Shard(0), Shard(0))):
-        out = nkt.decode_attention(*spread(line(), tensors, [*[[place]] * 3, [of_lengths]]))
-        assert out.placements == (place,)
-        assert_close(out.full_tensor(), expected)
+        ours = functools.partial(
+            nkt.decode_attention, lengths=distribute_tensor(lengths, mesh, [of_lengths])
+        )
+        check(mesh, ours, lambda *x: plain_attention(*x, keep)[0], tensors, [[place]] * 3, [place])
+
+
+def compiled():
+    ours, stock = linear_pair("silu")
+    ours = torch.compile(ours, fullgraph=True, backend="aot_eager")
+    tensors = random_tensors((4, 24), (20, 24), (20,))
+    for placements in ([[WHOLE], [Shard(0)], [Shard(0)]], [[Shard(1)], [Shard(1)], [WHOLE]]):
+        check(line(), ours, stock, tensors, placements)
 
 
 def check_ring(own, keep, dtype=torch.float32, **options):

@@ -32,6 +32,7 @@ def test_every_element_is_covered_also_across_launches(shape, monkeypatch):
     np.testing.assert_array_equal(found, (d_out * (x > 0)).astype(np.float16), strict=True)
 
 
+@pytest.mark.slow
 def test_the_largest_launch_is_under_the_instruction_cap():
     x = nk.Spec((op.LAUNCH_ELEMENTS,), "float32")
     with nk.using(lnc=1):

@@ -148,6 +148,7 @@ def test_decode_has_gradients_and_ignores_unused_slots(paged, window):
         (lambda x: ours(x, x, x, torch.ones(5, 4)), ValueError, r"attn_mask has shape \(5, 4\)"),
         (lambda x: ours(x, x, x, torch.ones(5, 5).int()), TypeError, "attn_mask has dtype"),
         (lambda x: ours(x[0, 0, 0], x, x), ValueError, "query has shape"),
+        (lambda x: nkt.attention(x, x, x, segment_ids=(x, x)), TypeError, "segment_ids is a tuple"),
         (lambda x: nkt.attention(x, x, x, window=0), ValueError, "window is 0"),
         (lambda x: nkt.decode_attention(x, x, x, torch.tensor([5, 5, 9])), ValueError, "9"),
     ],

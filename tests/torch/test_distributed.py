@@ -14,7 +14,7 @@ ALL = "matmul rounding every_placement heads decode ring"
     ("processes", "checks"),
     [
         (2, "rounding ring"),
-        pytest.param(2, ALL, marks=pytest.mark.slow),
+        pytest.param(2, f"{ALL} compiled", marks=pytest.mark.slow),
         pytest.param(4, f"{ALL} two_dimensions", marks=pytest.mark.slow),
     ],
 )

@@ -103,7 +103,13 @@ def test_linear_with_a_fused_activation(activation, dtype):
 
 @pytest.mark.parametrize(
     "shapes",
-    [((7,), (3, 7), (3,)), ((2, 7), (7,)), ((2, 7), (3, 7), ()), ((0, 7), (3, 7), (3,))],
+    [
+        ((7,), (3, 7), (3,)),
+        ((2, 7), (7,)),
+        ((2, 7), (3, 7), ()),
+        ((2, 7), (3, 7), (1, 3)),
+        ((0, 7), (3, 7), (3,)),
+    ],
 )
 def test_linear_takes_the_odd_shapes_that_pytorch_takes(shapes):
     assert_same_function(nkt.linear, nn.functional.linear, random_tensors(*shapes))
@@ -182,6 +188,8 @@ def test_autocast_lowers_the_product_and_leaves_gradients_in_float32(dtype):
         (lambda x: nkt.linear(x, x, x[0].double()), TypeError, "bias has dtype"),
         (lambda x: nkt.linear(x, x, activation="swish"), ValueError, "swish.*silu"),
         (lambda x: nkt.Linear(4, 4, activation="swish"), ValueError, "swish.*silu"),
+        (lambda x: torch.func.jvp(nkt.matmul, (x, x), (x, x)), NotImplementedError, "jvp"),
+        (lambda x: nkt.linear(x, x, x), ValueError, r"bias has shape \(4, 4\)"),
         (lambda x: nkt.replace_linears(x), TypeError, "model is a Tensor"),
     ],
 )

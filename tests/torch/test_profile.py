@@ -36,6 +36,13 @@ def test_backward_is_seen_on_another_thread_and_profiles_nest():
     assert (outer.count, inner.count) == (3, 2)
 
 
+def test_nk_profile_takes_a_whole_model():
+    model, x = torch.nn.Sequential(nkt.Linear(8, 3), nkt.Linear(3, 4)), torch.ones(5, 8)
+    with nkt.profile() as launches:
+        model(x)
+    assert nk.profile(model, x).latency_us == pytest.approx(launches.total_us)
+
+
 def test_an_empty_profile():
     with nkt.profile() as launches:
         nkt.matmul(torch.ones(0, 2), torch.ones(2, 2))
