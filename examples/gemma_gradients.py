@@ -7,7 +7,7 @@ import copy
 
 import torch
 from comparison import OnlyKernels, relative_error, require
-from transformers import Gemma2Config, Gemma2ForCausalLM
+from transformers import AutoModelForCausalLM, Gemma2Config
 
 import nki_kernels.torch as nkt
 
@@ -24,13 +24,12 @@ CONFIG = Gemma2Config(
     sliding_window=40,
     attn_logit_softcapping=2.0,
     initializer_range=0.15,
-    attn_implementation="eager",
 )
 
 
 def main() -> None:
     torch.manual_seed(0)
-    stock = Gemma2ForCausalLM(CONFIG)
+    stock = AutoModelForCausalLM.from_config(CONFIG, attn_implementation="eager")
     model = nkt.use_kernels(copy.deepcopy(stock))
     tokens = torch.randint(1, CONFIG.vocab_size, (2, 150))
     real = torch.arange(150) < torch.tensor([[150], [101]])

@@ -5,6 +5,7 @@ torchrun --nproc-per-node 2 examples/tensor_parallel.py [--device neuron]
 
 import argparse
 import copy
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -17,7 +18,7 @@ import nki_kernels.torch as nkt
 
 
 def mlp(mesh: DeviceMesh) -> None:
-    stock = nn.Sequential(nn.Linear(128, 512), nn.GELU(), nn.Linear(512, 128))
+    stock: Any = nn.Sequential(nn.Linear(128, 512), nn.GELU(), nn.Linear(512, 128))
     model = nkt.replace_linears(copy.deepcopy(stock)).to(mesh.device_type)
     parallelize_module(model, mesh, {"0": ColwiseParallel(), "2": RowwiseParallel()})
     x = torch.randn(100, 128)
