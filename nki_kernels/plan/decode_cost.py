@@ -64,6 +64,8 @@ class StepShape:
     def busy_ns(self, chip: Chip, lnc: int) -> float:
         """What the step adds to a full pipeline, where equally busy engines hinder each other."""
         engines = np.array(self._engines_ns(chip))
+        if chip.generation < 3:  # its vector and scalar engines take turns at PSUM
+            engines[1] += engines[2] / 2
         return max(self._load_ns(chip, lnc), float(np.linalg.norm(engines, 2.5)))
 
     def latency_ns(self, chip: Chip, lnc: int) -> float:
@@ -91,6 +93,8 @@ class StepShape:
         tensor += self.turned_tiles * (self.lanes + 16) * self.itemsize / 2
         scores, turned = self.run * self.rows, self.turned_tiles * self.lanes
         cleared = self.tiles * self.v_dim * self.itemsize / 4
+        if chip.generation < 3:
+            cleared += self.tiles * self.dim * self.itemsize / 4
         vector = cleared + 5 * scores + turned / 4 + 100 * self.sequences + 1400 + 600 * self.paged
         scalar = 3 * scores + 0.8 * turned + 210 * self.heads + 800
         vector += (500 + 600 * self.shared) / self.unit_steps

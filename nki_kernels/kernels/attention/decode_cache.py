@@ -8,7 +8,6 @@ Positions are float32, which is exact as far as the planner allows.
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
 
 import nki.isa as nisa
 import nki.language as nl
@@ -170,7 +169,7 @@ def clear_unused(piece: nl.NkiTensor, seen: nl.NkiTensor) -> None:
         nisa.tensor_copy_predicated(dst=part, src=0.0, predicate=predicate, reverse_pred=True)
 
 
-def _compare(diagonals: nl.NkiTensor, op: Any, bounds: nl.NkiTensor) -> nl.NkiTensor:
+def _compare(diagonals: nl.NkiTensor, op: object, bounds: nl.NkiTensor) -> nl.NkiTensor:
     _, run, _, tokens = diagonals.shape
     spread = bounds.expand_dim(1).broadcast(1, run).expand_dim(3).broadcast(3, tokens)
     result = nl.ndarray(diagonals.shape, dtype=nl.uint8, buffer=nl.sbuf)

@@ -182,9 +182,9 @@ def _products(queries: nl.NkiTensor, turned: nl.NkiTensor) -> nl.NkiTensor:
 def _scale(dst: nl.NkiTensor, src: nl.NkiTensor, zero: nl.NkiTensor, plan: DecodePlan) -> None:
     if plan.softcap > 0:
         squash(dst, src, plan.scale, plan.softcap, zero)
-        nisa.activation(dst=dst, op=nl.copy, data=dst, scale=plan.softcap, bias=zero)
+        nisa.activation(dst=dst, op=nl.copy, data=dst, scale=plan.softcap)
     else:
-        nisa.activation(dst=dst, op=nl.copy, data=src, scale=plan.scale, bias=zero)
+        nisa.activation(dst=dst, op=nl.copy, data=src, scale=plan.scale)
 
 
 def _turn(tile: nl.NkiTensor) -> nl.NkiTensor:
