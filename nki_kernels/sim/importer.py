@@ -96,7 +96,8 @@ def _import(
 ) -> ModuleType:
     """`__import__` for a module under `root`."""
     top = name.partition(".")[0]
-    if level == 0 and top == "nki":
+    # Some of AWS's kernels still take their annotations from the old package.
+    if level == 0 and (top == "nki" or name == "neuronxcc.nki.typing"):
         return module_named(name if fromlist else top)
     home = None if level else _home(root, name)
     if home is None:

@@ -14,12 +14,11 @@ import threadpoolctl
 from ..arrays import DTYPES, Spec
 from ..chips import Chip
 from ..errors import KernelError, KernelWarning
+from .arguments import received, site_of
 from .capacity import check_capacity
 from .coherence import never_written
-from .faults import WARNINGS, Site, located
-from .layouts import row_major
+from .faults import WARNINGS, located
 from .machine import Machine
-from .memory import Allocation, Storage
 from .names import PRIVATE_HBM, SHARED_HBM
 from .tensor import NkiTensor
 from .trace import Trace
@@ -40,40 +39,24 @@ def launch(
     Without `values` only shapes are read and the outputs are `Spec`s. `progress` is told, now and
     then, how many more instructions have run.
     """
-    site = (kernel.__code__.co_filename, kernel.__code__.co_firstlineno)
-    tensors = {
-        name: _argument(name, value, site, chip, values) for name, value in arguments.items()
-    }
     machine = Machine(chip, lnc, values, progress)
     noted: dict[tuple, str] = {}
     token = WARNINGS.set(noted)
     try:
+        given = {name: received(kernel, name, arguments[name], chip, values) for name in arguments}
         with collector_paused(), _BLAS.on_one_thread() if values else contextlib.nullcontext():
-            returned = machine.run(lambda: kernel(**tensors))
+            returned = machine.run(lambda: kernel(**given))
         for core in machine.cores:
             check_capacity(core)
             if core.shared_allocations != len(machine.shared):
                 problem = "the two cores must make the same allocations in shared_hbm"
-                raise KernelError(located(kernel.__name__, site, problem))
+                raise KernelError(located(kernel.__name__, site_of(kernel), problem))
         outputs = _output(returned, values, lnc)
     finally:
         WARNINGS.reset(token)
     for message in noted.values():
         warnings.warn(message, KernelWarning, stacklevel=2)
     return outputs, Trace(chip, [core.program for core in machine.cores])
-
-
-def _argument(name: str, value: Any, site: Site, chip: Chip, values: bool) -> Any:
-    if type(value) is tuple:
-        return tuple(_argument(name, item, site, chip, values) for item in value)
-    if not isinstance(value, np.ndarray | Spec):
-        return value
-    if value.dtype.name == "float8_e4m3fn" and chip.generation < 4:
-        problem = f"{name} is float8_e4m3fn, which needs trn3, not {chip.name}: use float8_e4m3"
-        raise KernelError(located("argument", site, problem))
-    data = np.ascontiguousarray(value).reshape(-1).view(np.uint8) if values else None
-    storage = Storage(Allocation(name, SHARED_HBM, site, 1, value.nbytes), data)
-    return NkiTensor(storage, value.dtype.name, value.shape, row_major(value.shape))
 
 
 def _output(returned: Any, values: bool, lnc: int) -> Any:

@@ -1,5 +1,6 @@
 """The simulator's modules against AWS's published names and parameters."""
 
+import importlib
 import inspect
 import sys
 from pathlib import Path
@@ -107,6 +108,15 @@ def test_unannotated_class_attributes_are_fields(run):
         return Plan(columns=5).columns
     """
     assert run(body) == 5
+
+
+def test_a_kernel_recognises_the_hosts_enums(tmp_path, monkeypatch):
+    (tmp_path / "case_kinds.py").write_text("import enum\nKind = enum.Enum('Kind', 'one two')\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    kind = importlib.import_module("case_kinds").Kind
+    file = tmp_path / "case.py"
+    file.write_text("from case_kinds import Kind\ndef kernel(a):\n    return a == Kind.two\n")
+    assert [nk.load(f"{file}:kernel")(member) for member in kind] == [False, True]
 
 
 def test_nki_is_bound_only_for_kernels(run):

@@ -91,6 +91,7 @@ ERRORS = [
     (ALL, "nisa.scalar_tensor_tensor(sb(8, 8), product(), nl.add, 1.0, nl.add, product())",
      "data and operand1 can't both be in PSUM"),
     (ALL, "nisa.iota(ps(8, 8), [[1, 8]])", "dst must be a tensor in sbuf"),
+    (ALL, "nisa.iota(sb(8, 8), [[1, 8]], 2**31)", "must fit int32"),
     (ALL, "nisa.iota(sb(8, 8), [[1, 7]])", "fill a partition"),
     (ALL, "nisa.affine_select(sb(8, 8), [[1, 8]], 1, product(), 0.0)", "gpsimd .* on_true_tile"),
     (ALL, "nisa.tensor_copy(sb(8, 8), product(), engine.gpsimd)", "can't reach src"),
@@ -156,6 +157,8 @@ WARNINGS = [
     (ALL, "nl.add(sb(32, 8), sb(64, 8)[32:])", "start at different partitions"),
     (ALL, "nisa.dma_transpose(sb(8, 9), hbm(9, 8))", "multiples of 32 bytes"),
     (ALL, "nisa.dma_transpose(sb(8, 16)[:, 4:12], hbm(8, 8))", "multiples of 32 bytes"),
+    (ALL, "nisa.dma_transpose(sb(4, 8), hbm(8, 8)[:, ::2])", "src .* should be contiguous"),
+    (ALL, f"nisa.dma_copy({ONES}, dge_mode=3)", "nisa.dge_mode.none, not an integer"),
     (ALL, "nisa.dma_copy(sb(4, 8), sb(8, 8)[::2])", "consecutive partitions"),
     (ALL, "sb(8, 8)[:, 4:].ap([[8, 8], [1, 4]], 0)", "pages disagree"),
     (ALL, "nl.log(nl.zeros((8, 8), float32))", "nl.log: log holds from .* data has 0.0"),
@@ -262,6 +265,12 @@ def test_an_argument_in_ocp_fp8_needs_trn3(run):
     assert run("return out(nl.load(a))", x, target="trn3").dtype == x.dtype
     with pytest.raises(nk.KernelError, match="a is float8_e4m3fn, which needs trn3"):
         run("nl.load(a, float32)", x)
+
+
+def test_compile_time_integers_have_32_bits(run):
+    run("pass", -(2**31))
+    with pytest.warns(nk.KernelWarning, match="a is 4294967296, and NKI's integers have 32 bits"):
+        run("pass", 2**32)
 
 
 def test_a_list_is_no_argument(run):

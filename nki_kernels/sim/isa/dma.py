@@ -42,6 +42,10 @@ def dma_copy(
     core = running()
     require(REACH, dst=dst, src=src)
     _check_count(dst, "src", src)
+    if type(dge_mode) is int and dge_mode in range(len(names.dge_mode)):
+        # The release notes refuse integers for enums, but nki-library still passes this one.
+        dge_mode = names.dge_mode(dge_mode)
+        warn(f"dge_mode should be nisa.{dge_mode}, not an integer")
     _check_transfer(oob_mode, dge_mode, priority, dst=dst, src=src)
     if dge_mode is names.dge_mode.hwdge:
         engine_name(engine, "sync", "scalar")
@@ -76,6 +80,9 @@ def dma_transpose(
         refuse(f"it keeps a dtype of 2 or 4 bytes, but dst is {dst} and src {src}")
     _check_transfer(oob_mode, dge_mode, priority, dst=dst, src=src)
     _check_transposing_descriptors(src, dge_mode)
+    for role, tensor in (("dst", dst), ("src", src)):
+        if tensor.shape[-1] > 1 and tensor.strides[-1] != 1:
+            warn(f"the last dimension of {role} ({tensor}) should be contiguous")
     _check_alignment(dst, core.issue("dma_transpose", "dma", {"dst": dst}, {"src": src}).writes[0])
     if core.values:
         _transfer(core, dst, src, order, oob_mode is names.oob_mode.skip)

@@ -21,7 +21,10 @@ _QUADRANT = 32
 _UNCHANGED = 255
 
 
-def _check_pattern(dst: NkiTensor, pattern: Sequence[Sequence[int]]) -> None:
+def _check_pattern(dst: NkiTensor, pattern: Sequence[Sequence[int]], *terms: int) -> None:
+    for term in (*terms, *(step for step, _ in pattern)):
+        if not isinstance(term, int | np.integer) or not -(2**31) <= term < 2**31:
+            refuse(f"offset, channel_multiplier and the steps must fit int32, unlike {term!r}")
     if len(pattern) > 4 or math.prod(count for _, count in pattern) * dst.shape[0] != dst.size:
         refuse(f"pattern {pattern} must have up to 4 pairs, and fill a partition of dst ({dst})")
 
@@ -45,7 +48,7 @@ def iota(
     """offset + partition * channel_multiplier + the pattern's steps."""
     core = running()
     require((SBUF,), dst=dst)
-    _check_pattern(dst, pattern)
+    _check_pattern(dst, pattern, offset, channel_multiplier)
     compute(core, "iota", "gpsimd", {"dst": dst}, {})
     if core.values:
         write(dst, _affine(dst.shape[0], pattern, offset, channel_multiplier))
@@ -64,7 +67,7 @@ def affine_select(
     """Keep the elements whose `iota` value compares true with zero."""
     core = running()
     same_size(dst, on_true_tile=on_true_tile)
-    _check_pattern(dst, pattern)
+    _check_pattern(dst, pattern, offset, channel_multiplier)
     compare = BINARY[operator_name("cmp_op", cmp_op, _COMPARISONS)]
     compute(core, "affine_select", "gpsimd", {"dst": dst}, {"on_true_tile": on_true_tile})
     if core.values:

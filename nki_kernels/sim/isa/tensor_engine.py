@@ -91,6 +91,8 @@ def _check_dtypes(
         refuse(f"stationary ({stationary}) and moving ({moving}) have dtypes that don't multiply")
     if pairs == 2:
         since(3, "double_row")
+        if moves:
+            refuse("double_row can't be combined with is_transpose")
         if not both <= FLOAT8:
             refuse(f"double_row takes fp8, not stationary ({stationary}) and moving ({moving})")
     if moves:
