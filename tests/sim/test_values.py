@@ -240,3 +240,10 @@ def test_a_loop_on_data_runs_but_cannot_be_profiled(run, load):
     assert run(body, np.array([[3]], np.int32)) == 8
     with pytest.raises(nk.KernelError, match="a profile reads only shapes"):
         nk.profile(load(body), nk.Spec((1, 1), "int32"))
+
+
+@pytest.mark.parametrize("body", [body for body in INSTRUCTIONS if "register_load" not in body])
+def test_every_instruction_can_be_profiled(load, body):
+    with nk.using(target="trn3", lnc=1):
+        report = nk.profile(load(f"{SETUP}{body}\nreturn out(d)"), nk.Spec.of(X), nk.Spec.of(Y))
+    assert 0 < report.latency_us < 1000
