@@ -6,6 +6,7 @@ work and not equal numbers of keys, so under a causal mask the early ones are th
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from nki_kernels.arrays import Array, Spec
@@ -132,7 +133,7 @@ def sharded_attention(
     layout = _layout("attention", call, operands, results, mesh)
     if layout is None:
         return plain(call, out_dtype=out_dtype)
-    shard_dtype = "float32" if layout.is_partial else out_dtype
+    shard_dtype = "float32" if layout.partials else out_dtype
 
     def run_shard(shard: Shard, cut: Arrays) -> Arrays:
         out, lse = plain(_part(call, shard, cut), out_dtype=shard_dtype)
@@ -161,11 +162,11 @@ def sharded_attention_backward(
     layout = _layout("attention_backward", call, operands, results, mesh)
     if layout is None:
         return plain(call, grad_dtype=grad_dtype, **saved)._asdict()
-    shard_dtype = "float32" if layout.is_partial else grad_dtype
+    run = partial(plain, grad_dtype=grad_dtype, unrounded=layout.partials)
 
     def run_shard(shard: Shard, cut: Arrays) -> Arrays:
         rows = {name: cut.get(name) for name in saved}
-        return plain(_part(call, shard, cut), grad_dtype=shard_dtype, **rows)._asdict()
+        return run(_part(call, shard, cut), **rows)._asdict()
 
     def run_merge(partials: dict[str, list[Array]], cut: Arrays) -> Arrays:
         return {n: sum_partials(parts, out_dtype=results[n].dtype) for n, parts in partials.items()}

@@ -96,7 +96,7 @@ def sharded_decode(
     def run_shard(shard: Shard, cut: Arrays) -> Arrays:
         first_key = shard.spans["keys"].start * _keys_in_one(operands)
         arguments = options | {"sinks": None} | cut
-        out, lse = plain(**arguments, first_key=first_key, partial=layout.is_partial)
+        out, lse = plain(**arguments, first_key=first_key, partial=bool(layout.partials))
         return {"out": out, "lse": lse}
 
     whole = execute(layout, operands, run_shard, merge_named_attention(q.dtype))

@@ -56,12 +56,10 @@ class _Run:
         shards = {i: shard for i, shard in enumerate(self.layout.shards) if shard.round == turn}
         results = _phase([(s.device, partial(run_shard, s, self._cut(s))) for s in shards.values()])
         for (index, shard), arrays in zip(shards.items(), results, strict=True):
-            if self.layout.is_partial:
-                self.partials |= {
-                    (index, name): arrays[name] for name in self.layout.outputs(shard)
-                }
-            else:
-                self._finish(shard, arrays)
+            self._finish(shard, arrays)
+            for name in self.layout.partials:
+                if name not in shard.without:
+                    self.partials[index, name] = arrays[name]
         self.cuts = {p: cut for p, cut in self.cuts.items() if self.last_cut_use.get(p, 0) > turn}
 
     def merges(self, turn: int, run_merge: RunMerge) -> None:
@@ -90,7 +88,7 @@ class _Run:
         return {name: [part(index, name, box) for index in merge.shards] for name, box in boxes}
 
     def _finish(self, task: Shard | Merge, arrays: Arrays) -> None:
-        for name, box in self.layout.outputs(task).items():
+        for name, box in self.layout.finished(task).items():
             self.finished[name][box] = arrays[name]
 
 

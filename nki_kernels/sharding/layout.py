@@ -16,14 +16,15 @@ from typing import Any
 import numpy as np
 
 from nki_kernels.arrays import Array, as_dtype
-from nki_kernels.plan.arithmetic import ceil_div
 from nki_kernels.sharding.mesh import Mesh
 from nki_kernels.sharding.partition import Box, cells, index_of, shape_of, split, volume
 
 PARTIAL_ITEMSIZE = 4
 """Results that are still to be merged travel as float32, or as int32."""
-SMALLEST_MERGE = 2**18
-"""Fewer elements to read and write than this are not worth a launch on another device."""
+LAUNCH_ELEMENTS = 2**21
+"""A merge reads and writes about this many elements in the time that its launch takes."""
+SMALLEST_MERGE = LAUNCH_ELEMENTS // 8
+"""Less than this is not worth giving to another device."""
 
 
 @dataclass(frozen=True)
@@ -93,11 +94,11 @@ class Layout:
     round_along: tuple[tuple[str, ...], ...] = ()
     """Dimensions that rounds may cut, each with those that follow it in proportion."""
 
-    @property
+    @cached_property
     def tensors(self) -> dict[str, Tensor]:
         return self.operands | self.results
 
-    @property
+    @cached_property
     def devices(self) -> tuple[int, ...]:
         """The devices that have work. The rest of the mesh is idle."""
         return tuple(sorted({shard.device for shard in self.shards}))
@@ -107,14 +108,14 @@ class Layout:
         return 1 + max(shard.round for shard in self.shards)
 
     @cached_property
-    def is_partial(self) -> bool:
-        """Whether shards overlap in a result, so that what they return has to be merged."""
-        return any(self._returned(name) > math.prod(t.shape) for name, t in self.results.items())
+    def partials(self) -> tuple[str, ...]:
+        """The results in which shards overlap, so that what they return has to be merged."""
+        return tuple(n for n, t in self.results.items() if self._returned(n) > math.prod(t.shape))
 
     @property
     def partial_bytes(self) -> int:
         """The size of all that is returned to be merged."""
-        return PARTIAL_ITEMSIZE * sum(map(self._returned, self.results)) * self.is_partial
+        return PARTIAL_ITEMSIZE * sum(map(self._returned, self.partials))
 
     def on(self, device: int) -> tuple[Shard, ...]:
         """The shards of one device, in the order that it runs them."""
@@ -122,7 +123,7 @@ class Layout:
 
     def inputs(self, task: Shard | Merge) -> dict[str, Box]:
         """The part of each operand that a shard or a merge reads."""
-        late = self.merge_operands if self.is_partial else ()
+        late = self.merge_operands if self.partials else ()
         if isinstance(task, Merge):
             spans = self.results[task.result].spans(task.box)
             return {name: self.operands[name].box(spans) for name in late}
@@ -136,6 +137,15 @@ class Layout:
         spans = self.results[task.result].spans(task.box)
         names = (task.result, self.merged_with.get(task.result))
         return {name: self.results[name].box(spans) for name in names if name}
+
+    def finished(self, task: Shard | Merge) -> dict[str, Box]:
+        """Those of a task's outputs that are final."""
+        boxes, merging = self.outputs(task).items(), isinstance(task, Merge)
+        return {name: box for name, box in boxes if merging or name not in self.partials}
+
+    @property
+    def tasks(self) -> tuple[Shard | Merge, ...]:
+        return (*self.shards, *self.merges)
 
     def nbytes(self, name: str, box: Box) -> int:
         """The size of a part of an operand or of a finished result."""
@@ -151,16 +161,15 @@ class Layout:
 
     @cached_property
     def merges(self) -> tuple[Merge, ...]:
-        """Each goes to the least loaded of the devices that already hold one of its partials."""
-        if not self.is_partial:
-            return ()
-        names = [name for name in self.results if name not in self.merged_with.values()]
-        load: Counter[tuple[int, int]] = Counter()
+        """Each goes to the least loaded device, and among those to one that holds a partial."""
+        names = [name for name in self.partials if name not in self.merged_with.values()]
         unplaced, merges = itertools.chain(*map(self._merges_of, names)), []
+        loads = [dict.fromkeys(self.devices, 0) for _ in range(self.rounds)]
         for merge in sorted(unplaced, key=lambda merge: -_merge_work(merge)):
-            holders = (self.shards[index].device for index in merge.shards)
-            device = min(holders, key=lambda holder: load[merge.round, holder])
-            load[merge.round, device] += _merge_work(merge)
+            load = loads[merge.round]
+            holders = [self.shards[index].device for index in merge.shards]
+            device = min([*holders, *load], key=load.__getitem__)
+            load[device] += _merge_work(merge) + LAUNCH_ELEMENTS
             merges.append(replace(merge, device=device))
         return tuple(sorted(merges, key=lambda merge: (merge.round, merge.device)))
 
@@ -199,8 +208,8 @@ class Layout:
         named = [axis for axis, follows in enumerate(self.results[name].axes) if follows]
         for merge in whole:
             work, shape = _merge_work(merge), shape_of(merge.box)
-            shares = ceil_div(work * devices, in_round[merge.round])
-            parts = max(1, min(shares, len(merge.shards), work // SMALLEST_MERGE))
+            shares = round(work * devices / in_round[merge.round])
+            parts = max(1, min(shares, work // SMALLEST_MERGE))
             # The outermost axis that is long enough is cut, which keeps the rows long.
             axis = max(named, key=lambda axis: min(shape[axis], 8 * parts), default=0)
             for span in filter(None, split(merge.box[axis], parts if named else 1)):

@@ -97,7 +97,7 @@ def sharded_matmul(
     if layout is None:
         return plain(a, b, **options)
     epilogue = {name: options[name] for name in EPILOGUE}
-    if layout.is_partial:
+    if layout.partials:
         sums_dtype = np.dtype("int32" if a.dtype == np.int8 else "float32")
         options |= dict.fromkeys(EPILOGUE) | {"out_dtype": sums_dtype}
 

@@ -67,11 +67,11 @@ def _slowest_us(
     """The time of the device that takes longest over `tasks`, each at its roofline."""
     busy_us: dict[int, float] = defaultdict(float)
     for task in tasks:
-        read, written = layout.inputs(task), layout.outputs(task)
-        nbytes = sum(layout.nbytes(name, box) for name, box in (read | written).items())
+        boxes = layout.inputs(task) | layout.finished(task)
+        nbytes = sum(layout.nbytes(name, box) for name, box in boxes.items())
+        partials = [box for name, box in layout.outputs(task).items() if name in layout.partials]
+        copies = len(task.shards) if isinstance(task, Merge) else 1
+        nbytes += copies * PARTIAL_ITEMSIZE * sum(map(volume, partials))
         flops = problem.flops(task) if isinstance(task, Shard) else 0.0
-        if layout.is_partial:
-            copies = len(task.shards) if isinstance(task, Merge) else 1
-            nbytes += copies * PARTIAL_ITEMSIZE * sum(map(volume, written.values()))
         busy_us[task.device] += chip.roofline_us(flops, nbytes, problem.compute_dtype, lnc)
     return max(busy_us.values(), default=0.0)

@@ -9,7 +9,7 @@ from collections import Counter
 from dataclasses import dataclass
 
 from nki_kernels.chips import Chip
-from nki_kernels.sharding.layout import PARTIAL_ITEMSIZE, Layout, Merge, Shard
+from nki_kernels.sharding.layout import PARTIAL_ITEMSIZE, Layout
 from nki_kernels.sharding.partition import volume
 
 HOME = 0
@@ -43,9 +43,11 @@ def transfers(layout: Layout) -> list[Transfer]:
 
 
 def _scatter(layout: Layout) -> Transfer:
-    tasks: list[Shard | Merge] = [*layout.shards, *layout.merges]
     needs = {
-        (t.device, *part) for t in tasks if t.device != HOME for part in layout.inputs(t).items()
+        (t.device, *part)
+        for t in layout.tasks
+        if t.device != HOME
+        for part in layout.inputs(t).items()
     }
     received: Counter[int] = Counter()
     for device, name, box in needs:
@@ -67,6 +69,6 @@ def _exchange(layout: Layout, turn: int) -> Transfer:
 
 
 def _gather(layout: Layout) -> Transfer:
-    finishers = [task for task in layout.merges or layout.shards if task.device != HOME]
-    nbytes = sum(layout.nbytes(*part) for t in finishers for part in layout.outputs(t).items())
+    finishers = [task for task in layout.tasks if task.device != HOME]
+    nbytes = sum(layout.nbytes(*part) for t in finishers for part in layout.finished(t).items())
     return Transfer("gather", nbytes, nbytes)

@@ -48,8 +48,8 @@ def times_covered(layout, sizes):
 def assert_results_are_made_once(layout):
     for name, tensor in layout.results.items():
         made, returned, merged = (np.zeros(tensor.shape, int) for _ in range(3))
-        for task in layout.merges or layout.shards:
-            if name in layout.outputs(task):
+        for task in layout.tasks:
+            if name in layout.finished(task):
                 made[index_of(layout.outputs(task)[name])] += 1
                 merged[index_of(layout.outputs(task)[name])] += len(getattr(task, "shards", [0]))
         for shard in layout.shards:
@@ -59,7 +59,7 @@ def assert_results_are_made_once(layout):
         assert (merged == returned).all()
     for merge in layout.merges:
         assert list(merge.shards) == sorted(merge.shards)
-        assert merge.device in {layout.shards[index].device for index in merge.shards}
+        assert merge.device in layout.devices
 
 
 @settings(max_examples=120)
