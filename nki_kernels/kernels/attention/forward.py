@@ -32,7 +32,7 @@ from .forward_memory import (
 )
 from .forward_schedule import LAG, Box, ForwardPlan, Step, list_jobs, list_pieces, list_steps
 from .forward_scores import finish_scores, score_piece, start_scores
-from .forward_weights import gather_tiles, transpose_tiles, weigh_strip
+from .forward_weights import gather_tiles, transpose_tiles, update_totals, weigh_strip
 
 
 @nki.jit
@@ -99,6 +99,8 @@ def _run_stages(
     scored, weighed = _step_at(steps, tick), _step_at(steps, tick - 1)
     turned = None if can_dma_transpose(hbm.q.dtype) else _step_at(steps, tick - 2)
     gathered = _step_at(steps, tick - LAG)
+    if gathered != None and gathered.resumes:
+        update_totals(sbuf, gathered)
     if weighed != None and plan.softcap > 0:
         # All at once, as each change between exp and tanh reloads the scalar engine's table.
         for strip in range(len(weighed.starts)):

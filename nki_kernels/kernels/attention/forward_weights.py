@@ -76,12 +76,20 @@ def transpose_tiles(sbuf: Buffers, step: Step, tiles: Span) -> None:
         copy_tile(turned[:, bank.start : bank.stop, :], turned_psum, "scalar")
 
 
+def update_totals(sbuf: Buffers, step: Step) -> None:
+    """totals = decays * totals + a weighed step's row sums."""
+    totals, decays, added = lane_columns(sbuf.totals, step), step.decays, step.added
+    if totals.shape[1] == 1:  # a wide strip, which leaves the vector engine no time
+        nisa.activation(dst=totals, op=nl.copy, data=totals, scale=decays, bias=added)
+    else:
+        nisa.tensor_tensor(dst=totals, data1=totals, data2=decays, op=nl.multiply)
+        nisa.tensor_tensor(dst=totals, data1=totals, data2=added, op=nl.add)
+
+
 def gather_tiles(
     hbm: Tensors, sbuf: Buffers, job: Box, chunk: Box, step: Step, tiles: Span, plan: ForwardPlan
 ) -> None:
     """Multiply some tiles of a step's weights by their values, and finish the strips that end."""
-    if step.resumes and tiles.start == 0:
-        _update_totals(lane_columns(sbuf.totals, step), step.decays, step.added)
     if step.closes and tiles.start == 0:
         step.inverses = inverse_total(lane_columns(sbuf.totals, step), _may_be_empty(hbm, plan))
     for strip in range(len(step.starts)):
@@ -121,14 +129,6 @@ def _finish_strip(sbuf: Buffers, job: Box, step: Step, strip: int) -> None:
             nisa.activation(dst=output, op=nl.copy, data=result, scale=inverse)
     elif step.opens:
         copy_tile(sbuf.sums[0][0 : step.rows, head, tile, :], result, "scalar")
-
-
-def _update_totals(totals: nl.NkiTensor, decays: nl.NkiTensor, added: nl.NkiTensor) -> None:
-    if totals.shape[1] == 1:  # a wide strip, which leaves the vector engine no time
-        nisa.activation(dst=totals, op=nl.copy, data=totals, scale=decays, bias=added)
-    else:
-        nisa.tensor_tensor(dst=totals, data1=totals, data2=decays, op=nl.multiply)
-        nisa.tensor_tensor(dst=totals, data1=totals, data2=added, op=nl.add)
 
 
 def _may_be_empty(hbm: Tensors, plan: ForwardPlan) -> bool:
