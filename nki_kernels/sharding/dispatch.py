@@ -2,7 +2,6 @@
 
 import contextlib
 import contextvars
-import os
 import queue
 import threading
 import time
@@ -18,6 +17,8 @@ Result = TypeVar("Result")
 
 GRACE_SECONDS = 5.0
 """How long a failed call waits for launches that can't be interrupted, before it leaves them."""
+SIMULATED_AT_ONCE = 2
+"""Each simulated device holds its own SBUF and trace, and all share one Python interpreter."""
 
 
 class ShardError(RuntimeError):
@@ -69,9 +70,8 @@ def run_on_devices(jobs: Sequence[tuple[int, Callable[[], Result]]]) -> list[Res
 
 
 def _turns() -> contextlib.AbstractContextManager:
-    """Simulating more devices at once than there are CPUs would only hold more memory."""
     if current().mode == "simulator":
-        return threading.Semaphore(max(2, os.cpu_count() or 1))
+        return threading.Semaphore(SIMULATED_AT_ONCE)
     return contextlib.nullcontext()
 
 
