@@ -21,7 +21,7 @@ MAX_BYTES = 64 * 2**20
 
 
 class TuningWarning(UserWarning):
-    """The tuning cache could not be used, so the planner chooses."""
+    """The tuning cache could not be used, or a plan could not be timed. The call goes on."""
 
 
 @dataclass(frozen=True)

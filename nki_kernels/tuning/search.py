@@ -5,9 +5,12 @@ the plans most like the best so far, which is how a plan that the prices misjudg
 """
 
 import itertools
+import math
 import operator
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -103,9 +106,9 @@ def search(
     for choice, plans in legal.items():
         times[choice] = {choice.planned: best.latency_us}
         for plan in _worth_trying(plans, times[choice], budget or len(plans)):
-            report = time_with({choice: plan})
-            times[choice][plan] = report.latency_us
-            if report.latency_us < best.latency_us:
+            report = _unless_it_fails(partial(time_with, {choice: plan}), plan)
+            times[choice][plan] = report.latency_us if report else math.inf
+            if report and report.latency_us < best.latency_us:
                 best, chosen[choice] = report, plan
             progress(next(done), total)
 
@@ -119,9 +122,18 @@ def search(
         planner_plan=first.planned,
         planner_us=planned.latency_us,
         legal_plans=len(legal[first]),
-        trials=tuple(trials),
+        trials=tuple(trial for trial in trials if trial.latency_us < math.inf),
         cache_file=cache.cache_file() if saved else None,
     )
+
+
+def _unless_it_fails(time: Callable[[], Report], plan: Any) -> Report | None:
+    """A plan that the compiler refuses must not cost the minutes spent on the others."""
+    try:
+        return time()
+    except RuntimeError as error:
+        warnings.warn(f"tuning skips {plan}: {error}", cache.TuningWarning, stacklevel=2)
+        return None
 
 
 def _worth_trying(plans: Sequence[Any], times: dict[Any, float], budget: int) -> Iterator[Any]:

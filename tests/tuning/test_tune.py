@@ -25,12 +25,14 @@ class Plan:
     y: int
 
 
-def search_grid(budget, told=None):
+def search_grid(budget, told=None, broken=None):
     """A planner that prices by x + y, where the fastest plan is really (1, 9)."""
     plans = sorted((Plan(x, y) for x in range(10) for y in range(10)), key=lambda p: p.x + p.y)
 
     def time():
         plan = tuned("grid", "problem", plans[0], lambda: plans)
+        if plan == broken:
+            raise RuntimeError("does not compile")
         return SimpleNamespace(latency_us=1 + 9 * abs(plan.x - 1) + 9 - plan.y, source="modelled")
 
     return search(time, budget, True, lambda *state: None if told is None else told.append(state))
@@ -49,6 +51,12 @@ def test_the_budget_bounds_the_trials(budget, tried):
     result = search_grid(budget)
     assert (len(result.trials), result.legal_plans) == (tried, 100)
     assert result.plan == result.trials[0].plan
+
+
+def test_a_plan_that_fails_is_skipped():
+    with pytest.warns(nk.TuningWarning, match="does not compile"):
+        result = search_grid(None, broken=Plan(1, 9))
+    assert (result.plan, len(result.trials)) == (Plan(1, 8), 99)
 
 
 def test_each_trial_is_the_time_of_its_plan():
