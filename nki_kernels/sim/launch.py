@@ -44,7 +44,7 @@ def launch(
     token = WARNINGS.set(noted)
     try:
         given = {name: received(kernel, name, arguments[name], chip, values) for name in arguments}
-        with collector_paused(), _BLAS.on_one_thread() if values else contextlib.nullcontext():
+        with _BLAS.on_one_thread() if values else collector_paused():
             returned = machine.run(lambda: kernel(**given))
         for core in machine.cores:
             check_capacity(core)
@@ -54,6 +54,8 @@ def launch(
         outputs = _output(returned, values, lnc)
     finally:
         WARNINGS.reset(token)
+        for core in machine.cores:
+            del core.machine  # Without this cycle, the arrays are freed on return.
     for message in noted.values():
         warnings.warn(message, KernelWarning, stacklevel=2)
     return outputs, Trace(chip, [core.program for core in machine.cores])

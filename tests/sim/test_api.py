@@ -3,12 +3,15 @@
 import importlib
 import inspect
 import sys
+import weakref
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import nki_kernels as nk
 from nki_kernels.sim.api import MODULES
+from nki_kernels.sim.launch import collector_paused
 from nki_kernels.sim.numerics import Operator
 from nki_kernels.sim.published import Signature, namespaces
 
@@ -117,6 +120,16 @@ def test_a_kernel_recognises_the_hosts_enums(tmp_path, monkeypatch):
     file = tmp_path / "case.py"
     file.write_text("from case_kinds import Kind\ndef kernel(a):\n    return a == Kind.two\n")
     assert [nk.load(f"{file}:kernel")(member) for member in kind] == [False, True]
+
+
+@pytest.mark.parametrize("lnc", [1, 2])
+def test_a_finished_launch_holds_no_arrays(run, lnc):
+    x = np.ones((8, 8), np.float32)
+    kept = weakref.ref(x)
+    with collector_paused():
+        run("nl.load(a)", x, lnc=lnc)
+        del x
+        assert kept() is None
 
 
 def test_nki_is_bound_only_for_kernels(run):
