@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..arrays import Spec
-from ..sim.launch import launch
+from ..sim.launch import collector_paused, launch
 from ..sim.timing.dependencies import Event
 from ..sim.timing.schedule import schedule
 from ..sim.timing.summary import ENGINES, Summary, summarise
@@ -68,9 +68,10 @@ def _traced(call: Call) -> tuple[Any, Trace]:
 def _modelled(call: Call) -> _Modelled:
     with _MODELLING:
         if call.key not in _MODELLED:
-            outputs, trace = _traced(call)
-            events = schedule(trace)
-            _MODELLED[call.key] = _Modelled(outputs, summarise(trace, events), len(events))
+            with collector_paused():
+                outputs, trace = _traced(call)
+                events = schedule(trace)
+                _MODELLED[call.key] = _Modelled(outputs, summarise(trace, events), len(events))
             if len(_MODELLED) > _KEPT:
                 _MODELLED.popitem(last=False)
         return _MODELLED[call.key]
