@@ -14,7 +14,7 @@ from nki_kernels.ops.attention_call import check_attention
 from nki_kernels.ops.attention_options import without_repeats
 from nki_kernels.plan.attention import AttentionPlan, blocking, legal_plans, plan_attention
 from nki_kernels.plan.attention_call import AttentionCall
-from nki_kernels.plan.attention_cost import instructions
+from nki_kernels.plan.attention_cost import instructions, pipeline_lag
 from nki_kernels.plan.attention_launches import Cut, next_cut
 from nki_kernels.plan.attention_problem import AttentionProblem, Band
 from nki_kernels.runtime.kernel import load
@@ -131,6 +131,7 @@ def run_attention(
 class _KernelPlan(AttentionPlan):
     """A plan and the options that are compiled in."""
 
+    lag: int = 0
     scale: float = 1.0
     softcap: float = 0.0
     low: int = 0
@@ -158,6 +159,7 @@ def _launch(
     record = _KernelPlan(
         **asdict(plan), scale=problem.scale, softcap=problem.softcap, low=problem.low,
         high=problem.high, transpose_v=problem.transpose_v, out_dtype=out_dtype, with_lse=with_lse,
+        lag=pipeline_lag(current().chip, plan.step),
     )  # fmt: skip
     kernel = load("nki_kernels.kernels.attention.forward:attention_kernel")
     options = (call.bias, call.mask_bytes, call.q_ids, call.k_ids, call.sinks)

@@ -112,7 +112,7 @@ def _candidates(problem: AttentionProblem, chip: Chip, pins: AttentionPlan) -> I
     head_blocks = [pins.head_block] if pins.head_block else _head_blocks(problem)
     head_blocks = [min(h if h < group else h - h % group, problem.heads) for h in head_blocks]
     query_blocks = _widths(pins.query_block, (128, 256, 512, 1024, 2048, 4096), problem.queries)
-    key_blocks = _widths(pins.key_block, (128, 512, 1024, 2048, 3072, 4096), problem.keys)
+    key_blocks = _widths(pins.key_block, (128, 512, 1024, 2048, 3072, 4096, 6144, 8192), problem.keys)
     for heads, queries, keys in itertools.product(head_blocks, query_blocks, key_blocks):
         lanes = heads * queries // PARTITIONS
         # More lanes save next to no loads, and delay the first step and the last store.

@@ -55,6 +55,14 @@ class CoreWork(NamedTuple):
     tokens: float
 
 
+def pipeline_lag(chip: Chip, step: int) -> int:
+    """Steps between scores and their product with the values. Each needs buffers.
+
+    A very wide step outlasts its own transposes. On trn1 those are a stage of their own.
+    """
+    return 2 if step > 4096 and chip.generation >= 3 else 3
+
+
 def sbuf_bytes(problem: AttentionProblem, chip: Chip, plan: Blocking) -> int:
     """An upper bound for a partition, with the output in float32."""
     size, kv_heads = problem.itemsize, _ceil(plan.head_block, problem.group)
@@ -64,7 +72,7 @@ def sbuf_bytes(problem: AttentionProblem, chip: Chip, plan: Blocking) -> int:
     total = lanes * (2 * q_row * size + outputs * v_row * 4)
     total += 32 * max(4 * lanes, 256)
     total += 2 * kv_heads * plan.key_block // TILE * (q_row + v_row) * size
-    total += plan.step * (2 * 4 + 5 * size)
+    total += plan.step * (2 * 4 + (2 * pipeline_lag(chip, plan.step) - 1) * size)
     # Options come a piece at a time. With room for three, their loads run ahead.
     total += 3 * plan.piece * _option_bytes(problem)
     if problem.has_segments:
@@ -105,7 +113,8 @@ def price_ns(problem: AttentionProblem, chip: Chip, lnc: int, plan: Blocking) ->
     ramps = first_rows * _token_ns(problem, chip, lnc) + 3 * chips.DMA_LATENCY_NS
     ramps += min(max(busy) / work.steps, 1.5 * plan.step)
     # A step that is over before its transposes have arrived stalls the pipeline.
-    stalls = work.steps * max(2 * chips.DMA_LATENCY_NS - max(busy) / work.steps, 0) / 4
+    shortest = chips.DMA_LATENCY_NS * (2 if pipeline_lag(chip, plan.step) == 3 else 6)
+    stalls = work.steps * max(shortest - max(busy) / work.steps, 0) / 4
     # A large job's queries and output move in bursts, which hold the transposes up.
     burst = plan.head_block * plan.query_block * _token_ns(problem, chip, lnc)
     stalls += work.jobs * max(burst - 3 * chips.DMA_LATENCY_NS, 0)

@@ -10,7 +10,7 @@ Queries lie on the partitions and stay on chip while keys and values stream past
                 gather:  weights @ v, added to the output         tensor
 
 The loops are flattened into one list of steps, and the three stages work on different steps at
-once: while step t is scored, t - 1 is weighed and t - 3 is gathered. Steps are wide because the
+once: while step t is scored, t - 1 is weighed and t - lag is gathered. Steps are wide because the
 online softmax's bookkeeping, paid once a step, competes with the scores for the vector engine.
 """
 
@@ -30,7 +30,7 @@ from .forward_memory import (
     start_softmax,
     store_results,
 )
-from .forward_schedule import LAG, Box, ForwardPlan, Step, list_jobs, list_pieces, list_steps
+from .forward_schedule import Box, ForwardPlan, Step, list_jobs, list_pieces, list_steps
 from .forward_scores import finish_scores, score_piece, start_scores
 from .forward_weights import gather_tiles, transpose_tiles, update_totals, weigh_strip
 
@@ -74,12 +74,11 @@ def _run_pipeline(
 ) -> None:
     load_queries(hbm, sbuf, jobs[0], 0)
     load_keys(hbm, sbuf, chunks[0], 0, plan)
-    load_values(hbm, sbuf, chunks[0], 0, plan)
-    for tick in range(len(steps) + LAG):
+    for tick in range(len(steps) + plan.lag):
         _prefetch(hbm, sbuf, jobs, chunks, steps, tick, plan)
         _run_stages(hbm, sbuf, jobs, chunks, steps, tick, plan)
-        if tick >= LAG and _changes(steps, tick - LAG + 1)[0]:
-            store_results(hbm, sbuf, jobs, steps[tick - LAG].job)
+        if tick >= plan.lag and _changes(steps, tick - plan.lag + 1)[0]:
+            store_results(hbm, sbuf, jobs, steps[tick - plan.lag].job)
 
 
 def _run_stages(
@@ -98,7 +97,7 @@ def _run_stages(
     """
     scored, weighed = _step_at(steps, tick), _step_at(steps, tick - 1)
     turned = None if can_dma_transpose(hbm.q.dtype) else _step_at(steps, tick - 2)
-    gathered = _step_at(steps, tick - LAG)
+    gathered = _step_at(steps, tick - plan.lag)
     if gathered != None and gathered.resumes:
         update_totals(sbuf, gathered)
     if weighed != None and plan.softcap > 0:
@@ -139,7 +138,7 @@ def _prefetch(
     plan: ForwardPlan,
 ) -> None:
     """A stage that starts on a job or a chunk has freed a buffer, so the next one is loaded."""
-    scored, gathered = _step_at(steps, tick), _step_at(steps, tick - LAG)
+    scored, gathered = _step_at(steps, tick), _step_at(steps, tick - plan.lag)
     if scored != None:
         new_job, new_chunk = _changes(steps, scored.turn)
         if new_job:
@@ -148,6 +147,8 @@ def _prefetch(
             load_queries(hbm, sbuf, jobs[scored.job + 1], scored.job + 1)
         if new_chunk and scored.chunk + 1 < len(chunks):
             load_keys(hbm, sbuf, chunks[scored.chunk + 1], scored.chunk + 1, plan)
+    if tick == 0:
+        load_values(hbm, sbuf, chunks[0], 0, plan)
     if gathered != None and _changes(steps, gathered.turn)[1] and gathered.chunk + 1 < len(chunks):
         load_values(hbm, sbuf, chunks[gathered.chunk + 1], gathered.chunk + 1, plan)
 

@@ -9,7 +9,7 @@ import nki.language as nl
 
 from ..tiles import TILE, broadcast_row, ceil_div, slot
 from ..tiles.softmax import LOWEST, float_tile, log_sum_exp
-from .forward_schedule import LAG, Box, ForwardPlan, Step, even_spans
+from .forward_schedule import Box, ForwardPlan, Step, even_spans
 from .scores import band_edges, load_column_ids
 from .stacks import load_stack, load_stack_transposed, new_stacks, store_stack
 
@@ -60,7 +60,7 @@ def new_buffers(hbm: Tensors, plan: ForwardPlan) -> Buffers:
     dtype, dim, v_dim = hbm.q.dtype, hbm.q.shape[3], hbm.out.shape[3]
     heads, kv_heads = plan.head_block, ceil_div(plan.head_block, hbm.group)
     lanes = heads * plan.query_block // TILE
-    states = (TILE, 2 * max(min(LSE_LANES // lanes, LSE_JOBS), LAG + 1), lanes)
+    states = (TILE, 2 * max(min(LSE_LANES // lanes, LSE_JOBS), plan.lag + 1), lanes)
     streams = hbm.k.shape[2] > plan.key_block
     id_rings = 0 if hbm.k_ids == None else 2
     zero = float_tile((TILE, 1))
@@ -77,8 +77,8 @@ def new_buffers(hbm: Tensors, plan: ForwardPlan) -> Buffers:
         values=new_stacks(2, kv_heads, plan.key_block, v_dim, dtype),
         key_ids=_new_tiles(id_rings, (TILE, plan.key_block), nl.float32),
         scores=_new_tiles(2, (TILE, plan.step), nl.float32),
-        weights=_new_tiles(2, (TILE, plan.step), dtype),
-        turned=_new_tiles(LAG, (TILE, plan.step // TILE, TILE), dtype),
+        weights=_new_tiles(plan.lag - 1, (TILE, plan.step), dtype),
+        turned=_new_tiles(plan.lag, (TILE, plan.step // TILE, TILE), dtype),
         edges=band_edges(plan.scale),
         zero=zero,
     )

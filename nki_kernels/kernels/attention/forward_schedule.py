@@ -17,9 +17,6 @@ import nki.language as nl
 from ..tiles import TILE, Span, ceil_div, span, spans
 from .geometry import columns_to_visit
 
-# Steps between a step's scores and their product with the values.
-LAG = 3
-
 
 @dataclass
 class ForwardPlan(nl.NKIObject):
@@ -37,6 +34,7 @@ class ForwardPlan(nl.NKIObject):
     key_block: int
     step: int
     piece: int
+    lag: int
 
 
 @dataclass

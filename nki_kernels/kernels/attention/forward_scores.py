@@ -96,7 +96,7 @@ def _is_plain(hbm: Tensors, rows: Span, keys: Span, plan: ForwardPlan) -> bool:
     is_sparse = has_empty_rows(
         plan.low + rows.start, plan.high + rows.start, rows.size, hbm.k.shape[2]
     )
-    return not is_sparse and abs(plan.scale) >= SMALLEST_SCALE
+    return not is_sparse and max(plan.scale, -plan.scale) >= SMALLEST_SCALE
 
 
 def _score_with_options(
