@@ -10,8 +10,10 @@ from nki_kernels.chips import PARTITIONS, Chip
 from nki_kernels.plan.attention_cost import Blocking, price_ns, sbuf_bytes
 from nki_kernels.plan.attention_problem import AttentionProblem
 
-MAX_LANES = 64
-"""Tiles of queries that a job holds, unless pins ask for more."""
+MAX_LANES = 16
+"""Tiles of queries in a job. More save few loads, and their own transfers stall the pipeline."""
+MAX_GROUP = 64
+"""Heads of one group in a job, which may exceed `MAX_LANES` so that their keys are loaded once."""
 MAX_STEP = 8192
 
 
@@ -111,12 +113,15 @@ def _candidates(problem: AttentionProblem, chip: Chip, pins: AttentionPlan) -> I
     group = problem.group
     head_blocks = [pins.head_block] if pins.head_block else _head_blocks(problem)
     head_blocks = [min(h if h < group else h - h % group, problem.heads) for h in head_blocks]
-    query_blocks = _widths(pins.query_block, (128, 256, 512, 1024, 2048, 4096), problem.queries)
-    key_blocks = _widths(pins.key_block, (128, 512, 1024, 2048, 3072, 4096, 6144, 8192), problem.keys)
+    query_blocks = _widths(pins.query_block, (128, 256, 512, 1024, 2048), problem.queries)
+    key_blocks = _widths(
+        pins.key_block, (128, 512, 1024, 2048, 3072, 4096, 6144, 8192), problem.keys
+    )
     for heads, queries, keys in itertools.product(head_blocks, query_blocks, key_blocks):
         lanes = heads * queries // PARTITIONS
-        # More lanes save next to no loads, and delay the first step and the last store.
-        if lanes > MAX_LANES and heads > min(head_blocks) and queries > min(query_blocks):
+        if lanes > MAX_LANES and (
+            queries > min(query_blocks) or heads > max(group, min(head_blocks))
+        ):
             continue
         # Several groups in a job only save DMA instructions, which long keys don't need.
         if heads > group and keys < problem.keys and not pins.head_block:
@@ -130,8 +135,8 @@ def _candidates(problem: AttentionProblem, chip: Chip, pins: AttentionPlan) -> I
 
 def _head_blocks(problem: AttentionProblem) -> list[int]:
     """Whole groups, so that keys are loaded once for a group, unless one is too large to hold."""
-    if problem.group > MAX_LANES // 4:
-        return [MAX_LANES // 4, min(problem.group, MAX_LANES)]
+    if problem.group > MAX_LANES:
+        return [MAX_LANES, min(problem.group, MAX_GROUP)]
     counts = (problem.group * groups for groups in (1, 2, 3, 4, 6, 8, 12, 16))
     return [count for count in counts if count <= min(problem.heads, MAX_LANES)]
 

@@ -2,8 +2,6 @@
 
 from dataclasses import dataclass
 
-import numpy as np
-
 from nki_kernels.arrays import as_dtype
 
 
@@ -70,11 +68,16 @@ class AttentionProblem:
     @property
     def visible_pairs(self) -> int:
         """The (query, key) pairs of one head that lie in the band."""
-        query = np.arange(self.queries)
-        seen = np.minimum(query + self.high + 1, self.keys) - np.maximum(query + self.low, 0)
-        return int(np.maximum(seen, 0).sum())
+        return max(self._pairs_up_to(self.high) - self._pairs_up_to(self.low - 1), 0)
 
     @property
     def flops(self) -> int:
         """The useful work of the forward pass: both matmuls, within the band."""
         return 2 * self.batch * self.heads * self.visible_pairs * (self.dim + self.v_dim)
+
+    def _pairs_up_to(self, diagonal: int) -> int:
+        """The pairs with j - i <= diagonal: a triangle, less its corners outside the matrix."""
+        side = self.queries + diagonal
+        sides = (side, side - self.queries, side - self.keys, side - self.queries - self.keys)
+        whole, above, beside, both = (max(n, 0) * (n + 1) // 2 for n in sides)
+        return whole - above - beside + both

@@ -89,6 +89,6 @@ def plans(draw):
         head_block=draw(st.none() | st.integers(1, 4)),
         query_block=draw(st.sampled_from((None, 128, 256))),
         key_block=key_block,
-        step=draw(st.sampled_from((None, key_block, key_block + 128))),
+        step=draw(st.sampled_from((None, key_block, key_block + 128, 4224))),
         piece=draw(st.sampled_from((None, 512, 1024))),
     )

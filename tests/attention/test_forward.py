@@ -69,6 +69,11 @@ def test_rows_wider_than_psum(target, window):
     assert_matches_reference(*operands(130, 4700), causal=window is None, window=window)
 
 
+def test_the_widest_steps():
+    plan = nk.AttentionPlan(key_block=8192)
+    assert_matches_reference(*operands(700, 8000, 8), plan=plan, causal=True)
+
+
 @pytest.mark.parametrize("window", [1, 2, 127, 128, 129, (0, 0), (0, None), (129, 127), (3, 300)])
 @pytest.mark.parametrize("lengths", [(300, 300), (140, 397), (397, 140)])
 def test_band_edges_anywhere_in_a_tile(window, lengths):

@@ -15,6 +15,7 @@ from nki_kernels.ops import attention as op
 from nki_kernels.ops.attention_call import check_attention
 from nki_kernels.plan import attention_cost, attention_launches
 from nki_kernels.plan.attention import blocking, legal_plans
+from nki_kernels.plan.attention_problem import Band
 from tests.attention.helpers import TARGETS, assert_matches_reference, calls, operands, plans
 
 
@@ -57,6 +58,8 @@ def test_geometry_agrees_with_the_mask(low, high, rows, columns):
     assert [*range(*geometry.cut_on_left(low, rows, 0, columns))] == where(ahead < low)
     assert [*range(*geometry.cut_on_right(high, 0, 0, columns))] == where(ahead > high)
     assert geometry.has_empty_rows(low, high, rows, columns) == (not seen.any(axis=1).all())
+    call = check_attention(*specs(1, 1, columns, queries=rows), window=Band(low, high))
+    assert call.problem.visible_pairs == seen.sum()
 
 
 @given(calls(values=False), st.none() | plans(), st.sampled_from(TARGETS))
@@ -92,13 +95,23 @@ def test_pins_are_kept_and_the_rest_is_chosen():
         assert None not in asdict(plan).values()
 
 
-def test_sbuf_does_not_grow_with_length():
-    plan = nk.AttentionPlan(head_block=1, query_block=256, key_block=512, step=512)
+@pytest.mark.parametrize(("heads", "kv_heads"), [(1, 1), (32, 8)])
+def test_sbuf_does_not_grow_with_length(heads, kv_heads):
+    def planned_bytes(length):
+        problem = check_attention(*specs(heads, kv_heads, length), causal=True).problem
+        plan = legal_plans(problem, CHIPS["trn2"], 2)[0][0]
+        return attention_cost.sbuf_bytes(problem, CHIPS["trn2"], blocking(plan))
+
+    assert planned_bytes(2**20) <= planned_bytes(2**16) < CHIPS["trn2"].sbuf_bytes
+
+
+def test_a_plans_sbuf_is_the_same_for_any_keys():
+    plan = nk.AttentionPlan(key_block=512)
     short, long = (
-        nk.profile(nk.attention, *specs(1, 1, length), plan=plan, window=1024).peak_sbuf_bytes
-        for length in (4096, 16384)
+        nk.profile(nk.attention, *specs(1, 1, keys, queries=256), plan=plan).peak_sbuf_bytes
+        for keys in (4096, 32768)
     )
-    assert long <= short + 64
+    assert long == short
 
 
 def test_a_group_loads_its_keys_once():

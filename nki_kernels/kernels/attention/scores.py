@@ -35,8 +35,7 @@ def load_broadcast(
         plane = plane[row_start : row_start + rows, :]
     elif rows > 1:
         plane = plane.broadcast(0, rows)
-    dtype = nl.uint8 if source.dtype == nl.bool_ else source.dtype
-    tile = nl.ndarray(plane.shape, dtype=dtype, buffer=nl.sbuf)
+    tile = nl.ndarray(plane.shape, dtype=source.dtype, buffer=nl.sbuf)
     nisa.dma_copy(dst=tile, src=plane)
     return tile if tile.shape[1] == columns else tile.broadcast(1, columns)
 
