@@ -1,42 +1,58 @@
 """Matmul and attention kernels for AWS Trainium, written in NKI, with a simulator for any CPU."""
 
-import importlib
-from typing import Any
-
 __version__ = "0.1.0"
 
-_HOMES = {
-    "Spec": "arrays",
-    "KernelError": "errors",
-    "KernelWarning": "errors",
-    "using": "runtime.settings",
-    "load": "runtime.kernel",
-    "simulate": "runtime.modes",
-    "baremetal": "runtime.modes",
-    "profile": "runtime.profiling",
-    "timeline": "runtime.timeline",
-    "Report": "runtime.report",
-    "benchmark": "runtime.benchmarking",
-    "Mesh": "sharding.mesh",
-    "MatmulPlan": "plan.matmul",
-    "AttentionPlan": "plan.attention",
-    "AttentionBackwardPlan": "plan.attention_backward",
-    "Gradients": "ops.attention_backward",
-    "matmul": "ops.matmul",
-    "matmul_chain": "ops.matmul_chain",
-    "softmax": "ops.softmax",
-    "attention": "ops.attention",
-    "attention_backward": "ops.attention_backward",
-    "decode_attention": "ops.decode_attention",
-    "tune": "ops.tune",
-    "layout": "sharding.describe",
-    "Layout": "sharding.layout",
-    "ShardError": "sharding.dispatch",
-    "TuningWarning": "tuning.cache",
-}
+from .arrays import Spec
+from .errors import KernelError, KernelWarning
+from .ops.attention import attention
+from .ops.attention_backward import Gradients, attention_backward
+from .ops.decode_attention import decode_attention
+from .ops.matmul import matmul
+from .ops.matmul_chain import matmul_chain
+from .ops.softmax import softmax
+from .ops.tune import tune
+from .plan.attention import AttentionPlan
+from .plan.attention_backward import AttentionBackwardPlan
+from .plan.matmul import MatmulPlan
+from .runtime.benchmarking import benchmark
+from .runtime.kernel import load
+from .runtime.modes import baremetal, simulate
+from .runtime.profiling import profile
+from .runtime.report import Report
+from .runtime.settings import using
+from .runtime.timeline import timeline
+from .sharding.describe import layout
+from .sharding.dispatch import ShardError
+from .sharding.layout import Layout
+from .sharding.mesh import Mesh
+from .tuning.cache import TuningWarning
 
-
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module 'nki_kernels' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"nki_kernels.{_HOMES[name]}"), name)
+__all__ = [
+    "AttentionBackwardPlan",
+    "AttentionPlan",
+    "Gradients",
+    "KernelError",
+    "KernelWarning",
+    "Layout",
+    "MatmulPlan",
+    "Mesh",
+    "Report",
+    "ShardError",
+    "Spec",
+    "TuningWarning",
+    "attention",
+    "attention_backward",
+    "baremetal",
+    "benchmark",
+    "decode_attention",
+    "layout",
+    "load",
+    "matmul",
+    "matmul_chain",
+    "profile",
+    "simulate",
+    "softmax",
+    "timeline",
+    "tune",
+    "using",
+]
