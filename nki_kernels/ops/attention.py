@@ -159,7 +159,7 @@ def _launch(
     record = _KernelPlan(
         **asdict(plan), scale=problem.scale, softcap=problem.softcap, low=problem.low,
         high=problem.high, transpose_v=problem.transpose_v, out_dtype=out_dtype, with_lse=with_lse,
-        lag=pipeline_lag(current().chip, plan.step),
+        lag=pipeline_lag(current().chip, blocking(plan).step),
     )  # fmt: skip
     kernel = load("nki_kernels.kernels.attention.forward:attention_kernel")
     options = (call.bias, call.mask_bytes, call.q_ids, call.k_ids, call.sinks)

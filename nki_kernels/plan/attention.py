@@ -114,9 +114,10 @@ def _candidates(problem: AttentionProblem, chip: Chip, pins: AttentionPlan) -> I
     head_blocks = [pins.head_block] if pins.head_block else _head_blocks(problem)
     head_blocks = [min(h if h < group else h - h % group, problem.heads) for h in head_blocks]
     query_blocks = _widths(pins.query_block, (128, 256, 512, 1024, 2048), problem.queries)
-    key_blocks = _widths(
-        pins.key_block, (128, 512, 1024, 2048, 3072, 4096, 6144, 8192), problem.keys
-    )
+    key_blocks = _widths(pins.key_block, (128, 512, 1024, 2048, 3072, 4096), problem.keys)
+    # Wider steps have a shallower pipeline, which pays only if no row is rescaled.
+    if not pins.key_block and problem.keys <= MAX_STEP:
+        key_blocks |= _widths(None, (MAX_STEP,), problem.keys)
     for heads, queries, keys in itertools.product(head_blocks, query_blocks, key_blocks):
         lanes = heads * queries // PARTITIONS
         if lanes > MAX_LANES and (
