@@ -1,28 +1,16 @@
 """The backward pass of attention against nki-library's `attention_bwd`."""
 
 import functools
-from typing import Any, NamedTuple
+from typing import Any
 
 import nki_kernels as nk
+from bench.attention import Shape
 from bench.harness import Plot, Section, Table, Target, as_peer, bars
 from bench.peers import Peers
+from nki_kernels.runtime.report import Report
 
 PEER = "src/nkilib_src/nkilib/core/attention/attention_bwd.py"
 SPEEDUP = 1.6
-
-
-class Shape(NamedTuple):
-    heads: int
-    kv_heads: int
-    length: int
-    dim: int
-    causal: bool
-    lnc: int = 1
-
-    def __str__(self) -> str:
-        name = f"{self.heads}/{self.kv_heads}, {self.length}, {self.dim}"
-        return name + ", causal" * self.causal + ", LNC 2" * (self.lnc == 2)
-
 
 TARGETED = (Shape(4, 1, 4096, 128, True), Shape(1, 1, 8192, 128, False))
 OTHERS = (
@@ -51,7 +39,7 @@ def run(peers: Peers) -> Section:
         series: dict[str, Any] = {"nk.attention_backward": shares, "attention_bwd": peer_shares}
         bars(figure.add_subplot(), list(map(str, shapes)), series, "% of bf16 peak, modelled")
 
-    columns = ("Heads / key heads, length, dim", "Ours, µs", "`attention_bwd`, µs", "Speed-up")
+    columns = ("Heads / key heads x length x dim", "Ours, µs", "`attention_bwd`, µs", "Speed-up")
     return Section(
         title="Attention, backward",
         method=(
@@ -73,7 +61,7 @@ def run(peers: Peers) -> Section:
     )
 
 
-OPTION_COLUMNS = ("Option at 4/1, 2048, 128, causal", "µs", "Against none", "Limit")
+OPTION_COLUMNS = ("Option at 4/1 x 2048 x 128, causal", "µs", "Against none", "Limit")
 
 
 def option_rows() -> list[tuple[object, ...]]:
@@ -99,7 +87,7 @@ def option_rows() -> list[tuple[object, ...]]:
     ]
 
 
-def profile_ours(shape: Shape, **options: Any) -> Any:
+def profile_ours(shape: Shape, **options: Any) -> Report:
     q = nk.Spec((1, shape.heads, shape.length, shape.dim), "bfloat16")
     k = nk.Spec((1, shape.kv_heads, shape.length, shape.dim), "bfloat16")
     lse = nk.Spec(q.shape[:3], "float32")
@@ -107,7 +95,7 @@ def profile_ours(shape: Shape, **options: Any) -> Any:
         return nk.profile(nk.attention_backward, q, k, k, q, lse, q, causal=shape.causal, **options)
 
 
-def profile_peer(kernel: Any, shape: Shape) -> Any:
+def profile_peer(kernel: Any, shape: Shape) -> Report:
     q = nk.Spec((1, shape.heads, shape.dim, shape.length), "bfloat16")
     k = nk.Spec((1, shape.kv_heads, shape.dim, shape.length), "bfloat16")
     lse = nk.Spec((1, shape.heads, 128, shape.length // 128), "float32")

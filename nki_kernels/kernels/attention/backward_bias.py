@@ -64,8 +64,10 @@ def add_to_bias(
 
 
 def _is_broadcast(operands: Operands) -> bool:
-    batches, heads, queries, _ = operands.q.shape
-    return operands.bias.size < batches * heads * queries * operands.k.shape[2]
+    for axis in range(3):
+        if operands.bias.shape[axis] < operands.q.shape[axis]:
+            return True
+    return operands.bias.shape[3] < operands.k.shape[2]
 
 
 def _sum_of_columns(block: nl.NkiTensor, rows: int) -> nl.NkiTensor:
