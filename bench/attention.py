@@ -1,6 +1,8 @@
 """Attention forward, beside nki-library's `attention_cte`."""
 
+import io
 from collections.abc import Sequence
+from contextlib import redirect_stdout
 from statistics import geometric_mean
 from typing import Any, NamedTuple
 
@@ -49,7 +51,7 @@ def theirs(shape: Shape, peers: Peers) -> Report:
     q = nk.Spec((shape.heads, shape.length, shape.dim), "bfloat16")
     kv = nk.Spec((shape.kv_heads, shape.length, shape.dim), "bfloat16")
     options = {"scale": shape.dim**-0.5, "causal_mask": shape.causal, "tp_q": True, "tp_k": True}
-    with nk.using(target="trn2", lnc=shape.lnc), as_peer():
+    with nk.using(target="trn2", lnc=shape.lnc), as_peer(), redirect_stdout(io.StringIO()):
         return nk.profile(kernel, q, kv, kv, **options)
 
 

@@ -69,9 +69,10 @@ def test_rows_wider_than_psum(target, window):
     assert_matches_reference(*operands(130, 4700), causal=window is None, window=window)
 
 
-def test_the_widest_steps():
+@pytest.mark.parametrize("softcap", [None, 2.0])
+def test_the_widest_steps(softcap):
     plan = nk.AttentionPlan(key_block=8192)
-    assert_matches_reference(*operands(700, 8000, 8), plan=plan, causal=True)
+    assert_matches_reference(*operands(520, 8000, 8), plan=plan, causal=True, softcap=softcap)
 
 
 @pytest.mark.parametrize("window", [1, 2, 127, 128, 129, (0, 0), (0, None), (129, 127), (3, 300)])
