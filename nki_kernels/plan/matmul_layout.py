@@ -224,10 +224,9 @@ class Layout:
         height, width = self.block_m, self.block_n
         total = SCRATCH_BYTES + self.out_buffers * self.strip_bytes
         total = total + self._stream_bytes(self.a) + self._stream_bytes(self.b)
-        if self.divide == "k":
-            total = total + block_bytes(height, ceil_div(width, 2), "float32")
-        keeps_sums = (self.chunks > 1) | (self.divide == "k")
-        total = total + keeps_sums * block_bytes(height, width, "float32")
+        # Cores that swap their sums need as much again to receive in.
+        sums = 2 if self.divide == "k" else self.chunks > 1
+        total = total + sums * block_bytes(height, width, "float32")
         for term in self.problem.terms:
             rows, columns = 1 if term.per == "column" else height, 1 if term.per == "row" else width
             # Unless steps lie between them, the next block's terms load while these are in use.

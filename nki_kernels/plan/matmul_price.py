@@ -12,8 +12,8 @@ VECTOR_SETUP_CYCLES = 146
 MIN_MATMUL_CYCLES = 64
 WARM_UP_NS = 3000.0
 """The tensor engine runs at half rate for this long, and again whenever it is half idle."""
-HIDDEN_WORK_WEIGHT = 0.005
-"""Loads and vector work count this much even when hidden: among equals, more slack wins."""
+TRAFFIC_WEIGHT = 0.002
+"""Loads count this much even when they are hidden: among equals, less traffic wins."""
 JITTER = 0.002
 """The share of its time that a pipeline of one step's prefetch loses to uneven steps."""
 
@@ -73,7 +73,7 @@ def price_ns(layout: Layout) -> Grid:
         + finishing_ns / layout.tiles
         + shared.stores / layout.strips
         + _exchange_ns(layout, finishing_ns, shared.stores)
-        + HIDDEN_WORK_WEIGHT * (2 * loads_ns + shared.vector)
+        + TRAFFIC_WEIGHT * loads_ns
         + JITTER * body_ns / layout.prefetch**2
     )
 

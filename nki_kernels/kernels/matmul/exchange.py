@@ -24,7 +24,10 @@ def own_half(block: Block) -> Block:
 
 
 def swap_halves(inbox: nl.NkiTensor, sums: nl.NkiTensor, block: Block) -> None:
-    """Send the other core's half of `sums`. Both send as much, so an odd middle column goes too."""
+    """Send the other core's half of `sums`. Both send as much, so an odd middle column goes too.
+
+    `inbox` has the shape of `sums`, as the two ends of a swap must have one layout.
+    """
     half = ceil_div(block.width, 2)
     other = 1 - nl.program_id(0)
     first = other * (block.width - half)

@@ -16,7 +16,7 @@ from __future__ import annotations
 
 import nki.language as nl
 
-from ..tiles import BANK, TILE, Span, ceil_div, copy_tile, new_block, new_ring, span, spans
+from ..tiles import BANK, TILE, Span, copy_tile, new_block, new_ring, span, spans
 from .exchange import own_half, swap_halves, write_own_half
 from .operands import Operand, chunk_of, load, multiply, new_operand, prepare, reserve
 from .partition import Block, matrix_for, matrix_index
@@ -32,7 +32,7 @@ def multiply_blocks(
     a, b = new_operand(hbm.a, "a", height, schedule), new_operand(hbm.b, "b", width, schedule)
     swaps = schedule.divide == "k"
     sums = new_block(height, width, schedule.sum_dtype) if swaps or len(chunks) > 1 else None
-    inbox = new_block(height, ceil_div(width, 2), schedule.sum_dtype) if swaps else None
+    inbox = new_block(height, width, schedule.sum_dtype) if swaps else None
     strips = new_ring(schedule.out_buffers, schedule.store_rows, width, schedule.out_dtype)
     writer = Writer(strips, schedule.store_rows, [])
 
