@@ -129,6 +129,7 @@ def _safe_for_nan(call: MatmulCall) -> MatmulCall:
     """trn1 transposes by multiplying, which would spread a NaN or infinity to its neighbours."""
     if current().chip.generation > 2 or call.pins.transpose_engine or call.a.dtype == np.int8:
         return call
+    _launch_problem(call)  # a problem past the limits is refused before its values are read
     for operand, k_last in ((call.a, not call.transpose_a), (call.b, call.transpose_b)):
         if k_last and isinstance(operand, np.ndarray):
             dtypes = operand.dtype, DTYPES[call.compute_dtype or "float32"]

@@ -15,6 +15,7 @@ from nki_kernels.plan.matmul_problem import PAIRED_DEPTH, MatmulProblem, itemsiz
 
 MAX_BLOCK = 8192
 """On-chip strides are 16-bit."""
+MAX_PREFETCH = 64
 MAX_EXACT_DEPTH = 1024
 """The products of int8 that float32 can sum without rounding."""
 
@@ -65,6 +66,8 @@ class MatmulPlan:
                 raise TypeError(f"{name}={value!r} is not an integer: pass a positive int")
             elif int(value) < 1:
                 raise ValueError(f"{name}={value} is too small: pass a positive int")
+            elif name == "prefetch" and int(value) > MAX_PREFETCH:
+                raise ValueError(f"prefetch={value} is too large: pass at most {MAX_PREFETCH}")
             else:
                 object.__setattr__(self, name, int(value))
 
@@ -130,6 +133,8 @@ def _cheapest_first(
             f"plan={pins} needs {sbuf_bytes.min():,} bytes of SBUF in each partition, and "
             f"{chip.name} has {chip.sbuf_bytes:,} available: pin smaller blocks or fewer fields"
         )
+    if max(min(pins.block_m or 0, problem.m), min(pins.block_n or 0, problem.n)) > MAX_BLOCK:
+        raise ValueError(f"plan={pins} is past the chip's strides: pin blocks of up to {MAX_BLOCK}")
     prices = np.concatenate([price_ns(layout) for _, layout in grids])
     starts = np.cumsum([0] + [len(layout.block_m) for _, layout in grids])
     for index in np.flatnonzero(fits)[np.argsort(prices[fits], kind="stable")]:
@@ -228,11 +233,6 @@ def _block_sizes(
 ) -> list[int]:
     """Multiples of `unit`, each evened out so that the last block is not much smaller."""
     if pinned:
-        if min(pinned, size) > MAX_BLOCK:
-            raise ValueError(
-                f"{name}={pinned} is past the chip's strides and the bytes of its SBUF: "
-                f"pin at most {MAX_BLOCK}"
-            )
         return [min(pinned, size)]
     evened = set()
     for multiple in multiples:

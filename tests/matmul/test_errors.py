@@ -65,6 +65,7 @@ def test_refused(changes, error, message):
         ({"block_m": 0}, ValueError),
         ({"block_n": 1.5}, TypeError),
         ({"prefetch": True}, TypeError),
+        ({"prefetch": 10**30}, ValueError),
         ({"resident": "both"}, ValueError),
     ],
 )

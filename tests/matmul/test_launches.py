@@ -1,5 +1,6 @@
 """Problems past the limits of one launch. The limits are lowered, to keep the problems small."""
 
+import numpy as np
 import pytest
 
 import nki_kernels as nk
@@ -74,7 +75,8 @@ def test_no_launch_is_over_the_limit_or_far_under_it(problem):
     assert MAX_INSTRUCTIONS / 3 < plan_matmul(part, TRN2, 1).instructions <= MAX_INSTRUCTIONS
 
 
-def test_a_problem_past_the_limit_of_launches_is_refused():
-    huge = nk.Spec((10**6, 10**6), "bfloat16")
-    with pytest.raises(ValueError, match="more than 4,096 launches"):
-        nk.profile(nk.matmul, huge, huge)
+@pytest.mark.parametrize("target", ["trn1", "trn2"])
+def test_a_problem_past_the_limit_of_launches_is_refused_unread(target):
+    huge = np.broadcast_to(np.float32(1), (10**6, 10**6))
+    with nk.using(target=target), pytest.raises(ValueError, match="more than 4,096 launches"):
+        nk.matmul(huge, huge)

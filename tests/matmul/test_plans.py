@@ -44,10 +44,16 @@ def test_legal_plans_fit_are_sorted_and_pin_themselves(problem, lnc):
         assert plan_matmul(problem, TRN2, lnc, each.plan).plan == each.plan
 
 
-def test_a_plan_that_does_not_fit_is_refused_with_the_bytes():
-    plan = nk.MatmulPlan(block_m=4096, block_n=4096, block_k=1024)
-    with pytest.raises(ValueError, match=r"needs \d{3},\d{3} bytes.*212,984 available"):
-        nk.profile(nk.matmul, spec(4096, 4096), spec(4096, 4096), plan=plan)
+@pytest.mark.parametrize("size", [4096, 16384])
+def test_a_plan_that_does_not_fit_is_refused_with_the_bytes(size):
+    plan = nk.MatmulPlan(block_m=size, block_n=size, block_k=1024)
+    with pytest.raises(ValueError, match=r"needs [\d,]{7,} bytes.*212,984 available"):
+        nk.profile(nk.matmul, spec(size, size), spec(size, size), plan=plan)
+
+
+def test_a_block_past_the_strides_is_refused():
+    with pytest.raises(ValueError, match="strides: pin blocks of up to 8192"):
+        matmul_plan(spec(1, 8), spec(8, 9000), plan=nk.MatmulPlan(block_n=9000))
 
 
 def test_a_depth_that_would_round_int8_is_refused():
