@@ -3,7 +3,7 @@
 import ast
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import NamedTuple
 
@@ -76,6 +76,7 @@ class Sources:
 
     def __init__(self) -> None:
         self._read: dict[Path, Source] = {}
+        self.meaning = cache(self._meaning)
 
     def read(self, path: Path) -> Source:
         """Raises `SyntaxError` or `OSError`. Python's own rules decide the encoding."""
@@ -88,7 +89,7 @@ class Sources:
             self._read[key] = Source(path, tree)
         return self._read[key]
 
-    def meaning(self, source: Source, parts: tuple[str, ...], hops: int = 0) -> Meaning:
+    def _meaning(self, source: Source, parts: tuple[str, ...], hops: int = 0) -> Meaning:
         """What `parts`, joined by dots, means at the top level of `source`."""
         if not parts or hops > 20:
             return None
