@@ -35,6 +35,10 @@ class Operands:
         if shapes is not None and given:
             raise ValueError(f"{usage}, but not both")
         dtype = parse_dtype(self.dtype) if self.dtype else None
+        if dtype == "tfloat32":
+            raise ValueError(
+                "no array is stored as tfloat32: use --dtype fp32 --compute-dtype tf32"
+            )
         if shapes is None:
             return {name: _converted(open_tensor(text), dtype) for name, text in given.items()}
         return {

@@ -95,6 +95,7 @@ def test_the_seed_decides_the_data():
         ("matmul --shape 2x2", "MxKxN or BATCHxMxKxN"),
         ("matmul --shape=-2x2x2", "whole numbers"),
         ("matmul --shape 2x2x2 --dtype double", "dtype 'double' is unknown"),
+        ("matmul --shape 2x2x2 --dtype tf32", "--compute-dtype tf32"),
         ("matmul --shape 2x2x2 --activation swish", "swish"),
         ("matmul --shape 2x2x2 --plan tile=4", "no field 'tile': use "),
         ("matmul --shape 2x2x2 --plan block_m", "name=value"),

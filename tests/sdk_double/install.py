@@ -29,6 +29,7 @@ def installed(folder, programs=PROGRAMS, **settings):
     with isolated() as patch:
         patch.setenv(VARIABLE, str(folder))
         patch.setenv("PATH", str(folder / "bin"), prepend=os.pathsep)
+        patch.setenv("PYTHONPATH", f"{SITE}{os.pathsep}{PROJECT}", prepend=os.pathsep)
         patch.syspath_prepend(SITE)
         patch.setattr(machine, "DEVICE_FOLDER", folder / "dev")
         patch.setattr(machine, "SYSFS_FOLDER", folder / "sys")

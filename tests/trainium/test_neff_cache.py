@@ -11,7 +11,7 @@ import pytest
 import nki_kernels as nk
 from nki_kernels.runtime.neffs import compiled, entry_name
 from nki_kernels.runtime.profiling import launches_of
-from tests.sdk_double.install import PROJECT, SITE, restart
+from tests.sdk_double.install import restart
 from tests.trainium.helpers import KERNELS, X, assert_doubled, scaled
 
 pytestmark = [pytest.mark.simulator_only, pytest.mark.usefixtures("cache_folder")]
@@ -58,10 +58,8 @@ def test_an_edited_kernel_compiles_again(double, tmp_path):
 def test_processes_that_start_together_share_one_compile(double):
     host = double(chips=0)
     code = "from tests.trainium.test_neff_cache import *; print(neff_of(scaled))"
-    variables = os.environ | {"PYTHONPATH": os.pathsep.join([str(SITE), str(PROJECT), *sys.path])}
     children = [
-        subprocess.Popen([sys.executable, "-c", code], env=variables, stdout=subprocess.PIPE)
-        for _ in range(2)
+        subprocess.Popen([sys.executable, "-c", code], stdout=subprocess.PIPE) for _ in range(2)
     ]
     paths = {child.communicate()[0].decode().strip() for child in children}
     assert paths == {str(neff_of(scaled))}
