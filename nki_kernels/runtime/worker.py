@@ -50,7 +50,7 @@ def call_in_worker(call: Call, core: int, folder: Path) -> Outcome:
     """Make the call, with zeros for each `Spec`. The compiler's files go to folder/artifacts."""
     (folder / _REQUEST).write_bytes(pickle.dumps(call))
     finished = subprocess.run(
-        [sys.executable, "-m", __name__],
+        [sys.executable, "-c", f"import sys, {__name__} as worker; sys.exit(worker.serve())"],
         cwd=folder,
         env=environment(call, core) | {"NKI_ARTIFACTS_DIR": str(folder / "artifacts")},
         stdin=subprocess.DEVNULL,
@@ -59,7 +59,9 @@ def call_in_worker(call: Call, core: int, folder: Path) -> Outcome:
         text=True,
         errors="replace",
     )
-    output = finished.stdout.strip() or f"the process ended with status {finished.returncode}"
+    output = finished.stdout.strip()
+    if finished.returncode < 0 or not output:
+        output = f"{output}\nthe process ended with status {finished.returncode}".strip()
     if finished.returncode:
         return Outcome(finished.returncode, output)
     return Outcome(0, output, pickle.loads((folder / _RESULT).read_bytes()))
@@ -77,7 +79,8 @@ def _zeros_for(value: Any) -> Any:
     return np.zeros(value.shape, value.dtype) if isinstance(value, Spec) else value
 
 
-def _serve() -> int:
+def serve() -> int:
+    """The child's side: make the call that is in the current folder."""
     try:
         result = sdk.launch(filled(pickle.loads(Path(_REQUEST).read_bytes())))
     except Exception as error:
@@ -86,7 +89,3 @@ def _serve() -> int:
         return 1
     Path(_RESULT).write_bytes(pickle.dumps(result))
     return 0
-
-
-if __name__ == "__main__":
-    sys.exit(_serve())
