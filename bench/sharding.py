@@ -128,7 +128,8 @@ def _agreement(section: Section) -> None:
         section.targets.append(Target(name, error, 1.0, at_most=True, source="measured"))
 
 
-def _peak_bytes(op: Callable[..., Any], arrays: list[np.ndarray], mesh: nk.Mesh | None) -> int:
+def peak_bytes(op: Callable[..., Any], arrays: list[np.ndarray], mesh: nk.Mesh | None) -> int:
+    """The most host memory that the call holds at once, its operands included."""
     tracemalloc.start()
     try:
         op(*arrays, mesh=mesh)
@@ -147,7 +148,7 @@ def _memory(section: Section) -> None:
     rows = []
     for name, op, shapes, mesh in cases:
         arrays = _random(*shapes)
-        alone, sharded = _peak_bytes(op, arrays, None), _peak_bytes(op, arrays, mesh)
+        alone, sharded = peak_bytes(op, arrays, None), peak_bytes(op, arrays, mesh)
         rows.append((name, mesh, f"{alone / 2**20:,.0f}", f"{sharded / 2**20:,.0f}"))
         what = f"Host memory over the unsharded call's: {name}, {mesh}"
         section.targets.append(Target(what, sharded / alone, 2.0, "{:.2f}x", True, "measured"))

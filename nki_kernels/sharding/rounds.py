@@ -11,7 +11,7 @@ from nki_kernels.plan.arithmetic import ceil_div
 from nki_kernels.sharding.layout import Layout, Shard
 from nki_kernels.sharding.partition import split
 
-SMALL_BYTES = 32 * 2**20
+SMALL_BYTES = 4 * 2**20
 """Partials of this size are never worth the further launches of another round."""
 
 

@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import nki_kernels as nk
+from bench.sharding import peak_bytes
 from nki_kernels.runtime.launches import recording
 from nki_kernels.sharding.matmul import sharded_matmul
 from nki_kernels_reference.matmul import matmul as reference
@@ -168,3 +169,11 @@ def test_profile_covers_the_mesh():
     assert report.flops == whole.flops
     assert report.transfer_bytes == 2 * a.nbytes
     assert report.transfer_us == pytest.approx(20 + 2 * a.nbytes / 320e3)
+
+
+@pytest.mark.simulator_only
+@pytest.mark.parametrize("mesh", [nk.Mesh(m=4, n=2), nk.Mesh(k=8)], ids=str)
+def test_host_memory_stays_within_twice_the_plain_call(mesh):
+    operands = [normal(seed, (1024, 1024), "bfloat16") for seed in (0, 1)]
+    nk.matmul(*operands)
+    assert peak_bytes(nk.matmul, operands, mesh) <= 2 * peak_bytes(nk.matmul, operands, None)
