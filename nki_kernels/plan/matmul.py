@@ -162,10 +162,12 @@ def _grids(
         share = Share.of(problem, divide, split_k)
         stacks = _stack_sizes(problem, share, divide, pins)
         if stacks:
-            yield grid("none", True, _mesh(stacks, [share.m], [share.n], [share.k], prefetches))
+            yield grid(
+                "none", True, _combinations(stacks, [share.m], [share.n], [share.k], prefetches)
+            )
         if _pins_stacks(problem, pins):
             continue
-        sizes = _mesh(
+        sizes = _combinations(
             [1],
             _block_sizes("block_m", pins.block_m, share.m, TILE, (1, 2, 4, 6, 8, 12, 16)),
             _block_sizes("block_n", pins.block_n, share.n, TILE, (1, 2, 4, 8, 12, 16, 32)),
@@ -180,7 +182,7 @@ def _grids(
             yield grid(name, False, [axis[saves] for axis in sizes])
 
 
-def _mesh(*options: list[int]) -> list[np.ndarray]:
+def _combinations(*options: list[int]) -> list[np.ndarray]:
     """Every combination of the options, as an array for each."""
     return [axis.ravel() for axis in np.meshgrid(*options, indexing="ij")]
 
@@ -195,7 +197,7 @@ def _stack_sizes(problem: MatmulProblem, share: Share, divide: str, pins: Matmul
     allowed = (
         len(problem.batch) == 1
         and divide in ("none", "batch")
-        and share.parts == 1
+        and share.depths == {share.k}
         and pins.resident in (None, "none")
         and all(pinned is None or pinned >= size for pinned, size in blocks)
         and not (problem.is_integer and share.k > MAX_EXACT_DEPTH)
@@ -247,7 +249,7 @@ def _depths(problem: MatmulProblem, chip: Chip, pinned: int | None, share: Share
     unit, multiples = (
         (PAIRED_DEPTH, (1, 2, 4, 6, 8, 16)) if in_pairs else (TILE, (1, 2, 4, 8, 16, 32))
     )
-    depths = _block_sizes("block_k", pinned, share.longest_part, unit, multiples)
+    depths = _block_sizes("block_k", pinned, max(share.depths), unit, multiples)
     if not problem.is_integer:
         return depths
     if pinned and depths[0] > MAX_EXACT_DEPTH:

@@ -5,8 +5,11 @@ sized at the cost of one.
 """
 
 import math
+from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, reduce
+from itertools import starmap
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -48,11 +51,10 @@ class Share:
     m: int
     k: int
     n: int
-    parts: int
-    even_parts: int
-    """Every part on either core is a whole number of so many equal parts of K."""
     cut: int
     """Where the divided axis is cut."""
+    parts: tuple[Counter[int], ...]
+    """How many parts of K there are of each depth: for each core, if the cores divide K."""
 
     @classmethod
     def of(cls, problem: MatmulProblem, divide: str, split_k: int) -> "Share":
@@ -62,22 +64,29 @@ class Share:
             # Rows and depth are cut between tiles, as half a tile takes as long as a whole one.
             unit = TILE if divide in ("m", "k") and sizes[divide] > TILE else 1
             cut = sizes[divide] = ceil_div(sizes[divide], 2 * unit) * unit
-        parts = ceil_div(split_k, 2) if divide == "k" else split_k
-        even_parts = 2 * math.lcm(parts, split_k // 2) if divide == "k" else parts
-        return cls(sizes["batch"], sizes["m"], sizes["k"], sizes["n"], parts, even_parts, cut)
+        halves = [(cut, ceil_div(split_k, 2)), (problem.k - cut, split_k // 2)]
+        parts = tuple(starmap(_parts, halves if divide == "k" else [(problem.k, split_k)]))
+        return cls(sizes["batch"], sizes["m"], sizes["k"], sizes["n"], cut, parts)
 
     @property
-    def longest_part(self) -> int:
-        return min(self.k, ceil_div(ceil_div(self.k, TILE), self.parts) * TILE)
+    def depths(self) -> set[int]:
+        """Of the parts of K."""
+        return set().union(*self.parts)
 
-    def over_parts(self, count: Any) -> Grid:
-        """The sum over the parts of K of `count(depth of the part)`."""
-        tiles, longer = divmod(ceil_div(self.k, TILE), self.parts)
-        last = tiles * TILE - -self.k % TILE
-        others = longer * count((tiles + 1) * TILE) + (self.parts - longer - 1) * count(
-            tiles * TILE
-        )
-        return others + count(last)
+    def over_parts(self, count: Callable[[int], Grid]) -> Grid:
+        """The sum of `count(depth)` over a core's parts, for whichever core has more.
+
+        That may be the second: its fewer and longer parts can end in more short chunks.
+        """
+        sums = (sum(times * count(depth) for depth, times in core.items()) for core in self.parts)
+        return reduce(np.maximum, sums)
+
+
+def _parts(depth: int, count: int) -> Counter[int]:
+    """Whole tiles, dealt out as evenly as can be. The last part ends where `depth` does."""
+    tiles, longer = divmod(ceil_div(depth, TILE), count)
+    parts = Counter({(tiles + 1) * TILE: longer, tiles * TILE: count - longer - 1})
+    return parts + Counter({tiles * TILE - -depth % TILE: 1})
 
 
 @dataclass(frozen=True)
@@ -156,19 +165,20 @@ class Layout:
     @cached_property
     def paired(self) -> bool:
         """Every chunk must then be whole pairs of tiles."""
-        parts = self.share.even_parts
-        whole = self.problem.k % (parts * PAIRED_DEPTH) == 0 and not np.any(
-            self.block_k % PAIRED_DEPTH
-        )
+        whole = not any(np.any(size % PAIRED_DEPTH) for size in (self.block_k, *self.share.depths))
         return whole and not self.stacked and self.problem.suits_pairs(self.chip)
 
     @cached_property
     def matmuls_per_tile(self) -> Grid:
         if not self.double_row:
             return self.depth_tiles
-        chunk, pair = self.block_k, 2 * TILE
-        return self.depth_tiles - self.share.over_parts(
-            lambda depth: depth // chunk * (chunk // pair) + depth % chunk // pair
+        chunk = self.block_k
+
+        def in_pairs(depth: Grid) -> Grid:
+            return ceil_div(depth, TILE) - depth // (2 * TILE)
+
+        return self.share.over_parts(
+            lambda depth: depth // chunk * in_pairs(chunk) + in_pairs(depth % chunk)
         )
 
     @cached_property

@@ -203,7 +203,7 @@ def _finishing_stall_ns(layout: Layout, work: _Work, finishing_ns: Grid) -> Grid
     """A block's result leaves during its last step. PSUM and the strips absorb part of a lag."""
     in_psum = np.minimum(1, (chips.PSUM_BANKS - 1) * (layout.blocks - 1) / layout.tiles)
     in_strips = np.minimum(1, layout.out_buffers * (layout.blocks - 1) / layout.strips)
-    last_step = ((layout.share.longest_part - 1) % layout.block_k + 1) / layout.share.k
+    last_step = ((max(layout.share.depths) - 1) % layout.block_k + 1) / layout.share.k
     hidden_ns = work.tensor * (last_step + in_psum / layout.chunks)
     leaving_ns = np.maximum(finishing_ns, work.stores * (1 - in_strips))
     return (layout.chunks > 1) * np.maximum(0, leaving_ns - hidden_ns)

@@ -53,6 +53,14 @@ def test_activation_comes_after_the_splits_are_added(machine):
     assert nk.matmul(a, b, activation="relu", split_k=2) == 0
 
 
+@pytest.mark.parametrize(("split_k", "block_k"), [(3, 512), (5, 384), (7, 256)])
+def test_the_second_core_may_have_more_chunks_than_the_first(split_k, block_k):
+    a, b, _ = operands(1, 1921, 1)
+    plan = nk.MatmulPlan(block_k=block_k, prefetch=4)
+    with nk.using(target="trn2", lnc=2):
+        checked_matmul(a, b, split_k=split_k, plan=plan, out_dtype="float32")
+
+
 def test_more_splits_than_k(machine):
     checked_matmul(*operands(5, 3, 7)[:2], split_k=64)
     checked_matmul(*operands(5, 300, 7)[:2], split_k=10**12)

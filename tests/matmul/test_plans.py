@@ -1,14 +1,16 @@
 """What the planner chooses, what a caller can pin, and what that does to traffic."""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 import pytest
 
 import nki_kernels as nk
 from nki_kernels.chips import MAX_INSTRUCTIONS, TRN2
 from nki_kernels.ops.matmul import matmul_plan
+from nki_kernels.ops.matmul_run import KERNEL
 from nki_kernels.plan.matmul import legal_plans, plan_matmul
 from nki_kernels.plan.matmul_problem import MatmulProblem
+from nki_kernels.plan.matmul_schedule import schedule
 
 
 def spec(*shape, dtype="bfloat16"):
@@ -54,6 +56,15 @@ def test_a_plan_that_does_not_fit_is_refused_with_the_bytes(size):
 def test_a_block_past_the_strides_is_refused():
     with pytest.raises(ValueError, match="strides: pin blocks of up to 8192"):
         matmul_plan(spec(1, 8), spec(8, 9000), plan=nk.MatmulPlan(block_n=9000))
+
+
+@pytest.mark.simulator_only
+def test_the_kernel_refuses_a_schedule_with_too_few_buffers():
+    problem = MatmulProblem(8, 1024, 8)
+    plan = plan_matmul(problem, TRN2, 1, nk.MatmulPlan(block_k=128, prefetch=2)).plan
+    starved = replace(schedule(problem, TRN2, plan, 1.0), b_buffers=2)
+    with pytest.raises((AssertionError, nk.KernelError), match="too few buffers"):
+        nk.profile(nk.load(KERNEL), spec(1, 8, 1024), spec(1, 1024, 8), None, None, None, starved)
 
 
 def test_a_depth_that_would_round_int8_is_refused():

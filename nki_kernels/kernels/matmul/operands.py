@@ -45,6 +45,7 @@ class Operand(nl.NKIObject):
 
     k_last: bool
     paired: bool
+    prefetch: int
     stored_dtype: str
     turned_by: str  # "dma", or the engine that transposes a landed chunk
     ring: list[nl.NkiTensor]
@@ -83,19 +84,10 @@ def new_operand(hbm: nl.NkiTensor, name: str, width: int, schedule: Schedule) ->
         last_steps.append(-1)
     ring = new_ring(buffers, schedule.block_k, width, dtype)
     return Operand(
-        k_last,
-        schedule.paired,
-        hbm.dtype,
-        turned_by,
-        ring,
-        landings,
-        keys,
-        last_steps,
-        [],
-        [],
-        [],
-        [],
-    )
+        k_last=k_last, paired=schedule.paired, prefetch=schedule.prefetch, stored_dtype=hbm.dtype,
+        turned_by=turned_by, ring=ring, landings=landings, keys=keys, last_steps=last_steps,
+        slots=[], landed=[], depths=[], widths=[],
+    )  # fmt: skip
 
 
 def reserve(operand: Operand, key: int, depth: int, width: int) -> bool:
@@ -113,6 +105,8 @@ def reserve(operand: Operand, key: int, depth: int, width: int) -> bool:
         if operand.last_steps[index] < operand.last_steps[chosen]:
             chosen = index
     missing = operand.keys[chosen] != key
+    idle = operand.last_steps[chosen] < max(step - operand.prefetch, 0)
+    assert idle or not missing, "too few buffers for the prefetch"
     lands = missing and len(operand.landings) > 0
     operand.keys[chosen] = key
     operand.last_steps[chosen] = step
