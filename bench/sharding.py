@@ -40,7 +40,7 @@ def run(peers: Peers) -> Section:
 def _scaling(section: Section) -> None:
     q, kv, head = bf16(1, 32, 32768, 128), bf16(1, 8, 32768, 128), bf16(1, 1, 32768, 128)
     causal = partial(nk.attention, causal=True)
-    calls = {
+    calls: dict[str, Any] = {
         MATMUL: (nk.matmul, bf16(M, K), bf16(K, N)),
         "causal attention, 32K, 32/8 heads": (causal, q, kv, kv),
         "causal attention, 32K, one head": (causal, head, head, head),

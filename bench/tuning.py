@@ -37,9 +37,11 @@ def run(peers: Peers) -> Section:
     rows, worst = [], 0.0
     for name, shape, options in cases():
         with nk.using(mode="simulator", target="trn2", lnc=shape.lnc):
-            call = (nk.matmul, *shape.operands)
+            a, b = shape.operands
             trials = FEW_TRIALS if replace(shape, lnc=1) in DEEP else TRIALS
-            found = nk.tune(*call, trials=trials, save=False, **shape.transposes, **options)
+            found = nk.tune(
+                nk.matmul, a, b, trials=trials, save=False, **options | shape.transposes
+            )
         worst = max(worst, found.speedup - 1)
         times = f"{found.planner_us:,.1f}", f"{found.latency_us:,.1f}", f"{found.speedup - 1:.1%}"
         rows.append(
