@@ -19,8 +19,8 @@ from nki_kernels.chips import (
 from nki_kernels.chips import PARTITIONS as TILE
 from nki_kernels.plan.arithmetic import ceil_div, round_up
 
-MAX_SIZE = 2**20
-"""Of K, H and N: beyond it the rows of one chunk could span 4 GiB."""
+MAX_SIZE = 1_000_000
+"""Of K, H and N: beyond it a sum takes over 8,000 matmuls, or a chunk's rows span 4 GiB."""
 MAX_ELEMENTS = 2**31 - 1
 """Of a tensor in a launch: the kernel's offsets are 32-bit."""
 BANK = 512
@@ -153,7 +153,7 @@ class _Layout:
             + (1 + self.stagger) * block(second.depth, self.block_m)
             + (2 + 2 * self.stagger)
             * block(self.block_m, second.chunk_width, as_dtype(self.problem.out_dtype).itemsize)
-            + self.divide_hidden * block(self.block_m, second.chunk_width, 6)
+            + self.divide_hidden * block(self.block_m, second.chunk_width, 8)
         )
 
     @property

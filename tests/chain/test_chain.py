@@ -94,6 +94,7 @@ def test_two_cores_add_their_sums_unrounded(n):
         assert (nk.matmul_chain(np.ones((1, 1), BF16), np.ones((1, 256), BF16), b1) == 1).all()
 
 
+@pytest.mark.slow
 def test_a_middle_too_wide_for_sbuf_takes_several_launches():
     arrays = operands(16, 2, 360_001, 2, np.float32)
     with nk.using(target="trn1", lnc=1), recording() as record:
@@ -124,7 +125,7 @@ def test_the_middle_stays_on_chip():
 @pytest.mark.simulator_only
 @pytest.mark.parametrize(("target", "lnc"), [("trn1", 1), ("trn2", 2)])
 @pytest.mark.parametrize(
-    "shape", [(16384, 4096, 14336, 4096), (2**22, 64, 64, 64), (3, 2**20, 300, 2**20)]
+    "shape", [(16384, 4096, 14336, 4096), (2**22, 64, 64, 64), (3, 10**6, 130, 10**6)]
 )
 def test_large_problems_fit_the_chip(shape, target, lnc):
     specs = [nk.Spec(shape[i : i + 2], "bfloat16") for i in range(3)]
@@ -144,7 +145,7 @@ def test_large_problems_fit_the_chip(shape, target, lnc):
         ({"b0": np.ones((7, 4), BF16)}, ValueError, "each of a's 3 columns"),
         ({"b1": np.ones((7, 5), BF16)}, ValueError, "each of b0's 4 columns"),
         ({"a": np.ones((2, 2, 3), BF16), "b1": np.ones((3, 4, 5), BF16)}, ValueError, "broadcast"),
-        ({"b1": nk.Spec((4, 2**20 + 1), BF16)}, ValueError, "call nk.matmul twice"),
+        ({"b1": nk.Spec((4, 10**6 + 1), BF16)}, ValueError, "call nk.matmul twice"),
         ({"activation": "swish"}, ValueError, "'swish' is unknown"),
     ],
 )

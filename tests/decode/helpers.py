@@ -68,10 +68,12 @@ def steps(draw, longest=1400):
     dims = st.sampled_from((1, 64, 128, 129, 256)) | st.integers(1, 256)
     window = draw(st.none() | st.integers(1, longest // 2))
     seed = draw(st.integers(0, 2**16))
+    # The tolerance comes from a baseline's largest error, which a few elements would leave to luck.
+    v_dim = max(draw(dims), 16 // (heads * tokens))
     arrays, options = step(
         draw(st.lists(length, min_size=1, max_size=3)), capacity, tokens, draw(dims),
         page_size=page_size, seen=window and window + tokens - 1, seed=seed, heads=heads,
-        kv_heads=kv_heads, v_dim=draw(dims), dtype=draw(st.sampled_from(DTYPES)),
+        kv_heads=kv_heads, v_dim=v_dim, dtype=draw(st.sampled_from(DTYPES)),
     )  # fmt: skip
     sinks = np.random.default_rng(seed).normal(2, 2, heads).astype(draw(st.sampled_from(DTYPES)))
     return arrays, options | {

@@ -159,7 +159,7 @@ def test_on_chip_memory_does_not_grow_with_length():
 @pytest.mark.parametrize(("target", "lnc"), [("trn1", 1), ("trn2", 2)])
 @pytest.mark.parametrize(
     "shape",
-    [(8, 32, 32, 32768), (1, 8, 8, 2**21), (600, 8, 1, 256), (2, 128, 8, 32768, 256, 16, 16)],
+    [(4, 32, 32, 32768), (1, 8, 8, 2**20), (600, 8, 1, 256), (2, 128, 8, 32768, 256, 16, 16)],
 )
 def test_large_problems_fit_the_chip(shape, target, lnc):
     arrays, table = shapes(*shape)

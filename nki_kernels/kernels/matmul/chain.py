@@ -271,7 +271,7 @@ def _write_panel(
                 kept = partials[0 : rows.size, rows.start // TILE, columns.start : columns.stop]
                 copy_tile(kept, tile, "scalar")
     if partials != None:
-        inbox = new_block(step.height, ceil_div(step.width, 2), nl.float32)
+        inbox = new_block(step.height, step.width, nl.float32)
         swap_halves(inbox, partials, panel)
         if own.width > 0:
             write_own_half(writer, own_hbm, plain, inbox, partials, panel)
