@@ -25,7 +25,7 @@ class _Core:
         self.port_free: dict[object, float] = defaultdict(float)
         self.table = ""
         self.warm = False
-        self.window_start = self.window_busy = 0.0
+        self.window_start, self.window_busy = -2 * costs.WARM_UP_NS, 0.0
 
     def run(self, event: Event, ready: float, queue_free: float) -> float:
         """Give the event its times, and say when its queue can take the next."""
