@@ -3,7 +3,6 @@
 import functools
 import hashlib
 import importlib
-import importlib.machinery
 import importlib.util
 import inspect
 import sys
@@ -31,8 +30,10 @@ class Source:
     version: str
     """A hash of the files that it may import, when it was loaded."""
 
-    def digest(self) -> str:
-        return self.version
+    @property
+    def file(self) -> Path:
+        *folders, stem = self.module.split(".")
+        return Path(self.root, *folders, stem.replace(DOT, ".") + ".py")
 
     def function(self, simulated: bool) -> Callable[..., Any]:
         """The plain function for our simulator, or AWS's `nki.jit` kernel."""
@@ -65,28 +66,34 @@ def _function(source: Source, simulated: bool) -> Callable[..., Any]:
 
 
 def _import_real(source: Source, edited: bool) -> ModuleType:
-    """Import from the source's own folder, even if another folder has a module of that name."""
-    loaded = sys.modules.get(source.module)
-    if loaded and (edited or not str(getattr(loaded, "__file__", "")).startswith(source.root)):
-        del sys.modules[source.module]
+    """Import against AWS's SDK, with the source's folder searched first for its siblings."""
     sys.path.insert(0, source.root)
     try:
         importlib.invalidate_caches()
-        if DOT in source.module:
+        if source.file.is_file() and (DOT in source.module or "." not in source.module):
             return _import_file(source)
+        if edited:
+            sys.modules.pop(source.module, None)
         return importlib.import_module(source.module)
     finally:
         sys.path.remove(source.root)
 
 
 def _import_file(source: Source) -> ModuleType:
-    path = Path(source.root, *(part.replace(DOT, ".") for part in source.module.split(".")))
-    loader = importlib.machinery.SourceFileLoader(source.module, f"{path}.py")
-    spec = importlib.machinery.ModuleSpec(source.module, loader, origin=loader.path)
-    spec.has_location = True
-    module = sys.modules[source.module] = importlib.util.module_from_spec(spec)
-    loader.exec_module(module)
-    return module
+    """Under a private name, so that a user's kernels.py hides no other module of that name."""
+    package, dot, stem = source.module.rpartition(".")
+    name = f"{package}{dot}_nki_loaded_{source.version[:12]}_{stem}"
+    if name not in sys.modules:
+        spec = importlib.util.spec_from_file_location(name, source.file)
+        assert spec is not None
+        assert spec.loader is not None
+        sys.modules[name] = importlib.util.module_from_spec(spec)
+        try:
+            spec.loader.exec_module(sys.modules[name])
+        except BaseException:
+            del sys.modules[name]
+            raise
+    return sys.modules[name]
 
 
 def find_source(reference: str) -> Source:

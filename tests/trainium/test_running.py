@@ -1,6 +1,7 @@
 """Baremetal and sdk-simulator modes, against the SDK's double."""
 
 import os
+import sys
 
 import numpy as np
 import pytest
@@ -165,3 +166,10 @@ def test_a_chip_without_the_sdk_is_an_error_and_not_a_simulation(bare_machine):
     (machine.DEVICE_FOLDER / "neuron0").touch()
     with pytest.raises(RuntimeError, match=r"^the Neuron SDK is not installed"):
         scaled()
+
+
+def test_a_users_file_hides_no_module_of_its_name(double):
+    double()
+    with nk.using(mode="sdk-simulator"):
+        assert_doubled(scaled())
+    assert KERNELS.stem not in sys.modules
