@@ -9,8 +9,8 @@ from nki_kernels.ops import attention as forward_op
 from nki_kernels.ops import attention_backward as backward_op
 from nki_kernels.plan.attention_problem import Band
 from nki_kernels.torch.launch import run
-from nki_kernels.torch.library import define
-from nki_kernels.torch.tensors import check_floats
+from nki_kernels.torch.library import as_in_forward, define, note_settings
+from nki_kernels.torch.tensors import check_floats, without_repeats
 
 
 def fake_attention(q: Tensor, k: Tensor, v: Tensor, *options: Any) -> tuple[Tensor, Tensor]:
@@ -39,7 +39,7 @@ def attention(
     PyTorch's `is_causal`.
     """
     check_floats(q=q, k=k, v=v, bias=bias, sinks=sinks)
-    options = _options(bias, mask, segment_ids, sinks, low, high, scale, softcap)
+    options = _options(without_repeats(bias), mask, segment_ids, sinks, low, high, scale, softcap)
     return run(forward_op.attention, q, k, v, return_lse=True, **options)
 
 
@@ -48,7 +48,7 @@ def _options(*values: Any) -> dict[str, Any]:
     bias, mask, segment_ids, sinks, low, high, scale, softcap = values
     return {
         "bias": bias,
-        "mask": mask,
+        "mask": without_repeats(mask),
         "segment_ids": segment_ids,
         "sinks": sinks,
         "window": Band(*(None if side is None else int(side) for side in (low, high))),
@@ -57,10 +57,14 @@ def _options(*values: Any) -> dict[str, Any]:
     }
 
 
+def empty_gradients(q: Tensor, *others: Tensor | None) -> tuple[Tensor, ...]:
+    """A tensor like each input. An op can't return None, so an absent one has no elements."""
+    return tuple(q.new_empty(0) if x is None else x.new_empty(x.shape) for x in (q, *others))
+
+
 def _fake_backward(*args: Any) -> tuple[Tensor, ...]:
     q, k, v, _, _, _, _, bias, _, _, sinks, *_, bias_grad = args
-    inputs = (q, k, v, bias if bias_grad else None, sinks)
-    return tuple(q.new_empty(0) if x is None else x.new_empty(x.shape) for x in inputs)
+    return empty_gradients(q, k, v, bias if bias_grad else None, sinks)
 
 
 @define(_fake_backward)
@@ -83,24 +87,24 @@ def attention_backward(
     bias_grad: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     """The gradients of q, k, v, bias and sinks. Those not computed are empty tensors."""
+    bias = bias if bias_grad else without_repeats(bias)
     options = _options(bias, mask, segment_ids, sinks, low, high, scale, softcap)
     tensors = (q, k, v, out, lse, d_out)
-    d_q, d_k, d_v, d_bias, d_sinks = run(
+    d_q, d_k, d_v, *optional = run(
         backward_op.attention_backward, *tensors, d_lse=d_lse, bias_grad=bias_grad, **options
     )
-    return d_q, d_k, d_v, _like(d_bias, bias, q), _like(d_sinks, sinks, q)
-
-
-def _like(gradient: Tensor | None, of: Tensor | None, q: Tensor) -> Tensor:
-    return q.new_empty(0) if gradient is None or of is None else gradient.to(of.dtype)
+    d_bias, d_sinks = (q.new_empty(0) if x is None else x for x in optional)
+    return d_q, d_k, d_v, d_bias, d_sinks
 
 
 def _save(ctx: Any, inputs: tuple, output: tuple[Tensor, Tensor]) -> None:
     ctx.save_for_backward(*inputs[:7], *output)
     ctx.numbers = inputs[7:]
     ctx.set_materialize_grads(False)
+    note_settings(ctx)
 
 
+@as_in_forward
 def _backward(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> tuple[Tensor | None, ...]:
     q, k, v, bias, mask, segment_ids, sinks, out, lse = ctx.saved_tensors
     d_out = torch.zeros_like(out) if d_out is None else d_out

@@ -13,7 +13,7 @@ import torch
 from torch.distributed.tensor import Partial, Placement, Replicate, Shard
 from torch.distributed.tensor.experimental import register_sharding
 
-from nki_kernels.torch import attention_ops, decode_ops, matmul_ops  # noqa: F401 (defines the ops)
+from nki_kernels.torch import attention_ops, decode_ops, sums  # noqa: F401 (defines the ops)
 
 Rule = tuple[list[Placement | None], list[Placement | None]]
 """The outputs' placements and the inputs'. An absent input has None."""
@@ -58,7 +58,7 @@ def _matmul(
     return rules
 
 
-@register_sharding([OPS.epilogue.default, OPS.activation_backward.default])
+@register_sharding([OPS.epilogue.default, OPS.activation_backward.default, OPS.add.default])
 def _elementwise(x: Any, other: Any, *options: Any) -> list[Rule]:
     axes = [axis for axis in range(-x.ndim, 0) if x.shape[axis] != 1]
     return [([_along(x, axis)], [_along(x, axis), _along(other, axis)]) for axis in (None, *axes)]
@@ -85,6 +85,11 @@ def _attention_inputs(*tensors: Any) -> list[list[Placement | None]]:
     return [[_along(x, axis) for x, axis in zip(tensors, axes, strict=True)] for axes in splits]
 
 
+def _gradients(inputs: list[Placement | None], rows: Placement | None) -> list[Placement | None]:
+    """An input that every device uses for its own rows gets a part of its gradient from each."""
+    return [Partial() if place == WHOLE != rows else place or WHOLE for place in inputs]
+
+
 @register_sharding(OPS.attention.default)
 def _attention(*args: Any) -> list[Rule]:
     tensors = (*args, *[None] * 4)[:7]
@@ -98,25 +103,34 @@ def _attention_backward(*args: Any) -> list[Rule]:
     for inputs in _attention_inputs(q, k, v, bias, mask, segment_ids, sinks):
         rows = inputs[0]
         differentiated = [*inputs[:3], inputs[3] if numbers[-1] else None, inputs[6]]
-        # An input that every device uses for its own rows gets a part of its gradient from each.
-        outputs: list[Placement | None] = [
-            Partial() if place == WHOLE != rows else place or WHOLE for place in differentiated
-        ]
+        outputs = _gradients(differentiated, rows)
         results = [rows, rows, rows, None if d_lse is None else rows]
         rules.append((outputs, [*inputs[:3], *results, *inputs[3:]]))
     return rules
 
 
-@register_sharding(OPS.decode_attention.default)
-def _decode_attention(
-    q: Any, k: Any, v: Any, lengths: Any, block_table: Any = None, sinks: Any = None, *numbers: Any
-) -> list[Rule]:
+def _decode_inputs(*tensors: Any) -> list[list[Placement | None]]:
+    """Placements of q, the caches, lengths, block_table and sinks: whole, by batch and by heads."""
+    q, k, _, _, block_table, _ = tensors
     cache_batch = -4 if block_table is None else None  # pages belong to no one sequence
     splits: list[tuple[int | None, ...]] = [(None,) * 6]
     if q.shape[0] > 1:
         splits.append((-4, cache_batch, cache_batch, -1, -2, None))
     if q.shape[1] > 1 and _groups_stay_whole(q, k):
         splits.append((-3, -3, -3, None, None, -1))
-    tensors = (q, k, v, lengths, block_table, sinks)
-    choices = [[_along(x, axis) for x, axis in zip(tensors, axes, strict=True)] for axes in splits]
-    return [([inputs[0]] * 2, inputs) for inputs in choices]
+    return [[_along(x, axis) for x, axis in zip(tensors, axes, strict=True)] for axes in splits]
+
+
+@register_sharding(OPS.decode_attention.default)
+def _decode_attention(*args: Any) -> list[Rule]:
+    return [([inputs[0]] * 2, inputs) for inputs in _decode_inputs(*(*args, None, None)[:6])]
+
+
+@register_sharding(OPS.decode_attention_backward.default)
+def _decode_attention_backward(*args: Any) -> list[Rule]:
+    rules: list[Rule] = []
+    for inputs in _decode_inputs(*args[:6]):
+        rows, d_lse = inputs[0], args[9]
+        results = [rows, rows, rows, None if d_lse is None else rows]
+        rules.append((_gradients([*inputs[:3], inputs[5]], rows), [*inputs, *results]))
+    return rules

@@ -1,17 +1,25 @@
-"""`attn_implementation="nki"` for Hugging Face transformers."""
+"""`attn_implementation="nki"` for Hugging Face transformers. Importing this registers it."""
 
+import warnings
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel, pytorch_utils
-from transformers.masking_utils import sdpa_mask
+from transformers.masking_utils import eager_mask, sdpa_mask
 
+from nki_kernels.torch.arguments import refuse_dropout
 from nki_kernels.torch.attention_ops import attention
 from nki_kernels.torch.decode_ops import decode_attention
-from nki_kernels.torch.functional import refuse_dropout
 from nki_kernels.torch.matmul_ops import product
+from nki_kernels.torch.sums import broadcast, broadcast_add
+
+try:
+    from transformers.utils.output_capturing import _active_collector as _COLLECTOR
+except ImportError:  # a private name, which not every release has
+    _COLLECTOR = ContextVar("collector", default=None)  # type: ignore[assignment]
 
 NAME = "nki"
 SMALLEST_BUCKET = 128
@@ -27,24 +35,46 @@ class Conv1D(pytorch_utils.Conv1D):
 LAYERS: dict[type, type[nn.Module]] = {pytorch_utils.Conv1D: Conv1D}
 
 
-def register() -> None:
-    AttentionInterface.register(NAME, attention_forward)
-    AttentionMaskInterface.register(NAME, make_mask)
-
-
 def switch_attention(module: nn.Module) -> None:
     """Switch the outermost transformers models under `module`, which switch their own parts."""
     if not isinstance(module, PreTrainedModel):
         for child in module.children():
             switch_attention(child)
         return
-    register()
     module.set_attn_implementation(NAME)
     if module.config._attn_implementation != NAME:
-        raise ValueError(
-            f"{type(module).__name__} computes attention in code of its own, which can't be "
-            "switched: use replace_linears to run just its linear layers on the kernels"
-        )
+        raise _own_attention(type(module).__name__)
+    # Unpickling a function imports its module, so the name is known in a new process too.
+    module.nki_attention = attention_forward  # type: ignore[assignment]
+    for name, part in module.named_modules():
+        if isinstance(part, PreTrainedModel) and part.config._attn_implementation != NAME:
+            warnings.warn(f"the attention of {name} still runs on PyTorch", stacklevel=3)
+
+
+def _own_attention(model: str) -> ValueError:
+    return ValueError(
+        f"{model} computes attention in code of its own, which can't be switched: load it with "
+        'attn_implementation="eager", and use replace_linears for its linear layers'
+    )
+
+
+@torch.compiler.assume_constant_result
+def _is_eager_only(config: type) -> bool:
+    """Whether the models of this config are written for additive masks alone.
+
+    transformers gives our name and masks even to models that never call us. Those are refused.
+    """
+    for family in PreTrainedModel.__subclasses__():
+        if family.config_class is config and family.__module__.startswith("transformers."):
+            if not family._can_set_attn_implementation():
+                raise _own_attention(config.__name__.removesuffix("Config"))
+            others = (
+                family._supports_sdpa,
+                family._supports_flash_attn,
+                family._supports_flex_attn,
+            )
+            return not any(others)
+    return False
 
 
 @dataclass(frozen=True)
@@ -57,14 +87,20 @@ class _CausalBand:
     """(batch, 1, 1, keys), False for keys that no query sees."""
 
 
-def make_mask(*, local_size: int | None = None, **options: Any) -> Tensor | None:
+def make_mask(
+    *, config: Any = None, local_size: int | None = None, **options: Any
+) -> Tensor | None:
     """The boolean mask that "sdpa" would get, tagged if it is just causal, window and padding.
 
     Models may slice or combine their mask, so it has to stay a whole tensor. What they derive from
     it has no tag, and is applied element by element.
     """
+    if _is_eager_only(type(config)):
+        return eager_mask(local_size=local_size, **options)
     mask = sdpa_mask(local_size=local_size, **options)
-    if mask is None or torch.compiler.is_compiling() or not 1 < mask.shape[-2] == mask.shape[-1]:
+    if mask is None or mask.is_meta or torch.compiler.is_compiling():
+        return mask
+    if not 1 < mask.shape[-2] == mask.shape[-1]:
         return mask
     low = None if local_size is None else 1 - local_size
     band = mask.new_ones(mask.shape[-2:]).tril()
@@ -93,7 +129,7 @@ def attention_forward(
     _refuse_unsupported(dropout, others)
     causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
     queries, keys = query.shape[2], key.shape[2]
-    query = query.expand(key.shape[0], -1, -1, -1) if query.shape[0] == 1 else query
+    query = broadcast(query, (key.shape[0], *query.shape[1:]))  # learned queries have no batch
     bias, mask = _bias_and_mask(position_bias, attention_mask, keys)
     low = high = None
 
@@ -116,13 +152,19 @@ def attention_forward(
 
 def _refuse_unsupported(dropout: float, options: dict[str, Any]) -> None:
     refuse_dropout(dropout)
-    if options.get("output_attentions"):
+    # GPT-2 keeps the option from its layers, and only collects what they return.
+    collected = _COLLECTOR.get() or ()
+    if options.get("output_attentions") or "attentions" in collected:
         raise ValueError(
             "output_attentions=True needs the attention weights, which the kernels never store: "
             'use attn_implementation="eager" to see them'
         )
-    if options.get("head_mask") is not None:
-        raise ValueError('the kernels take no head_mask: use attn_implementation="eager" for it')
+    for name in ("head_mask", "block_indices", "sinks"):  # each changes the result
+        if options.get(name) is not None:
+            raise ValueError(
+                f"this model passes {name} to its attention, which the kernels don't take: "
+                'use attn_implementation="eager"'
+            )
 
 
 def _bias_and_mask(
@@ -134,7 +176,7 @@ def _bias_and_mask(
     mask = mask[..., :keys]
     if mask.dtype == torch.bool:
         return bias, mask
-    return mask if bias is None else bias + mask, None
+    return mask if bias is None else broadcast_add(bias, mask, torch.float32), None
 
 
 def _bucket(keys: int) -> int:
@@ -177,3 +219,7 @@ def _pad(x: Tensor, axis: int, size: int) -> Tensor:
     if x.shape[axis] == size:
         return x
     return nn.functional.pad(x, (0, 0) * (-1 - axis) + (0, size - x.shape[axis]))
+
+
+AttentionInterface.register(NAME, attention_forward)
+AttentionMaskInterface.register(NAME, make_mask)

@@ -31,7 +31,7 @@ def run(op: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         executor: Any = using(mode=chosen_mode() or "simulator")
     else:
         as_array = _stand_in
-        executor = intercepting(functools.partial(_launch, device, traced))
+        executor = intercepting(functools.partial(_launch, device))
     args, kwargs = tree_map_only(Tensor, as_array, (args, kwargs))
     with executor, contextlib.nullcontext() if traced else watching(op.__name__, tensors):
         results = op(*args, **kwargs)
@@ -51,12 +51,14 @@ def _as_tensor(device: torch.device, array: Any) -> Tensor:
     return from_numpy(array).to(device)
 
 
-def _launch(device: torch.device, traced: bool, call: Call) -> Any:
+def _launch(device: torch.device, call: Call) -> Any:
     """Launch AWS's compiled kernel on device tensors, or add it to the graph that is traced."""
     torch_neuronx = _import_torch_neuronx(device)
     kernel: Any = call.source.function(simulated=False)
     arguments = tree_map_only(_ARRAYS, functools.partial(_as_operand, device), call.bound(kernel))
-    results = (torch_neuronx.wrap_nki(kernel) if traced else kernel)[call.lnc](**arguments)
+    if device.type == "neuron":  # torch-neuronx for XLA has no wrap_nki, and needs none
+        kernel = torch_neuronx.wrap_nki(kernel)
+    results = kernel[call.lnc](**arguments)
     return DeviceArray(results) if isinstance(results, Tensor) else tuple(map(DeviceArray, results))
 
 

@@ -1,9 +1,10 @@
-"""What every custom op shares: its name, its checks, autocast, and inlining for the compiler."""
+"""What every custom op shares: its name, checks, autocast, settings, and inlining."""
 
+import contextvars
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -11,7 +12,10 @@ from torch._subclasses.functional_tensor import FunctionalTensorMode
 from torch.autograd import forward_ad
 from torch.library import CustomOpDef
 
+from nki_kernels.runtime.settings import chosen_mode, current, using
 from nki_kernels.torch.tensors import FLOATS, common_device
+
+Backward = TypeVar("Backward", bound=Callable)
 
 _LIBRARY = torch.library.Library("nki_kernels", "FRAGMENT")
 _AUTOCAST_KEYS = ("AutocastCPU", "AutocastXLA", "AutocastPrivateUse1")  # the last is "neuron"
@@ -42,6 +46,7 @@ def define(fake: Callable, *, autocast: tuple[str, ...] = ()) -> Callable[[Calla
             f"nki_kernels::{body.__name__}", checked(body), mutates_args=()
         )
         op.register_fake(checked(fake))
+        op.register_autograd(_refuse_second_derivative)  # until the op registers its own
         op.register_torch_dispatch(FunctionalTensorMode, functools.partial(_inline, checked(body)))
         if autocast:
             lowered = [name in autocast for name in signature.parameters]
@@ -62,6 +67,45 @@ def autocast_input(value: Any) -> Any:
     )
 
 
+def note_settings(ctx: Any) -> None:
+    """Keep what `nk.using` has chosen for this forward pass, for `as_in_forward`."""
+    ctx.settings = {} if torch.compiler.is_compiling() else _chosen_settings()
+
+
+def as_in_forward(backward: Backward) -> Backward:
+    """Have `backward` run with its forward's settings, unless an `nk.using` around it has others.
+
+    Settings belong to a thread, and autograd runs a device's backward on a thread of its own.
+    """
+
+    @functools.wraps(backward)
+    def call(ctx: Any, *gradients: Any) -> Any:
+        if not ctx.settings or _chosen_settings():
+            return backward(ctx, *gradients)
+        with using(**ctx.settings):
+            return backward(ctx, *gradients)
+
+    return cast(Backward, call)
+
+
+def _chosen_settings() -> dict[str, Any]:
+    """The arguments of `using` for the settings in force, or none if these are the defaults."""
+
+    def in_force() -> dict[str, Any]:
+        settings = current()
+        return {"mode": chosen_mode(), "target": settings.chip.name, "lnc": settings.lnc}
+
+    here = in_force()
+    return {} if here == contextvars.Context().run(in_force) else here
+
+
+def _refuse_second_derivative(ctx: Any, *gradients: Any) -> None:
+    raise NotImplementedError(
+        "the kernels have no second derivative of attention or of a fused activation: "
+        "compute that part with PyTorch's own functions"
+    )
+
+
 def _refuse_forward_mode() -> None:
     """PyTorch would give a custom op's output a tangent of zero, without a word."""
     if forward_ad._current_level >= 0:
@@ -71,9 +115,9 @@ def _refuse_forward_mode() -> None:
 
 
 def _under_autocast(op: CustomOpDef, lowered: list[bool], *args: Any) -> Any:
-    cast = [autocast_input(x) if low else x for x, low in zip(args, lowered, strict=False)]
+    inputs = [autocast_input(x) if low else x for x, low in zip(args, lowered, strict=False)]
     with torch._C._DisableAutocast():
-        return op(*cast)
+        return op(*inputs)
 
 
 def _inline(body: Callable, mode: Any, op: Any, types: Any, args: Any, kwargs: Any) -> Any:

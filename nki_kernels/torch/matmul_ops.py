@@ -10,7 +10,7 @@ from nki_kernels.ops import activation_backward as activation_op
 from nki_kernels.ops import matmul as matmul_op
 from nki_kernels.sharding.merge import sum_partials
 from nki_kernels.torch.launch import run
-from nki_kernels.torch.library import autocast_input, define
+from nki_kernels.torch.library import as_in_forward, autocast_input, define, note_settings
 from nki_kernels.torch.tensors import check_floats, numpy_dtype, with_rank
 
 Gradients = tuple[Tensor | None, ...]
@@ -111,6 +111,11 @@ def product(
     return matmul(a, b, *options)
 
 
+def column_sums(x: Tensor, out_dtype: torch.dtype) -> Tensor:
+    """(..., M, N) summed to (..., 1, N), in float32, as a product with ones."""
+    return product(x.new_ones((1, x.shape[-2])), x, None, out_dtype)
+
+
 def _sharded_on(x: Tensor, axis: int) -> bool:
     placements = getattr(x, "placements", ())
     return any(getattr(place, "dim", None) in (axis, x.ndim + axis) for place in placements)
@@ -119,8 +124,10 @@ def _sharded_on(x: Tensor, axis: int) -> bool:
 def _save(ctx: Any, inputs: tuple, output: Tensor) -> None:
     a, b, bias, _, ctx.transpose_a, ctx.transpose_b, ctx.activation = inputs
     ctx.save_for_backward(a, b, bias)
+    note_settings(ctx)
 
 
+@as_in_forward
 def _backward(ctx: Any, d_out: Tensor) -> Gradients:
     a, b, bias = ctx.saved_tensors
     flip_a, flip_b = ctx.transpose_a, ctx.transpose_b
@@ -138,9 +145,7 @@ def _backward(ctx: Any, d_out: Tensor) -> Gradients:
         terms = (d_out, a, True, flip_a) if flip_b else (a, d_out, not flip_a, False)
         d_b = _gradient(b, *terms)
     if bias is not None and ctx.needs_input_grad[2]:
-        rows = d_out.flatten(0, -2)
-        d_bias = product(rows.new_ones((1, rows.shape[0])), rows, None, bias.dtype)
-        d_bias = d_bias.reshape(bias.shape)
+        d_bias = column_sums(d_out.flatten(0, -2), bias.dtype).reshape(bias.shape)
     return (d_a, d_b, d_bias, None, None, None, None)
 
 

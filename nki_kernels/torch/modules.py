@@ -1,5 +1,6 @@
 """A linear layer that runs the matmul kernel, and the swap that puts it into a model."""
 
+import importlib
 import sys
 import warnings
 from typing import TypeVar
@@ -10,6 +11,8 @@ from torch import Tensor, nn
 from nki_kernels.ops import checks
 from nki_kernels.plan.activations import ACTIVATIONS
 from nki_kernels.torch.functional import linear
+
+torch.fx.wrap("linear")  # one node in a symbolic trace, as F.linear is
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -47,8 +50,7 @@ def replace_linears(model: Model) -> Model:
     Each layer changes only its class, so parameters, tied weights, hooks and the state dict stay
     as they are. A layer that would go on using PyTorch's matmul is named in a warning.
     """
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model is a {type(model).__name__}: pass a torch.nn.Module")
+    _check_model(model)
     replacements: dict[type, type[nn.Module]] = {nn.Linear: Linear}
     if "transformers" in sys.modules:
         from nki_kernels.torch.huggingface import LAYERS
@@ -57,11 +59,10 @@ def replace_linears(model: Model) -> Model:
     left = []
     for name, module in model.named_modules():
         # A forward set on the instance, as offloading hooks do, would hide the new class's.
-        if type(module) in replacements and "forward" not in vars(module):
+        customised = "forward" in vars(module) or hasattr(module, "activation")
+        if type(module) in replacements and not customised:
             module.__class__ = replacements[type(module)]
-        elif isinstance(module, (*replacements, nn.MultiheadAttention)) and not isinstance(
-            module, tuple(replacements.values())
-        ):
+        elif _multiplies_in_pytorch(module, replacements):
             left.append(f"{name or 'the model'} ({type(module).__name__})")
     if left:
         warnings.warn(
@@ -72,18 +73,29 @@ def replace_linears(model: Model) -> Model:
     return model
 
 
+def _check_model(model: nn.Module) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model is a {type(model).__name__}: pass a torch.nn.Module")
+
+
+def _multiplies_in_pytorch(module: nn.Module, replacements: dict[type, type[nn.Module]]) -> bool:
+    if isinstance(module, tuple(replacements.values())):
+        return False
+    if type(module).__name__.endswith(("Experts", "Router")):  # as transformers names them
+        return any(weight.ndim > 1 for weight in module.parameters(recurse=False))
+    return isinstance(module, (*replacements, nn.MultiheadAttention))
+
+
 def register_attention() -> None:
     """Make `attn_implementation="nki"` known to Hugging Face transformers."""
-    from nki_kernels.torch import huggingface
-
-    huggingface.register()
+    importlib.import_module("nki_kernels.torch.huggingface")
 
 
 def use_kernels(model: Model) -> Model:
     """`replace_linears`, and switch each transformers model within to our attention."""
-    replace_linears(model)
+    _check_model(model)
     if "transformers" in sys.modules:
         from nki_kernels.torch import huggingface
 
         huggingface.switch_attention(model)
-    return model
+    return replace_linears(model)

@@ -18,7 +18,7 @@ from nki_kernels.plan.attention_problem import Band
 from nki_kernels.sharding.merge import merge_attention, sum_partials
 from nki_kernels.sharding.partition import between, split
 from nki_kernels.torch.launch import run
-from nki_kernels.torch.library import autocast_input
+from nki_kernels.torch.library import as_in_forward, autocast_input, note_settings
 from nki_kernels.torch.tensors import check_floats, common_device, numpy_dtype
 
 TOKENS = 2
@@ -224,10 +224,12 @@ class _RingAttention(torch.autograd.Function):
         out = _rounded(outs, q)
         ctx.save_for_backward(q, k, v, out, torch.cat(lses, TOKENS))
         ctx.ring, ctx.blocks = ring, blocks
+        note_settings(ctx)
         return out
 
     @staticmethod
     @torch.autograd.function.once_differentiable
+    @as_in_forward
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
         q, k, v, out, lse = ctx.saved_tensors
         ring, blocks = ctx.ring, ctx.blocks

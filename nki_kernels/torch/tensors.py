@@ -55,10 +55,17 @@ def with_rank(x: Tensor, rank: int) -> Tensor:
     return x if x.ndim == rank else x[(None,) * (rank - x.ndim)]
 
 
+def without_repeats(x: Tensor | None) -> Tensor | None:
+    """An expanded tensor at its stored size, so that no launch copies it out."""
+    if x is None or 0 not in x.stride():
+        return x
+    return x[tuple(slice(1) if stride == 0 else slice(None) for stride in x.stride())]
+
+
 def to_numpy(tensor: Tensor) -> np.ndarray:
     """A view of a CPU tensor's memory."""
     if tensor.dtype == torch.bfloat16:  # PyTorch doesn't know numpy's bfloat16
-        return tensor.detach().view(torch.int16).numpy().view(DTYPES["bfloat16"])
+        return tensor.detach().resolve_neg().view(torch.int16).numpy().view(DTYPES["bfloat16"])
     return tensor.numpy(force=True)
 
 

@@ -26,6 +26,10 @@ def layers(x, weight, bias, noise, keep, lengths):
         nkt.matmul(x, weight.T),
         nkt.decode_attention(q[:, :, :1], k, v, lengths),
         OPS.attention_backward(q, k, v, out, lse, v, None, noise, keep, high=0, bias_grad=True)[:4],
+        OPS.decode_attention_backward(
+            q, k, v, lengths, lengths[:, None] * 0, None, out, lse, v, None, 3, None, None
+        )[:3],
+        OPS.add(lse, v[..., 0], torch.float32),
         OPS.activation_backward(hidden, hidden, torch.float32, "silu"),
         OPS.epilogue(lse, noise[0], torch.bfloat16, "relu"),
     )
@@ -76,5 +80,7 @@ if __name__ == "__main__":
     neuron_double.add_device()
     without_the_packages()
     neuron_double.add_packages()
-    assert_runs_on("neuron:0", Layers())
-    inlined()
+    if "inlined" in sys.argv:
+        inlined()
+    else:
+        assert_runs_on("neuron:0", Layers())

@@ -75,6 +75,8 @@ def matmul():
         check(mesh, *pair, tensors, [[WHOLE], [Shard(0)], [Shard(0)]], [Shard(2)])  # columns
         check(mesh, *pair, tensors, [[Shard(2)], [Shard(1)], [WHOLE]])  # rows
         check(mesh, *pair, tensors, [[Shard(0)], [WHOLE], [WHOLE]], [Shard(0)])  # data
+    full_bias = random_tensors((4, 5, 23), (19, 23), (5, 19))
+    check(mesh, nkt.linear, nn.functional.linear, full_bias, [[Shard(2)], [Shard(1)], [WHOLE]])
     square = random_tensors((12, 12), (12, 12))
     check(mesh, nkt.matmul, torch.matmul, square, [[Shard(1)], [Shard(0)]], [Partial()])
     check(mesh, nkt.linear, nn.functional.linear, square, [[Shard(1)], [Shard(0)]])
@@ -130,6 +132,7 @@ def heads():
     check(mesh, *pair, tensors, [*[[Shard(0)]] * 3, [WHOLE], [WHOLE]], [Shard(0)])
     pair = nkt.scaled_dot_product_attention, nn.functional.scaled_dot_product_attention
     check(mesh, *pair, random_tensors(*[(1, 4, 9, 8)] * 3), [by_head] * 3, by_head)
+    check(mesh, *pair, random_tensors((3, 4, 9, 8), *[(1, 4, 9, 8)] * 2), [by_head] * 3, by_head)
 
 
 def decode():
@@ -141,6 +144,12 @@ def decode():
             nkt.decode_attention, lengths=distribute_tensor(lengths, mesh, [of_lengths])
         )
         check(mesh, ours, lambda *x: plain_attention(*x, keep)[0], tensors, [[place]] * 3, [place])
+
+    table = distribute_tensor(torch.zeros(4, 1, dtype=torch.int32), mesh, [Shard(0)])
+    on_one_page = functools.partial(ours, block_table=table)
+    pool = [tensors[0], tensors[1][:1], tensors[2][:1]]
+    placements = [[Shard(0)], [WHOLE], [WHOLE]]
+    check(mesh, on_one_page, lambda *x: plain_attention(*x, keep)[0], pool, placements, [Shard(0)])
 
 
 def compiled():

@@ -7,6 +7,8 @@ import sys
 from pathlib import Path
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 ROOT = Path(__file__).parents[2]
 TOLERANCES = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
@@ -19,6 +21,33 @@ ACTIVATIONS = {
     "sigmoid": torch.sigmoid,
     "tanh": torch.tanh,
 }
+MOVES = {"cat", "clone", "_unsafe_view", "index", "index_put", "scatter", "constant_pad_nd"}
+MOVES |= {"stack", "_to_copy", "zeros_like", "new_zeros", "new_ones", "new_full", "new_empty"}
+
+
+def assert_no_arithmetic(op, args):
+    """One of PyTorch's ops may compute indices, but may only move floats."""
+    if any(isinstance(x, torch.Tensor) and x.is_floating_point() for x in tree_leaves(args)):
+        assert op.is_view or op.overloadpacket.__name__ in MOVES, f"{op} is a kernel's work"
+
+
+class NoArithmetic(TorchDispatchMode):
+    """Holds PyTorch to that, around our ops and within them."""
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op.namespace == "aten":
+            assert_no_arithmetic(op, args)
+            return op(*args, **kwargs or {})
+        with self:
+            return op._op_dk(torch.DispatchKey.CompositeExplicitAutograd, *args, **kwargs or {})
+
+
+def assert_only_kernels(function, tensors):
+    """PyTorch does no arithmetic, in forward or in backward."""
+    leaves = [x.detach().requires_grad_() for x in tensors]
+    d_out = weights_for(function(*tensors))
+    with NoArithmetic():
+        torch.autograd.grad(function(*leaves), leaves, d_out)
 
 
 def random_tensors(*shapes, dtype=torch.float32):

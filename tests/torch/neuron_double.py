@@ -1,13 +1,17 @@
 """A strict double of torch-neuronx. It is no SDK and no chip: its values come from our simulator.
 
-Its tensors can be moved and reshaped, but do no arithmetic and never reach the host. Its kernels
-take only contiguous device tensors. A backend can't be removed, so install it in a child process.
+Its tensors can be moved and reshaped, but do arithmetic only on indices and never reach the host.
+Its kernels take only contiguous device tensors. A backend can't be removed, so install it in a
+child process.
 """
 
+import functools
+import operator
 import sys
 import types
 
 import torch
+from torch._subclasses.fake_tensor import is_fake
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
@@ -16,8 +20,8 @@ from nki_kernels.runtime.settings import current
 from nki_kernels.sim.api import MODULES
 from nki_kernels.sim.launch import launch
 from nki_kernels.torch.tensors import from_numpy, numpy_dtype, to_numpy, torch_dtype
+from tests.torch.helpers import assert_no_arithmetic
 
-MOVES = {"cat", "stack", "clone", "_to_copy", "_unsafe_view", "new_full", "new_empty"}
 LAUNCHED = []
 """The name of each kernel that has run."""
 _TRACED = []
@@ -40,10 +44,11 @@ class DeviceTensor(torch.Tensor):
             return op._op_dk(torch.DispatchKey.CompositeExplicitAutograd, *args, **kwargs)
         if op is torch.ops.aten._assert_tensor_metadata.default:
             return None
-        assert op.is_view or op.overloadpacket.__name__ in MOVES, f"{op} is not a kernel's work"
-        device = tree_leaves(args)[0].device
+        assert_no_arithmetic(op, args)
+        assert op is not torch.ops.aten._local_scalar_dense.default, "the host read a value"
+        device = next(x.device for x in tree_leaves(args) if isinstance(x, cls))
         assert kwargs.pop("device", device) == device, "a tensor was copied off its device"
-        result = op(*tree_map_only(torch.Tensor, lambda x: x.held, args), **kwargs)
+        result = op(*tree_map_only(cls, lambda x: x.held, args), **kwargs)
         return tree_map_only(torch.Tensor, lambda x: cls(x, device), result)
 
 
@@ -74,10 +79,14 @@ class Kernel:
 
 
 class WrappedKernel(Kernel):
-    """What `wrap_nki` returns: it takes fake tensors, and leaves a node in the graph."""
+    """What `wrap_nki` returns: given fake tensors, it leaves a node in the graph."""
 
     def __call__(self, **arguments):
         tensors = {name: x for name, x in arguments.items() if isinstance(x, torch.Tensor)}
+        constants = [x for name, x in arguments.items() if name not in tensors]
+        assert " at 0x" not in str(constants), "compiled kernels are cached by this text"
+        if not any(map(is_fake, tensors.values())):
+            return super().__call__(**arguments)
         _TRACED.append((Kernel(self.func, self.lnc), arguments, list(tensors)))
         outputs = _node(list(tensors.values()), len(_TRACED) - 1)
         return tuple(outputs) if len(outputs) > 1 else outputs[0]
@@ -98,6 +107,13 @@ def _(tensors, index):
 
 def add_device():
     _setup_privateuseone_for_python_backend("neuron")
+    for name in ("arange.default", "arange.start", "arange.start_step", "scalar_tensor.default"):
+        factory = operator.attrgetter(name)(torch.ops.aten)
+        torch.library.impl(factory.name(), "PrivateUse1", functools.partial(_make, factory))
+
+
+def _make(factory, *args, device, **options):
+    return DeviceTensor(factory(*args, **options), device)
 
 
 def add_packages():

@@ -5,15 +5,18 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 
 import nki_kernels.torch as nkt
 from tests.torch.helpers import (
     TOLERANCES,
     assert_close,
+    assert_only_kernels,
     assert_same_function,
     causal_window,
     plain_attention,
     random_tensors,
+    value_and_gradients,
 )
 
 ours = nkt.scaled_dot_product_attention
@@ -61,8 +64,25 @@ def test_any_rank_broadcasts(shapes):
     assert_as_pytorch(random_tensors(*shapes))
 
 
-def test_key_and_value_may_have_different_numbers_of_heads():
-    assert_as_pytorch(random_tensors((1, 6, 5, 8), (1, 2, 5, 8), (1, 3, 5, 8)), enable_gqa=True)
+def test_kernels_sum_the_gradients_of_what_is_broadcast_or_repeated():
+    tensors = random_tensors((2, 1, 6, 5, 8), (3, 2, 5, 8), (3, 5, 8), (2, 1, 1, 1, 5))
+    assert_as_pytorch(tensors, enable_gqa=True)
+    assert_only_kernels(lambda *x: ours(*x, enable_gqa=True), tensors)
+
+
+@pytest.mark.parametrize("kind", [causal_lower_right, causal_upper_left])
+def test_a_causal_bias_is_taken_for_what_it_stands_for(kind):
+    tensors = random_tensors((1, 2, 5, 8), (1, 2, 6, 8), (1, 2, 6, 8))
+    assert_as_pytorch(tensors, attn_mask=kind(5, 6))
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.float32])
+def test_an_expanded_mask_is_not_copied_out(dtype):
+    q, row = random_tensors((2, 2, 5, 8), (5,))
+    mask = row.relu().to(dtype).expand(2, 2, 5, 5)
+    with nkt.profile() as launches:
+        assert_as_pytorch([q] * 3, attn_mask=mask)
+    assert [row.shapes[-1] for row in launches.rows] == [(1, 1, 1, 5)] * 2
 
 
 @pytest.mark.parametrize(("queries", "keys", "expected"), [(2, 5, [0, 0.5]), (3, 2, [0, 0.5, 0.5])])
@@ -135,6 +155,36 @@ def test_decode_has_gradients_and_ignores_unused_slots(paged, window):
     )
 
 
+def test_a_kernel_sums_the_gradients_of_a_shared_page_and_rounds_once():
+    """Five sequences read one value. Their 256 + 1 + 1 + 1 - 256 is 3 only in float32."""
+    q, k, v = (torch.zeros(n, 1, size, 8).bfloat16() for n, size in ((5, 1), (2, 32), (2, 32)))
+    k[0] = v[0] = k[1, :, 1:] = v[1, :, 1:] = torch.nan
+    table, lengths = torch.tensor([[1, -1]] * 5), torch.ones(5, dtype=torch.int32)
+
+    def decode(*tensors):
+        return nkt.decode_attention(*tensors, lengths, block_table=table)
+
+    d_out = torch.tensor([256, 1, 1, 1, -256]).bfloat16().reshape(5, 1, 1, 1).expand(q.shape)
+    (d_v,) = torch.autograd.grad(decode(q, k, v.requires_grad_()), v, d_out)
+    assert (d_v[1, 0, 0].tolist(), d_v.count_nonzero()) == ([3] * 8, 8)
+    assert_only_kernels(decode, [q, k, v])
+
+
+def test_an_empty_sequence_has_gradients_of_zero():
+    q, cache = torch.ones(1, 1, 1, 8), torch.full((1, 1, 4, 8), torch.nan)
+    results = value_and_gradients(
+        lambda *x: nkt.decode_attention(*x, torch.tensor([0])), [q, cache, cache]
+    )
+    assert not any(x.any() for x in results)
+
+
+def test_a_second_derivative_is_a_clear_error():
+    x = torch.ones(1, 1, 2, 8, requires_grad=True)
+    (slope,) = torch.autograd.grad(ours(x, x, x).sum(), x, create_graph=True)
+    with pytest.raises(NotImplementedError, match="no second derivative"):
+        slope.sum().backward()
+
+
 @pytest.mark.parametrize(
     ("call", "error", "message"),
     [
@@ -147,6 +197,9 @@ def test_decode_has_gradients_and_ignores_unused_slots(paged, window):
         (lambda x: ours(x, x, x[:, :, :4]), ValueError, "length"),
         (lambda x: ours(x, x, x, torch.ones(5, 4)), ValueError, r"attn_mask has shape \(5, 4\)"),
         (lambda x: ours(x, x, x, torch.ones(5, 5).int()), TypeError, "attn_mask has dtype"),
+        (lambda x: ours(x, x, x, causal_lower_right(5, 6)), ValueError, r"right\(5, 5\)"),
+        (lambda x: ours(x, x, x, is_causal="no"), TypeError, "is_causal='no'"),
+        (lambda x: ours(x, x, x, scale="1"), TypeError, "scale is a str"),
         (lambda x: ours(x[0, 0, 0], x, x), ValueError, "query has shape"),
         (lambda x: nkt.attention(x, x, x, segment_ids=(x, x)), TypeError, "segment_ids is a tuple"),
         (lambda x: nkt.attention(x, x, x, window=0), ValueError, "window is 0"),

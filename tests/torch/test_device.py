@@ -9,8 +9,9 @@ from tests.torch.helpers import assert_succeeded, python
 
 
 @pytest.mark.simulator_only
-def test_ops_launch_on_the_double_without_a_copy_and_are_inlined():
-    assert_succeeded(python("-m", "tests.torch.device_job"))
+@pytest.mark.parametrize("how", ["eager", pytest.param("inlined", marks=pytest.mark.slow)])
+def test_ops_launch_on_the_double_without_a_copy(how):
+    assert_succeeded(python("-m", "tests.torch.device_job", how))
 
 
 @pytest.mark.parametrize(

@@ -1,12 +1,21 @@
 """Small transformers models give the same results with attn_implementation="nki"."""
 
 import copy
+import warnings
 
 import pytest
 import torch
 
 import nki_kernels.torch as nkt
-from tests.torch.helpers import assert_close
+from tests.torch.helpers import (
+    assert_close,
+    assert_only_kernels,
+    assert_same_function,
+    assert_succeeded,
+    plain_attention,
+    python,
+    random_tensors,
+)
 
 transformers = pytest.importorskip("transformers")
 
@@ -25,6 +34,8 @@ OPTIONS = {
     "gpt_oss": {**DECODER, "sliding_window": 5, "num_local_experts": 2, "num_experts_per_tok": 1},
     "bert": {**SIZES, "intermediate_size": 24},
     "t5": {"vocab_size": 50, "d_model": 32, "d_kv": 8, "d_ff": 24, "num_heads": 4, "num_layers": 1},
+    "bigbird_pegasus": {"vocab_size": 50, "d_model": 32, "decoder_layers": 1, "init_std": 0.2},
+    "vit": {**SIZES, "intermediate_size": 24, "image_size": 16, "patch_size": 4},
 }
 
 
@@ -33,7 +44,9 @@ def twins(kind, family=transformers.AutoModelForCausalLM):
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(kind, **{"num_hidden_layers": 1, **OPTIONS[kind]})
     stock = family.from_config(config, attn_implementation="eager").eval()
-    return nkt.use_kernels(copy.deepcopy(stock)), stock
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*Experts")
+        return nkt.use_kernels(copy.deepcopy(stock)), stock
 
 
 def batch(length=12, padding=4):
@@ -64,8 +77,21 @@ def test_a_static_cache(kind, padding):
     assert_close(generate(model, inputs, cache_implementation="static"), generate(stock, inputs))
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("side", ["left", "right"])
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+@pytest.mark.parametrize("kind", ["gpt2", "mistral", "gemma2", "t5"])
+def test_beam_search(kind, cache, side):
+    family = "AutoModelForSeq2SeqLM" if kind == "t5" else "AutoModelForCausalLM"
+    inputs = {name: x if side == "left" else x.flip(1) for name, x in batch().items()}
+    options = {"num_beams": 2, "cache_implementation": cache, "decoder_start_token_id": 0}
+    with torch.inference_mode():
+        models = twins(kind, getattr(transformers, family))
+        assert_close(*(generate(model, inputs, **options) for model in models))
+
+
 @pytest.mark.parametrize("padding", [0, 4])
-@pytest.mark.parametrize("step", [1, 3])
+@pytest.mark.parametrize("step", [1, pytest.param(3, marks=pytest.mark.slow)])
 @pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")
 def test_a_growing_cache_needs_one_kernel_for_each_bucket(step, padding):
     inputs, logits = batch(121 + 5 * step + 6, padding), []
@@ -107,6 +133,24 @@ def test_position_bias_and_cross_attention():
     assert_same_gradients(*twins("t5", transformers.AutoModel), inputs)
 
 
+@pytest.mark.slow
+def test_images():
+    (pixels,) = random_tensors((2, 3, 16, 16))
+    assert_same_gradients(*twins("vit", transformers.AutoModel), {"pixel_values": pixels})
+
+
+def test_kernels_add_a_position_bias_to_an_additive_mask_and_share_learned_queries():
+    nkt.register_attention()
+    forward = transformers.AttentionInterface()["nki"]
+
+    def attend(q, k, v, mask, bias):
+        return forward(None, q, k, v, mask, is_causal=False, position_bias=bias)[0].transpose(1, 2)
+
+    tensors = random_tensors((1, 3, 5, 8), *[(2, 3, 6, 8)] * 2, (2, 1, 1, 6), (1, 3, 5, 6))
+    assert_same_function(attend, lambda *x: plain_attention(*x[:3], bias=x[3] + x[4])[0], tensors)
+    assert_only_kernels(attend, tensors)
+
+
 def test_packed_sequences_do_not_see_each_other():
     positions = torch.tensor([[*range(5), *range(7)]])
     inputs = {"input_ids": batch()["input_ids"], "position_ids": positions, "use_cache": False}
@@ -117,6 +161,13 @@ def test_the_callers_own_additive_mask():
     model, stock = twins("llama")
     inputs = {**batch(), "attention_mask": torch.randn(2, 1, 12, 12)}
     assert_close(model(**inputs).logits, stock(**inputs).logits)
+
+
+@pytest.mark.slow
+def test_a_model_that_is_written_for_eager_attention_gets_its_masks():
+    """This decoder doesn't say that it is causal: only its mask does."""
+    model, stock = twins("bigbird_pegasus")
+    assert_close(model(**batch(padding=0)).logits, stock(**batch(padding=0)).logits)
 
 
 def test_a_padded_window_reaches_the_kernel_as_a_band_and_a_row():
@@ -145,13 +196,40 @@ def test_a_whole_model_compiles_as_one_graph():
 
 
 def test_dropout_and_attention_weights_are_refused():
-    with pytest.raises(ValueError, match="output_attentions"):
-        twins("llama")[0](**batch(), output_attentions=True)
+    for kind in ("llama", "gpt2"):
+        with pytest.raises(ValueError, match="output_attentions"):
+            twins(kind)[0](**batch(), output_attentions=True)
     with pytest.raises(ValueError, match=r"dropout is 0\.1"):
         twins("gpt2")[0].train()(**batch())
 
 
+@pytest.mark.parametrize("name", ["head_mask", "block_indices", "sinks"])
+def test_an_option_that_would_change_the_result_is_refused(name):
+    nkt.register_attention()
+    x = torch.ones(1, 1, 2, 8)
+    with pytest.raises(ValueError, match=f"passes {name} to its attention"):
+        transformers.AttentionInterface()["nki"](None, x, x, x, None, **{name: x})
+
+
 def test_a_model_with_attention_of_its_own_is_refused():
     config = transformers.BloomConfig(vocab_size=50, hidden_size=16, n_layer=1, n_head=2)
+    model = transformers.BloomModel(config)
     with pytest.raises(ValueError, match="BloomModel computes attention in code of its own"):
-        nkt.use_kernels(transformers.BloomModel(config))
+        nkt.use_kernels(model)
+    assert not any(isinstance(layer, nkt.Linear) for layer in model.modules())
+    with pytest.raises(ValueError, match="Bloom computes attention in code of its own"):
+        transformers.AutoModel.from_config(config, attn_implementation="nki")(**batch())
+
+
+def test_experts_that_stay_on_pytorch_are_named():
+    with pytest.warns(UserWarning, match=r"mlp\.router \(\w+\), .*mlp\.experts"):
+        nkt.replace_linears(twins("gpt_oss")[1])
+
+
+@pytest.mark.slow
+def test_a_pickled_model_runs_in_a_new_process(tmp_path):
+    torch.save(copy.deepcopy(twins("llama")[0]), tmp_path / "model.pt")
+    script = (
+        "import sys, torch; torch.load(sys.argv[1], weights_only=False)(torch.tensor([[1, 2]]))"
+    )
+    assert_succeeded(python("-c", script, tmp_path / "model.pt"))

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 import nki_kernels.torch as nkt
 from tests.torch.helpers import assert_succeeded, python, random_tensors, value_and_gradients
@@ -25,6 +26,7 @@ def samples():
         "plain matmul": (OPS.matmul, leaves((5, 7), (7, 3))),
         "plain attention": (OPS.attention, (q, k, v)),
         "paged decode": (OPS.decode_attention, (q, k, v, lengths, table, sinks, 3)),
+        "add": (OPS.add, (scores, scores.detach().half(), torch.float32)),
         "epilogue": (OPS.epilogue, (x, row, torch.float16, "relu")),
         "activation_backward": (OPS.activation_backward, (x, x, torch.bfloat16, "silu")),
     }
@@ -32,7 +34,7 @@ def samples():
 
 @pytest.mark.parametrize(
     "name",
-    [pytest.param(name, marks=[pytest.mark.slow] * (i > 2)) for i, name in enumerate(samples())],
+    [pytest.param(name, marks=[pytest.mark.slow] * (i > 1)) for i, name in enumerate(samples())],
 )
 def test_opcheck(name):
     op, arguments = samples()[name]
@@ -42,7 +44,7 @@ def test_opcheck(name):
 def block(x, weight, bias):
     q, k, v = nkt.linear(x, weight, bias, activation="tanh").unflatten(-1, (3, 2, 8)).unbind(2)
     q, k, v = (t.transpose(1, 2) for t in (q, k, v))
-    mixed = nkt.scaled_dot_product_attention(q, k, v, is_causal=True)
+    mixed = nkt.scaled_dot_product_attention(q, k[:1], v, is_causal=True)
     mixed = nkt.attention(mixed, k, v, causal=True, window=3, softcap=4.0)
     return nkt.matmul(mixed, nkt.decode_attention(q[:, :, :1], k, v, torch.tensor([2, 3])).mT)
 
@@ -64,6 +66,15 @@ def test_a_whole_graph_compiles_and_gives_the_eager_results(backend, dynamic, au
         tensors = random_tensors((2, length, 12), (48, 12), (48,))
         found = value_and_gradients(precision(compiled), tensors)
         torch.testing.assert_close(found, value_and_gradients(precision(block), tensors))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing_gives_the_same_gradients(reentrant):
+    tensors = leaves((2, 5, 12), (48, 12), (48,))
+    checkpoint(block, *tensors, use_reentrant=reentrant).sum().backward()
+    expected = torch.autograd.grad(block(*tensors).sum(), tensors)
+    torch.testing.assert_close([x.grad for x in tensors], expected, rtol=0, atol=0)
 
 
 def test_meta_tensors_give_shapes():

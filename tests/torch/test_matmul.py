@@ -16,6 +16,7 @@ from tests.torch.helpers import (
     ACTIVATIONS,
     TOLERANCES,
     assert_close,
+    assert_only_kernels,
     assert_same_function,
     random_tensors,
     value_and_gradients,
@@ -80,6 +81,12 @@ def test_matmul_fills_out_and_its_result_may_be_changed_in_place():
     assert_same_function(lambda a, b: nkt.matmul(a, b).mul_(2), lambda a, b: a @ b * 2, tensors)
 
 
+def test_autocast_leaves_a_call_with_out_alone():
+    x = torch.tensor([[257.0]])
+    with torch.autocast("cpu", torch.bfloat16):
+        assert nkt.matmul(x, x, out=torch.empty(1, 1)).item() == 257**2
+
+
 def test_matmul_has_second_derivatives():
     def slope(matmul):
         def of(a, b):
@@ -109,10 +116,13 @@ def test_linear_with_a_fused_activation(activation, dtype):
         ((2, 7), (3, 7), ()),
         ((2, 7), (3, 7), (1, 3)),
         ((0, 7), (3, 7), (3,)),
+        ((2, 7), (3, 7), (2, 3)),
+        ((2, 7), (3, 7), (2, 1)),
     ],
 )
 def test_linear_takes_the_odd_shapes_that_pytorch_takes(shapes):
     assert_same_function(nkt.linear, nn.functional.linear, random_tensors(*shapes))
+    assert_only_kernels(nkt.linear, random_tensors(*shapes))
 
 
 def test_the_gradient_of_a_shared_weight_is_rounded_once():
@@ -151,13 +161,22 @@ def test_a_replaced_layer_can_be_the_model_and_can_be_pickled():
     assert type(pickle.loads(pickle.dumps(nkt.replace_linears(nn.Linear(2, 2))))) is nkt.Linear
 
 
+def test_a_replaced_model_can_be_traced_by_fx():
+    traced = torch.fx.symbolic_trace(nkt.replace_linears(nn.Sequential(nn.Linear(2, 2))))
+    with nkt.profile() as launches:
+        traced(torch.ones(2))
+    assert launches.count == 1
+
+
 def test_layers_that_stay_on_pytorch_are_named():
     class Doubled(nn.Linear):
         def forward(self, x):
             return 2 * super().forward(x)
 
-    model = nn.ModuleDict({"own": Doubled(4, 4), "mixer": nn.MultiheadAttention(4, 2)})
-    with pytest.warns(UserWarning, match=r"own \(Doubled\), mixer \(MultiheadAttention\)"):
+    model = nn.ModuleDict({"own": Doubled(4, 4), "tagged": nn.Linear(4, 4)})
+    model["mixer"], model["tagged"].activation = nn.MultiheadAttention(4, 2), "relu"
+    names = r"own \(Doubled\), tagged \(Linear\), mixer \(MultiheadAttention\)"
+    with pytest.warns(UserWarning, match=names):
         nkt.replace_linears(model)
     assert type(model["own"]) is Doubled
 
@@ -189,7 +208,11 @@ def test_autocast_lowers_the_product_and_leaves_gradients_in_float32(dtype):
         (lambda x: nkt.linear(x, x, activation="swish"), ValueError, "swish.*silu"),
         (lambda x: nkt.Linear(4, 4, activation="swish"), ValueError, "swish.*silu"),
         (lambda x: torch.func.jvp(nkt.matmul, (x, x), (x, x)), NotImplementedError, "jvp"),
-        (lambda x: nkt.linear(x, x, x), ValueError, r"bias has shape \(4, 4\)"),
+        (lambda x: nkt.linear(x, x, x, activation="relu"), ValueError, r"bias has shape \(4, 4\)"),
+        (lambda x: nkt.matmul(x, x, out=x.numpy()), TypeError, "out is a ndarray"),
+        (lambda x: nkt.matmul(x, x, out=x.to("meta")), ValueError, "out is on meta"),
+        (lambda x: nkt.matmul(x, x, out=nn.Parameter(x)), ValueError, "out= has no gradient"),
+        (lambda x: nkt.matmul(x.expand(2, 4, 4), x.expand(3, 4, 4)), ValueError, "one batch"),
         (lambda x: nkt.replace_linears(x), TypeError, "model is a Tensor"),
     ],
 )

@@ -36,6 +36,20 @@ def test_backward_is_seen_on_another_thread_and_profiles_nest():
     assert (outer.count, inner.count) == (3, 2)
 
 
+def test_backward_has_the_forwards_settings_on_any_thread_unless_it_is_given_others():
+    layer, x = nkt.Linear(8, 8), torch.ones(1, 1, 2, 8)
+    with nk.using(target="trn1"):
+        loss = nkt.scaled_dot_product_attention(x.expand(2, 1, 2, 8), layer(x), x).sum()
+    with nkt.profile() as inherited:
+        thread = threading.Thread(target=loss.backward, kwargs={"retain_graph": True})
+        thread.start()
+        thread.join()
+    with nkt.profile() as chosen, nk.using(target="trn3"):
+        loss.backward()
+    for launches, chip in ((inherited, "trn1"), (chosen, "trn3")):
+        assert {call.chip.name for row in launches.rows for call in row.record.calls} == {chip}
+
+
 def test_nk_profile_takes_a_whole_model():
     model, x = torch.nn.Sequential(nkt.Linear(8, 3), nkt.Linear(3, 4)), torch.ones(5, 8)
     with nkt.profile() as launches:

@@ -1,0 +1,61 @@
+"""Checks of the drop-ins' arguments, under the names that the caller knows them by."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+_NUMBERS = (int, float, np.number, torch.SymInt, torch.SymFloat, Tensor)
+
+
+def check_rank(least: int, **tensors: Tensor) -> None:
+    """Each must be a dense tensor of at least this many dimensions."""
+    for name, tensor in tensors.items():
+        if not isinstance(tensor, Tensor):
+            raise TypeError(f"{name} is a {type(tensor).__name__}: pass a torch.Tensor")
+        if tensor.is_nested or tensor.layout != torch.strided:
+            raise TypeError(f"{name} is a nested or sparse tensor: pass a dense one")
+        if tensor.ndim < least:
+            raise ValueError(
+                f"{name} has shape {tuple(tensor.shape)}: it needs {least} or more dimensions"
+            )
+
+
+def check_optional(**tensors: Tensor | None) -> None:
+    check_rank(0, **{name: tensor for name, tensor in tensors.items() if tensor is not None})
+
+
+def check_numbers(**values: Any) -> None:
+    for name, value in values.items():
+        if value is not None and not isinstance(value, _NUMBERS):
+            raise TypeError(f"{name} is a {type(value).__name__}: pass a number, or None")
+        if isinstance(value, Tensor) and (value.numel() != 1 or value.requires_grad):
+            raise TypeError(f"{name} is a tensor with several values or a gradient: pass a number")
+
+
+def check_broadcasts(name: str, x: Tensor, whose: str, shape: Sequence[int]) -> None:
+    sizes = zip(reversed(x.shape), reversed(shape), strict=False)
+    if x.ndim > len(shape) or any(own != 1 and own != full for own, full in sizes):
+        raise ValueError(f"{name} has shape {tuple(x.shape)}: it must broadcast to {whose} {shape}")
+
+
+def common_batch(*batches: Sequence[int], **tensors: Tensor) -> tuple[int, ...]:
+    """What `batches`, the leading dimensions of these tensors, broadcast to."""
+    try:
+        return tuple(torch.broadcast_shapes(*batches))
+    except RuntimeError:
+        raise ValueError(f"{shapes_of(**tensors)}: give them one batch, or sizes of 1") from None
+
+
+def shapes_of(**tensors: Tensor) -> str:
+    return ", ".join(f"{name} has shape {tuple(x.shape)}" for name, x in tensors.items())
+
+
+def refuse_dropout(probability: float) -> None:
+    if probability != 0:
+        raise ValueError(
+            f"attention dropout is {probability}, but the kernels have no dropout: "
+            "set it to 0, or put the model in eval mode"
+        )

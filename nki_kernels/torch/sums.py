@@ -1,0 +1,66 @@
+"""Broadcasting and adding, where PyTorch's own would do the sums, in forward or in backward."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nki_kernels.sharding.merge import sum_partials
+from nki_kernels.torch.launch import run
+from nki_kernels.torch.library import as_in_forward, define, note_settings
+from nki_kernels.torch.matmul_ops import column_sums
+from nki_kernels.torch.tensors import check_floats, numpy_dtype
+
+
+def broadcast(x: Tensor, shape: Sequence[int]) -> Tensor:
+    """`x.expand(shape)`, whose gradient is summed by a kernel."""
+    if tuple(x.shape) == tuple(shape):
+        return x
+    return _Broadcast.apply(x, tuple(shape)) if x.requires_grad else x.expand(shape)
+
+
+class _Broadcast(torch.autograd.Function):
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(x: Tensor, shape: tuple[int, ...]) -> Tensor:
+        return x.expand(shape)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple, output: Tensor) -> None:
+        ctx.shape = inputs[0].shape
+        note_settings(ctx)
+
+    @staticmethod
+    @as_in_forward
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor, None]:
+        own = (1,) * (d_out.ndim - len(ctx.shape)) + tuple(ctx.shape)
+        summed = [axis for axis, size in enumerate(d_out.shape) if own[axis] != size]
+        if summed:
+            before = list(range(summed[0]))
+            after = [axis for axis in range(summed[0], d_out.ndim) if axis not in summed]
+            matrix = [math.prod([d_out.shape[axis] for axis in axes]) for axes in (summed, after)]
+            terms = d_out.permute(before + summed + after).reshape(*own[: summed[0]], *matrix)
+            d_out = column_sums(terms, d_out.dtype)
+        return d_out.reshape(ctx.shape), None
+
+
+@define(lambda x, y, out_dtype: x.new_empty(x.shape, dtype=out_dtype))
+def add(x: Tensor, y: Tensor, out_dtype: torch.dtype) -> Tensor:
+    """`x + y` in float32, rounded once. They have one shape, and any float dtypes."""
+    check_floats(x=x, y=y)
+    if x.shape != y.shape:
+        raise ValueError(f"x has shape {tuple(x.shape)} and y {tuple(y.shape)}: make them equal")
+    x_rows, y_rows = (term[None, None].flatten(0, -2) for term in (x, y))
+    total = run(sum_partials, [x_rows], residual=y_rows, out_dtype=numpy_dtype(out_dtype))
+    return total.reshape(x.shape)
+
+
+add.register_autograd(lambda ctx, d_out: (d_out, d_out, None))
+
+
+def broadcast_add(x: Tensor, y: Tensor, out_dtype: torch.dtype) -> Tensor:
+    shape = torch.broadcast_shapes(x.shape, y.shape)
+    return add(broadcast(x, shape), broadcast(y, shape), out_dtype)
