@@ -12,6 +12,9 @@ from nki_kernels.plan.attention_problem import AttentionProblem
 BLOCKS = (512, 384, 256, 128)
 RESIDENT = (4, 2, 1)
 """No more than four: on-chip memory then stops growing at 2,048 queries."""
+SWEEP = 128
+"""`resident` for a single block of keys: no query block is used twice, so none has to stay."""
+STACKS = (1, 2, 4, 8, 16)
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,8 @@ class AttentionBackwardPlan:
     """Whether two cores share each key head's queries, rather than take whole key heads."""
     max_instructions: int | None = None
     """What a launch may unroll to, per core. Less makes more launches that compile sooner."""
+    stack: int | None = None
+    """The heads that one DMA instruction moves, if a block holds all queries and all keys."""
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
@@ -37,8 +42,9 @@ class AttentionBackwardPlan:
                 raise TypeError(f"plan has {name}={value!r}: pass a Python {kind.__name__} or None")
         if self.block not in (None, *BLOCKS):
             raise ValueError(f"plan has block={self.block}: pass 128, 256, 384 or 512")
-        if self.resident is not None and self.resident < 1:
-            raise ValueError(f"plan has resident={self.resident}: pass 1 or more")
+        for name, count in (("resident", self.resident), ("stack", self.stack)):
+            if count is not None and count < 1:
+                raise ValueError(f"plan has {name}={count}: pass 1 or more")
         if self.max_instructions is not None and not 0 < self.max_instructions <= MAX_INSTRUCTIONS:
             raise ValueError(
                 f"plan has max_instructions={self.max_instructions}: pass 1 to {MAX_INSTRUCTIONS}"
@@ -56,6 +62,7 @@ class Blocking:
     resident: int
     split_queries: bool
     max_instructions: int
+    stack: int
 
     @property
     def cores(self) -> int:
@@ -96,6 +103,7 @@ class BackwardLaunch:
     block: int
     resident: int
     split_queries: bool
+    stack: int
     scale: float
     softcap: float
     low: int
@@ -118,20 +126,21 @@ def legal_plans(
     """The plans that have the pinned fields and fit the chip, cheapest first. Never empty."""
     if pins.split_queries and lnc == 1:
         raise ValueError("plan has split_queries=True, which takes LNC 2: leave it unpinned")
-    choices = itertools.product(
-        (pins.block,) if pins.block else BLOCKS,
-        (pins.resident,) if pins.resident else RESIDENT,
-        (False, True)[:lnc] if pins.split_queries is None else (pins.split_queries,),
-    )
-    candidates = [
-        Blocking(*fields, pins.max_instructions or MAX_INSTRUCTIONS) for fields in choices
-    ]
-    needs = {p: costs.sbuf_bytes(problem, p.block, p.resident, bias_grad) for p in candidates}
+    candidates = list(_candidates(problem, lnc, pins))
+    if not candidates:
+        raise ValueError(
+            f"plan has stack={pins.stack}, which takes a block that holds all queries and all "
+            "keys, a resident that holds a group, and split_queries=False: leave it unpinned"
+        )
+    needs = {
+        plan: costs.sbuf_bytes(problem, plan.block, plan.resident, plan.stack, bias_grad)
+        for plan in candidates
+    }
     plans = [plan for plan in candidates if needs[plan] <= chip.sbuf_bytes]
     if not plans:
         raise ValueError(
             f"plan={pins} needs {min(needs.values()):,} bytes of SBUF a partition, and "
-            f"{chip.name} has {chip.sbuf_bytes:,}: lower block or resident"
+            f"{chip.name} has {chip.sbuf_bytes:,}: lower block, resident or stack"
         )
     # A pinned cap may be too low for one large step, and yet leave room for a small one.
     least = {plan: _one_step(problem, plan, chip, bias_grad) for plan in plans}
@@ -184,18 +193,35 @@ def price_ns(
     box = launch_box(problem, plan, chip, lnc, bias_grad)
     cores = plan.cores
     counts = costs.walk(problem, plan.block, plan.resident, cores, shifted=False)
-    walk_ns = costs.walk_ns(problem, chip, lnc, plan.block, counts, bias_grad)
+    walk_ns = costs.walk_ns(problem, chip, lnc, plan.block, plan.stack, counts, bias_grad)
     pairs = box.batch * max(box.heads // problem.group, 1)
     walks = problem.batch * problem.kv_heads / pairs * -(-pairs * cores // lnc)
 
     key_cuts = -(-problem.keys // box.keys)
     query_cuts = -(-problem.queries // box.queries) * -(-problem.group // box.heads)
     launches = problem.batch * problem.kv_heads / pairs * key_cuts * query_cuts
-    fill_ns = 2 * walk_ns / max(counts.steps, 1)
+    fill_ns = (1 + plan.stack) * walk_ns / max(counts.steps, 1)
     dq_floats = problem.heads * problem.queries * problem.dim * (key_cuts - 1)
     dkv_floats = problem.kv_heads * problem.keys * (problem.dim + problem.v_dim)
     summed_bytes = 8 * problem.batch * (dq_floats + dkv_floats * (query_cuts * cores - 1))
     return walks * walk_ns + launches * (LAUNCH_NS + fill_ns) + summed_bytes / chip.hbm_gbps(lnc)
+
+
+def _candidates(
+    problem: AttentionProblem, lnc: int, pins: AttentionBackwardPlan
+) -> Iterator[Blocking]:
+    splits = (False, True)[:lnc] if pins.split_queries is None else (pins.split_queries,)
+    heads = problem.batch * problem.heads
+    stacks = [pins.stack] if pins.stack else [stack for stack in STACKS if stack < 2 * heads]
+    for block, split in itertools.product((pins.block,) if pins.block else BLOCKS, splits):
+        residents = (SWEEP,) if problem.keys <= block else RESIDENT
+        for resident in (pins.resident,) if pins.resident else residents:
+            # The lanes of a stack are consecutive heads, each of them one step of one visit.
+            is_short = max(problem.queries, problem.keys) <= block and problem.group <= resident
+            for stack in stacks:
+                if stack == 1 or (is_short and not split):
+                    cap = pins.max_instructions or MAX_INSTRUCTIONS
+                    yield Blocking(block, resident, split, cap, stack)
 
 
 def _one_step(problem: AttentionProblem, plan: Blocking, chip: Chip, bias_grad: bool) -> int:

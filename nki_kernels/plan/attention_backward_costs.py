@@ -17,7 +17,7 @@ _TABLE_LOAD_NS = 1_300
 PIPELINE_DEPTH = 5
 # The most instructions that dsinks takes for each head, and for each block of its queries.
 SINKS_PER_HEAD = 8
-SINKS_PER_BLOCK = 22
+SINKS_PER_BLOCK = 42
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ def walk(problem: AttentionProblem, block: int, resident: int, cores: int, shift
         seen = min(key_blocks, max(problem.high - problem.low, 0) // block + 3)
         visits = _tiles(blocks, resident) * min(key_blocks, seen + cores * resident)
         return Walk(blocks, min(visits, blocks * seen), blocks * seen, key_blocks)
-    top = np.arange(0, problem.queries, block).repeat(problem.group)
+    top = np.arange(0, problem.queries, block)[::-1].repeat(problem.group)
     start = np.clip(top + problem.low, 0, problem.keys)
     stop = np.clip(np.minimum(top + block, problem.queries) + problem.high, 0, problem.keys)
     first, last = start // block, np.where(start < stop, -(-stop // block), start // block)
@@ -50,7 +50,7 @@ def walk(problem: AttentionProblem, block: int, resident: int, cores: int, shift
     for core in np.unique(owner):
         lows, highs = first[owner == core], last[owner == core]
         chunks = np.arange(0, len(lows), resident)
-        visits = int((np.maximum.reduceat(highs, chunks) - lows[chunks]).sum())
+        visits = int((np.maximum.reduceat(highs, chunks) - np.minimum.reduceat(lows, chunks)).sum())
         steps = int((highs - lows).sum())
         walks.append((len(lows), min(visits, steps), steps))
     blocks, visits, steps = (max(counts) for counts in zip(*walks, strict=True))
@@ -67,17 +67,17 @@ def instructions(
     by_dma = chip.generation >= 3
 
     def turn(rows: int, columns: int) -> int:
-        return 4 if by_dma else 2 * rows * columns + 2
+        return 4 if by_dma else rows * columns + max(rows, columns) + 2
 
     has_bias, has_mask = problem.bias_shape is not None, problem.mask_shape is not None
     strip = 2 * (dims + v_dims) + 2 + 4 * bool(problem.softcap) + 2 * problem.has_segments
-    strip += has_bias + has_mask + bias_grad + (problem.itemsize == 4)
+    strip += has_bias + has_mask + bias_grad + 2
     step = strips * strip + dims * (columns + 1) + (1 if by_dma else turn(strips, columns))
     step += bool(problem.softcap) + has_bias + has_mask + (strips + 11) * bias_grad
     # The band cuts at most two steps at each end of a query block, and lengths are ragged once.
     edges = min(counts.steps, 4 * counts.blocks) * (3 + bias_grad) * strips
     edges += 5 * min(counts.steps, counts.blocks + problem.group * counts.key_blocks)
-    queries = 28 + strips + 2 * turn(strips, dims) + turn(strips, v_dims)
+    queries = 52 + 2 * turn(strips, dims) + turn(strips, v_dims)
     visit = 13 + dims + v_dims + turn(columns, dims) + turn(columns, v_dims)
     visit += (6 + 2 * columns * dims) * (problem.mask_shape is not None)
     finish = 26 + turn(columns, dims) + turn(columns, v_dims)
@@ -86,22 +86,38 @@ def instructions(
     return total + counts.key_blocks * finish + cleared
 
 
-def sbuf_bytes(problem: AttentionProblem, block: int, resident: int, bias_grad: bool) -> int:
+def sbuf_bytes(
+    problem: AttentionProblem, block: int, resident: int, stack: int, bias_grad: bool
+) -> int:
     """An upper bound on the bytes of a partition in use at once."""
-    size, tiles = problem.itemsize, block // PARTITIONS
-    q, v = (_tiles(dim) * block for dim in (problem.dim, problem.v_dim))
-    square = tiles * block
-    held = 2 * size * (q + v) + 4 * q + 256 * tiles
+    tiles = _tiles(min(block, max(problem.queries, problem.keys)))
+    size, length = problem.itemsize, tiles * PARTITIONS
+    q, v = (_tiles(dim) * length for dim in (problem.dim, problem.v_dim))
+    held = 2 * size * (q + v) + 4 * q + 64 * tiles
     # Two more query blocks are loading, and three are on their way out with their dq alone.
-    queries = (resident + 2) * held + 16 * v + (12 + 2 * size) * q
+    staying = 1 if problem.keys <= block else resident
+    queries = (staying + 2) * held + 16 * v + (12 + 2 * size) * q
     keys = size * (PIPELINE_DEPTH * q + 3 * (q + v)) + (8 + 2 * size) * (q + v)
+    keys += 12 * length * problem.has_segments
     options = 8 * (problem.bias_shape is not None) + 2 * (problem.mask_shape is not None)
-    scores = (7 * size + options + 12 * bias_grad + 4 * bool(problem.softcap)) * square
-    return queries + keys + scores + 4 * block * (3 + 3 * problem.has_segments)
+    scores = (7 * size + options + 12 * bias_grad + 4 * bool(problem.softcap)) * tiles * length
+    # A stack lasts for several steps, so fewer of them are under way at once than single blocks.
+    stacks = max(1.0, 0.7 * stack)
+    return (
+        int(stacks * queries + max(1.0, 0.7 * _tiles(stack, problem.group)) * keys)
+        + scores
+        + 12 * length
+    )
 
 
 def walk_ns(
-    problem: AttentionProblem, chip: Chip, lnc: int, block: int, counts: Walk, bias_grad: bool
+    problem: AttentionProblem,
+    chip: Chip,
+    lnc: int,
+    block: int,
+    stack: int,
+    counts: Walk,
+    bias_grad: bool,
 ) -> float:
     """The time of a walk: that of the engine with the most to do."""
     rows, keys = min(block, problem.queries), min(block, problem.keys)
@@ -123,7 +139,8 @@ def walk_ns(
     scalar = scalar / chip.scalar_ghz + counts.steps * has_cap * 2 * _TABLE_LOAD_NS
 
     both = problem.dim + problem.v_dim
-    moved = counts.visits * keys * both * (8 + 2 * problem.itemsize)
+    carried = 8 if counts.visits > counts.key_blocks else problem.itemsize
+    moved = counts.visits * keys * both * (carried + 2 * problem.itemsize)
     moved += counts.blocks * rows * both * 4 * problem.itemsize
     moved += counts.steps * rows * keys * (2 * has_bias + has_mask + 4 * bias_grad)
     dma = moved * lnc / chip.hbm_gbps(lnc)
@@ -132,8 +149,12 @@ def walk_ns(
         dma += turned / (DMA_TRANSPOSE_ON_CHIP * chip.dma_gbps)
     else:
         vector += counts.steps * strips * _tiles(keys) * (PARTITIONS + _VECTOR_OVERHEAD)
-    issued = counts.steps * (1 + has_bias + has_mask + 2 * bias_grad) + 7 * counts.visits
-    issue = (issued + 8 * counts.blocks) * DMA_ISSUE_NS
+    issued: float = counts.steps * (1 + has_bias + has_mask + 2 * bias_grad)
+    ragged = 1.5 if max(rows, keys) > PARTITIONS and (rows % PARTITIONS or keys % PARTITIONS) else 1
+    issued += ragged * (
+        7 * counts.visits / _tiles(stack, problem.group) + 8 * counts.blocks / stack
+    )
+    issue = issued * DMA_ISSUE_NS
 
     busy = (tensor, vector / chip.vector_ghz, scalar, dma, issue)
     # No overlap is perfect: of two plans with one bottleneck, the one that does less else wins.

@@ -26,7 +26,7 @@ ROW_COST = 256
 
 _ROWS = ("batch", "heads", "queries")
 _AXES: dict[str, tuple[str | None, ...]] = {
-    **dict.fromkeys(("q", "out", "d_out", "dq"), (*_ROWS, None)),
+    **dict.fromkeys(("q", "out", "d_out", "dq", "row_sums"), (*_ROWS, None)),
     **dict.fromkeys(("k", "v", "dk", "dv"), ("batch", "kv_heads", "keys", None)),
     **dict.fromkeys(("bias", "mask", "dbias"), (*_ROWS, "keys")),
     **dict.fromkeys(("lse", "d_lse"), _ROWS),
@@ -154,7 +154,7 @@ def sharded_attention_backward(
 ) -> dict[str, Array | None]:
     """The fields of `plain(call, grad_dtype=grad_dtype, **saved)`, computed on a mesh.
 
-    `saved` holds out, lse, d_out and d_lse.
+    `saved` holds out, lse, d_out, d_lse and row_sums.
     """
     operands = _present({name: getattr(call, name) for name in _CALL_ARRAYS} | saved)
     wanted = [n for n in ("q", "k", "v", "sinks", *["bias"] * bias_grad) if n in operands]
@@ -172,6 +172,28 @@ def sharded_attention_backward(
         return {n: sum_partials(parts, out_dtype=results[n].dtype) for n, parts in partials.items()}
 
     return {"dbias": None, "dsinks": None} | execute(layout, operands, run_shard, run_merge)
+
+
+def sharded_row_sums(
+    plain: Callable[..., Array], call: AttentionCall, mesh: Mesh | int, **saved: Array | None
+) -> Array:
+    """`plain(call, **saved)` on a mesh: the sums over keys that renormalize the backward pass.
+
+    `saved` holds lse and d_out. There is one sum a row, or with d_out two.
+    """
+    operands = _present({name: getattr(call, name) for name in _CALL_ARRAYS} | saved)
+    sums = Spec((*call.q.shape[:3], 1 + ("d_out" in operands)), "float32")
+    layout = _layout("attention_backward", call, operands, {"row_sums": sums}, mesh)
+    if layout is None:
+        return plain(call, **saved)
+
+    def run_shard(shard: Shard, cut: Arrays) -> Arrays:
+        return {"row_sums": plain(_part(call, shard, cut), **{n: cut.get(n) for n in saved})}
+
+    def run_merge(partials: dict[str, list[Array]], cut: Arrays) -> Arrays:
+        return {"row_sums": sum_partials(partials["row_sums"])}
+
+    return execute(layout, operands, run_shard, run_merge)["row_sums"]
 
 
 def _present(arrays: dict[str, Array | None]) -> Arrays:

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import nki_kernels as nk
+from nki_kernels.arrays import as_dtype
 from tests.attention_backward.helpers import MACHINES, check, normal, operands
 
 LOWEST = np.finfo(np.float32).min
@@ -92,6 +93,60 @@ def test_a_bias_of_float32s_minimum_stays_finite(dtype, causal):
     assert found.dbias[2, 0] == 0
 
 
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+@pytest.mark.parametrize("fill", [LOWEST, -1e9])
+@pytest.mark.parametrize(
+    "how",
+    [{}, {"mesh": nk.Mesh(keys=2)}, {"plan": nk.AttentionBackwardPlan(128, max_instructions=250)}],
+    ids=["whole", "mesh", "launches"],
+)
+def test_a_row_that_a_huge_bias_fills_weighs_its_keys_alike(dtype, fill, how):
+    q, k, v, d_out = operands(1, 1, 1, 3, 600, 8, dtype=dtype)
+    bias = np.zeros((3, 600), np.float32)
+    bias[1], d_out[0, 0] = fill, np.array([0, 1, 0])[:, None]
+    out, lse = nk.attention(q, k, v, bias=bias, causal=True, return_lse=True)
+    found = nk.attention_backward(q, k, v, out, lse, d_out, bias=bias, causal=True, **how)
+    expected = np.append(np.full(599, 1 / 599), 0)
+    np.testing.assert_allclose(found.dv[0, 0, :, 0].astype(np.float64), expected, rtol=2**-8)
+
+
+@pytest.mark.parametrize(("dtype", "how"), [("float32", None), ("bfloat16", True)])
+def test_a_single_key_gives_its_score_no_gradient(dtype, how):
+    q, k, v, d_out = operands(1, 2, 1, 130, 1, 64, dtype=dtype)
+    out, lse = nk.attention(q, k, v, return_lse=True)
+    # Without renormalizing, delta would inherit this error of out.
+    found = nk.attention_backward(q, k, v, out * out.dtype.type(1.01), lse, d_out, renormalize=how)
+    assert np.abs(found.dq.astype(np.float32)).max() < 1e-5
+
+
+def test_float32_does_not_inherit_the_rounding_of_lse():
+    # Exact scores near 4,096, where lse is off by up to 2e-4.
+    q, _, v, d_out = counting(1, 3, 1)
+    k = np.array([4096, 4095, 4094], np.float32).reshape(1, 1, 3, 1)
+    weights = np.exp([0.0, -1, -2]) / np.exp([0.0, -1, -2]).sum()
+    found = through_both_passes(q + 1, k, v, d_out, scale=1.0)
+    np.testing.assert_allclose(found.dv.ravel(), weights, rtol=5e-7)
+
+
+def test_renormalizing_leaves_a_slice_of_the_keys_its_share():
+    q, k, v, d_out = counting(3, 8)
+    out, lse = nk.attention(q, k, v, return_lse=True)
+    found = nk.attention_backward(q, k[:, :, :2], v[:, :, :2], out, lse, d_out, renormalize=True)
+    np.testing.assert_allclose(found.dv, 3 / 8, rtol=1e-6)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
+@pytest.mark.parametrize("ulps", [-2, 0, 2])
+def test_a_huge_score_that_the_passes_round_differently_keeps_its_weight(dtype, ulps):
+    q, k, v, d_out = (x.astype(as_dtype(dtype)) for x in counting(1, 2, 1))
+    q[:], k[0, 0, :, 0] = 1, (1, -1)
+    out, lse = nk.attention(q, k, v, scale=1e12, return_lse=True)
+    found = nk.attention_backward(q, k, v, out, lse + ulps * np.spacing(lse), d_out, scale=1e12)
+    assert_finite(found)
+    weights = [1 if dtype == "float32" else np.exp(-ulps), 0]
+    np.testing.assert_allclose(found.dv.astype(np.float64).ravel(), weights, rtol=2**-8)
+
+
 @pytest.mark.parametrize(("target", "lnc"), MACHINES)
 @pytest.mark.parametrize("softcap", [None, 2.0])
 def test_what_a_hidden_key_holds_has_no_effect(target, lnc, softcap):
@@ -135,7 +190,15 @@ def test_the_far_half_of_a_head_of_256_counts():
 
 @pytest.mark.parametrize(
     ("dtype", "size"),
-    [("bfloat16", 30), ("bfloat16", 1e6), ("float16", 1e4), ("float32", 1e9), ("float32", 1e25)],
+    [
+        ("bfloat16", 30),
+        ("bfloat16", 1e6),
+        ("bfloat16", 1e12),
+        ("bfloat16", 1e30),
+        ("float16", 1e4),
+        ("float32", 1e9),
+        ("float32", 1e25),
+    ],
 )
 def test_large_logits_stay_finite(dtype, size):
     q, k, v, d_out = operands(1, 1, 1, 200, 700, 64, dtype=dtype)

@@ -57,8 +57,22 @@ def test_splitting_queries_takes_two_cores():
 
 def test_a_plan_too_large_for_sbuf():
     plan = AttentionBackwardPlan(block=512, resident=64)
-    with pytest.raises(ValueError, match=r"SBUF.*lower block or resident"):
-        nk.profile(nk.attention_backward, *specs(1, 1, 1, 65536, 512, 128), plan=plan)
+    with pytest.raises(ValueError, match=r"SBUF.*lower block, resident"):
+        nk.profile(nk.attention_backward, *specs(1, 1, 1, 65536, 1024, 128), plan=plan)
+
+
+@pytest.mark.parametrize(
+    ("length", "pins"), [(513, {}), (200, {"block": 128}), (9, {"resident": 1})]
+)
+def test_a_stack_of_heads_that_are_not_one_step(length, pins):
+    plan = AttentionBackwardPlan(stack=2, **pins)
+    with pytest.raises(ValueError, match=r"stack=2.*leave it unpinned"):
+        nk.profile(nk.attention_backward, *specs(1, 4, 2, length, length, 8), plan=plan)
+
+
+def test_renormalize_is_a_flag():
+    with pytest.raises(TypeError, match="renormalize"):
+        nk.attention_backward(**GOOD, renormalize="no")
 
 
 def test_the_forwards_plan_is_taken_and_pins_nothing():

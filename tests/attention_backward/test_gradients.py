@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import nki_kernels as nk
-from nki_kernels.ops.attention_backward import run_attention_backward
+from nki_kernels.ops.attention_backward_run import run_attention_backward
 from nki_kernels.ops.attention_call import check_attention
 from nki_kernels.plan.attention_backward import AttentionBackwardPlan
 from nki_kernels_reference.attention_backward import (
@@ -114,6 +114,22 @@ def test_dbias_has_the_shape_of_the_bias(shape, lnc):
     arrays = operands(2, 2, 1, 200, 270, 16)
     with nk.using(lnc=lnc):
         check(*arrays, plan=SMALL_BLOCKS, bias=normal(shape), window=(20, 3))
+
+
+@pytest.mark.parametrize(("target", "lnc"), MACHINES[:3])
+@pytest.mark.parametrize(("group", "stack"), [(1, 4), (2, 3), (5, 2)])
+def test_stacks_of_heads_run_across_groups_and_batches(target, lnc, group, stack):
+    batch, heads, queries, keys = 3, 2 * group if group < 5 else 5, 150, 133
+    q, k, v, d_out = operands(batch, heads, heads // group, queries, keys, 130, 8, "bfloat16")
+    ids = tuple((normal((batch, size)) > 0).astype(np.int32) for size in (queries, keys))
+    options = {"segment_ids": ids, "bias": normal((batch, heads, queries, keys)), "causal": True}
+    if group == 2:
+        v, options = (
+            v.swapaxes(2, 3),
+            {"transpose_v": True, "mask": normal((batch, 1, 1, keys)) > 0},
+        )
+    with nk.using(target=target, lnc=lnc):
+        check(q, k, v, d_out, plan=AttentionBackwardPlan(stack=stack), **options)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

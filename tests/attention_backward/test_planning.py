@@ -26,10 +26,13 @@ def profile(*sizes, target="trn2", lnc=1, **options):
 
 @st.composite
 def shapes_and_options(draw):
-    length = st.one_of(st.integers(1, 1700), st.sampled_from([512, 1024, 2560, 2561]))
+    length = st.one_of(
+        st.integers(1, 1700), st.integers(1, 512), st.sampled_from([512, 1024, 2560, 2561])
+    )
     dim = st.sampled_from([1, 64, 128, 130, 256])
     batch, heads, kv_heads = draw(st.sampled_from([(1, 1, 1), (1, 3, 1), (2, 2, 2)]))
     queries, keys = draw(length), draw(length)
+    batch *= 11 if max(queries, keys) <= 512 else 1
     dtype = draw(st.sampled_from(["bfloat16", "float32"]))
     scores = [draw(st.sampled_from([size, 1])) for size in (batch, heads, queries, keys)]
     side = st.none() | st.integers(-1000, 1000)
@@ -59,7 +62,7 @@ def check_bounds(drawn, machine, cap, data):
     for summary in (summary_of(call) for call in launches if "q" in call.arguments):
         assert summary.instructions <= cap
         assert summary.peak_sbuf_bytes <= costs.sbuf_bytes(
-            problem, plan.block, plan.resident, bias_grad
+            problem, plan.block, plan.resident, plan.stack, bias_grad
         )
         # The compiler may keep a bank for itself, to make DMA transposes on the tensor engine.
         assert summary.peak_psum_bytes <= 7 * 2048
@@ -98,6 +101,17 @@ def test_on_chip_memory_does_not_grow_with_length():
     short, long = (profile(1, 1, 1, size, size, 128) for size in (4096, 8192))
     assert long.peak_sbuf_bytes <= short.peak_sbuf_bytes
     assert long.peak_psum_bytes <= short.peak_psum_bytes
+
+
+def test_short_heads_share_their_dma_instructions():
+    sizes = (2, 12, 12, 197, 197, 64)
+    alone = profile(*sizes, plan=AttentionBackwardPlan(stack=1))
+    assert profile(*sizes).instructions < 0.6 * alone.instructions
+
+
+def test_a_16_bit_call_without_a_bias_is_one_launch():
+    assert profile(1, 1, 1, 300, 300, 64).launches == 1
+    assert profile(1, 1, 1, 300, 300, 64, 64, "float32", renormalize=False).launches == 1
 
 
 def test_blocks_off_the_band_are_skipped():
@@ -150,7 +164,7 @@ def test_dsinks_is_summed_over_launches(monkeypatch):
     monkeypatch.setattr(costs, "SINKS_PER_BLOCK", MAX_INSTRUCTIONS // 2)
     with nk.using(lnc=1), recording() as record:
         check(*operands(2, 2, 1, 1100, 9, 8), sinks=normal(2))
-    assert sum("sinks" in call.arguments for call in record.calls) == 12
+    assert sum({"sinks", "out"} <= set(call.arguments) for call in record.calls) == 12
 
 
 @pytest.mark.slow
@@ -162,6 +176,7 @@ def test_dsinks_is_summed_over_launches(monkeypatch):
         ((1, 3, 3, 1500, 1500, 64), {}),
         ((1, 2, 2, 3072, 3072, 128), {"window": 256}),
         ((2, 2, 1, 100, 3000, 256), {}),
+        ((4, 12, 12, 197, 197, 64), {}),
     ],
 )
 def test_the_planner_is_near_the_best_legal_plan(sizes, options, lnc):

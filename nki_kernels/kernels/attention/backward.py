@@ -11,7 +11,7 @@
 
 The nest is flattened into one list of steps, and the pipeline runs across all its seams:
 
-    step n + 2   load new keys and queries
+    step n + 2   load new keys and queries; earlier, if a stack holds several heads
     step n + 1   load the bias and mask; find delta for new queries
     step n       p, and a strip behind it ds; then the transpose of ds
     step n - 1   dv and dk, between those strips, while the other engines work on them
@@ -23,25 +23,40 @@ Every sum has one owner and one order, so the results repeat bit for bit.
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+
 import nki
 import nki.language as nl
 
 from ..tiles import TILE, ceil_div
 from .backward_bias import add_to_bias, clear_bias_gradient, new_bias_gradient
-from .backward_keys import add_visit, clean_keys, join_cores, load_keys, load_totals, store_totals
-from .backward_queries import find_row_terms, load_queries, load_row_terms
+from .backward_keys import KeyTotals, add_visit, join_cores, load_totals, store_totals, store_unseen
+from .backward_pipeline import Pipeline, lead, load_ahead, new_pipeline, prepare_next
 from .backward_records import BackwardPlan, Operands, Results
-from .backward_schedule import Rows, Step, Visit, schedule, strips_of
+from .backward_schedule import ends_stack, schedule, stack_of, step_at
+from .backward_scores import cap_scores, hide, score_factor, score_strip
+from .backward_stacks import new_stack, store_turned, store_zeros, zeroed
 from .backward_step import (
+    Blocks,
     add_to_keys,
     add_to_queries,
-    cap_scores,
     differentiate,
-    load_scores,
-    turn_scores,
+    new_blocks,
+    new_key_sums,
+    tile_of,
+    turn_gradients,
     weigh,
 )
-from .backward_sums import store_turned, store_zeros
+
+
+@dataclass
+class Sums(nl.NKIObject):
+    """The gradients under way."""
+
+    blocks: list[Blocks]  # by step
+    totals: list[KeyTotals]  # by visit: the lanes of a stack share one
+    dk_psum: list[nl.NkiTensor]  # of the latest visit
+    dv_psum: list[nl.NkiTensor]
 
 
 @nki.jit
@@ -53,6 +68,7 @@ def attention_backward_kernel(
     lse: nl.NkiTensor,
     d_out: nl.NkiTensor,
     d_lse: nl.NkiTensor,
+    row_sums: nl.NkiTensor,
     bias: nl.NkiTensor,
     mask: nl.NkiTensor,
     q_ids: nl.NkiTensor,
@@ -60,17 +76,17 @@ def attention_backward_kernel(
     plan: BackwardPlan,
 ) -> tuple[nl.NkiTensor, ...]:
     """dq, dk and dv, and the parts of dbias if the plan gives it a dtype."""
-    operands = Operands(q, k, v, out, lse, d_out, d_lse, bias, mask, q_ids, k_ids)
+    operands = Operands(q, k, v, out, lse, d_out, d_lse, row_sums, bias, mask, q_ids, k_ids)
     results = _new_results(operands, plan)
     rows, visits, steps, unseen = schedule(q.shape, k.shape, plan)
     if results.dbias != None:
         clear_bias_gradient(results.dbias, operands, rows, plan)
-    _run_steps(operands, results, rows, visits, steps, plan)
+    _run_steps(operands, results, new_pipeline(rows, visits, steps), plan)
     for block in rows:
-        if block.key_start == block.key_stop:
-            store_zeros(_dq_of(results, block), plan.block)
+        if block.key_start == block.key_stop and block.lane == 0:
+            store_zeros(stack_of(results.dq, block), plan.block)
     for visit in unseen:
-        store_totals(results, visit, load_totals(results, visit, 0, plan), plan)
+        store_unseen(results, visit, plan)
     if plan.split_queries:
         join_cores(results, plan)
     if results.dbias != None:
@@ -78,116 +94,93 @@ def attention_backward_kernel(
     return results.dq, results.dk, results.dv
 
 
-def _run_steps(
-    operands: Operands,
-    results: Results,
-    rows: list[Rows],
-    visits: list[Visit],
-    steps: list[Step],
-    plan: BackwardPlan,
-) -> None:
-    """The pipeline. `held` lists what is on chip, by query block, by visit or by step."""
-    held = {
-        "terms": _slots(len(rows)),
-        "queries": _slots(len(rows)),
-        "keys": _slots(len(visits)),
-        "totals": _slots(len(visits)),
-        "strips": _slots(len(steps)),
-        "scores": _slots(len(steps)),
-    }
-    for n in range(-2, len(steps) + 3):
-        near, now = _at(steps, n + 1), _at(steps, n)
-        _store(results, held, rows, visits, steps, n, plan)
-        _load(operands, held, rows, visits, steps, n, plan)
-        _run_strips(held, steps, n, plan)
-        _add_up(held, visits, steps, n, plan.scale)
+def _run_steps(operands: Operands, results: Results, held: Pipeline, plan: BackwardPlan) -> None:
+    # exp scales a plain score itself. Any other is scaled first, as `row_sums_kernel` does it.
+    is_plain = operands.bias == None and operands.row_sums == None
+    sums = Sums([], [], [], [])
+    for n in range(-lead(plan), len(held.steps) + 3):
+        now = step_at(held.steps, n)
+        _store(results, held, sums, n, plan)
+        load_ahead(operands, held, n, plan)
+        _begin_sums(operands, held, sums, n, plan)
+        _run_strips(held, sums, n, None if is_plain else score_factor(plan), plan)
+        _add_up(held, sums, n, plan.scale)
         if now.rows >= 0 and results.dbias != None:
-            d_scores = held["scores"][n].d_scores
-            add_to_bias(results.dbias, operands, d_scores, rows[now.rows], visits[now.visit])
-        if near.opens_rows:
-            find_row_terms(held["terms"][near.rows], rows[near.rows].size)
-        if near.opens_visit and operands.mask != None:
-            clean_keys(held["keys"][near.visit], visits[near.visit].size)
+            rows, visit = held.rows[now.rows], held.visits[now.visit]
+            add_to_bias(results.dbias, operands, sums.blocks[n].d_scores, rows, visit)
+        prepare_next(operands, held, n, score_factor(plan) if is_plain else 1.0)
 
 
-def _store(
-    results: Results,
-    held: dict[str, list],
-    rows: list[Rows],
-    visits: list[Visit],
-    steps: list[Step],
-    n: int,
-    plan: BackwardPlan,
-) -> None:
+def _store(results: Results, held: Pipeline, sums: Sums, n: int, plan: BackwardPlan) -> None:
     """Store what is finished. Only then fetch the next totals, which may be the very same."""
-    last, older, oldest = _at(steps, n - 1), _at(steps, n - 2), _at(steps, n - 3)
-    totals = held["totals"]
-    if oldest.closes_rows:
-        store_turned(_dq_of(results, rows[oldest.rows]), held["queries"][oldest.rows].dq_t)
-    if older.closes_visit:
-        store_totals(results, visits[older.visit], totals[older.visit], plan)
-    if last.closes_visit:
-        totals[last.visit] = load_totals(results, visits[last.visit], nl.program_id(0), plan)
+    last, older = step_at(held.steps, n - 1), step_at(held.steps, n - 2)
+    oldest = step_at(held.steps, n - 3)
+    if oldest.closes_rows and ends_stack(held.rows[oldest.rows]):
+        store_turned(stack_of(results.dq, held.rows[oldest.rows]), held.queries[oldest.rows].totals)
+    if older.closes_visit and ends_stack(held.visits[older.visit]):
+        store_totals(results, held.visits[older.visit], sums.totals[older.visit], plan)
+    if last.closes_visit and held.visits[last.visit].lane == 0:
+        sums.totals.append(load_totals(results, held.visits[last.visit], nl.program_id(0), plan))
+    elif last.closes_visit:
+        sums.totals.append(sums.totals[-1])
 
 
-def _load(
-    operands: Operands,
-    held: dict[str, list],
-    rows: list[Rows],
-    visits: list[Visit],
-    steps: list[Step],
-    n: int,
-    plan: BackwardPlan,
-) -> None:
-    """Load the keys and queries that are new in step n + 2, and the bias and mask of n + 1."""
-    far, near = _at(steps, n + 2), _at(steps, n + 1)
-    terms, queries, keys = held["terms"], held["queries"], held["keys"]
-    strips, scores = held["strips"], held["scores"]
-    if far.opens_visit:
-        keys[far.visit] = load_keys(operands, visits[far.visit], plan)
-    if far.opens_rows:
-        terms[far.rows] = load_row_terms(
-            operands.out, operands.lse, operands.d_out, operands.d_lse, rows[far.rows]
-        )
-        queries[far.rows] = load_queries(operands, rows[far.rows], terms[far.rows])
+def _begin_sums(operands: Operands, held: Pipeline, sums: Sums, n: int, plan: BackwardPlan) -> None:
+    """Make room for ds of step n + 1, for dq of step n, and for dk and dv of step n - 1."""
+    near, now = step_at(held.steps, n + 1), step_at(held.steps, n)
+    last, dim = step_at(held.steps, n - 1), operands.q.shape[3]
     if near.rows >= 0:
-        block, visit = rows[near.rows], visits[near.visit]
-        strips[n + 1] = strips_of(block, visit, near.opens_visit, plan)
-        scores[n + 1] = load_scores(operands, block, visit, strips[n + 1], plan)
+        rows, visit = held.rows[near.rows], held.visits[near.visit]
+        sums.blocks.append(new_blocks(rows, visit, held.strips[n + 1], operands.q.dtype, plan))
+    if now.opens_rows and held.rows[now.rows].lane == 0:
+        rows, dtype = held.rows[now.rows], plan.dq_dtype if now.closes_rows else nl.float32
+        dq_t = new_stack(rows.lanes, dim, rows.size, dtype)
+        is_covered = len(held.strips[n]) * TILE >= rows.size
+        held.queries[now.rows].totals = dq_t if is_covered else zeroed(dq_t)
+    if last.opens_visit:
+        sums.dk_psum = new_key_sums(dim, held.visits[last.visit].size)
+        sums.dv_psum = new_key_sums(operands.out.shape[3], held.visits[last.visit].size)
 
 
-def _run_strips(held: dict[str, list], steps: list[Step], n: int, plan: BackwardPlan) -> None:
+def _run_strips(
+    held: Pipeline, sums: Sums, n: int, factor: float | None, plan: BackwardPlan
+) -> None:
     """Find p and ds of step n, and between its strips multiply those of step n - 1."""
-    now, last = _at(steps, n), _at(steps, n - 1)
-    queries, keys, scores = held["queries"], held["keys"], held["scores"]
-    strips = held["strips"][n] if now.rows >= 0 else []
-    last_strips = held["strips"][n - 1] if last.rows >= 0 else []
-    if len(strips) > 0 and plan.softcap != 0.0:
-        cap_scores(scores[n], queries[now.rows], keys[now.visit], strips, plan)
+    now, last = step_at(held.steps, n), step_at(held.steps, n - 1)
+    strips = held.strips[n] if now.rows >= 0 else []
+    if len(strips) > 0:
+        blocks, scores = sums.blocks[n], held.scores[n]
+        queries, keys = held.queries[now.rows], held.keys[now.visit]
+        if plan.softcap != 0.0:
+            cap_scores(scores, queries, keys, strips, plan)
     for turn in range(plan.block // TILE + 1):
         if turn < len(strips):
-            weigh(scores[n], queries[now.rows], keys[now.visit], strips[turn], turn, plan)
+            strip = strips[turn]
+            weigh(blocks, score_strip(scores, queries, keys, strip, turn, factor), queries, strip)
         if turn > 0 and turn <= len(strips):
-            strip = strips[turn - 1]
-            differentiate(scores[n], queries[now.rows], keys[now.visit], strip, turn - 1, plan)
-        if turn < len(last_strips):
-            strip, begins = last_strips[turn], last.opens_visit and turn == 0
-            add_to_keys(scores[n - 1], queries[last.rows], keys[last.visit], strip, begins)
+            strip, tanh = strips[turn - 1], scores.tanh[turn - 1] if plan.softcap != 0.0 else None
+            hide(tile_of(blocks.weights, strip), 0.0, scores, queries, keys, strip, turn - 1, plan)
+            differentiate(blocks, queries, keys, strip, tanh)
+        if last.rows >= 0 and turn < len(held.strips[n - 1]):
+            strip, begins = held.strips[n - 1][turn], last.opens_visit and turn == 0
+            before, done = held.queries[last.rows], sums.blocks[n - 1]
+            add_to_keys(sums.dv_psum, before.d_out, done.weights, strip, begins)
+            add_to_keys(sums.dk_psum, before.q, done.d_products, strip, begins)
     if len(strips) > 0:
-        turn_scores(scores[n], strips)
+        turn_gradients(blocks, strips)
 
 
-def _add_up(
-    held: dict[str, list], visits: list[Visit], steps: list[Step], n: int, scale: float
-) -> None:
-    """Add to the float32 totals dk and dv of a visit that has ended, and dq of step n - 2."""
-    last, older = _at(steps, n - 1), _at(steps, n - 2)
+def _add_up(held: Pipeline, sums: Sums, n: int, scale: float) -> None:
+    """Add to their totals dk and dv of a visit that has ended, and dq of step n - 2."""
+    last, older = step_at(held.steps, n - 1), step_at(held.steps, n - 2)
     if last.closes_visit:
-        add_visit(held["totals"][last.visit], held["keys"][last.visit], visits[last.visit], scale)
+        totals, visit = sums.totals[last.visit], held.visits[last.visit]
+        add_visit(totals.dv_t, sums.dv_psum, visit, 1.0)
+        add_visit(totals.dk_t, sums.dk_psum, visit, scale)
     if older.rows >= 0:
-        queries, keys = held["queries"][older.rows], held["keys"][older.visit]
-        strips = held["strips"][n - 2]
-        add_to_queries(held["scores"][n - 2], queries, keys, strips, scale, older.opens_rows)
+        queries, keys = held.queries[older.rows], held.keys[older.visit]
+        strips = held.strips[n - 2]
+        add_to_queries(sums.blocks[n - 2], queries, keys, strips, scale, older.opens_rows)
 
 
 def _new_results(operands: Operands, plan: BackwardPlan) -> Results:
@@ -196,8 +189,8 @@ def _new_results(operands: Operands, plan: BackwardPlan) -> Results:
     dk_carry, dv_carry = None, None
     if plan.split_queries or heads // kv_heads * ceil_div(queries, plan.block) > plan.resident:
         cores = 2 if plan.split_queries else 1
-        dk_carry = _in_hbm((batches, kv_heads, cores, dim, keys), nl.float32)
-        dv_carry = _in_hbm((batches, kv_heads, cores, v_dim, keys), nl.float32)
+        dk_carry = _in_hbm((cores, batches, kv_heads, dim, keys), nl.float32)
+        dv_carry = _in_hbm((cores, batches, kv_heads, v_dim, keys), nl.float32)
     return Results(
         dq=_in_hbm(operands.q.shape, plan.dq_dtype),
         dk=_in_hbm(operands.k.shape, plan.dk_dtype),
@@ -210,21 +203,3 @@ def _new_results(operands: Operands, plan: BackwardPlan) -> Results:
 
 def _in_hbm(shape: tuple[int, ...], dtype: str) -> nl.NkiTensor:
     return nl.ndarray(shape, dtype=dtype, buffer=nl.shared_hbm)
-
-
-def _dq_of(results: Results, rows: Rows) -> nl.NkiTensor:
-    return results.dq[rows.batch, rows.head, rows.start : rows.stop, :]
-
-
-def _at(steps: list[Step], index: int) -> Step:
-    """Step `index`, or one that asks for nothing while the pipeline fills and drains."""
-    if index >= 0 and index < len(steps):
-        return steps[index]
-    return Step(-1, -1, False, False, False, False)
-
-
-def _slots(count: int) -> list:
-    slots: list = []
-    for _ in range(count):
-        slots.append(None)
-    return slots

@@ -9,11 +9,11 @@ from __future__ import annotations
 import nki.isa as nisa
 import nki.language as nl
 
-from ..tiles import block_matmul, copy_tile, new_accumulator, new_block, store_block
-from .backward_queries import loaded
+from ..tiles import block_matmul, copy_tile, new_accumulator, new_block
 from .backward_records import BackwardPlan, Operands
-from .backward_schedule import Rows, Visit
-from .backward_sums import add_block, pieces, store_zeros
+from .backward_schedule import Rows, Visit, stack_of
+from .backward_stacks import add_stack, loaded, new_stack, pieces, store_zeros
+from .stacks import store_stack
 
 
 def new_bias_gradient(operands: Operands, plan: BackwardPlan) -> nl.NkiTensor | None:
@@ -32,35 +32,35 @@ def clear_bias_gradient(
     """Zero what this core will add to, and what belongs to it but no step will store."""
     keys = dbias.shape[4]
     if _is_broadcast(operands):
-        store_zeros(dbias[nl.program_id(0)].flatten_dims(0, 2), plan.block)
+        store_zeros(dbias[nl.program_id(0)].flatten_dims(0, 2).expand_dim(0), plan.block)
         return
     for rows in blocks:
-        plane = dbias[0, rows.batch, rows.head, rows.start : rows.stop, :]
-        if rows.key_start > 0:
-            store_zeros(plane[:, 0 : rows.key_start], plan.block)
-        if rows.key_stop < keys:
-            store_zeros(plane[:, rows.key_stop : keys], plan.block)
+        planes = stack_of(dbias[0], rows)
+        if rows.key_start > 0 and rows.lane == 0:
+            store_zeros(planes[:, :, 0 : rows.key_start], plan.block)
+        if rows.key_stop < keys and rows.lane == 0:
+            store_zeros(planes[:, :, rows.key_stop : keys], plan.block)
 
 
 def add_to_bias(
     dbias: nl.NkiTensor, operands: Operands, d_scores: nl.NkiTensor, rows: Rows, visit: Visit
 ) -> None:
     parts, batches, heads, queries, keys = dbias.shape
-    part = nl.program_id(0) if parts > 1 else 0
-    target = dbias[part, rows.batch if batches > 1 else 0, rows.head if heads > 1 else 0]
+    target = dbias[nl.program_id(0) % parts, rows.batch % batches, rows.head % heads].expand_dim(0)
+    d_scores = d_scores[:, :, 0 : visit.size].expand_dim(1)
     if keys > 1:
-        target = target[:, visit.start : visit.stop]
+        target = target[:, :, visit.start : visit.stop]
     elif visit.size > 1:
         d_scores = _sum_of_columns(d_scores, rows.size)
     if queries > 1:
-        target = target[rows.start : rows.stop, :]
+        target = target[:, rows.start : rows.stop, :]
     elif rows.size > 1:
         d_scores = _sum_of_rows(d_scores, rows.size)
     if _is_broadcast(operands):
         total = loaded(target)
-        add_block(total, d_scores, target.shape[0])
+        add_stack(total, d_scores, target.shape[1])
         d_scores = total
-    store_block(target, d_scores)
+    store_stack(target, d_scores)
 
 
 def _is_broadcast(operands: Operands) -> bool:
@@ -70,19 +70,19 @@ def _is_broadcast(operands: Operands) -> bool:
     return operands.bias.shape[3] < operands.k.shape[2]
 
 
-def _sum_of_columns(block: nl.NkiTensor, rows: int) -> nl.NkiTensor:
-    total = new_block(rows, 1, nl.float32)
-    sources, totals = pieces(block, rows), pieces(total, rows)
+def _sum_of_columns(stack: nl.NkiTensor, rows: int) -> nl.NkiTensor:
+    total = new_stack(1, rows, 1, nl.float32)
+    sources, totals = pieces(stack, rows), pieces(total, rows)
     for index in range(len(sources)):
-        nisa.tensor_reduce(dst=totals[index], op=nl.add, data=sources[index], axis=2, keepdims=True)
+        nisa.tensor_reduce(dst=totals[index], op=nl.add, data=sources[index], axis=3, keepdims=True)
     return total
 
 
-def _sum_of_rows(block: nl.NkiTensor, rows: int) -> nl.NkiTensor:
+def _sum_of_rows(stack: nl.NkiTensor, rows: int) -> nl.NkiTensor:
     ones = new_block(rows, 1, nl.float32)
     nisa.memset(dst=ones, value=1.0, engine=nisa.engine.gpsimd)
-    total_psum = new_accumulator(1, block.shape[2])
-    block_matmul(total_psum, ones, block, rows)
-    total = new_block(1, block.shape[2], nl.float32)
-    copy_tile(total[:, 0, :], total_psum)
+    total_psum = new_accumulator(1, stack.shape[3])
+    block_matmul(total_psum, ones, stack[:, 0], rows)
+    total = new_stack(1, 1, stack.shape[3], nl.float32)
+    copy_tile(total[:, 0, 0, :], total_psum)
     return total

@@ -1,4 +1,4 @@
-"""A block of keys on chip in the backward pass, from its loading to the store of its dk and dv."""
+"""A stack of key blocks on chip in the backward pass, from its loading to its dk and dv's store."""
 
 from __future__ import annotations
 
@@ -7,106 +7,119 @@ from dataclasses import dataclass
 import nki.isa as nisa
 import nki.language as nl
 
-from ..tiles import TILE, ceil_div, core_share, new_block, span, store_block, transpose_block
-from .backward_queries import loaded, loaded_turned
+from ..tiles import TILE, ceil_div, core_share, span
 from .backward_records import BackwardPlan, Operands, Results
-from .backward_schedule import Visit, new_visit
-from .backward_sums import (
-    add_block,
+from .backward_schedule import Visit, batches_to_load, new_visit, stack_of
+from .backward_stacks import (
     add_scaled,
-    new_accumulators,
+    add_stack,
+    loaded,
+    loaded_turned,
+    new_stack,
     pieces,
     rounded,
     store_turned,
-    zeros,
+    turned,
+    zeroed,
 )
 from .scores import hide_masked, load_column_ids
+from .stacks import store_stack
 
 
 @dataclass
 class Keys(nl.NKIObject):
-    """Blocks in SBUF, and this visit's sums. All but `k` and `ids` have the dim on partitions."""
+    """Stacks in SBUF, or None. Those named `_t` have the dim on partitions."""
 
     k: nl.NkiTensor
     k_t: nl.NkiTensor
+    v: nl.NkiTensor
     v_t: nl.NkiTensor
-    ids: nl.NkiTensor
-    dk_psum: list[nl.NkiTensor]
-    dv_psum: list[nl.NkiTensor]
+    ids: list[nl.NkiTensor]  # a tile for each lane
 
 
 @dataclass
 class KeyTotals(nl.NKIObject):
-    """The float32 gradients of a block of keys, over all its visits so far."""
+    """The gradients of a stack of keys over all its visits so far: float32, if there are more."""
 
     dk_t: nl.NkiTensor
     dv_t: nl.NkiTensor
 
 
 def load_keys(operands: Operands, visit: Visit, plan: BackwardPlan) -> Keys:
-    k_hbm = operands.k[visit.batch, visit.kv_head, visit.start : visit.stop, :]
-    v_hbm = _values(operands.v, visit, plan)
-    dim, v_dim = k_hbm.shape[1], operands.out.shape[3]
-    k = loaded(k_hbm)
-    k_t = new_block(dim, visit.size, k.dtype) if operands.mask != None else loaded_turned(k_hbm, k)
-    ids = None
+    """Load the stack that begins with `visit`."""
+    k_hbm = stack_of(operands.k, visit)
+    keys = Keys(None, None if operands.mask != None else loaded_turned(k_hbm), None, None, [])
+    if operands.v != None:
+        v_hbm = _values(operands.v, visit, plan)
+        keys.v_t = loaded(v_hbm) if plan.transpose_v else loaded_turned(v_hbm)
+        keys.v = loaded(v_hbm) if keys.v_t == None else None
+    keys.k = loaded(k_hbm)
     if operands.k_ids != None:
         height = min(TILE, operands.q.shape[2])
-        ids = load_column_ids(operands.k_ids, visit.batch, height, visit.start, visit.size)
-    return Keys(
-        k=k,
-        k_t=k_t,
-        v_t=loaded(v_hbm) if plan.transpose_v else loaded_turned(v_hbm),
-        ids=ids,
-        dk_psum=new_accumulators(dim, visit.size),
-        dv_psum=new_accumulators(v_dim, visit.size),
-    )
+        for batch in batches_to_load(operands.k_ids, visit, operands.k.shape[1]):
+            if batch < 0:
+                keys.ids.append(keys.ids[-1])
+            else:
+                ids = load_column_ids(operands.k_ids, batch, height, visit.start, visit.size)
+                keys.ids.append(ids)
+    return keys
 
 
-def clean_keys(keys: Keys, size: int) -> None:
-    """Under a mask, zero what is not finite in K, and only then make its transpose.
+def prepare_keys(keys: Keys, size: int, is_masked: bool) -> None:
+    """Make the transposes that weren't loaded. Under a mask, first zero what isn't finite in K.
 
     A hidden key's weight of 0 would still carry its NaN into dq. A NaN in a key that is seen
     has reached `out` and `lse`, and comes back from there.
     """
-    for piece in pieces(keys.k, size):
+    for piece in pieces(keys.k, size if is_masked else 0):
         finite = nl.ndarray(piece.shape, dtype=nl.uint8, buffer=nl.sbuf)
         nisa.tensor_scalar(
             dst=finite, data=piece, op0=nl.multiply, operand0=0.0, op1=nl.equal, operand1=0.0
         )
         hide_masked(piece, finite, 0.0)
-    transpose_block(keys.k_t, keys.k, size, keys.k.shape[2])
+    if keys.k_t == None:
+        keys.k_t = turned(keys.k, size)
+    if keys.v != None:
+        keys.v_t = turned(keys.v, size)
 
 
 def load_totals(results: Results, visit: Visit, core: int, plan: BackwardPlan) -> KeyTotals:
-    """What `core` has summed for these keys before this visit."""
-    if visit.is_first:
-        dim, v_dim = _dims(results, plan)
-        return KeyTotals(zeros(dim, visit.size, nl.float32), zeros(v_dim, visit.size, nl.float32))
+    """What `core` has summed for these keys before this visit. For the first, it is unwritten."""
+    if not visit.is_first:
+        dk_t = loaded(_carry(results.dk_carry, visit, core))
+        return KeyTotals(dk_t, loaded(_carry(results.dv_carry, visit, core)))
+    dim, v_dim = _dims(results, plan)
     return KeyTotals(
-        loaded(_carry(results.dk_carry, visit, core)), loaded(_carry(results.dv_carry, visit, core))
+        new_stack(visit.lanes, dim, visit.size, plan.dk_dtype if visit.is_last else nl.float32),
+        new_stack(visit.lanes, v_dim, visit.size, plan.dv_dtype if visit.is_last else nl.float32),
     )
 
 
-def add_visit(totals: KeyTotals, keys: Keys, visit: Visit, scale: float) -> None:
-    for index in range(len(keys.dv_psum)):
-        add_scaled(totals.dv_t, index, keys.dv_psum[index], 1.0, visit.is_first)
-    for index in range(len(keys.dk_psum)):
-        add_scaled(totals.dk_t, index, keys.dk_psum[index], scale, visit.is_first)
+def add_visit(total: nl.NkiTensor, sums_psum: list[nl.NkiTensor], visit: Visit, by: float) -> None:
+    """Add a visit's sums, a tile for each 128 of the dim, times `by` to its lane of `total`."""
+    for index in range(len(sums_psum)):
+        tile = total[0 : sums_psum[index].shape[0], visit.lane, index, :]
+        add_scaled(tile, sums_psum[index], by, visit.is_first)
 
 
 def store_totals(results: Results, visit: Visit, totals: KeyTotals, plan: BackwardPlan) -> None:
     """Store the finished gradients after the last visit, and the float32 sums after any other."""
     if not visit.is_last:
-        store_block(_carry(results.dk_carry, visit, nl.program_id(0)), totals.dk_t)
-        store_block(_carry(results.dv_carry, visit, nl.program_id(0)), totals.dv_t)
+        store_stack(_carry(results.dk_carry, visit, nl.program_id(0)), totals.dk_t)
+        store_stack(_carry(results.dv_carry, visit, nl.program_id(0)), totals.dv_t)
         return
-    store_turned(results.dk[visit.batch, visit.kv_head, visit.start : visit.stop, :], totals.dk_t)
+    store_turned(stack_of(results.dk, visit), totals.dk_t)
     dv_hbm = _values(results.dv, visit, plan)
     if plan.transpose_v:
-        store_block(dv_hbm, rounded(totals.dv_t, dv_hbm.shape[0], visit.size, dv_hbm.dtype))
+        store_stack(dv_hbm, rounded(totals.dv_t, dv_hbm.shape[1], dv_hbm.dtype))
     else:
         store_turned(dv_hbm, totals.dv_t)
+
+
+def store_unseen(results: Results, visit: Visit, plan: BackwardPlan) -> None:
+    """Store the sums of keys that none of this core's queries sees."""
+    totals = load_totals(results, visit, 0, plan)
+    store_totals(results, visit, KeyTotals(zeroed(totals.dk_t), zeroed(totals.dv_t)), plan)
 
 
 def join_cores(results: Results, plan: BackwardPlan) -> None:
@@ -122,8 +135,8 @@ def join_cores(results: Results, plan: BackwardPlan) -> None:
         part = span(start, min(start + plan.block, keys))
         visit = new_visit(pair // kv_heads, pair % kv_heads, part, False, True)
         totals, others = load_totals(results, visit, 0, plan), load_totals(results, visit, 1, plan)
-        add_block(totals.dk_t, others.dk_t, dim)
-        add_block(totals.dv_t, others.dv_t, v_dim)
+        add_stack(totals.dk_t, others.dk_t, dim)
+        add_stack(totals.dv_t, others.dv_t, v_dim)
         store_totals(results, visit, totals, plan)
 
 
@@ -133,10 +146,8 @@ def _dims(results: Results, plan: BackwardPlan) -> tuple[int, int]:
 
 def _values(tensor_hbm: nl.NkiTensor, visit: Visit, plan: BackwardPlan) -> nl.NkiTensor:
     """The part of v, or of its gradient, that belongs to these keys, as it is stored."""
-    plane = tensor_hbm[visit.batch, visit.kv_head]
-    return plane.slice(1 if plan.transpose_v else 0, visit.start, visit.stop)
+    return stack_of(tensor_hbm, visit, 2 if plan.transpose_v else 1)
 
 
 def _carry(carry_hbm: nl.NkiTensor, visit: Visit, core: int) -> nl.NkiTensor:
-    mine = core if carry_hbm.shape[2] > 1 else 0
-    return carry_hbm[visit.batch, visit.kv_head, mine, :, visit.start : visit.stop]
+    return stack_of(carry_hbm[core % carry_hbm.shape[0]], visit, 2)

@@ -1,4 +1,4 @@
-"""A block of queries on chip in the backward pass, from its loading to the store of its dq."""
+"""A stack of query blocks on chip in the backward pass, and the numbers that each row needs."""
 
 from __future__ import annotations
 
@@ -7,122 +7,168 @@ from dataclasses import dataclass
 import nki.isa as nisa
 import nki.language as nl
 
-from ..tiles import (
-    TILE,
-    can_dma_transpose,
-    load_block,
-    load_block_transposed,
-    new_block,
-    spans,
-    transpose_block,
-)
-from ..tiles.softmax import LOWEST
+from ..tiles import TILE, ceil_div
+from ..tiles.softmax import LOWEST, float_tile
 from .backward_records import Operands
-from .backward_schedule import Rows
-from .backward_sums import pieces, zeros
-from .scores import load_row_ids
+from .backward_schedule import Rows, batches_to_load, stack_of
+from .backward_stacks import loaded, loaded_turned, pieces, turned, zeroed
+from .stacks import load_stack
 
-
-@dataclass
-class RowTerms(nl.NKIObject):
-    """What softmax's gradient needs of each query, as blocks. `find_row_terms` fills the last two.
-
-    `shift` is -lse, kept finite, and `delta` is sum(d_out * out) - d_lse: the mean of the
-    weights' gradients, taken under the weights.
-    """
-
-    out: nl.NkiTensor
-    d_out: nl.NkiTensor
-    lse: nl.NkiTensor
-    d_lse: nl.NkiTensor
-    shift: nl.NkiTensor
-    delta: nl.NkiTensor
+_EXPONENT_BITS = 0x7F800000
+# A float32 below twice this has units in the last place of at most 1.
+_LAST_EXACT_POWER = 2.0**23
+# How far a row's weights may sum from 1 by rounding alone: _SLACK * (|lse| + _SLACK_FLOOR).
+_SLACK = 2.0**-21
+_SLACK_FLOOR = 4.0
 
 
 @dataclass
 class Queries(nl.NKIObject):
-    """Blocks in SBUF. Those named `_t` have the dim on partitions. `ids` has a tile a strip."""
+    """Stacks in SBUF, or None. Those named `_t` have the dim on partitions."""
 
     q: nl.NkiTensor
     q_t: nl.NkiTensor
+    out: nl.NkiTensor
     d_out: nl.NkiTensor
     d_out_t: nl.NkiTensor
-    shift: nl.NkiTensor
-    delta: nl.NkiTensor
-    dq_t: nl.NkiTensor
-    ids: list[nl.NkiTensor]
+    lse: nl.NkiTensor
+    d_lse: nl.NkiTensor
+    sums: nl.NkiTensor  # from `row_sums_kernel`
+    ids: list[nl.NkiTensor]  # a block for each lane
+    gain: nl.NkiTensor = None  # a weight is exp(gain * x + shift), for a score of factor * x
+    shift: nl.NkiTensor = None
+    inverse: nl.NkiTensor = None  # with `sums`: what brings the sum of those weights to 1
+    delta: nl.NkiTensor = None  # the weights' mean gradient, under the weights, less d_lse
+    totals: nl.NkiTensor = None  # what the steps add to: dq, or the sums
 
 
-def loaded(matrix_hbm: nl.NkiTensor) -> nl.NkiTensor:
-    """A fresh block that holds a 2-D view of HBM."""
-    block = new_block(matrix_hbm.shape[0], matrix_hbm.shape[1], matrix_hbm.dtype)
-    load_block(block, matrix_hbm)
-    return block
-
-
-def loaded_turned(matrix_hbm: nl.NkiTensor, stored: nl.NkiTensor | None = None) -> nl.NkiTensor:
-    """A fresh block that holds its transpose. Pass the matrix as `stored` if it is on chip."""
-    rows, columns = matrix_hbm.shape
-    block = new_block(columns, rows, matrix_hbm.dtype)
-    if stored == None or can_dma_transpose(matrix_hbm.dtype):
-        load_block_transposed(block, matrix_hbm)
-    else:
-        transpose_block(block, stored, rows, columns)
-    return block
-
-
-def load_row_terms(
-    out: nl.NkiTensor, lse: nl.NkiTensor, d_out: nl.NkiTensor, d_lse: nl.NkiTensor, rows: Rows
-) -> RowTerms:
-    return RowTerms(
-        out=loaded(_part(out, rows)),
-        d_out=loaded(_part(d_out, rows)),
-        lse=loaded(_part(lse.expand_dim(3), rows)),
-        d_lse=None if d_lse == None else loaded(_part(d_lse.expand_dim(3), rows)),
-        shift=new_block(rows.size, 1, nl.float32),
-        delta=new_block(rows.size, 1, nl.float32),
-    )
-
-
-def find_row_terms(terms: RowTerms, size: int) -> None:
-    shifts, deltas = pieces(terms.shift, size), pieces(terms.delta, size)
-    for index in range(len(shifts)):
-        # A row with no key has an lse of -inf, which would make NaN of a score of -inf.
-        nisa.tensor_scalar(
-            dst=shifts[index],
-            data=pieces(terms.lse, size)[index],
-            op0=nl.maximum,
-            operand0=LOWEST,
-            op1=nl.multiply,
-            operand1=-1.0,
-        )
-        out, d_out = pieces(terms.out, size)[index], pieces(terms.d_out, size)[index]
-        products = nl.ndarray(out.shape, dtype=nl.float32, buffer=nl.sbuf)
-        nisa.tensor_tensor(dst=products, data1=out, data2=d_out, op=nl.multiply)
-        nisa.tensor_reduce(dst=deltas[index], op=nl.add, data=products, axis=2, keepdims=True)
-        if terms.d_lse != None:
-            d_lse = pieces(terms.d_lse, size)[index]
-            nisa.tensor_tensor(dst=deltas[index], data1=deltas[index], data2=d_lse, op=nl.subtract)
-
-
-def load_queries(operands: Operands, rows: Rows, terms: RowTerms) -> Queries:
-    q_hbm = _part(operands.q, rows)
-    q = loaded(q_hbm)
-    ids = []
-    if operands.q_ids != None:
-        for tile in spans(rows.start, rows.stop, TILE):
-            ids.append(load_row_ids(operands.q_ids, rows.batch, tile.start, tile.size))
+def load_queries(operands: Operands, rows: Rows) -> Queries:
+    """Load the stack that begins with `rows`, of whichever operands there are."""
+    q, out, d_out = operands.q, operands.out, operands.d_out
+    d_lse, sums = operands.d_lse, operands.row_sums
     return Queries(
-        q=q,
-        q_t=loaded_turned(q_hbm, q),
-        d_out=terms.d_out,
-        d_out_t=loaded_turned(_part(operands.d_out, rows), terms.d_out),
-        shift=terms.shift,
-        delta=terms.delta,
-        dq_t=zeros(q_hbm.shape[1], rows.size, nl.float32),
-        ids=ids,
+        lse=_loaded_rows(stack_of(operands.lse.expand_dim(3), rows)),
+        q_t=None if q == None else loaded_turned(stack_of(q, rows)),
+        out=None if out == None else loaded(stack_of(out, rows)),
+        d_out=None if d_out == None else loaded(stack_of(d_out, rows)),
+        d_lse=None if d_lse == None else _loaded_rows(stack_of(d_lse.expand_dim(3), rows)),
+        sums=None if sums == None else _loaded_rows(stack_of(sums, rows)),
+        d_out_t=None if q == None or d_out == None else loaded_turned(stack_of(d_out, rows)),
+        q=None if q == None else loaded(stack_of(q, rows)),
+        ids=[] if operands.q_ids == None else _load_ids(operands.q_ids, rows, q.shape[1]),
     )
 
 
-def _part(tensor_hbm: nl.NkiTensor, rows: Rows) -> nl.NkiTensor:
-    return tensor_hbm[rows.batch, rows.head, rows.start : rows.stop, :]
+def prepare_queries(queries: Queries, size: int, factor: float) -> None:
+    """Make what isn't loaded. Scores will still have to be multiplied by `factor`."""
+    if queries.q_t == None:
+        queries.q_t = turned(queries.q, size)
+    if queries.d_out_t == None and queries.d_out != None:
+        queries.d_out_t = turned(queries.d_out, size)
+    find_row_terms(queries, size)
+    queries.gain, queries.shift = _exponent_terms(queries.lse, factor)
+
+
+def find_row_terms(queries: Queries, size: int) -> None:
+    """Make `lse` finite, and given `out`, find `delta` and `inverse`."""
+    # A row with no key has an lse of -inf, which would make NaN of a score of -inf.
+    nisa.tensor_scalar(dst=queries.lse, data=queries.lse, op0=nl.maximum, operand0=LOWEST)
+    if queries.out == None:
+        return
+    delta = new_rows(queries.lse.shape[1], size, 1)
+    outs, d_outs = pieces(queries.out, size), pieces(queries.d_out, size)
+    deltas = pieces(delta, size)
+    for index in range(len(outs)):
+        products = float_tile(outs[index].shape)
+        nisa.tensor_tensor(dst=products, data1=outs[index], data2=d_outs[index], op=nl.multiply)
+        nisa.tensor_reduce(dst=deltas[index], op=nl.add, data=products, axis=3, keepdims=True)
+    if queries.sums != None:
+        queries.inverse = _use_sums(queries.sums, queries.lse, delta)
+    if queries.d_lse != None:
+        nisa.tensor_tensor(dst=delta, data1=delta, data2=queries.d_lse, op=nl.subtract)
+    queries.delta = delta
+
+
+def new_rows(heads: int, rows: int, columns: int) -> nl.NkiTensor:
+    """A float32 stack of a few numbers a row, zero past a ragged end so that it is used whole."""
+    stack = float_tile((min(rows, TILE), heads, ceil_div(rows, TILE), columns))
+    return zeroed(stack) if rows > TILE and rows % TILE > 0 else stack
+
+
+def _loaded_rows(rows_hbm: nl.NkiTensor) -> nl.NkiTensor:
+    stack = new_rows(rows_hbm.shape[0], rows_hbm.shape[1], rows_hbm.shape[2])
+    load_stack(stack, rows_hbm)
+    return stack
+
+
+def _load_ids(ids_hbm: nl.NkiTensor, rows: Rows, heads: int) -> list[nl.NkiTensor]:
+    blocks: list[nl.NkiTensor] = []
+    for batch in batches_to_load(ids_hbm, rows, heads):
+        if batch < 0:
+            blocks.append(blocks[-1])
+        else:
+            line = ids_hbm[batch : batch + 1, rows.start : rows.stop]
+            blocks.append(_loaded_rows(line.expand_dim(2))[:, 0])
+    return blocks
+
+
+def _exponent_terms(lse: nl.NkiTensor, factor: float) -> tuple[nl.NkiTensor, nl.NkiTensor]:
+    """(c * factor, -c * lse), where c is 1 unless a unit in the last place of lse is over 1.
+
+    There c is the inverse of that unit. A huge score that the two passes round differently then
+    changes its weight by a small factor and doesn't overflow exp, at no cost for each score.
+    """
+    c, gain, shift = float_tile(lse.shape), float_tile(lse.shape), float_tile(lse.shape)
+    # Flipping the bits of the exponent e, and dropping the others, gives 2 ** (1 - e).
+    nisa.tensor_scalar(
+        dst=c.view(nl.int32),
+        data=lse.view(nl.int32),
+        op0=nl.bitwise_and,
+        operand0=_EXPONENT_BITS,
+        op1=nl.bitwise_xor,
+        operand1=_EXPONENT_BITS,
+        engine=nisa.engine.vector,
+    )
+    half = _LAST_EXACT_POWER / 2
+    nisa.tensor_scalar(
+        dst=c, data=c, op0=nl.minimum, operand0=1 / half, op1=nl.multiply, operand1=half
+    )
+    nisa.tensor_scalar(dst=gain, data=c, op0=nl.multiply, operand0=factor)
+    nisa.scalar_tensor_tensor(
+        dst=shift, data=lse, op0=nl.multiply, operand0=-1.0, op1=nl.multiply, operand1=c
+    )
+    return gain, shift
+
+
+def _use_sums(sums: nl.NkiTensor, lse: nl.NkiTensor, delta: nl.NkiTensor) -> nl.NkiTensor:
+    """1 / total for rows that are whole, else 1. Their `delta` is replaced if `sums` has one.
+
+    A total that the rounding of lse can't explain belongs to a slice of the keys, or to no key.
+    """
+    shape, total = lse.shape, sums[:, :, :, 0:1]
+    slack, miss, divisor = float_tile(shape), float_tile(shape), float_tile(shape)
+    _magnitude(slack, lse)
+    nisa.tensor_scalar(
+        dst=slack, data=slack, op0=nl.add, operand0=_SLACK_FLOOR, op1=nl.multiply, operand1=_SLACK
+    )
+    nisa.tensor_tensor(dst=slack, data1=slack, data2=total, op=nl.multiply)
+    nisa.tensor_scalar(dst=miss, data=total, op0=nl.subtract, operand0=1.0)
+    _magnitude(miss, miss)
+    is_whole = nl.ndarray(shape, dtype=nl.uint8, buffer=nl.sbuf)
+    nisa.tensor_tensor(dst=is_whole, data1=miss, data2=slack, op=nl.less)
+
+    nisa.memset(dst=divisor, value=1.0, engine=nisa.engine.vector)
+    nisa.tensor_copy_predicated(dst=divisor, src=total, predicate=is_whole)
+    inverse = float_tile(shape)
+    nisa.reciprocal(dst=inverse, data=divisor)
+    if sums.shape[3] > 1:
+        mean, weighted = float_tile(shape), sums[:, :, :, 1:2]
+        nisa.tensor_tensor(dst=mean, data1=weighted, data2=inverse, op=nl.multiply)
+        nisa.tensor_copy_predicated(dst=delta, src=mean, predicate=is_whole)
+    return inverse
+
+
+def _magnitude(dst: nl.NkiTensor, src: nl.NkiTensor) -> None:
+    nisa.scalar_tensor_tensor(
+        dst=dst, data=src, op0=nl.multiply, operand0=-1.0, op1=nl.maximum, operand1=src
+    )

@@ -14,6 +14,7 @@ class BackwardPlan(nl.NKIObject):
     block: int
     resident: int
     split_queries: bool
+    stack: int
     scale: float
     softcap: float
     low: int
@@ -27,7 +28,7 @@ class BackwardPlan(nl.NKIObject):
 
 @dataclass
 class Operands(nl.NKIObject):
-    """The inputs. Those after `d_out` may be None."""
+    """The inputs. Those after `d_out` are options. Any that a kernel doesn't need is None."""
 
     q: nl.NkiTensor
     k: nl.NkiTensor
@@ -36,6 +37,7 @@ class Operands(nl.NKIObject):
     lse: nl.NkiTensor
     d_out: nl.NkiTensor
     d_lse: nl.NkiTensor
+    row_sums: nl.NkiTensor
     bias: nl.NkiTensor
     mask: nl.NkiTensor
     q_ids: nl.NkiTensor
@@ -46,7 +48,7 @@ class Operands(nl.NKIObject):
 class Results(nl.NKIObject):
     """The outputs, and the unfinished sums that wait in HBM. Those after `dv` may be None.
 
-    A carry is float32 (batch, key heads, cores that share a head, dim, keys).
+    A carry is float32 (cores that share a head, batch, key heads, dim, keys).
     """
 
     dq: nl.NkiTensor

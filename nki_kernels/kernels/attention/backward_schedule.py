@@ -2,6 +2,9 @@
 
 A *step* is one block of queries against one block of keys. A few query blocks of one key head
 stay on chip, and each key block that any of them sees pays them a *visit*: a run of steps.
+
+Where a whole head is one step, consecutive heads are loaded and stored together, as the *lanes*
+of a stack. Any other block is the only lane of its stack.
 """
 
 from __future__ import annotations
@@ -24,19 +27,23 @@ class Rows(nl.NKIObject):
     start: int
     stop: int
     size: int
+    lane: int
+    lanes: int
     key_start: int
     key_stop: int
 
 
 @dataclass
 class Visit(nl.NKIObject):
-    """A block of keys on chip. Its gradients so far are in HBM unless this visit is its first."""
+    """A block of one key head's keys. Unless it is their first, their sums so far are in HBM."""
 
     batch: int
-    kv_head: int
+    head: int
     start: int
     stop: int
     size: int
+    lane: int
+    lanes: int
     is_first: bool
     is_last: bool
 
@@ -57,6 +64,8 @@ class Step(nl.NKIObject):
 class Strip(nl.NKIObject):
     """A tile of a step: `size` queries from `offset` in their block, by its first `width` keys."""
 
+    lane: int
+    key_lane: int
     index: int
     offset: int
     size: int
@@ -67,7 +76,7 @@ def schedule(
     q_shape: tuple[int, ...], k_shape: tuple[int, ...], plan: BackwardPlan
 ) -> tuple[list[Rows], list[Visit], list[Step], list[Visit]]:
     """This core's query blocks, visits and steps, and the key blocks that it never visits."""
-    kv_heads, keys = k_shape[1], k_shape[2]
+    kv_heads, keys, group = k_shape[1], k_shape[2], q_shape[1] // k_shape[1]
     pairs = q_shape[0] * kv_heads
     mine = span(0, pairs) if plan.split_queries else core_share(pairs)
     rows: list[Rows] = []
@@ -77,11 +86,8 @@ def schedule(
     for pair in range(mine.start, mine.stop):
         batch, kv_head = pair // kv_heads, pair % kv_heads
         first_row = len(rows)
-        rows.extend(_query_blocks(batch, kv_head, q_shape[1] // kv_heads, q_shape[2], keys, plan))
-        # The latest queries go first: under a causal mask their steps hide the others' loads.
-        chunks = spans(first_row, len(rows), plan.resident)
-        chunks.reverse()
-        columns = spans(0, keys, plan.block)
+        rows.extend(_query_blocks(batch, kv_head, group, q_shape[2], keys, plan))
+        chunks, columns = spans(first_row, len(rows), plan.resident), spans(0, keys, plan.block)
         first_chunk, last_chunk = _first_and_last_chunks(rows, chunks, len(columns), plan.block)
         for chunk in chunks:
             for index in _seen_blocks(rows, chunk, plan.block):
@@ -93,11 +99,40 @@ def schedule(
             if first_chunk[index] < 0:
                 is_last = not plan.split_queries
                 unseen.append(new_visit(batch, kv_head, columns[index], True, is_last))
+    _assign_lanes(rows, plan.stack)
+    _assign_lanes(visits, ceil_div(plan.stack, group))
     return rows, visits, steps, unseen
 
 
 def new_visit(batch: int, kv_head: int, keys: Span, is_first: bool, is_last: bool) -> Visit:
-    return Visit(batch, kv_head, keys.start, keys.stop, keys.size, is_first, is_last)
+    return Visit(batch, kv_head, keys.start, keys.stop, keys.size, 0, 1, is_first, is_last)
+
+
+def step_at(steps: list[Step], index: int) -> Step:
+    """Step `index`, or one that asks for nothing while the pipeline fills and drains."""
+    if index >= 0 and index < len(steps):
+        return steps[index]
+    return Step(-1, -1, False, False, False, False)
+
+
+def ends_stack(block: Rows | Visit) -> bool:
+    return block.lane == block.lanes - 1
+
+
+def stack_of(tensor_hbm: nl.NkiTensor, block: Rows | Visit, axis: int = 1) -> nl.NkiTensor:
+    """The 3-D part of a (batch, heads, ...) tensor for a block's stack, with tokens on `axis`."""
+    first = block.batch * tensor_hbm.shape[1] + block.head - block.lane
+    heads = tensor_hbm.flatten_dims(0, 1)[first : first + block.lanes]
+    return heads.slice(axis, block.start, block.stop)
+
+
+def batches_to_load(ids_hbm: nl.NkiTensor, block: Rows | Visit, heads: int) -> list[int]:
+    """Each lane's row of the segment ids, or -1 if it is that of the lane before."""
+    batches = [block.batch % ids_hbm.shape[0]]
+    for head in range(block.head + 1, block.head + block.lanes):
+        is_new = head % heads == 0 and ids_hbm.shape[0] > 1
+        batches.append(block.batch + head // heads if is_new else -1)
+    return batches
 
 
 def strips_of(rows: Rows, visit: Visit, opens_visit: bool, plan: BackwardPlan) -> list[Strip]:
@@ -115,7 +150,7 @@ def strips_of(rows: Rows, visit: Visit, opens_visit: bool, plan: BackwardPlan) -
             width = min(ceil_div(stop - visit.start, TILE) * TILE, visit.size)
             if opens_visit and len(strips) == 0:
                 width = visit.size
-            strips.append(Strip(index, index * TILE, bottom - top, width))
+            strips.append(Strip(rows.lane, visit.lane, index, index * TILE, bottom - top, width))
     return strips
 
 
@@ -124,19 +159,21 @@ def _query_blocks(
 ) -> list[Rows]:
     """This core's query blocks of one key head, by position and then by head.
 
-    Blocks at one position see the same keys, so they make full use of a visit. Cores that share
-    the head take turns as 0, 1, 1, 0, which balances a causal triangle.
+    Blocks at one position see the same keys, so they make full use of a visit. The latest go
+    first: under a causal mask their steps hide the others' loads. Cores that share the head take
+    turns as 0, 1, 1, 0, which balances a causal triangle.
     """
     blocks = []
     turn = 0
-    for part in spans(0, queries, plan.block):
-        start, stop = visible_columns(plan.low, plan.high, part.start, part.stop, 0, keys)
+    for index in range(ceil_div(queries, plan.block) - 1, -1, -1):
+        top, bottom = index * plan.block, min((index + 1) * plan.block, queries)
+        start, stop = visible_columns(plan.low, plan.high, top, bottom, 0, keys)
         if start < stop:
             start = start // plan.block * plan.block
             stop = min(ceil_div(stop, plan.block) * plan.block, keys)
         for head in range(kv_head * group, (kv_head + 1) * group):
             if not plan.split_queries or (turn + 1) // 2 % 2 == nl.program_id(0):
-                blocks.append(Rows(batch, head, part.start, part.stop, part.size, start, stop))
+                blocks.append(Rows(batch, head, top, bottom, bottom - top, 0, 1, start, stop))
             turn += 1
     return blocks
 
@@ -144,7 +181,7 @@ def _query_blocks(
 def _seen_blocks(rows: list[Rows], chunk: Span, block: int) -> list[int]:
     """The key blocks that some query block of the chunk sees, in order."""
     seen: list[int] = []
-    for index in range(chunk.start, chunk.stop):
+    for index in range(chunk.stop - 1, chunk.start - 1, -1):
         if rows[index].key_start < rows[index].key_stop:
             first = max(rows[index].key_start // block, seen[-1] + 1 if len(seen) > 0 else 0)
             for column in range(first, ceil_div(rows[index].key_stop, block)):
@@ -169,11 +206,18 @@ def _first_and_last_chunks(
 
 
 def _add_steps(steps: list[Step], rows: list[Rows], chunk: Span, keys: Span, visit: int) -> None:
-    """Append one visit's steps, the latest queries first, as they see the most of the keys."""
+    """Append one visit's steps."""
     hosts = []
-    for index in range(chunk.stop - 1, chunk.start - 1, -1):
+    for index in range(chunk.start, chunk.stop):
         if rows[index].key_start <= keys.start and keys.stop <= rows[index].key_stop:
             hosts.append(index)
     for index in hosts:
         opens, closes = keys.start == rows[index].key_start, keys.stop == rows[index].key_stop
         steps.append(Step(index, visit, opens, closes, index == hosts[0], index == hosts[-1]))
+
+
+def _assign_lanes(blocks: list[Rows] | list[Visit], lanes: int) -> None:
+    for stack in spans(0, len(blocks), lanes):
+        for lane in range(stack.size):
+            blocks[stack.start + lane].lane = lane
+            blocks[stack.start + lane].lanes = stack.size

@@ -11,9 +11,10 @@ import nki.language as nl
 
 from ..tiles import BANK, TILE, broadcast_row, copy_tile, core_share, new_accumulator, spans
 from ..tiles.softmax import float_tile
-from .backward_queries import RowTerms, find_row_terms, load_row_terms
+from .backward_queries import Queries, find_row_terms, load_queries
+from .backward_records import Operands
 from .backward_schedule import Rows
-from .backward_sums import pieces, zeros
+from .backward_stacks import new_stack, pieces, zeroed
 
 
 @nki.jit
@@ -22,41 +23,45 @@ def sinks_gradient_kernel(
     lse: nl.NkiTensor,
     d_out: nl.NkiTensor,
     d_lse: nl.NkiTensor,
+    row_sums: nl.NkiTensor,
     sinks: nl.NkiTensor,
     dtype: str,
 ) -> nl.NkiTensor:
-    """dsinks as (heads, 1) of `dtype`. `sinks` is (heads,), and `d_lse` may be None."""
+    """dsinks as (heads, 1) of `dtype`. `sinks` is (heads,). `d_lse` and `row_sums` may be None."""
+    operands = Operands(None, None, None, out, lse, d_out, d_lse, row_sums, None, None, None, None)
     batches, heads, queries, _ = out.shape
     dsinks = nl.ndarray((heads, 1), dtype=dtype, buffer=nl.shared_hbm)
     mine = core_share(heads)
     for head in range(mine.start, mine.stop):
         sink = float_tile((TILE, 1))
         broadcast_row(sink, sinks[head : head + 1].expand_dim(0))
-        total = zeros(BANK, 1, nl.float32)
+        total = zeroed(new_stack(1, BANK, 1, nl.float32))
         for batch in range(batches):
             for part in spans(0, queries, BANK):
-                rows = Rows(batch, head, part.start, part.stop, part.size, 0, 0)
-                terms = load_row_terms(out, lse, d_out, d_lse, rows)
+                rows = Rows(batch, head, part.start, part.stop, part.size, 0, 1, 0, 0)
+                terms = load_queries(operands, rows)
                 find_row_terms(terms, part.size)
                 _subtract_rows(total, terms, sink, part.size)
         nisa.dma_copy(dst=dsinks[head : head + 1, :], src=_sum_of_all(total, dtype))
     return dsinks
 
 
-def _subtract_rows(total: nl.NkiTensor, terms: RowTerms, sink: nl.NkiTensor, size: int) -> None:
+def _subtract_rows(total: nl.NkiTensor, terms: Queries, sink: nl.NkiTensor, size: int) -> None:
     """total -= exp(sink - lse) * delta, row by row."""
+    if terms.inverse != None:
+        nisa.tensor_tensor(dst=terms.delta, data1=terms.delta, data2=terms.inverse, op=nl.multiply)
     totals = pieces(total, size)
     for index in range(len(totals)):
-        shift, delta = pieces(terms.shift, size)[index], pieces(terms.delta, size)[index]
-        share = float_tile(shift.shape)
-        nisa.activation(dst=share, op=nl.exp, data=shift, bias=sink[0 : shift.shape[0], :])
+        lse, delta = pieces(terms.lse, size)[index], pieces(terms.delta, size)[index]
+        share = float_tile(lse.shape)
+        nisa.activation(dst=share, op=nl.exp, data=lse, scale=-1.0, bias=sink[0 : lse.shape[0], :])
         nisa.tensor_tensor(dst=share, data1=share, data2=delta, op=nl.multiply)
         nisa.tensor_tensor(dst=totals[index], data1=totals[index], data2=share, op=nl.subtract)
 
 
 def _sum_of_all(total: nl.NkiTensor, dtype: str) -> nl.NkiTensor:
     by_partition, ones = float_tile((TILE, 1)), float_tile((TILE, 1))
-    nisa.tensor_reduce(dst=by_partition, op=nl.add, data=total[:, :, 0], axis=1)
+    nisa.tensor_reduce(dst=by_partition, op=nl.add, data=total[:, 0, :, 0], axis=1)
     nisa.memset(dst=ones, value=1.0, engine=nisa.engine.gpsimd)
     sum_psum = new_accumulator(1, 1)
     nisa.nc_matmul(dst=sum_psum, stationary=ones, moving=by_partition, accumulate=False)
