@@ -16,6 +16,7 @@ TARGETED = (Shape(4, 1, 4096, 128, True), Shape(1, 1, 8192, 128, False))
 OTHERS = (
     Shape(1, 1, 2048, 128, False),
     Shape(12, 12, 1024, 64, True),
+    Shape(48, 48, 128, 64, False),
     Shape(2, 1, 2048, 256, True),
     Shape(8, 2, 4096, 128, True, lnc=2),
 )
@@ -76,6 +77,7 @@ def option_rows() -> list[tuple[object, ...]]:
         "segment ids": {"segment_ids": nk.Spec((1, length), "int32")},
         "sinks": {"sinks": nk.Spec((heads,), "float32")},
         "bias, without dbias": {"bias": bias, "bias_grad": False},
+        "the same, not renormalized": {"bias": bias, "bias_grad": False, "renormalize": False},
         "bias": {"bias": bias},
         "bias shared by the heads": {"bias": bias[:, :1]},
     }

@@ -133,7 +133,7 @@ _QUICK = {
     "causal-gqa": _forward((4, 2), 300, 300, 64, causal=True),
     "every-mask": _forward((2, 1), 200, 200, 48, dtype="float16", **_ALL_MASKS),
     "mesh-keys": _forward((2, 2), 128, 400, 64, mesh=Mesh(keys=2)),
-    "causal": _backward((2, 1), 260, 260, 64, causal=True, sinks=_floats(2)),
+    "causal": _backward((2, 1), 260, 260, 64, causal=True, sinks=_floats(2), bias=_floats(260)),
     "gelu": _slope(130, 70, "gelu"),
     "contiguous": _decode((4, 2), 2, (3, 700), 64),
     "paged": _decode((4, 2), 1, (512, 77), 128, page=64),
