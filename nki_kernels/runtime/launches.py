@@ -38,7 +38,6 @@ class Recording:
 _RECORDINGS: ContextVar[tuple[Recording, ...]] = ContextVar("recordings", default=())
 _EXECUTOR: ContextVar[Callable[[Call], Any] | None] = ContextVar("executor", default=None)
 _WATCHERS: ContextVar[tuple[Callable[[int], None], ...]] = ContextVar("watchers", default=())
-_PART: ContextVar[bool] = ContextVar("part", default=False)
 
 
 @contextlib.contextmanager
@@ -55,7 +54,7 @@ def recording(alone: bool = False) -> Iterator[Recording]:
     """List the launches of the block. With `alone`, recordings around it don't see them."""
     record = Recording()
     outer = () if alone else _RECORDINGS.get()
-    with _set(_RECORDINGS, (*outer, record)), _set(_PART, _PART.get() and not alone):
+    with _set(_RECORDINGS, (*outer, record)):
         yield record
 
 
@@ -83,14 +82,9 @@ def cancellable(stop: threading.Event) -> AbstractContextManager[None]:
     return reporting_progress(check)
 
 
-def as_parts() -> AbstractContextManager[None]:
-    """The ops in the block are parts of one that has stated its work, so theirs isn't counted."""
-    return _set(_PART, True)
-
-
 def note_work(flops: float, hbm_bytes: float, dtype: str) -> None:
     """State an op's useful work, for the share of peak and the roofline."""
-    for record in () if _PART.get() else _RECORDINGS.get():
+    for record in _RECORDINGS.get():
         record.flops += flops
         record.hbm_bytes += hbm_bytes
         record.dtype = record.dtype or dtype
