@@ -55,7 +55,7 @@ def using(
     device: int | None = None,
 ) -> Iterator[Settings]:
     """Within the block, run kernels in this mode, for this chip, at this LNC degree."""
-    changes = {
+    changes: dict[str, Any] = {
         "mode": None if mode is None else _mode(mode),
         "chip": None if target is None else chip_named(target),
         "lnc": None if lnc is None else _lnc(lnc),

@@ -35,7 +35,7 @@ class Source:
         *folders, stem = self.module.split(".")
         return Path(self.root, *folders, stem.replace(DOT, ".") + ".py")
 
-    def function(self, simulated: bool) -> Callable[..., Any]:
+    def function(self, simulated: bool) -> Any:
         """The plain function for our simulator, or AWS's `nki.jit` kernel."""
         return _function(self, simulated)
 
