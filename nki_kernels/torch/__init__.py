@@ -10,15 +10,10 @@ except ModuleNotFoundError as error:
         "nki_kernels.torch needs PyTorch: pip install 'nki-kernels[torch]'", name="torch"
     ) from error
 
-from nki_kernels.torch.functional import (
-    attention,
-    decode_attention,
-    linear,
-    matmul,
-    scaled_dot_product_attention,
-)
+from nki_kernels.torch.functional import attention, decode_attention, linear, matmul
 from nki_kernels.torch.modules import Linear, register_attention, replace_linears, use_kernels
 from nki_kernels.torch.profiling import ModelProfile, profile
+from nki_kernels.torch.sdpa import scaled_dot_product_attention
 
 __all__ = [
     "Linear",

@@ -1,5 +1,7 @@
 """scaled_dot_product_attention means what PyTorch's does; attention and decode have gradients."""
 
+import sys
+
 import pytest
 import torch
 from hypothesis import given
@@ -168,6 +170,13 @@ def test_a_kernel_sums_the_gradients_of_a_shared_page_and_rounds_once():
     (d_v,) = torch.autograd.grad(decode(q, k, v.requires_grad_()), v, d_out)
     assert (d_v[1, 0, 0].tolist(), d_v.count_nonzero()) == ([3] * 8, 8)
     assert_only_kernels(decode, [q, k, v])
+
+
+def test_a_window_of_any_size():
+    (x,) = random_tensors((1, 1, 4, 8))
+    q, lengths = x[:, :, :1], torch.tensor([4])
+    assert_close(nkt.attention(q, x, x, window=(2**70, sys.maxsize)), stock(q, x, x))
+    assert_close(nkt.decode_attention(q, x, x, lengths, window=2**70), stock(q, x, x))
 
 
 def test_an_empty_sequence_has_gradients_of_zero():

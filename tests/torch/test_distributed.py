@@ -6,6 +6,8 @@ import torch
 import nki_kernels.torch as nkt
 from tests.torch.helpers import assert_succeeded, torchrun
 
+pytestmark = pytest.mark.simulator_only
+
 JOB = ("-m", "tests.torch.distributed_job")
 ALL = "matmul rounding every_placement heads decode ring"
 
