@@ -13,11 +13,11 @@ from nki_kernels.plan.attention_backward import (
     AttentionBackwardPlan,
     BackwardLaunch,
     Blocking,
-    Box,
     launch_box,
     legal_plans,
     sinks_box,
 )
+from nki_kernels.plan.attention_backward_boxes import Box
 from nki_kernels.plan.attention_call import ALL, AttentionCall
 from nki_kernels.plan.attention_problem import AttentionProblem
 from nki_kernels.runtime.kernel import load
@@ -74,7 +74,7 @@ def run_attention_backward(
         plan, box = _choose_plan(problem, "dbias" in mosaics, pins)
         dtypes = {name: mosaic.dtype for name, mosaic in mosaics.items()}
         record = _launch_record(problem, plan, box, dtypes)
-        for slices in box.slices(problem):
+        for slices in box.slices(problem, pins != UNPINNED):
             partials = _launch(call.part(*slices), upstream.part(*slices[:3]), record)
             for name, place in _places(problem, *slices).items():
                 if name in mosaics:
@@ -98,7 +98,7 @@ def run_row_sums(
     plan, box = _choose_plan(call.problem, bias_grad, pins)
     record = _launch_record(call.problem, plan, box, dict.fromkeys(("dq", "dk", "dv"), "float32"))
     kernel = load("nki_kernels.kernels.attention.backward_row_sums:row_sums_kernel")
-    for batch, heads, queries, keys in box.slices(call.problem):
+    for batch, heads, queries, keys in box.slices(call.problem, pins != UNPINNED):
         part, rows = call.part(batch, heads, queries, keys), (batch, heads, queries)
         v, d_out_part = (None, None) if d_out is None else (part.v, d_out[rows])
         sinks = part.sinks if keys.start == 0 else None
@@ -185,7 +185,7 @@ def _add_sinks_gradient(
     dsinks: Mosaic, problem: AttentionProblem, sinks: Array, upstream: Upstream
 ) -> None:
     kernel = load("nki_kernels.kernels.attention.backward_sinks:sinks_gradient_kernel")
-    rows = replace(problem, kv_heads=problem.heads, keys=1)
+    rows = replace(problem, kv_heads=problem.heads, keys=1, low=1 - problem.queries, high=0)
     box = sinks_box(rows, current().lnc)
     has_all_rows = (box.batch, box.queries) == (problem.batch, problem.queries)
     dtype = dsinks.dtype if has_all_rows else "float32"

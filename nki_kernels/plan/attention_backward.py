@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 from nki_kernels.chips import LAUNCH_NS, MAX_INSTRUCTIONS, Chip
 from nki_kernels.plan import attention_backward_costs as costs
+from nki_kernels.plan.attention_backward_boxes import Box, check_size
 from nki_kernels.plan.attention_problem import AttentionProblem
 
 BLOCKS = (512, 384, 256, 128)
@@ -14,7 +15,8 @@ RESIDENT = (4, 2, 1)
 """No more than four: on-chip memory then stops growing at 2,048 queries."""
 SWEEP = 128
 """`resident` for a single block of keys: no query block is used twice, so none has to stay."""
-STACKS = (1, 2, 4, 8, 16)
+STACKS = (1, 2, 4)
+"""The transfers of larger stacks hold up the transposes that each step waits for."""
 
 
 @dataclass(frozen=True)
@@ -71,32 +73,6 @@ class Blocking:
 
 
 @dataclass(frozen=True)
-class Box:
-    """The most that one launch takes of each axis. `heads` counts query heads."""
-
-    batch: int
-    heads: int
-    queries: int
-    keys: int
-
-    def slices(self, problem: AttentionProblem) -> Iterator[tuple[slice, ...]]:
-        """Each launch's (batch, heads, queries, keys), in the order that they run."""
-        # A box that holds a part of a group must not reach into the next group.
-        span = max(self.heads, problem.group)
-        heads = [
-            part
-            for start in range(0, problem.heads, span)
-            for part in _cut(start, min(start + span, problem.heads), self.heads)
-        ]
-        return itertools.product(
-            _cut(0, problem.batch, self.batch),
-            heads,
-            _cut(0, problem.queries, self.queries),
-            _cut(0, problem.keys, self.keys),
-        )
-
-
-@dataclass(frozen=True)
 class BackwardLaunch:
     """What the kernel is told. A `dbias_dtype` of "" asks for no dbias."""
 
@@ -124,6 +100,7 @@ def legal_plans(
     pins: AttentionBackwardPlan = UNPINNED,
 ) -> tuple[Blocking, ...]:
     """The plans that have the pinned fields and fit the chip, cheapest first. Never empty."""
+    check_size(problem, lnc)
     if pins.split_queries and lnc == 1:
         raise ValueError("plan has split_queries=True, which takes LNC 2: leave it unpinned")
     candidates = list(_candidates(problem, lnc, pins))
@@ -245,7 +222,3 @@ def _even_part(count: int, most: int) -> int:
     most = min(most, count)
     dividing = next((size for size in range(most, most // 2, -1) if count % size == 0), None)
     return dividing or -(-count // -(-count // most))
-
-
-def _cut(start: int, stop: int, step: int) -> list[slice]:
-    return [slice(first, min(first + step, stop)) for first in range(start, stop, step)]

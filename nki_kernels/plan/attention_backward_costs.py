@@ -1,6 +1,5 @@
 """What a backward plan takes, in closed form: instructions, SBUF and time."""
 
-import functools
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,6 +12,8 @@ _VECTOR_OVERHEAD = 145
 _SCALAR_OVERHEAD = 200
 # What the scalar engine spends on going from tanh to exp, or back.
 _TABLE_LOAD_NS = 1_300
+# Beyond this many query blocks a walk is bounded and not counted, so that planning stays quick.
+_MOST_COUNTED_BLOCKS = 2**14
 # The steps from a load to the last store that depends on it.
 PIPELINE_DEPTH = 5
 # The most instructions that dsinks takes for each head, and for each block of its queries.
@@ -36,7 +37,7 @@ def walk(problem: AttentionProblem, block: int, resident: int, cores: int, shift
     With `shifted` it is an upper bound for any slice of this size, wherever the band crosses it.
     """
     key_blocks = _tiles(problem.keys, block)
-    if shifted:
+    if shifted or problem.group * problem.queries > _MOST_COUNTED_BLOCKS * block:
         blocks = _tiles(problem.group * _tiles(problem.queries, block), cores)
         seen = min(key_blocks, max(problem.high - problem.low, 0) // block + 3)
         visits = _tiles(blocks, resident) * min(key_blocks, seen + cores * resident)
@@ -125,7 +126,7 @@ def walk_ns(
     has_bias, has_mask = problem.bias_shape is not None, problem.mask_shape is not None
     has_cap = bool(problem.softcap)
     # Strips end with the band, so on average they are narrower than a block of keys.
-    pairs = _visible_pairs(problem) * counts.blocks / _tiles(problem.queries, block)
+    pairs = problem.visible_pairs * counts.blocks / _tiles(problem.queries, block)
     width = min(keys, pairs / max(counts.steps * rows, 1) + PARTITIONS / 2)
 
     columns = strips * (3 * dims + 2 * v_dims) * max(width, 64)
@@ -159,12 +160,6 @@ def walk_ns(
     busy = (tensor, vector / chip.vector_ghz, scalar, dma, issue)
     # No overlap is perfect: of two plans with one bottleneck, the one that does less else wins.
     return 0.95 * max(busy) + 0.05 * sum(busy)
-
-
-@functools.lru_cache(maxsize=16)
-def _visible_pairs(problem: AttentionProblem) -> int:
-    """Counted once for all the plans of a problem."""
-    return problem.visible_pairs
 
 
 def _tiles(count: int, size: int = PARTITIONS) -> int:

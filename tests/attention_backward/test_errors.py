@@ -70,6 +70,21 @@ def test_a_stack_of_heads_that_are_not_one_step(length, pins):
         nk.profile(nk.attention_backward, *specs(1, 4, 2, length, length, 8), plan=plan)
 
 
+@pytest.mark.parametrize(
+    ("sizes", "options"),
+    [
+        ((64, 64, 64, 10**6, 10**6), {}),
+        ((1, 1, 1, 10**7, 10**7), {"causal": True}),
+        ((10**9, 1, 1, 128, 128), {}),
+        ((1, 1, 1, 10**10, 10**10), {"window": 128}),
+        ((1, 1, 1, 1, 10**13), {"window": 128}),
+    ],
+)
+def test_work_past_the_launch_limit_is_refused(sizes, options):
+    with pytest.raises(ValueError, match="more than 4,096 launches"):
+        nk.profile(nk.attention_backward, *specs(*sizes, 128), **options)
+
+
 def test_renormalize_is_a_flag():
     with pytest.raises(TypeError, match="renormalize"):
         nk.attention_backward(**GOOD, renormalize="no")

@@ -13,6 +13,7 @@ from nki_kernels.ops.attention_call import check_attention
 from nki_kernels.plan import attention_backward as planner
 from nki_kernels.plan import attention_backward_costs as costs
 from nki_kernels.plan.attention_backward import AttentionBackwardPlan
+from nki_kernels.plan.attention_backward_boxes import Box
 from nki_kernels.plan.attention_problem import Band
 from nki_kernels.runtime.launches import recording
 from nki_kernels.runtime.profiling import launches_of, summary_of
@@ -103,6 +104,11 @@ def test_on_chip_memory_does_not_grow_with_length():
     assert long.peak_psum_bytes <= short.peak_psum_bytes
 
 
+def test_the_boxes_of_a_window_grow_with_the_length_and_not_its_square():
+    problem = check_attention(*specs(1, 1, 1, 10**6, 10**6, 8)[:3], window=100).problem
+    assert len(Box(1, 1, 1000, 1000).slices(problem)) < 4 * 1000
+
+
 def test_short_heads_share_their_dma_instructions():
     sizes = (2, 12, 12, 197, 197, 64)
     alone = profile(*sizes, plan=AttentionBackwardPlan(stack=1))
@@ -130,7 +136,7 @@ def test_two_cores_share_causal_work_evenly(heads):
 
 
 @pytest.mark.parametrize("lnc", [1, 2])
-@pytest.mark.parametrize("bias_shape", [(2, 4, 300, 420), (300, 420)])
+@pytest.mark.parametrize("bias_shape", [(2, 4, 300, 420), (300, 420), (420,), (300, 1)])
 def test_launches_cut_along_every_axis(lnc, bias_shape):
     q, k, v, d_out = operands(2, 4, 2, 300, 420, 16, dtype="bfloat16")
     plan = AttentionBackwardPlan(block=128, split_queries=lnc == 2, max_instructions=300)
