@@ -70,7 +70,7 @@ def matmul_tolerance(
     result. Pass `matmul`'s result as `expected` to save computing it again.
     """
     expected = matmul(a, b, **options) if expected is None else expected
-    out_dtype = result_dtype(a.dtype, b.dtype, options.get("out_dtype"))
+    out_dtype = result_dtype(a.dtype, b.dtype, **options)
     if out_dtype == np.int32:
         return np.zeros_like(expected)
     layout = options.get("transpose_a", False), options.get("transpose_b", False)
@@ -97,12 +97,24 @@ def rounding_error(magnitude: np.ndarray, dtype: Any) -> np.ndarray:
     return np.where(overflows, np.inf, half_step)
 
 
-def result_dtype(a_dtype: Any, b_dtype: Any, out_dtype: Any = None) -> np.dtype:
+def result_dtype(a_dtype: Any, b_dtype: Any, out_dtype: Any = None, **options: Any) -> np.dtype:
     """The dtype of `nk.matmul`'s result."""
+    if out_dtype is not None:
+        return _dtype(_name(out_dtype))
     names = {_name(a_dtype), _name(b_dtype)}
+    if names == {"int8"}:
+        return np.dtype("int32" if _keeps_to_integers(options) else "float32")
     wide = {name for name in names if not name.startswith("float8")} or {"bfloat16"}
-    name = "int32" if wide == {"int8"} else wide.pop() if len(wide) == 1 else "float32"
-    return _dtype(name if out_dtype is None else _name(out_dtype))
+    return _dtype(wide.pop() if len(wide) == 1 else "float32")
+
+
+def _keeps_to_integers(options: dict[str, Any]) -> bool:
+    addends = [options[name] for name in ("bias", "residual") if options.get(name) is not None]
+    return (
+        options.get("scale") is None
+        and options.get("activation") in (None, "relu")
+        and all(np.asarray(addend).dtype.kind in "iu" for addend in addends)
+    )
 
 
 def _product(

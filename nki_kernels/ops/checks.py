@@ -1,8 +1,9 @@
 """Checks that the ops share. Each error names the argument, its value and the remedy."""
 
+import dataclasses
 import math
 import numbers
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -98,6 +99,22 @@ def number(name: str, value: Any) -> float:
     if abs(value) > FLOAT32_MAX or math.isnan(value):  # type: ignore[operator]
         raise ValueError(f"{name}={value} is not finite in float32: pass a finite number")
     return float(value)
+
+
+def plan(value: Any, kind: Any) -> Any:
+    """`value` as a plan of the dataclass `kind`. A dict pins its fields, and None pins none."""
+    if isinstance(value, kind):
+        return value
+    if not isinstance(value, Mapping | None):
+        raise TypeError(
+            f"plan={value!r} is not a plan for this op: "
+            f"pass an nk.{kind.__name__}, or a dict of its fields"
+        )
+    known = [field.name for field in dataclasses.fields(kind)]
+    for name in value or ():
+        if name not in known:
+            raise ValueError(f"plan has no field {name!r}: use {one_of(known)}")
+    return kind(**(value or {}))
 
 
 def one_of(names: Collection[str]) -> str:

@@ -23,13 +23,13 @@ def matmul(
     transpose_a: bool = False,
     transpose_b: bool = False,
     scale: float | Array | None = None,
-    bias: Array | None = None,
+    bias: float | Array | None = None,
     activation: str | None = None,
     residual: Array | None = None,
     out_dtype: Any = None,
     compute_dtype: Any = None,
     split_k: int | None = None,
-    plan: MatmulPlan | None = None,
+    plan: MatmulPlan | dict[str, Any] | None = None,
     mesh: Mesh | int | None = None,
 ) -> Array:
     """`activation(scale * (a @ b) + bias) + residual`, summed in float32 and rounded once.
@@ -40,13 +40,14 @@ def matmul(
         a: (..., M, K), or (..., K, M) with `transpose_a`. A float of 8, 16 or 32 bits, or int8.
         b: (..., K, N), or (..., N, K) with `transpose_b`, as `nn.Linear` keeps its weight.
         scale: A number, one for each row (M, 1), or one for each column (1, N).
-        bias: One for each column, (N,) or (1, N), or one for each row (M, 1).
+        bias: One for each column, (N,), or anything else that broadcasts to the result.
         activation: "relu", "gelu", "gelu_tanh", "silu", "sigmoid" or "tanh".
-        residual: (..., M, N).
-        out_dtype: By default the inputs' dtype, but int32 for int8 and bfloat16 for fp8.
+        residual: (..., M, N), or anything else that broadcasts to the result.
+        out_dtype: By default the inputs' dtype, but bfloat16 for fp8. For int8 it is int32, or
+            float32 with a scale, a float bias or residual, or an activation other than "relu".
         compute_dtype: "bfloat16", "float16" or "tfloat32", to multiply float32 inputs as that.
         split_k: The parts that K is divided into. By default the planner decides.
-        plan: An `nk.MatmulPlan` with the fields to pin.
+        plan: An `nk.MatmulPlan` with the fields to pin, or a dict of them.
         mesh: An `nk.Mesh`, or a number of devices, to shard the work over.
     """
     chip = current().chip
@@ -91,7 +92,7 @@ def _on_mesh(call: MatmulCall, mesh: Mesh | int) -> Array:
         return run(shard).reshape(shape)
 
     layout = {"transpose_a": call.transpose_a, "transpose_b": call.transpose_b}
-    speed = {"compute_dtype": call.compute_dtype, "split_k": None, "plan": call.pins}
+    speed = {"compute_dtype": call.compute_dtype, "plan": call.pins}
     if call.shape[:-2] == (1,):
         call = replace(call, **{name: array[0] for name, array in call.arrays.items()})
     return sharded_matmul(on_one_device, call.a, call.b, mesh, **layout, **speed, **call.epilogue)

@@ -6,17 +6,20 @@ from typing import Any
 
 import numpy as np
 
-from nki_kernels.arrays import Array
+from nki_kernels.arrays import Array, Spec
 from nki_kernels.chips import Chip
 from nki_kernels.ops import checks
 from nki_kernels.plan.activations import ACTIVATIONS
-from nki_kernels.plan.matmul import UNPINNED, MatmulPlan
+from nki_kernels.plan.matmul import MatmulPlan
 from nki_kernels.plan.matmul_problem import MatmulProblem, Term
 
 FLOAT8S = ("float8_e4m3", "float8_e4m3fn", "float8_e5m2")
 OPERAND_DTYPES = (*checks.FLOATS, *FLOAT8S, "int8")
 COMPUTE_DTYPES = ("bfloat16", "float16", "tfloat32", "float32")
 TERMS = ("scale", "bias", "residual")
+TERM_DTYPES = (*checks.FLOATS, "int32", "int16", "int8", "uint16", "uint8")
+NARROWED = {"float64": "float32", "int64": "int32"}
+"""numpy's default dtypes, which the chip lacks. Small terms are narrowed, as a number is."""
 
 
 @dataclass(frozen=True)
@@ -62,11 +65,12 @@ class MatmulCall:
         return {"scale": scale} | {name: getattr(self, name) for name in names}
 
     def problem(self) -> MatmulProblem:
-        def described(term: Array | None, per: Any = None) -> Term | None:
+        def described(term: Array | None) -> Term | None:
             if term is None:
                 return None
-            per = per or ("row" if term.shape[-1] == 1 else "column")
-            return Term(per, term.dtype.name, batched=max(term.shape[:-2]) > 1)
+            *batch, rows, columns = term.shape
+            per: Any = "row" if columns == 1 else "column" if rows == 1 else "element"
+            return Term(per, "int32" if _is_integer(term) else term.dtype.name, max(batch) > 1)
 
         return MatmulProblem(
             m=self.shape[-2],
@@ -83,7 +87,7 @@ class MatmulCall:
             scale=described(self.scale) or (None if self.factor == 1 else "number"),
             bias=described(self.bias),
             activation=self.activation,
-            residual=described(self.residual, "element"),
+            residual=described(self.residual),
         )
 
 
@@ -121,7 +125,7 @@ def checked_call(
     rank = max(3, len(full_shape))
     for name, term in terms.items():
         if term is not None:
-            terms[name] = _with_rank(_term(name, term, shape, kept, a.dtype.name), rank)
+            terms[name] = _with_rank(_term(name, term, shape, kept), rank)
     call = MatmulCall(
         a=_with_rank(a, rank),
         b=_with_rank(b if b.ndim > 1 else b.reshape(b.shape[0], 1), rank),
@@ -136,8 +140,15 @@ def checked_call(
         pins=_pins(plan, split_k),
         **terms,
     )
-    if call.out_dtype == "int32":
-        _check_exact(call)
+    # The default dtype must not depend on a value, so there even a scale of 1 counts.
+    scaled = scale is not None and (out_dtype is None or not is_number or call.factor != 1)
+    if call.out_dtype == "int32" and (cause := _cause_of_fractions(call, scaled)):
+        if out_dtype is not None:
+            raise TypeError(
+                f"{cause} gives fractions, which out_dtype='int32' can't hold: "
+                f"leave it out, or set it to {checks.one_of(checks.FLOATS)}"
+            )
+        call = replace(call, out_dtype="float32")
     return call, shape
 
 
@@ -161,28 +172,42 @@ def _full_shape(a: Array, b: Array, transpose_a: bool, transpose_b: bool) -> tup
         ) from None
 
 
-def _term(name: str, value: Any, shape: tuple[int, ...], kept: list[bool], operands: str) -> Array:
+def _term(name: str, value: Any, shape: tuple[int, ...], kept: list[bool]) -> Array:
     """A tensor of the epilogue, which broadcasts to the result, with any dropped axis put back."""
-    integers = ("int32",) if operands == "int8" and name != "scale" else ()
-    term = checks.array(name, value, (*checks.FLOATS, *integers))
+    term = checks.array(name, value, (*TERM_DTYPES, *NARROWED))
     if name == "bias" and term.ndim == 1 and kept[-1] and term.shape != shape[-1:]:
         raise ValueError(
             f"bias has shape {tuple(term.shape)} but the result has {shape[-1]} columns: "
             f"pass shape ({shape[-1]},)"
         )
-    matrix = shape[len(kept) - 2 :]
-    if name == "residual" and tuple(term.shape[max(0, term.ndim - len(matrix)) :]) != matrix:
-        raise ValueError(f"residual has shape {tuple(term.shape)}: give it the result's, {shape}")
     checks.broadcastable(name, term, shape)
     sizes = iter(_with_rank(term, len(shape)).shape)
     full = term.reshape([next(sizes) if keep else 1 for keep in kept])
-    if name != "residual" and 1 not in full.shape[-2:]:
+    if 1 in full.shape[-2:]:
+        return _narrowed(name, full) if full.dtype.name in NARROWED else full
+    if name == "scale":
         m, n = full.shape[-2:]
         raise ValueError(
-            f"{name} has shape {tuple(term.shape)}, a value for every element: "
+            f"scale has shape {tuple(term.shape)}, a value for every element: "
             f"pass one for each row, ({m}, 1), or for each column, (1, {n})"
         )
-    return full
+    return checks.array(name, full, TERM_DTYPES)
+
+
+def _narrowed(name: str, term: Array) -> Array:
+    dtype = NARROWED[term.dtype.name]
+    if not isinstance(term, np.ndarray):
+        return Spec(term.shape, dtype)
+    with np.errstate(all="ignore"):
+        narrow = term.astype(dtype)
+    lost = narrow != term if _is_integer(term) else np.isinf(narrow) & np.isfinite(term)
+    if lost.any():
+        raise ValueError(f"{name} holds {term[lost][0]}: pass values that fit {dtype}")
+    return narrow
+
+
+def _is_integer(array: Array) -> bool:
+    return array.dtype.kind in "iu"
 
 
 def _with_rank(array: Array, rank: int) -> Array:
@@ -232,26 +257,19 @@ def _out_dtype(a: str, b: str, value: Any) -> str:
     return wide.pop() if len(wide) == 1 else "float32"
 
 
-def _check_exact(call: MatmulCall) -> None:
-    """An int32 result is exact, so its epilogue must keep to integers."""
-    inexact = {
-        "scale": call.scale is not None or call.factor != 1,
+def _cause_of_fractions(call: MatmulCall, scaled: bool) -> str | None:
+    """The part of the epilogue, if any, that an exact int32 result can't go through."""
+    causes = {
+        "scale": scaled,
         f"activation={call.activation!r}": call.activation not in (None, "relu"),
-        "a float bias": call.bias is not None and call.bias.dtype != np.int32,
-        "a float residual": call.residual is not None and call.residual.dtype != np.int32,
+        "a float bias": call.bias is not None and not _is_integer(call.bias),
+        "a float residual": call.residual is not None and not _is_integer(call.residual),
     }
-    for what, present in inexact.items():
-        if present:
-            raise TypeError(
-                f"{what} gives fractions, and the result of int8 inputs is int32: "
-                f"set out_dtype to {checks.one_of(checks.FLOATS)}"
-            )
+    return next((cause for cause, present in causes.items() if present), None)
 
 
 def _pins(plan: Any, split_k: Any) -> MatmulPlan:
-    pins = UNPINNED if plan is None else plan
-    if not isinstance(pins, MatmulPlan):
-        raise TypeError(f"plan={plan!r} is not a plan: pass an nk.MatmulPlan")
+    pins = checks.plan(plan, MatmulPlan)
     if split_k is None:
         return pins
     split_k = checks.integer("split_k", split_k)

@@ -116,11 +116,9 @@ def _batch_as_rows(call: MatmulCall) -> MatmulCall:
     for name in TERMS:
         term = getattr(call, name)
         if term is not None and term.shape[-3:-1] != (1, 1):
-            if term.shape[-3:-1] != (items, m) or (name != "residual" and term.shape[-1] > 1):
+            if term.shape[-3:-1] != (items, m):
                 return call
             stacked[name] = term
-        elif term is not None and name == "residual":
-            return call
     rows = {n: x.reshape(*x.shape[:-3], 1, items * m, x.shape[-1]) for n, x in stacked.items()}
     return replace(call, **rows)
 

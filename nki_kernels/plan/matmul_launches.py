@@ -80,7 +80,7 @@ def _cut(problem: MatmulProblem, part: MatmulProblem, excess: float) -> MatmulPr
         return replace(part, n=shorter(problem.n, part.n, BANK))
     if part.m > TILE:
         return replace(part, m=shorter(problem.m, part.m, TILE))
-    sums = "int32" if problem.is_integer else "float32"
+    sums = problem.sum_dtype
     bare = replace(part, out_dtype=sums, scale=None, bias=None, activation=None, residual=None)
     if part.k > TILE:
         return replace(bare, k=shorter(problem.k, part.k, TILE))

@@ -8,6 +8,8 @@ from nki_kernels.arrays import DTYPES
 from nki_kernels.chips import PARTITIONS, Chip
 
 PAIRED_DEPTH = 2 * PARTITIONS
+INT32_DEPTH = 2**31 // 128**2
+"""From this K on, a sum of int8 products can overflow int32."""
 
 
 @dataclass(frozen=True)
@@ -59,6 +61,10 @@ class MatmulProblem:
         return self.a_dtype == "int8"
 
     @property
+    def sum_dtype(self) -> str:
+        return sum_dtype(self.a_dtype, self.out_dtype, self.k)
+
+    @property
     def terms(self) -> list[Term]:
         return [term for term in (self.scale, self.bias, self.residual) if isinstance(term, Term)]
 
@@ -97,6 +103,12 @@ class MatmulProblem:
         if stored == "int8" or (stored.startswith("float8") and not chip.has_double_row):
             return "bfloat16"
         return stored
+
+
+def sum_dtype(operands: str, out_dtype: str, k: int) -> str:
+    """That of partial sums. Those of int8 are exact, unless that could overflow a float result."""
+    exact = operands == "int8" and (out_dtype == "int32" or k < INT32_DEPTH)
+    return "int32" if exact else "float32"
 
 
 def itemsize(dtype: str) -> int:

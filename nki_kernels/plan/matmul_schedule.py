@@ -54,7 +54,7 @@ def schedule(problem: MatmulProblem, chip: Chip, plan: MatmulPlan, scale: float)
         transpose_b=problem.transpose_b,
         a_dtype=layout.a.dtype,
         b_dtype=layout.b.dtype,
-        sum_dtype="int32" if problem.is_integer else "float32",
+        sum_dtype=problem.sum_dtype,
         out_dtype=problem.out_dtype,
         scale=scale,
         activation=problem.activation or "",

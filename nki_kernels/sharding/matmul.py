@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from nki_kernels.arrays import Array, Spec, as_dtype
+from nki_kernels.plan.matmul_problem import sum_dtype
 from nki_kernels.sharding.describe import layout_to_run
 from nki_kernels.sharding.execute import Arrays, execute
 from nki_kernels.sharding.layout import Layout, Shard, Tensor
@@ -98,8 +99,8 @@ def sharded_matmul(
         return plain(a, b, **options)
     epilogue = {name: options[name] for name in EPILOGUE}
     if layout.partials:
-        sums_dtype = np.dtype("int32" if a.dtype == np.int8 else "float32")
-        options |= dict.fromkeys(EPILOGUE) | {"out_dtype": sums_dtype}
+        sums = sum_dtype(a.dtype.name, options["out_dtype"], problem.matrix["k"])
+        options |= dict.fromkeys(EPILOGUE) | {"out_dtype": sums}
 
     def run_shard(shard: Shard, cut: Arrays) -> Arrays:
         return {"out": plain(cut.pop("a"), cut.pop("b"), **options | cut)}

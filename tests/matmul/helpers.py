@@ -38,7 +38,7 @@ def assert_right(got, a, b, **options):
     """The shape, the dtype and every element of a matmul's result."""
     expected = reference.matmul(a, b, **options)
     assert got.shape == expected.shape
-    assert got.dtype == reference.result_dtype(a.dtype, b.dtype, options.get("out_dtype"))
+    assert got.dtype == reference.result_dtype(a.dtype, b.dtype, **options)
     allowed = reference.matmul_tolerance(a, b, expected=expected, **options)
     wide = got.astype(np.float64)
     with np.errstate(invalid="ignore"):

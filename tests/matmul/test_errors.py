@@ -7,7 +7,7 @@ import nki_kernels as nk
 from tests.matmul.helpers import random
 
 A, B = random((4, 6)), random((6, 8))
-INT8 = {"a": random((4, 6), "int8"), "b": random((6, 8), "int8")}
+INT8 = {"a": random((4, 6), "int8"), "b": random((6, 8), "int8"), "out_dtype": "int32"}
 
 
 @pytest.mark.parametrize(
@@ -28,15 +28,18 @@ INT8 = {"a": random((4, 6), "int8"), "b": random((6, 8), "int8")}
         ({"activation": np.tanh}, ValueError, "activation="),
         ({"bias": random((7,))}, ValueError, r"bias has shape \(7,\).*8 columns"),
         ({"bias": random((1,))}, ValueError, r"bias has shape \(1,\)"),
-        ({"bias": random((4, 8))}, ValueError, "bias has shape.*every element"),
-        ({"bias": np.ones(8)}, TypeError, "bias has dtype float64"),
+        ({"bias": np.ones((4, 8))}, TypeError, "bias has dtype float64"),
+        ({"bias": np.ones(8, bool)}, TypeError, "bias has dtype bool"),
+        ({"bias": np.full(8, 1e39)}, ValueError, r"bias holds 1e\+39.*float32"),
+        ({"bias": np.full(8, 2**31)}, ValueError, "bias holds 2147483648.*int32"),
+        ({"scale": random((4, 8))}, ValueError, "scale has shape.*every element"),
         ({"scale": random((4,))}, ValueError, r"scale has shape \(4,\)"),
         ({"scale": random((2, 4, 1))}, ValueError, "scale has shape"),
         ({"scale": float("nan")}, ValueError, "scale=nan"),
         ({"scale": 1e39}, ValueError, "finite in float32"),
         ({"scale": "2"}, TypeError, "scale='2'"),
         ({"scale": 2j}, TypeError, "scale=2j"),
-        ({"residual": random((8,))}, ValueError, r"residual has shape \(8,\)"),
+        ({"residual": random((4,))}, ValueError, r"residual has shape \(4,\)"),
         ({"residual": random((2, 4, 8))}, ValueError, "residual has shape"),
         ({"out_dtype": "int32"}, TypeError, "out_dtype='int32'"),
         ({"out_dtype": np.float64}, TypeError, "out_dtype='float64'"),
@@ -46,7 +49,8 @@ INT8 = {"a": random((4, 6), "int8"), "b": random((6, 8), "int8")}
         ({"split_k": 0}, ValueError, "split_k=0"),
         ({"split_k": 2.5}, TypeError, "split_k=2.5"),
         ({"split_k": 2, "plan": nk.MatmulPlan(split_k=3)}, ValueError, "contradicts"),
-        ({"plan": {"block_m": 128}}, TypeError, "nk.MatmulPlan"),
+        ({"plan": (128, 512)}, TypeError, "nk.MatmulPlan"),
+        ({"plan": {"tile": 128}}, ValueError, "no field 'tile'.*block_m"),
         ({"plan": nk.MatmulPlan(divide="none")}, ValueError, "LNC 2"),
         ({"plan": nk.MatmulPlan(divide="m", split_k=2)}, ValueError, "contradicts itself"),
         (INT8 | {"scale": 0.5}, TypeError, "scale gives fractions.*out_dtype"),

@@ -19,8 +19,8 @@ from ..tiles import TILE, Span, broadcast_row, copy_tile, load_block, new_block
 class Epilogue(nl.NKIObject):
     """The terms of an epilogue: 2-D views of HBM, or SBUF blocks once loaded, or None.
 
-    `scale` and `bias` are (rows, 1) or (1, columns), and `residual` is (rows, columns). `factor`
-    is the scale when there is no `scale` tensor. `activation` is a name, or "" for none.
+    Each is (rows, columns), or has size 1 along an axis that it broadcasts over. `factor` is the
+    scale when there is no `scale` tensor. `activation` is a name, or "" for none.
     """
 
     factor: float
@@ -38,13 +38,9 @@ def is_plain(epilogue: Epilogue) -> bool:
 
 def load_epilogue(epilogue: Epilogue, rows: Span, columns: Span) -> Epilogue:
     """The terms for one block of the result, in SBUF."""
-    scale = _load_vector(epilogue.scale, rows, columns)
-    bias = _load_vector(epilogue.bias, rows, columns)
-    residual = None
-    if epilogue.residual != None:
-        residual = new_block(rows.size, columns.size, epilogue.residual.dtype)
-        residual_hbm = epilogue.residual[rows.start : rows.stop, columns.start : columns.stop]
-        load_block(residual, residual_hbm)
+    scale = _load_term(epilogue.scale, rows, columns)
+    bias = _load_term(epilogue.bias, rows, columns)
+    residual = _load_term(epilogue.residual, rows, columns)
     return Epilogue(epilogue.factor, scale, bias, epilogue.activation, residual)
 
 
@@ -67,6 +63,8 @@ def apply_epilogue(
             activated = _scratch(total)
             _scale_shift_activate(activated, total, loaded, scale, bias)
             total = activated
+        if residual.shape[1] < columns.size:
+            residual = residual.broadcast(1, columns.size)
         nisa.tensor_tensor(dst=dst_sbuf, data1=total, data2=residual, op=nl.add)
 
 
@@ -142,19 +140,21 @@ def _combine_exactly(dst: nl.NkiTensor, term: nl.NkiTensor, op: object) -> None:
     nisa.tensor_tensor(dst=dst, data1=dst, data2=term, op=op, engine=nisa.engine.gpsimd)
 
 
-def _load_vector(vector_hbm: nl.NkiTensor | None, rows: Span, columns: Span) -> nl.NkiTensor | None:
-    """A term as a block that is one column wide, or as one tile with its row in every partition."""
-    if vector_hbm == None:
+def _load_term(term_hbm: nl.NkiTensor | None, rows: Span, columns: Span) -> nl.NkiTensor | None:
+    """A term as a block. One with a single row is a single tile, that row in every partition."""
+    if term_hbm == None:
         return None
-    narrow = vector_hbm.shape[1] == 1 and vector_hbm.dtype != nl.int32
-    dtype = nl.float32 if narrow else vector_hbm.dtype
-    if vector_hbm.shape[0] > 1:
-        block = new_block(rows.size, 1, dtype)
-        load_block(block, vector_hbm[rows.start : rows.stop, :])
+    dtype = nl.float32 if term_hbm.shape[1] == 1 else term_hbm.dtype
+    if term_hbm.dtype not in (nl.bfloat16, nl.float16, nl.float32):
+        dtype = nl.int32
+    if term_hbm.shape[1] > 1:
+        term_hbm = term_hbm[:, columns.start : columns.stop]
+    if term_hbm.shape[0] > 1:
+        block = new_block(rows.size, term_hbm.shape[1], dtype)
+        load_block(block, term_hbm[rows.start : rows.stop, :])
     else:
-        row_hbm = vector_hbm[:, columns.start : columns.stop] if vector_hbm.size > 1 else vector_hbm
-        block = new_block(min(rows.size, TILE), row_hbm.shape[1], dtype)
-        broadcast_row(block[:, 0, :], row_hbm)
+        block = new_block(min(rows.size, TILE), term_hbm.shape[1], dtype)
+        broadcast_row(block[:, 0, :], term_hbm)
     return block
 
 
