@@ -46,10 +46,13 @@ class Operands:
             for name, shape in zip(files, shapes, strict=True)
         }
 
-    def extra(self, name: str, text: str | None, like: Spec) -> dict[str, Tensor]:
+    def extra(
+        self, name: str, text: str | None, like: Spec, integers: str | None = None
+    ) -> dict[str, Tensor]:
         """An optional input: absent, random and `like` this, or a file.
 
-        A file in a dtype that the chip lacks, such as float64, is converted to that of `like`.
+        A file in a dtype that the chip lacks, such as float64, is converted to that of `like`,
+        or if it holds integers and `integers` names a dtype, to that.
         """
         if text is None:
             return {}
@@ -57,7 +60,8 @@ class Operands:
             return {name: self.random(name, like)}
         tensor = open_tensor(text)
         stays = tensor.spec.dtype in DTYPES.values()
-        return {name: tensor if stays else _converted(tensor, like.dtype.name)}
+        dtype = integers if integers and tensor.spec.dtype.kind in "iu" else like.dtype.name
+        return {name: tensor if stays else _converted(tensor, dtype)}
 
     def random(self, name: str, spec: Spec) -> Tensor:
         """Values that depend on the seed and on the input's name alone."""

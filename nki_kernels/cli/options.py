@@ -1,6 +1,5 @@
 """Options that several commands share, and the parsing of their values."""
 
-import dataclasses
 import json
 import math
 import re
@@ -12,6 +11,7 @@ import typer
 from rich.console import Console
 
 from nki_kernels.arrays import DTYPES
+from nki_kernels.ops import checks
 from nki_kernels.sharding.mesh import Mesh
 
 _WHERE = "Where it runs"
@@ -126,17 +126,15 @@ def parse_fields(pairs: list[str] | None, option: str) -> dict[str, Any]:
 
 def parse_plan(kind: Any, pins: list[str] | None) -> Any:
     """A plan of this dataclass with the fields of `--plan` pinned; None if there are none."""
-    given, known = parse_fields(pins, "--plan"), [field.name for field in dataclasses.fields(kind)]
-    for name in given:
-        if name not in known:
-            raise ValueError(f"--plan has no field {name!r}: use {', '.join(known)}")
-    return kind(**given) if given else None
+    return checks.plan(parse_fields(pins, "--plan"), kind) if pins else None
 
 
 def parse_mesh(text: str | None) -> Mesh | int | None:
-    """The value of `--mesh`: "8", or "m=4,n=2"."""
+    """The value of `--mesh`: "8", "m=4,n=2", or "4x2" for the same."""
     if text is None:
         return None
+    if grid := re.fullmatch(r"\s*([0-9]+)\s*[xX]\s*([0-9]+)\s*", text):
+        return Mesh(m=int(grid[1]), n=int(grid[2]))
     return int(text) if text.strip().isdecimal() else Mesh(**parse_fields([text], "--mesh"))
 
 

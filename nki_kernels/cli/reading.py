@@ -2,14 +2,16 @@
 
 import contextlib
 import difflib
+import io
 import json
+import os
 import tokenize
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO
+from typing import IO, Literal
 
 import numpy as np
 import safetensors
@@ -26,6 +28,7 @@ _DAMAGE = (
     *(OSError, ValueError, EOFError, SyntaxError, tokenize.TokenError, RuntimeError),
     *(zipfile.BadZipFile, zlib.error, safetensors.SafetensorError),
 )
+_MAX_HEADER_BYTES = 2**16
 _PICKLED = "holds pickled objects, which are never loaded: save it as .safetensors or plain .npy"
 
 
@@ -63,7 +66,7 @@ def _split(text: str) -> tuple[Path, str | None]:
     """The longest start of `text` that is a file, and the rest: both may contain colons."""
     parts = text.split(":")
     for count in range(len(parts), 0, -1):
-        path = Path(":".join(parts[:count])).expanduser()
+        path = Path(os.path.expanduser(":".join(parts[:count])))
         with contextlib.suppress(OSError):
             if parts[0] and path.exists():
                 return path, ":".join(parts[count:]) or None
@@ -127,28 +130,34 @@ def _open_npz(path: Path, name: str | None) -> _Opened:
 def _open_array(stream: Callable[[], IO[bytes]], size: int) -> _Opened:
     """An array in numpy's format, which saves ml_dtypes' types as nameless bytes."""
     with stream() as file:
-        major, _ = np.lib.format.read_magic(file)
-        header = (
-            np.lib.format.read_array_header_1_0
-            if major == 1
-            else np.lib.format.read_array_header_2_0
-        )
-        shape, _, stored = header(file)
-        found = size - file.tell()
+        shape, order, stored = _npy_header(file)
+        start = file.tell()
     if stored.hasobject:
         raise _Refused(_PICKLED)
     if stored.names or (stored.kind not in "biuf" and stored.str not in ("|V1", "|V2")):
         raise _Refused(f"holds {stored} values, and not real numbers")
     spec = Spec(shape, "bfloat16" if stored.str == "|V2" else stored.newbyteorder("="))
-    if found < spec.nbytes:
+    if (found := size - start) < spec.nbytes:
         raise _Refused(f"is truncated: shape {shape} needs {spec.nbytes} bytes, and it has {found}")
 
     def read() -> np.ndarray:
         with stream() as file:
-            array = np.lib.format.read_array(file, allow_pickle=False)
+            file.seek(start)
+            array = np.frombuffer(file.read(spec.nbytes), stored).reshape(shape, order=order)
         return array.view(spec.dtype) if stored.kind == "V" else np.asarray(array, spec.dtype)
 
     return spec, read
+
+
+def _npy_header(file: IO[bytes]) -> tuple[tuple[int, ...], Literal["C", "F"], np.dtype]:
+    """Shape, order and dtype. numpy saves float8_e5m2 as "<f1", which it can't read back."""
+    npy = np.lib.format
+    first = npy.read_magic(file)[0] == 1
+    length = file.read(2 if first else 4)
+    text = file.read(min(int.from_bytes(length, "little"), _MAX_HEADER_BYTES))
+    parse = npy.read_array_header_1_0 if first else npy.read_array_header_2_0
+    shape, fortran, dtype = parse(io.BytesIO(length + text.replace(b"'<f1'", b"'|V1'")))
+    return shape, "F" if fortran else "C", as_dtype("float8_e5m2") if b"'<f1'" in text else dtype
 
 
 def _open_safetensors(path: Path, name: str | None) -> _Opened:

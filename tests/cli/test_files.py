@@ -52,6 +52,7 @@ def test_each_format_is_read(files):
         A.astype(np.float64),
         A.astype(np.int64),
         A.astype(ml_dtypes.bfloat16),
+        np.asfortranarray(A.astype(ml_dtypes.float8_e5m2)),
     ],
 )
 def test_an_array_reads_the_same_however_numpy_saved_it(saved):

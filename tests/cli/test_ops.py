@@ -25,6 +25,9 @@ def _in_a_folder(tmp_path, monkeypatch):
         ("matmul --shape 9x300x7 --split-k 3 --scale random --residual random", [9, 7], "bfloat16"),
         ("matmul --shape 9x20x7 --dtype fp32 --compute-dtype bf16", [9, 7], "float32"),
         ("matmul --shape 9x20x7 --dtype int8", [9, 7], "int32"),
+        ("matmul --shape 9x20x7 --dtype int8 --bias 3", [9, 7], "int32"),
+        ("matmul --shape 9x20x7 --dtype int8 --scale 0.5 --mesh 2x2", [9, 7], "float32"),
+        ("matmul --shape 9x20x7 --dtype int8 --bias random --out-dtype int32", [9, 7], "int32"),
         ("matmul --shape 9x20x7 --dtype fp8 --out-dtype fp32", [9, 7], "float32"),
         ("matmul --shape 9x256x7 --mesh k=2 --bias random", [9, 7], "bfloat16"),
         ("matmul --shape 0x20x7", [0, 7], "bfloat16"),
@@ -55,6 +58,18 @@ def test_the_epilogue_is_applied_in_order():
     options = "--dtype fp32 --scale 0.5 --bias bias.npy --activation relu --residual r.npy"
     assert run(f"matmul a.npy b.npy {options} -o out.npy").status == 0
     assert np.load("out.npy").tolist() == [[1, 2, 7], [0, 3, 7]]
+
+
+def test_an_integer_bias_from_a_file_stays_exact():
+    np.savez("x.npz", a=np.ones((2, 2), np.int8), bias=np.array([2**25 + 1, 0], np.int64))
+    assert run("matmul x.npz:a x.npz:a --bias x.npz:bias -o out.npy").status == 0
+    assert np.load("out.npy").tolist() == [[2**25 + 3, 2]] * 2
+
+
+@pytest.mark.parametrize("files", ["x.npz:v x.npz:m", "x.npz:m x.npz:v", "x.npz:v x.npz:v"])
+def test_random_terms_fit_the_product_of_a_vector(files):
+    np.savez("x.npz", v=np.ones(3, np.float32), m=np.ones((3, 3), np.float32))
+    assert run(f"matmul {files} --scale random --bias random --residual random").status == 0
 
 
 def test_attention_on_files_writes_the_output_and_the_lse():
@@ -92,6 +107,7 @@ def test_the_seed_decides_the_data():
     [
         ("matmul", "give the files A B, or --shape"),
         ("matmul a.npy --shape 2x2x2", "but not both"),
+        ("matmul ~no-such-user/a.npy b.npy", "no such file"),
         ("matmul --shape 2x2", "MxKxN or BATCHxMxKxN"),
         ("matmul --shape=-2x2x2", "whole numbers"),
         ("matmul --shape 2x2x2 --dtype double", "dtype 'double' is unknown"),

@@ -170,3 +170,12 @@ def test_the_command_refuses_in_one_line(line, words, capsys):
     status, out, err = run(capsys, line)
     assert (status, out, err.count("\n")) == (2, "", 1)
     assert words in err
+
+
+def test_the_command_takes_the_options_of_the_matmul_command(capsys):
+    assert (
+        run(capsys, "--shape 256x512x600 --scale 0.5 --bias random --mesh 2x1 --trials 2")[0] == 0
+    )
+    (entry,) = json.loads(cache.cache_file().read_text())["entries"]
+    for part in ("m=128", "scale='number'", "dtype='float32'"):
+        assert part in entry["key"]["problem"]

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import re
 from typing import Annotated
 
 import typer
@@ -30,7 +31,9 @@ def command(
     scale: Annotated[
         str | None, typer.Option(help="A number; a file (M, 1) or (1, N); or 'random'.")
     ] = None,
-    bias: Annotated[str | None, typer.Option(help="A file (N,) or (M, 1), or 'random'.")] = None,
+    bias: Annotated[
+        str | None, typer.Option(help="A number, a file such as (N,), or 'random'.")
+    ] = None,
     activation: options.Activation = None,
     residual: Annotated[str | None, typer.Option(help="A file (..., M, N), or 'random'.")] = None,
     out_dtype: options.OutDtype = None,
@@ -51,16 +54,26 @@ def command(
     shapes = None if shape is None else stored_shapes(shape, transpose_a, transpose_b)
     inputs = operands.main({"a": a, "b": b}, shapes)
     batch, m, k, n = _sizes(inputs["a"], inputs["b"], transpose_a, transpose_b)
-    number = _number(scale)
-    inputs |= operands.extra("scale", scale if number is None else None, Spec((1, n), "float32"))
-    inputs |= operands.extra("bias", bias, Spec((n,), "float32"))
-    inputs |= operands.extra("residual", residual, Spec((*batch, m, n), "float32"))
+    out_dtype = out_dtype and options.parse_dtype(out_dtype)
+    # As in numpy, the result has no axis for an operand that is a vector.
+    matrix = [size for size, name in ((m, "a"), (n, "b")) if inputs[name].spec.ndim > 1]
+    addends = "int32" if out_dtype == "int32" else "float32"
+    integers = "int32" if inputs["a"].spec.dtype.name == "int8" else None
+    numbers = {}
+    for name, text, like in (
+        ("scale", scale, Spec(matrix[-1:], "float32")),
+        ("bias", bias, Spec(matrix[-1:], addends)),
+        ("residual", residual, Spec((*batch, *matrix), addends)),
+    ):
+        numbers[name] = _number(text)
+        if numbers[name] is None:
+            inputs |= operands.extra(name, text, like, integers)
     settings = options.chosen(
         transpose_a=transpose_a,
         transpose_b=transpose_b,
-        scale=number,
+        **numbers,
         activation=activation,
-        out_dtype=out_dtype and options.parse_dtype(out_dtype),
+        out_dtype=out_dtype,
         compute_dtype=compute_dtype and options.parse_dtype(compute_dtype),
         split_k=split_k,
         plan=options.parse_plan(MatmulPlan, plan),
@@ -101,7 +114,8 @@ def _sizes(
 
 
 def _number(text: str | None) -> float | None:
+    """An integer stays one, so that an int32 result can take it."""
     try:
-        return float(text or "")
+        return int(text) if text and re.fullmatch(r"-?[0-9]{1,9}", text) else float(text or "")
     except ValueError:
         return None

@@ -8,6 +8,7 @@ from nki_kernels.arrays import Spec
 from nki_kernels.cli import options
 from nki_kernels.cli.commands import attention as attention_command
 from nki_kernels.cli.commands import matmul as matmul_command
+from nki_kernels.cli.operands import RANDOM
 from nki_kernels.cli.progress import Stages, showing_progress
 from nki_kernels.ops.attention import attention
 from nki_kernels.ops.attention_backward import attention_backward
@@ -37,6 +38,7 @@ def command(
     dtype: Annotated[str, _option("The operands' dtype.")] = "bfloat16",
     transpose_a: Annotated[bool, _option("Matmul: A is stored (K, M).", "--transpose-a")] = False,
     transpose_b: Annotated[bool, _option("Matmul: B is stored (N, K).", "--transpose-b")] = False,
+    scale: Annotated[float | None, _option("With this number as the scale.")] = None,
     bias: Annotated[str | None, _option("Matmul: with a bias (N,) of this dtype.")] = None,
     residual: Annotated[str | None, _option("Matmul: with a residual of this dtype.")] = None,
     activation: options.Activation = None,
@@ -44,11 +46,12 @@ def command(
     compute_dtype: Annotated[str | None, _option("Matmul: multiply float32 as this.")] = None,
     split_k: Annotated[int | None, _option("Matmul: pin the parts of K.")] = None,
     kv_heads: Annotated[int | None, typer.Option(min=1, help="Attention: key heads.")] = None,
-    keys: Annotated[int | None, _option("Attention: the keys' length.")] = None,
+    keys: Annotated[int | None, typer.Option(min=1, help="Attention: the keys' length.")] = None,
     causal: Annotated[bool, _option("Attention: causal.", "--causal")] = False,
     window: Annotated[str | None, _option("Attention: a width, or LEFT,RIGHT.")] = None,
     softcap: Annotated[float | None, _option("Attention: the cap of the scores.")] = None,
     plan: options.Pins = None,
+    mesh: options.Devices = None,
     trials: Annotated[int, typer.Option(min=0, help="Plans to time; 0 for all.")] = DEFAULT_TRIALS,
     save: Annotated[bool, _option("Keep the winner for later calls.")] = True,
     target: options.Target = None,
@@ -57,6 +60,7 @@ def command(
     as_json: options.Json = False,
 ) -> None:
     """Time the legal plans of a problem, and keep the fastest in the tuning cache."""
+    op = op.replace("_", "-")
     if op not in _OPS:
         raise ValueError(f"op {op!r} is unknown: use one of {', '.join(_OPS)}")
     of_matmul = options.chosen(
@@ -80,6 +84,7 @@ def command(
         raise ValueError(f"--{name.replace('_', '-')} is not an option of {op}: leave it out")
     function, plan_kind = _OPS[op]
     dtype, pins = options.parse_dtype(dtype), options.parse_plan(plan_kind, plan)
+    shared = options.chosen(scale=scale, plan=pins, mesh=options.parse_mesh(mesh))
     calls = {
         text: _matmul(text, dtype, **of_matmul)
         if op == "matmul"
@@ -89,7 +94,7 @@ def command(
     results = {}
     with using(mode, target, lnc), showing_progress() as stages:
         for text, (arrays, keywords) in calls.items():
-            keywords |= {"trials": trials or None, "save": save, "plan": pins}
+            keywords |= shared | {"trials": trials or None, "save": save}
             results[text] = tune(function, *arrays, progress=_advancing(stages, text), **keywords)
     if as_json:
         listed = [{"shape": text, **result.to_dict()} for text, result in results.items()]
@@ -102,7 +107,9 @@ def _matmul(text: str, dtype: str, **given: Any) -> tuple[list[Spec], dict[str, 
     (*batch, m, _), (*_, n) = matmul_command.stored_shapes(text, False, False)
     for name, shape in (("bias", (n,)), ("residual", (*batch, m, n))):
         if name in given:
-            given[name] = Spec(shape, options.parse_dtype(given[name]))
+            # The matmul command's random terms are float32.
+            term_dtype = "float32" if given[name] == RANDOM else options.parse_dtype(given[name])
+            given[name] = Spec(shape, term_dtype)
     shapes = matmul_command.stored_shapes(text, "transpose_a" in given, "transpose_b" in given)
     return [Spec(shape, dtype) for shape in shapes], given
 
