@@ -12,11 +12,19 @@ from nki_kernels.kernels.attention.geometry import columns_to_visit
 from nki_kernels.ops import checks
 from nki_kernels.ops.attention_call import check_attention
 from nki_kernels.ops.attention_options import without_repeats
+from nki_kernels.ops.slices import in_equal_slices
 from nki_kernels.plan.attention import AttentionPlan, blocking, legal_plans, plan_attention
 from nki_kernels.plan.attention_call import AttentionCall
 from nki_kernels.plan.attention_cost import instructions, pipeline_lag
-from nki_kernels.plan.attention_launches import Cut, next_cut
+from nki_kernels.plan.attention_launches import (
+    AXES,
+    MAX_KEYS,
+    Cut,
+    cut_for_instructions,
+    cut_for_size,
+)
 from nki_kernels.plan.attention_problem import AttentionProblem, Band
+from nki_kernels.plan.launch_limit import MAX_LAUNCHES, check_launches
 from nki_kernels.runtime.kernel import load
 from nki_kernels.runtime.launches import note_work
 from nki_kernels.runtime.settings import current
@@ -101,30 +109,66 @@ def run_attention(
     with_lse: bool = True,
 ) -> tuple[Array, ...]:
     """(out, lse), or (out,), of a checked call on one device, in as many launches as it takes."""
-    problem, settings = call.problem, current()
+    problem = call.problem
     out_dtype = out_dtype or problem.dtype
     if problem.batch * problem.heads * problem.queries == 0:
         rows = call.q.shape[:3]
         out = np.zeros_like(call.q, dtype=as_dtype(out_dtype), shape=(*rows, problem.v_dim))
         return (out, np.zeros_like(call.q, dtype=np.float32, shape=rows))[: 1 + with_lse]
     if problem.keys == 0:
-        return run_attention(_with_a_hidden_key(call), plan, out_dtype, with_lse)
+        call = _with_a_hidden_key(call)
+    elif problem.keys > MAX_KEYS:
+        call = _trimmed(call)
+    sizes = " x ".join(f"{getattr(problem, axis):,}" for axis in AXES)
+    check_launches(_launch_count(call.specs(), plan), f"attention of {sizes} scores", bool(plan))
+    return _run(call, plan, out_dtype, with_lse)
 
+
+def _run(
+    call: AttentionCall, pins: AttentionPlan | None, out_dtype: str, with_lse: bool
+) -> tuple[Array, ...]:
     if (folded := _folded(call)) is not None:
-        results = run_attention(folded, plan, out_dtype, with_lse)
+        results = _run(folded, pins, out_dtype, with_lse)
         return tuple(x.reshape(*call.q.shape[:3], *x.shape[3:]) for x in results)
-
-    chosen = _choose_plan(problem, plan)
-    cut = next_cut(problem, instructions(problem, settings.chip, settings.lnc, blocking(chosen)))
+    cut = _next_cut(call.problem, pins)
     if cut is None:
-        return _launch(call, chosen, out_dtype, with_lse)
-    calls = [_trimmed(call.part(**{cut.name: part})) for part in cut.slices]
-    if cut.name == "keys":
-        calls[1:] = [replace(part, sinks=None) for part in calls[1:]]
-        outs, lses = zip(*(run_attention(part, plan, "float32") for part in calls), strict=True)
-        return merge_attention(outs, lses, out_dtype=out_dtype)[: 1 + with_lse]
-    parts = [run_attention(part, plan, out_dtype, with_lse) for part in calls]
-    return tuple(_join(results, cut) for results in zip(*parts, strict=True))
+        return _launch(call, _choose_plan(call.problem, pins), out_dtype, with_lse)
+    if AXES[cut.axis] != "keys":
+        return in_equal_slices(
+            cut.length,
+            cut.size,
+            lambda part: _run(_part(call, cut, part.start), pins, out_dtype, with_lse),
+            cut.axis,
+        )
+    calls = [_part(call, cut, start) for start in range(0, cut.length, cut.size)]
+    calls[1:] = [replace(part, sinks=None) for part in calls[1:]]
+    outs, lses = zip(*(_run(part, pins, "float32", True) for part in calls), strict=True)
+    return merge_attention(outs, lses, out_dtype=out_dtype)[: 1 + with_lse]
+
+
+def _launch_count(call: AttentionCall, pins: AttentionPlan | None) -> int:
+    """The launches of `_run`, taking all slices of a cut as the most of its ends and its middle."""
+    if (folded := _folded(call)) is not None:
+        return _launch_count(folded, pins)
+    cut = _next_cut(call.problem, pins)
+    if cut is None:
+        return 1
+    if cut.parts > MAX_LAUNCHES:
+        return cut.parts
+    starts = (0, (cut.parts - 1) // 2 * cut.size, cut.length - cut.size)
+    distinct = {part.problem: part for part in (_part(call, cut, start) for start in starts)}
+    return cut.parts * max(_launch_count(part, pins) for part in distinct.values())
+
+
+def _next_cut(problem: AttentionProblem, pins: AttentionPlan | None) -> Cut | None:
+    if (cut := cut_for_size(problem)) is not None:
+        return cut
+    plan = blocking(_choose_plan(problem, pins))
+    return cut_for_instructions(problem, instructions(problem, current().chip, current().lnc, plan))
+
+
+def _part(call: AttentionCall, cut: Cut, start: int) -> AttentionCall:
+    return _trimmed(call.part(**{AXES[cut.axis]: slice(start, start + cut.size)}))
 
 
 @dataclass(frozen=True)
@@ -209,10 +253,3 @@ def _with_a_hidden_key(call: AttentionCall) -> AttentionCall:
         k_ids=None,
         transpose_v=False,
     )
-
-
-def _join(parts: tuple[Array, ...], cut: Cut) -> Array:
-    """The parts' results as one array, without what the last part repeats."""
-    repeated = cut.slices[-2].stop - cut.slices[-1].start
-    last = parts[-1][(slice(None),) * cut.axis + (slice(repeated, None),)]
-    return np.concatenate([*parts[:-1], last], axis=cut.axis)

@@ -78,8 +78,12 @@ class AttentionCall:
     @property
     def nbytes(self) -> int:
         """The size of all the operands."""
-        arrays = (self.q, self.k, self.v, self.bias, self.mask, self.q_ids, self.k_ids, self.sinks)
-        return sum(array.nbytes for array in arrays if array is not None)
+        return sum(array.nbytes for array in self._arrays().values())
+
+    def specs(self) -> "AttentionCall":
+        """The same call without its values, so that slicing and reshaping it cost nothing."""
+        specs: dict[str, Any] = {name: Spec.of(x) for name, x in self._arrays().items()}
+        return replace(self, **specs)
 
     def part(
         self, batch: slice = ALL, heads: slice = ALL, queries: slice = ALL, keys: slice = ALL
@@ -109,6 +113,9 @@ class AttentionCall:
             k_ids=_cut(self.k_ids, batch, keys),
             sinks=_cut(self.sinks, heads),
         )
+
+    def _arrays(self) -> dict[str, Array]:
+        return {name: x for name, x in vars(self).items() if hasattr(x, "shape")}
 
 
 def _cut(array: Array | None, *parts: slice) -> Array | None:

@@ -1,8 +1,11 @@
-"""The most launches that an op cuts one device's work into."""
+"""What the ops hold their launches to: how many there are, and how large a tensor each takes."""
 
 from nki_kernels.chips import MAX_INSTRUCTIONS
 
 MAX_LAUNCHES = 4096
+"""Of one call, on each device."""
+MAX_ELEMENTS = 2**31 - 1
+"""Of a tensor in a launch: a kernel's offsets are 32-bit."""
 
 
 def check_launches(count: float, work: str, pinned: bool = False) -> None:
