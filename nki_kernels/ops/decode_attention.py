@@ -90,13 +90,14 @@ def _note_work(call: DecodeCall) -> None:
     batch, heads, tokens, dim = call.q.shape
     kv_heads, v_dim = call.v_cache.shape[1], call.v_cache.shape[3]
     known = isinstance(call.lengths, np.ndarray)
-    lengths = call.lengths.astype(np.int64) if known else np.full(batch, call.capacity)
+    lengths = call.lengths.astype(np.int64) if known else np.array([call.capacity])
+    repeats = 1 if known else batch
     window = call.capacity if call.left is None else call.left + 1
     pairs = np.clip(lengths[:, None] - np.arange(tokens), 0, window).sum()
     keys = np.minimum(lengths, window + tokens - 1).sum()
-    rows = int(keys) * kv_heads + batch * heads * tokens
+    rows = repeats * int(keys) * kv_heads + batch * heads * tokens
     note_work(
-        flops=2 * int(pairs) * heads * (dim + v_dim),
+        flops=2 * repeats * int(pairs) * heads * (dim + v_dim),
         hbm_bytes=rows * (dim + v_dim) * call.q.dtype.itemsize,
         dtype=call.q.dtype.name,
     )

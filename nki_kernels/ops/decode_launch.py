@@ -9,6 +9,7 @@ from nki_kernels.chips import PARTITIONS
 from nki_kernels.ops.slices import in_equal_slices
 from nki_kernels.plan.arithmetic import ceil_div
 from nki_kernels.plan.decode import DecodePlan, DecodeProblem, bucket, priced_plans
+from nki_kernels.plan.launch_limit import Tally
 from nki_kernels.runtime.kernel import load
 from nki_kernels.runtime.settings import current
 from nki_kernels.sharding.merge import merge_attention
@@ -92,7 +93,9 @@ class DecodeCall:
         return replace(call, k_cache=self.k_cache[part], v_cache=self.v_cache[part])
 
 
-def run_decode(call: DecodeCall, out_dtype: str, return_lse: bool) -> tuple[Array, Array | None]:
+def run_decode(
+    call: DecodeCall, out_dtype: str, return_lse: bool, tally: Tally | None = None
+) -> tuple[Array, Array | None]:
     """The output, and `lse` if it is asked for, in as many launches as it takes."""
     if call.q.size == 0:
         shape = call.q.shape[:3]
@@ -100,13 +103,15 @@ def run_decode(call: DecodeCall, out_dtype: str, return_lse: bool) -> tuple[Arra
         return out, np.zeros_like(call.q, dtype=np.float32, shape=shape)
     if call.capacity == 0 or call.k_cache.size == 0:
         call = _on_one_unused_slot(call)
+    tally = tally or Tally(f"decoding q of shape {call.q.shape} over {call.filled:,} slots")
     problem, settings = call.problem(out_dtype, return_lse), current()
     priced = priced_plans(problem, settings.chip, settings.lnc, call.splits)
     if not priced:
-        return _in_halves(call, out_dtype)
+        return _in_halves(call, out_dtype, tally.times(2))
     plan = tuned(
         "decode_attention", (problem, call.splits), priced[0][1], lambda: [p for _, p in priced]
     )
+    tally.times(ceil_div(problem.batch, plan.sequences))
     out, lse = in_equal_slices(
         problem.batch, plan.sequences, lambda part: _launch(call.sequences(part), plan)
     )
@@ -125,7 +130,7 @@ def _on_one_unused_slot(call: DecodeCall) -> DecodeCall:
     )
 
 
-def _in_halves(call: DecodeCall, out_dtype: str) -> tuple[Array, Array]:
+def _in_halves(call: DecodeCall, out_dtype: str, tally: Tally) -> tuple[Array, Array]:
     """For sequences too long for one launch: each half of the keys alone, and then a merge."""
     grain = call.page_size or 1
     grains = ceil_div(call.filled, grain)
@@ -136,7 +141,7 @@ def _in_halves(call: DecodeCall, out_dtype: str) -> tuple[Array, Array]:
         )
     middle = ceil_div(grains, 2) * grain
     halves = call.slots(0, middle), call.slots(middle, grains * grain)
-    outs, lses = zip(*(run_decode(half, "float32", True) for half in halves), strict=True)
+    outs, lses = zip(*(run_decode(half, "float32", True, tally) for half in halves), strict=True)
     return merge_attention(outs, lses, out_dtype=out_dtype)
 
 

@@ -9,13 +9,8 @@ from nki_kernels.ops import checks
 from nki_kernels.ops.slices import in_equal_slices
 from nki_kernels.plan.activations import ACTIVATIONS
 from nki_kernels.plan.arithmetic import ceil_div
-from nki_kernels.plan.matmul_chain import (
-    MAX_ELEMENTS,
-    MAX_SIZE,
-    ChainPlan,
-    ChainProblem,
-    priced_plans,
-)
+from nki_kernels.plan.launch_limit import MAX_ELEMENTS, Tally
+from nki_kernels.plan.matmul_chain import MAX_SIZE, ChainPlan, ChainProblem, priced_plans
 from nki_kernels.runtime.kernel import load
 from nki_kernels.runtime.launches import note_work
 from nki_kernels.runtime.settings import current
@@ -44,6 +39,7 @@ def matmul_chain(a: Array, b0: Array, b1: Array, *, activation: str | None = Non
         hbm_bytes=a.nbytes + b0.nbytes + b1.nbytes + rows * n * a.dtype.itemsize,
         dtype=a.dtype.name,
     )
+    tally = Tally(f"a chain of shapes {a.shape}, {b0.shape} and {b1.shape}")
     if k == 0:  # the middle is activation(0), which need not be 0
         a = np.zeros_like(a, shape=(*a.shape[:-1], 1))
         b0 = np.zeros_like(b0, shape=(*b0.shape[:-2], 1, h))
@@ -51,7 +47,7 @@ def matmul_chain(a: Array, b0: Array, b1: Array, *, activation: str | None = Non
         operands = [x.reshape(-1, x.shape[-1]) for x in (a, b0, b1)]
     else:
         operands = [x.reshape((1,) * (len(batch) + 2 - x.ndim) + x.shape) for x in (a, b0, b1)]
-    return _run(operands, name, a.dtype.name).reshape(shape)
+    return _run(operands, name, a.dtype.name, tally).reshape(shape)
 
 
 def _check_shapes(a: Array, b0: Array, b1: Array) -> tuple[int, ...]:
@@ -79,7 +75,7 @@ def _check_shapes(a: Array, b0: Array, b1: Array) -> tuple[int, ...]:
         ) from None
 
 
-def _run(operands: list[Array], activation: str, out_dtype: str) -> Array:
+def _run(operands: list[Array], activation: str, out_dtype: str, tally: Tally) -> Array:
     a, b0, b1 = operands
     items = math.prod(np.broadcast_shapes(*(x.shape[:-2] for x in operands)))
     (m, k), (h, n) = a.shape[-2:], b1.shape[-2:]
@@ -87,17 +83,17 @@ def _run(operands: list[Array], activation: str, out_dtype: str) -> Array:
     settings = current()
     plans = [plan for _, plan in priced_plans(problem, settings.chip, settings.lnc)]
     if plans:
-        return _launch(operands, tuned("matmul_chain", problem, plans[0], lambda: plans))
+        return _launch(operands, tuned("matmul_chain", problem, plans[0], lambda: plans), tally)
     # The activation acts on each column of the middle alone, so its halves simply add up.
     half = ceil_div(problem.h, 2)
     parts = [
-        _run([a, b0[..., columns], b1[..., columns, :]], activation, "float32")
+        _run([a, b0[..., columns], b1[..., columns, :]], activation, "float32", tally.times(2))
         for columns in (slice(0, half), slice(half, problem.h))
     ]
     return sum_partials(parts, out_dtype=out_dtype)
 
 
-def _launch(operands: list[Array], plan: ChainPlan) -> Array:
+def _launch(operands: list[Array], plan: ChainPlan, tally: Tally) -> Array:
     """One launch if that is enough, or else several along the first axis that can be cut."""
     a, _, b1 = operands
     shape = (*np.broadcast_shapes(*(x.shape[:-2] for x in operands)), a.shape[-2])
@@ -110,11 +106,12 @@ def _launch(operands: list[Array], plan: ChainPlan) -> Array:
     grain = plan.block_m if is_rows else 1
     grains = ceil_div(shape[axis], grain)
     most = max(1, min(grains * plan.most_blocks // blocks, grains * MAX_ELEMENTS // elements))
+    size = ceil_div(grains, ceil_div(grains, most)) * grain
+    tally = tally.times(ceil_div(shape[axis], size))
 
     def launch_part(part: slice) -> tuple[Array]:
         index = (*[slice(None)] * axis, part)
         cut = [x[index] if x.shape[axis] > 1 else x for x in operands]
-        return (_launch([cut[0], *operands[1:]] if is_rows else cut, plan),)
+        return (_launch([cut[0], *operands[1:]] if is_rows else cut, plan, tally),)
 
-    size = ceil_div(grains, ceil_div(grains, most)) * grain
     return in_equal_slices(shape[axis], size, launch_part, axis)[0]

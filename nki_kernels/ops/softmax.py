@@ -5,6 +5,8 @@ import numpy as np
 from nki_kernels.arrays import Array
 from nki_kernels.ops import checks
 from nki_kernels.ops.slices import in_equal_slices
+from nki_kernels.plan.arithmetic import ceil_div
+from nki_kernels.plan.launch_limit import check_launches
 from nki_kernels.plan.softmax import MAX_COLUMNS, SoftmaxProblem, priced_plans
 from nki_kernels.runtime.kernel import load
 from nki_kernels.runtime.launches import note_work
@@ -30,6 +32,7 @@ def softmax(x: Array) -> Array:
     problem, settings = SoftmaxProblem(x.size // columns, columns, x.dtype.name), current()
     plans = [plan for _, plan in priced_plans(problem, settings.chip, settings.lnc)]
     plan = tuned("softmax", problem, plans[0], lambda: plans)
+    check_launches(ceil_div(problem.rows, plan.rows), f"a softmax of x with shape {x.shape}")
     kernel, matrix = load("nki_kernels.kernels.softmax:softmax_kernel"), x.reshape(-1, columns)
     (out,) = in_equal_slices(problem.rows, plan.rows, lambda rows: (kernel(matrix[rows], plan),))
     return out.reshape(x.shape)

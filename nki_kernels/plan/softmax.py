@@ -15,10 +15,9 @@ from nki_kernels.chips import (
     Chip,
 )
 from nki_kernels.plan.arithmetic import ceil_div
+from nki_kernels.plan.launch_limit import MAX_ELEMENTS
 
 MAX_COLUMNS = 2**29
-MAX_ELEMENTS = 2**31 - 1
-"""Of a launch: the kernel's offsets are 32-bit."""
 MAX_STACK = 512
 WIDE = 64
 """From this width the kernel spends two instructions on each row of a stack."""
