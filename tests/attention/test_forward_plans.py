@@ -97,12 +97,14 @@ def test_pins_are_kept_and_the_rest_is_chosen():
 
 @pytest.mark.parametrize(("heads", "kv_heads"), [(1, 1), (32, 8)])
 def test_sbuf_does_not_grow_with_length(heads, kv_heads):
+    """Of every legal plan, since which of them is cheapest may change with the length."""
+
     def planned_bytes(length):
         problem = check_attention(*specs(heads, kv_heads, length), causal=True).problem
-        plan = legal_plans(problem, CHIPS["trn2"], 2)[0][0]
-        return attention_cost.sbuf_bytes(problem, CHIPS["trn2"], blocking(plan))
+        plans = [plan for plan, _ in legal_plans(problem, CHIPS["trn2"], 2)]
+        return {p: attention_cost.sbuf_bytes(problem, CHIPS["trn2"], blocking(p)) for p in plans}
 
-    assert planned_bytes(2**20) <= planned_bytes(2**16) < CHIPS["trn2"].sbuf_bytes
+    assert planned_bytes(2**20) == planned_bytes(2**14)
 
 
 def test_a_plans_sbuf_is_the_same_for_any_keys():
