@@ -50,7 +50,7 @@ def attention(
     transpose_v: bool = False,
     return_lse: bool = False,
     out_dtype: Any = None,
-    plan: AttentionPlan | None = None,
+    plan: AttentionPlan | dict[str, int] | None = None,
     mesh: Mesh | int | None = None,
 ) -> Any:
     """softmax(scores) @ v, where the scores are q @ k.T scaled, capped, biased and then masked.
@@ -71,7 +71,7 @@ def attention(
         sinks: (heads,) scores that join the denominator and have no value.
         return_lse: also return the log of each denominator, float32 (batch, heads, queries).
         out_dtype: the output's dtype, if not q's.
-        plan: an `AttentionPlan` with the fields to pin.
+        plan: an `AttentionPlan`, or a dict, with the fields to pin.
         mesh: devices to share the work, over "batch", "heads" and "keys".
 
     Returns:
@@ -87,8 +87,7 @@ def attention(
     problem = call.problem
     out_dtype = problem.dtype if out_dtype is None else out_dtype
     out_dtype = checks.dtype_name("out_dtype", out_dtype, checks.FLOATS)
-    if not isinstance(plan, AttentionPlan | None):
-        raise TypeError(f"plan={plan!r} is not a plan for attention: pass an nk.AttentionPlan")
+    plan = None if plan is None else checks.plan(plan, AttentionPlan)
     check_mesh(mesh, "attention")
 
     rows = problem.batch * problem.heads * problem.queries
@@ -222,8 +221,7 @@ def _folded(call: AttentionCall) -> AttentionCall | None:
         # Short heads are loaded several at a time, and now from any batch entries.
         q, k, v = (x.reshape(1, -1, *x.shape[2:]) for x in (call.q, call.k, call.v))
         return replace(call, q=q, k=k, v=v)
-    is_full = (problem.low, problem.high) == Band().bounds(problem.queries, problem.keys)
-    are_alike = is_full and not problem.has_segments and all(shape[2] == 1 for shape in shapes)
+    are_alike = not (problem.is_banded or problem.has_segments or any(s[2] > 1 for s in shapes))
     if are_alike and problem.group > 1 and problem.queries % PARTITIONS:
         # A group's heads share tiles, which a few queries each would leave mostly empty.
         q = call.q.reshape(problem.batch, problem.kv_heads, -1, problem.dim)

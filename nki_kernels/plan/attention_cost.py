@@ -10,6 +10,7 @@ from nki_kernels import chips
 from nki_kernels.arrays import as_dtype
 from nki_kernels.chips import PARTITIONS as TILE
 from nki_kernels.chips import Chip
+from nki_kernels.plan.arithmetic import ceil_div
 from nki_kernels.plan.attention_problem import AttentionProblem
 
 # What an instruction costs beyond its elements, in cycles of its engine.
@@ -65,9 +66,9 @@ def pipeline_lag(chip: Chip, step: int) -> int:
 
 def sbuf_bytes(problem: AttentionProblem, chip: Chip, plan: Blocking) -> int:
     """An upper bound for a partition, with the output in float32."""
-    size, kv_heads = problem.itemsize, _ceil(plan.head_block, problem.group)
+    size, kv_heads = problem.itemsize, ceil_div(plan.head_block, problem.group)
     lanes = plan.head_block * plan.query_block // TILE
-    q_row, v_row = _ceil(problem.dim, TILE) * TILE, _ceil(problem.v_dim, 16) * 16
+    q_row, v_row = ceil_div(problem.dim, TILE) * TILE, ceil_div(problem.v_dim, 16) * 16
     outputs = 3 if problem.keys > plan.key_block else 2
     total = lanes * (2 * q_row * size + outputs * v_row * 4)
     total += 32 * max(4 * lanes, 256)
@@ -80,14 +81,14 @@ def sbuf_bytes(problem: AttentionProblem, chip: Chip, plan: Blocking) -> int:
     if chip.generation < 3:
         # Operands are loaded as stored before they are transposed.
         longest = max(plan.key_block, plan.query_block)
-        total += 2 * longest // TILE * max(q_row, _ceil(problem.v_dim, TILE) * TILE) * size
+        total += 2 * longest // TILE * max(q_row, ceil_div(problem.v_dim, TILE) * TILE) * size
     return total + _SMALL_TILES_BYTES
 
 
 def instructions(problem: AttentionProblem, chip: Chip, lnc: int, plan: Blocking) -> int:
     """An upper bound on what the busier core unrolls to."""
     work = _count(problem, plan)
-    depth, tiles = _ceil(problem.dim, TILE), work.columns // TILE
+    depth, tiles = ceil_div(problem.dim, TILE), work.columns // TILE
     per_piece = depth + 1 + 2 * (problem.softcap > 0) + 2 * problem.has_segments
     per_piece += 3 * (problem.bias_shape is not None) + 3 * (problem.mask_shape is not None)
     per_head = tiles + tiles * depth // 4 + tiles // 6 + work.pieces * per_piece
@@ -97,7 +98,7 @@ def instructions(problem: AttentionProblem, chip: Chip, lnc: int, plan: Blocking
     if chip.generation < 3:
         per_head += tiles + tiles // 4 + work.strips + 2 * depth * work.lanes
         turning_k = depth * (16 if problem.mask_shape else 2)
-        turning_v = 2 * _ceil(problem.v_dim, TILE) * problem.transpose_v
+        turning_v = 2 * ceil_div(problem.v_dim, TILE) * problem.transpose_v
         per_kv_head += (work.loaded_keys // TILE + work.loads) * (turning_k + turning_v)
     heads = _heads_per_core(problem, lnc, work.lanes)
     blocks, kv_heads = _blocks(problem, plan, heads)
@@ -108,7 +109,7 @@ def price_ns(problem: AttentionProblem, chip: Chip, lnc: int, plan: Blocking) ->
     """The launch, the busiest engine's time, and the filling and draining of the pipeline."""
     work = _core_work(problem, lnc, plan)
     busy = (*_compute_ns(problem, chip, work), *_dma_ns(problem, chip, lnc, work))
-    first_keys = _ceil(plan.head_block, problem.group) * min(plan.key_block, plan.piece)
+    first_keys = ceil_div(plan.head_block, problem.group) * min(plan.key_block, plan.piece)
     first_rows = plan.head_block * plan.query_block + first_keys / 2
     ramps = first_rows * _token_ns(problem, chip, lnc) + 3 * chips.DMA_LATENCY_NS
     ramps += min(max(busy) / work.steps, 1.5 * plan.step)
@@ -151,7 +152,7 @@ def _compute_ns(problem: AttentionProblem, chip: Chip, work: CoreWork) -> tuple[
     passes = 1 + (is_capped or (is_masked and not has_bias))
     scalar = passes * (work.columns + work.pieces * _SCALAR_START) + 3 * resumed * _SCALAR_START
     scalar += work.lanes * (problem.v_dim + _SCALAR_START) + is_capped * work.steps * 2 * _TABLE
-    tensor = work.columns * (_ceil(problem.dim, TILE) + (max(problem.v_dim, 64) + 16) / TILE)
+    tensor = work.columns * (ceil_div(problem.dim, TILE) + (max(problem.v_dim, 64) + 16) / TILE)
     vector_ns = vector / chip.vector_ghz
     if chip.generation < 3:
         # Weights are transposed through PSUM, which the two engines can't use at once.
@@ -200,7 +201,7 @@ def _count_work(
     widths, reach = seen(TILE), seen(query_block)
     whole, rest = np.divmod(widths, key_block)
     strips = int((whole + (rest > 0)).sum())
-    pieces = int((whole * _ceil(key_block, piece) - (-rest // piece)).sum())
+    pieces = int((whole * ceil_div(key_block, piece) - (-rest // piece)).sum())
     if keys <= key_block:
         loads, loaded_keys = 1, keys
     else:
@@ -222,16 +223,12 @@ def _blocks(problem: AttentionProblem, plan: Blocking, heads: float) -> tuple[fl
     """How many blocks of heads a core with `heads` has, and how many key heads they load."""
     groups = np.ceil(heads / problem.group)
     if plan.head_block < problem.group:
-        blocks = groups * _ceil(problem.group, plan.head_block)
+        blocks = groups * ceil_div(problem.group, plan.head_block)
         return blocks, blocks
-    return np.ceil(groups * _ceil(problem.heads, plan.head_block) / problem.kv_heads), groups
+    return np.ceil(groups * ceil_div(problem.heads, plan.head_block) / problem.kv_heads), groups
 
 
 def _option_bytes(problem: AttentionProblem) -> int:
     """Bytes of bias and mask for each score."""
     bias = as_dtype(problem.bias_dtype).itemsize if problem.bias_dtype else 0
     return bias + (problem.mask_shape is not None)
-
-
-def _ceil(count: int, step: int) -> int:
-    return -(-count // step)

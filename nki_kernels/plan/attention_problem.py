@@ -66,6 +66,11 @@ class AttentionProblem:
         return as_dtype(self.dtype).itemsize
 
     @property
+    def is_banded(self) -> bool:
+        """Whether the band hides any score."""
+        return (self.low, self.high) != Band().bounds(self.queries, self.keys)
+
+    @property
     def visible_pairs(self) -> int:
         """The (query, key) pairs of one head that lie in the band."""
         return max(self._pairs_up_to(self.high) - self._pairs_up_to(self.low - 1), 0)

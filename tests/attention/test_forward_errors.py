@@ -50,7 +50,8 @@ def zeros(*shape, dtype=Q.dtype):
         ({"segment_ids": (zeros(2, 5, dtype=int),) * 2}, ValueError, r"\(2, 7\)"),
         ({"sinks": zeros(2)}, ValueError, r"sinks.*\(4,\)"),
         ({"out_dtype": "int8"}, TypeError, "out_dtype"),
-        ({"plan": {"step": 128}}, TypeError, "nk.AttentionPlan"),
+        ({"plan": 128}, TypeError, "nk.AttentionPlan"),
+        ({"plan": {"steps": 128}}, ValueError, "no field 'steps'"),
     ],
 )
 def test_refused(arguments, error, words):
