@@ -119,7 +119,9 @@ def _candidates(problem: AttentionProblem, chip: Chip, pins: AttentionPlan) -> I
     if not pins.key_block and problem.keys <= MAX_STEP:
         key_blocks |= _widths(None, (MAX_STEP,), problem.keys)
     # A softcap reloads the scalar engine's table twice a step, so it wants the fewest steps.
-    widths = (1024, 2048, 4096, MAX_STEP if problem.softcap else 4096)
+    widths = (2048, 4096, MAX_STEP if problem.softcap else 4096)
+    # float32 hides the band's edge on three engines in turn, which a narrow step has to wait for.
+    narrowest = 2048 if problem.itemsize == 4 and problem.is_banded else 1024
     for heads, queries, keys in itertools.product(head_blocks, query_blocks, key_blocks):
         lanes = heads * queries // PARTITIONS
         if lanes > MAX_LANES and (
@@ -129,7 +131,7 @@ def _candidates(problem: AttentionProblem, chip: Chip, pins: AttentionPlan) -> I
         # Several groups in a job only save DMA instructions, which long keys don't need.
         if heads > group and keys < problem.keys and not pins.head_block:
             continue
-        steps = [pins.step] if pins.step else {max(keys, step) for step in widths}
+        steps = [pins.step] if pins.step else {max(keys, step) for step in (narrowest, *widths)}
         for step in steps:
             if step >= keys:
                 piece = pins.piece or (_widest_piece(chip) if keys > 1024 else 1024)

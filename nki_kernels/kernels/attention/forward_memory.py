@@ -79,7 +79,7 @@ def new_buffers(hbm: Tensors, plan: ForwardPlan) -> Buffers:
         scores=_new_tiles(2, (TILE, plan.step), nl.float32),
         weights=_new_tiles(plan.lag - 1, (TILE, plan.step), dtype),
         turned=_new_tiles(plan.lag, (TILE, plan.step // TILE, TILE), dtype),
-        edges=band_edges(plan.scale),
+        edges=[] if dtype == nl.float32 else band_edges(plan.scale),
         zero=zero,
     )
 

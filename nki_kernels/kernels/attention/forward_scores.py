@@ -24,7 +24,7 @@ from .scores import (
     squash,
 )
 
-# The chip may flush a smaller scale to 0, and 0 * -inf is NaN.
+# From this scale up to 1, what `add_band` adds is still huge once it is scaled, and still finite.
 SMALLEST_SCALE = 1e-30
 
 
@@ -54,7 +54,7 @@ def score_piece(
     for bank in spans(0, keys.size, BANK):
         bank_psum, corner = products[:, bank.start : bank.stop], keys.start + bank.start
         block_matmul(bank_psum, q, k[:, :, bank.start : bank.stop], hbm.q.shape[3])
-        if is_plain:
+        if is_plain and _is_cut(rows, keys, plan):
             add_band(bank_psum, sbuf.edges, plan.low, plan.high, rows.start, corner)
     if is_plain:
         scale_with_max(scores, products, plan.scale, row_max)
@@ -85,18 +85,24 @@ def finish_scores(sbuf: Buffers, step: Step) -> None:
             nisa.activation(dst=step.decays, op=nl.exp, data=step.decays, bias=zero)
 
 
+def _is_cut(rows: Span, keys: Span, plan: ForwardPlan) -> bool:
+    """Whether the band hides any of a piece."""
+    left = cut_on_left(plan.low, rows.stop, keys.start, keys.stop)
+    right = cut_on_right(plan.high, rows.start, keys.start, keys.stop)
+    return left[0] < left[1] or right[0] < right[1]
+
+
 def _is_plain(hbm: Tensors, rows: Span, keys: Span, plan: ForwardPlan) -> bool:
     """Whether scaling is all that a piece needs, once the tensor engine has added the band."""
     if plan.softcap > 0 or hbm.bias != None or hbm.mask != None or hbm.q_ids != None:
         return False
-    left = cut_on_left(plan.low, rows.stop, keys.start, keys.stop)
-    right = cut_on_right(plan.high, rows.start, keys.start, keys.stop)
-    if left[0] == left[1] and right[0] == right[1]:
+    if not _is_cut(rows, keys, plan):
         return True
     is_sparse = has_empty_rows(
         plan.low + rows.start, plan.high + rows.start, rows.size, hbm.k.shape[2]
     )
-    return not is_sparse and max(plan.scale, -plan.scale) >= SMALLEST_SCALE
+    size = max(plan.scale, -plan.scale)
+    return hbm.q.dtype != nl.float32 and not is_sparse and size >= SMALLEST_SCALE and size <= 1
 
 
 def _score_with_options(

@@ -14,8 +14,8 @@ from ..tiles import TILE
 from ..tiles.softmax import float_tile
 from .geometry import cut_on_left, cut_on_right
 
-# Its square overflows to the infinity that a matmul can't be given, as 0 * inf is NaN.
-HUGE = 2.0**127
+# bfloat16's largest number. A matmul can't be given an infinity instead, as 0 * inf is NaN.
+HUGE = 3.3895313892515355e38
 
 
 def load_broadcast(
@@ -38,14 +38,6 @@ def load_broadcast(
     tile = nl.ndarray(plane.shape, dtype=source.dtype, buffer=nl.sbuf)
     nisa.dma_copy(dst=tile, src=plane)
     return tile if tile.shape[1] == columns else tile.broadcast(1, columns)
-
-
-def load_row_ids(ids: nl.NkiTensor, batch: int, start: int, rows: int) -> nl.NkiTensor:
-    """Segment ids (batch or 1, length) as a (rows, 1) float32 tile."""
-    tile = float_tile((rows, 1))
-    line = ids[batch if ids.shape[0] > 1 else 0, start : start + rows]
-    nisa.dma_copy(dst=tile, src=line.expand_dim(1))
-    return tile
 
 
 def load_column_ids(
@@ -95,7 +87,7 @@ def hide_outside_band(
 
 
 def band_edges(scale: float) -> list[nl.NkiTensor]:
-    """The constants of `add_band`: a diagonal, and the triangles off the band's left and right."""
+    """The constants of `add_band`: an identity, and the triangles off the band's left and right."""
     edges = []
     for columns in (TILE, 2 * TILE, TILE):
         edges.append(nl.ndarray((TILE, columns), dtype=nl.bfloat16, buffer=nl.sbuf))
@@ -107,7 +99,7 @@ def band_edges(scale: float) -> list[nl.NkiTensor]:
         channel_multiplier=-1,
         cmp_op=nl.not_equal,
         on_true_tile=edges[0],
-        on_false_value=HUGE,
+        on_false_value=1.0,
     )
     _keep_triangle(edges[1], 1, -TILE, hidden)
     _keep_triangle(edges[2], -1, 0, hidden)
@@ -122,9 +114,10 @@ def add_band(
     row_start: int,
     column_start: int,
 ) -> None:
-    """Add to a matmul's open sum what makes its scaled products -inf off the band.
+    """Add to a 16-bit matmul's open sum what lowers its scaled products off the band by `HUGE`.
 
-    This is the one mask that adds, so it keeps a NaN. The tile must lie within `columns_to_visit`.
+    They then weigh 0 in any row that sees a key. This is the one mask that adds, so it keeps a
+    NaN. The tile must lie within `columns_to_visit`.
     """
     rows, column_stop = products_psum.shape[0], column_start + products_psum.shape[1]
     left = cut_on_left(low, row_start + rows, column_start, column_stop)
