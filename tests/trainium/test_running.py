@@ -170,6 +170,7 @@ def test_a_chip_without_the_sdk_is_an_error_and_not_a_simulation(bare_machine):
 
 def test_a_users_file_hides_no_module_of_its_name(double):
     double()
+    before = sys.modules.get(KERNELS.stem)
     with nk.using(mode="sdk-simulator"):
         assert_doubled(scaled())
-    assert KERNELS.stem not in sys.modules
+    assert sys.modules.get(KERNELS.stem) is before
