@@ -90,7 +90,7 @@ def _sliced(call: MatmulCall, name: str, result_axis: int, cut: slice) -> Matmul
 
 def simplified(call: MatmulCall) -> MatmulCall:
     """The same work, in the form that is planned and launched."""
-    return _batch_as_rows(_merged_batch(_safe_for_nan(call)))
+    return _safe_for_nan(_batch_as_rows(_merged_batch(call)))
 
 
 def _merged_batch(call: MatmulCall) -> MatmulCall:

@@ -155,3 +155,8 @@ def test_big_endian_inputs():
 )
 def test_the_dtype_of_the_result(dtypes, expected):
     assert nk.matmul(*operands(2, 3, 4, dtypes)[:2]).dtype == DTYPES[expected]
+
+
+def test_leading_dimensions_merge_before_a_pinned_plan_is_judged(machine):
+    a, b, _ = operands(4, 8, 5, batches=((2, 3), (2, 3)))
+    checked_matmul(a, b, plan=nk.MatmulPlan(block_items=3))
