@@ -1,6 +1,7 @@
 """What the commands that run one op share: limits, the run, the check, the file and the report."""
 
 import dataclasses
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -191,4 +192,7 @@ def _as_text(outcome: _Outcome) -> str:
 
 
 def _printable(text: str) -> str:
-    return text if text.isprintable() else ascii(text)
+    """A file's name, escaped if the terminal couldn't show it."""
+    encoding = sys.stdout.encoding or "utf-8"
+    encodable = text.encode(encoding, "replace").decode(encoding) == text
+    return text if encodable and text.isprintable() else ascii(text)

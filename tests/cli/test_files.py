@@ -1,5 +1,6 @@
 """Reading and writing tensors, as `nki-kernels matmul` meets them."""
 
+import io
 import pickle
 import zipfile
 
@@ -8,6 +9,7 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
+from nki_kernels.cli.main import main
 from nki_kernels.cli.reading import open_tensor
 from tests.cli.running import refusal, run
 
@@ -199,3 +201,11 @@ def test_a_full_disk_leaves_no_part_of_a_file(folder, monkeypatch):
     monkeypatch.setattr(np, "save", fill_the_disk)
     assert "'out.npy' was not written: No space" in refusal("matmul a.npy b.npy -o out.npy")
     assert set(folder.iterdir()) == before
+
+
+def test_a_name_that_the_terminal_cannot_encode_is_escaped(monkeypatch):
+    terminal = io.TextIOWrapper(io.BytesIO(), "ascii", write_through=True)
+    monkeypatch.setattr("sys.stdout", terminal)
+    with pytest.raises(SystemExit, match="0"):
+        main(["matmul", "a.npy", "b.npy", "-o", "\xe9.npy"])
+    assert rb"'\xe9.npy'" in terminal.buffer.getvalue()
