@@ -18,6 +18,7 @@ import nki.language as nl
 from .matmul.epilogue import Epilogue, apply_epilogue, load_epilogue
 from .matmul.partition import item_count, matrix_for
 from .matmul.results import add_tiles
+from .matmul.tensors import epilogue_for
 from .tiles import (
     TILE,
     Span,
@@ -62,6 +63,7 @@ def sum_kernel(
     if mine.size == 0:
         return out
 
+    epilogue = Epilogue(plan.factor, scale, bias, plan.activation, residual)
     sum_dtype = nl.int32 if parts.dtype == nl.int32 else nl.float32
     totals = new_ring(2, plan.block_rows, plan.block_columns, sum_dtype)
     landings = new_ring(3, plan.block_rows, plan.block_columns, parts.dtype)
@@ -75,13 +77,8 @@ def sum_kernel(
             landing = slot(landings, block * (count - 1) + part)
             load_block(landing, _block_of(matrices[part * items + item], rows, columns))
             _add_block(total, landing, rows.size, columns.size)
-        terms = []
-        for term in (scale, bias, residual):
-            terms.append(None if term == None else matrix_for(term, out, item))
-        epilogue = Epilogue(plan.factor, terms[0], terms[1], plan.activation, terms[2])
-        _finish_block(
-            result, total, load_epilogue(epilogue, rows, columns), rows.size, columns.size
-        )
+        loaded = load_epilogue(epilogue_for(epilogue, out, item), rows, columns)
+        _finish_block(result, total, loaded, rows.size, columns.size)
         store_block(_block_of(matrix_for(out, out, item), rows, columns), result)
     return out
 

@@ -6,13 +6,13 @@ from dataclasses import replace
 
 from nki_kernels.chips import MAX_INSTRUCTIONS, Chip
 from nki_kernels.plan.arithmetic import ceil_div
+from nki_kernels.plan.launch_limit import check_launches
 from nki_kernels.plan.matmul import UNPINNED, MatmulPlan, plan_matmul
 from nki_kernels.plan.matmul_layout import BANK, TILE
 from nki_kernels.plan.matmul_problem import MatmulProblem, itemsize
 
 MAX_TENSOR_BYTES = 2**31 - 1
 """For each tensor of a launch: offsets are 32-bit, and a tile whose rows span 4 GiB wraps."""
-MAX_LAUNCHES = 4096
 
 
 @functools.lru_cache(maxsize=4096)
@@ -23,15 +23,11 @@ def launch_problem(
 
     If K is cut, the launches give unrounded sums, and leave the epilogue to be done after them.
     """
+    work = f"a matmul of {problem.items:,} x ({problem.m:,} x {problem.k:,} x {problem.n:,})"
     part = problem
     while (excess := _excess(part, chip, lnc, pins)) > 1:
         part = _cut(problem, part, excess)
-        if launch_count(problem, part) > MAX_LAUNCHES:
-            raise ValueError(
-                f"a matmul of {problem.items:,} x ({problem.m:,} x {problem.k:,} x {problem.n:,}) "
-                f"needs more than {MAX_LAUNCHES:,} launches of {MAX_INSTRUCTIONS:,} instructions: "
-                "cut it into smaller calls" + ("" if pins == UNPINNED else ", or pin larger blocks")
-            )
+        check_launches(launch_count(problem, part), work, pins != UNPINNED)
     return part
 
 

@@ -31,9 +31,15 @@ def result_of(hbm: Tensors, block: Block) -> nl.NkiTensor:
 
 def load_terms(hbm: Tensors, block: Block, schedule: Schedule) -> Epilogue:
     """The epilogue of a block, with its terms in SBUF."""
-    terms = []
-    for term in (hbm.scale, hbm.bias, hbm.residual):
-        terms.append(None if term == None else matrix_for(term, hbm.out, block.item))
-    epilogue = Epilogue(schedule.scale, terms[0], terms[1], schedule.activation, terms[2])
+    epilogue = Epilogue(schedule.scale, hbm.scale, hbm.bias, schedule.activation, hbm.residual)
     rows = span(block.top, block.top + block.height)
-    return load_epilogue(epilogue, rows, span(block.left, block.left + block.width))
+    columns = span(block.left, block.left + block.width)
+    return load_epilogue(epilogue_for(epilogue, hbm.out, block.item), rows, columns)
+
+
+def epilogue_for(batched: Epilogue, out: nl.NkiTensor, item: int) -> Epilogue:
+    """The epilogue of matrix `item` of `out`, from one whose terms have the rank of `out`."""
+    terms = []
+    for term in (batched.scale, batched.bias, batched.residual):
+        terms.append(None if term == None else matrix_for(term, out, item))
+    return Epilogue(batched.factor, terms[0], terms[1], batched.activation, terms[2])
