@@ -12,7 +12,7 @@ from nki_kernels.plan.attention_problem import Band
 MAX_DIM = 256
 MAX_EXACT_ID = 2**24
 """Kernels compare segment ids as float32, which holds integers up to this one."""
-_INTEGERS = ("int32", "int64", "int16", "int8", "uint32", "uint64", "uint16", "uint8")
+INTEGERS = ("int32", "int64", "int16", "int8", "uint32", "uint64", "uint16", "uint8")
 _FLOAT32 = np.finfo(np.float32)
 
 
@@ -145,7 +145,7 @@ def check_segments(
 
 
 def _check_ids(value: Any, batch: int, length: int) -> Array:
-    ids = checks.array("segment_ids", value, _INTEGERS)
+    ids = checks.array("segment_ids", value, INTEGERS)
     if ids.shape not in ((length,), (1, length), (batch, length)):
         raise ValueError(
             f"segment_ids has shape {ids.shape}: pass one id for each token, "

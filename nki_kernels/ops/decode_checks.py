@@ -8,8 +8,6 @@ from nki_kernels.arrays import Array
 from nki_kernels.ops import attention_options, checks
 from nki_kernels.plan.decode import MAX_CAPACITY, MAX_HEADS, MAX_SPAN_BYTES, MAX_TOKENS
 
-INTEGERS = ("int32", "int64", "int16", "int8", "uint32", "uint64", "uint16", "uint8")
-
 
 def check_operands(q: Any, k_cache: Any, v_cache: Any, paged: bool) -> tuple[Array, Array, Array]:
     q = checks.array("q", q)
@@ -87,7 +85,7 @@ def _integers(name: str, value: Any) -> Array:
     """An array of any integers. One whose values the host can't read has to be int32 already."""
     if isinstance(value, list | tuple) and not value:
         return np.zeros(0, np.int32)
-    value = checks.array(name, value, INTEGERS)
+    value = checks.array(name, value, attention_options.INTEGERS)
     return value if isinstance(value, np.ndarray) else checks.array(name, value, ["int32"])
 
 

@@ -55,20 +55,6 @@ class AttentionCall:
         )
 
     @property
-    def options(self) -> dict[str, Any]:
-        """The keywords that, with q, k and v, make this call again."""
-        return {
-            "scale": self.scale,
-            "window": self.band,
-            "softcap": self.softcap or None,
-            "bias": self.bias,
-            "mask": self.mask,
-            "segment_ids": None if self.q_ids is None else (self.q_ids, self.k_ids),
-            "sinks": self.sinks,
-            "transpose_v": self.transpose_v,
-        }
-
-    @property
     def mask_bytes(self) -> Array | None:
         """The mask as kernels take it: the same bytes, called uint8."""
         if isinstance(self.mask, Spec):
