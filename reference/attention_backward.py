@@ -48,8 +48,8 @@ def attention_backward(
 ) -> Gradients:
     """The gradients of sum(out * d_out) + sum(lse * d_lse), with the options of `attention`.
 
-    With `out` and `lse` it is the formula that the kernels evaluate, on the same numbers. With
-    None for both it works them out, and gives the true gradients. With None and a dtype as
+    With `out` and `lse` it is the formula that the kernels evaluate before they renormalize.
+    With None for both it works them out, and gives the true gradients. With None and a dtype as
     `precision` it is the baseline: unfused autograd that stores its tensors in that dtype.
     """
     values = v.swapaxes(2, 3) if transpose_v else v

@@ -41,9 +41,9 @@ from .backward_step import (
     add_to_keys,
     add_to_queries,
     differentiate,
+    in_strip,
     new_blocks,
     new_key_sums,
-    tile_of,
     turn_gradients,
     weigh,
 )
@@ -159,7 +159,7 @@ def _run_strips(
             weigh(blocks, score_strip(scores, queries, keys, strip, turn, factor), queries, strip)
         if turn > 0 and turn <= len(strips):
             strip, tanh = strips[turn - 1], scores.tanh[turn - 1] if plan.softcap != 0.0 else None
-            hide(tile_of(blocks.weights, strip), 0.0, scores, queries, keys, strip, turn - 1, plan)
+            hide(in_strip(blocks.weights, strip), 0.0, scores, queries, keys, strip, turn - 1, plan)
             differentiate(blocks, queries, keys, strip, tanh)
         if last.rows >= 0 and turn < len(held.strips[n - 1]):
             strip, begins = held.strips[n - 1][turn], last.opens_visit and turn == 0

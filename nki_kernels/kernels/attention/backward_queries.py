@@ -65,16 +65,19 @@ def prepare_queries(queries: Queries, size: int, factor: float) -> None:
         queries.q_t = turned(queries.q, size)
     if queries.d_out_t == None and queries.d_out != None:
         queries.d_out_t = turned(queries.d_out, size)
-    find_row_terms(queries, size)
+    make_finite(queries.lse)
     queries.gain, queries.shift = _exponent_terms(queries.lse, factor)
+    if queries.out != None:
+        find_delta(queries, size)
 
 
-def find_row_terms(queries: Queries, size: int) -> None:
-    """Make `lse` finite, and given `out`, find `delta` and `inverse`."""
-    # A row with no key has an lse of -inf, which would make NaN of a score of -inf.
-    nisa.tensor_scalar(dst=queries.lse, data=queries.lse, op0=nl.maximum, operand0=LOWEST)
-    if queries.out == None:
-        return
+def make_finite(lse: nl.NkiTensor) -> None:
+    """A row with no key has an lse of -inf, which would make NaN of a score of -inf."""
+    nisa.tensor_scalar(dst=lse, data=lse, op0=nl.maximum, operand0=LOWEST)
+
+
+def find_delta(queries: Queries, size: int) -> None:
+    """Find `delta`, and given `sums` also `inverse`. `lse` must be finite."""
     delta = new_rows(queries.lse.shape[1], size, 1)
     outs, d_outs = pieces(queries.out, size), pieces(queries.d_out, size)
     deltas = pieces(delta, size)
@@ -133,7 +136,7 @@ def _exponent_terms(lse: nl.NkiTensor, factor: float) -> tuple[nl.NkiTensor, nl.
     nisa.tensor_scalar(
         dst=c, data=c, op0=nl.minimum, operand0=1 / half, op1=nl.multiply, operand1=half
     )
-    nisa.tensor_scalar(dst=gain, data=c, op0=nl.multiply, operand0=factor)
+    nisa.activation(dst=gain, op=nl.copy, data=c, scale=factor)
     nisa.scalar_tensor_tensor(
         dst=shift, data=lse, op0=nl.multiply, operand0=-1.0, op1=nl.multiply, operand1=c
     )

@@ -11,7 +11,7 @@ import nki.language as nl
 
 from ..tiles import BANK, TILE, broadcast_row, copy_tile, core_share, new_accumulator, spans
 from ..tiles.softmax import float_tile
-from .backward_queries import Queries, find_row_terms, load_queries
+from .backward_queries import Queries, find_delta, load_queries, make_finite
 from .backward_records import Operands
 from .backward_schedule import Rows
 from .backward_stacks import new_stack, pieces, zeroed
@@ -40,7 +40,8 @@ def sinks_gradient_kernel(
             for part in spans(0, queries, BANK):
                 rows = Rows(batch, head, part.start, part.stop, part.size, 0, 1, 0, 0)
                 terms = load_queries(operands, rows)
-                find_row_terms(terms, part.size)
+                make_finite(terms.lse)
+                find_delta(terms, part.size)
                 _subtract_rows(total, terms, sink, part.size)
         nisa.dma_copy(dst=dsinks[head : head + 1, :], src=_sum_of_all(total, dtype))
     return dsinks

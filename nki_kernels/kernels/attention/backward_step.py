@@ -48,14 +48,14 @@ def new_blocks(
     return Blocks(weights, d_products, new_block(width, height, dtype), d_scores)
 
 
-def tile_of(block: nl.NkiTensor, strip: Strip) -> nl.NkiTensor:
+def in_strip(block: nl.NkiTensor, strip: Strip) -> nl.NkiTensor:
     return block[0 : strip.size, strip.index, 0 : strip.width]
 
 
 def weigh(blocks: Blocks, scores: nl.NkiTensor, queries: Queries, strip: Strip) -> None:
     """exp(score - lse). Those of hidden keys aren't bounded by `lse`, and may overflow."""
     gain, shift = rows_of(queries.gain, strip), rows_of(queries.shift, strip)
-    weights = tile_of(blocks.weights, strip)
+    weights = in_strip(blocks.weights, strip)
     nisa.activation(dst=weights, op=nl.exp, data=scores, scale=gain, bias=shift)
 
 
@@ -63,7 +63,7 @@ def differentiate(
     blocks: Blocks, queries: Queries, keys: Keys, strip: Strip, tanh: nl.NkiTensor | None
 ) -> None:
     """Find the gradients of a strip's scores, from its masked weights."""
-    weights, d_products = tile_of(blocks.weights, strip), tile_of(blocks.d_products, strip)
+    weights, d_products = in_strip(blocks.weights, strip), in_strip(blocks.d_products, strip)
     if queries.inverse != None:
         inverse = rows_of(queries.inverse, strip)
         nisa.tensor_scalar(
@@ -76,7 +76,7 @@ def differentiate(
         )
     d_weights_psum = product(queries.d_out_t, keys.v_t, strip, queries.d_out.shape[3])
     if blocks.d_scores != None:
-        d_scores = tile_of(blocks.d_scores, strip)
+        d_scores = in_strip(blocks.d_scores, strip)
     else:
         # The vector engine reads two float32 tiles twice as fast if one is in PSUM.
         d_scores = d_products if tanh == None else d_weights_psum
@@ -114,7 +114,7 @@ def add_to_keys(
         nisa.nc_matmul(
             dst=sums_psum[dims.start // TILE][:, 0 : strip.width],
             stationary=stack[0 : strip.size, strip.lane, strip.index, dims.start : dims.stop],
-            moving=tile_of(block, strip),
+            moving=in_strip(block, strip),
             accumulate=not begins,
         )
 
