@@ -243,7 +243,7 @@ class _RingAttention(torch.autograd.Function):
             for i, j, options in blocks.visible(owner):
                 tensors = (qs[i], ks[j], vs[j], *(x[i] for x in results))
                 d_q, d_k, d_v, *_ = run(
-                    attention_backward, *tensors, grad_dtype="float32", **options
+                    attention_backward, *tensors, grad_dtype="float32", renormalize=False, **options
                 )
                 d_qs[i] = run(sum_partials, [d_qs[i], d_q])
                 found.append((j, d_k, d_v))

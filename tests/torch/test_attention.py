@@ -103,6 +103,11 @@ def test_a_row_without_keys_gives_zeros_and_finite_gradients(additive):
     )
 
 
+def test_a_row_filled_with_the_lowest_number_has_pytorchs_gradients():
+    mask = torch.zeros(4, 4).index_fill(0, torch.tensor(1), torch.finfo(torch.float32).min)
+    assert_as_pytorch([*random_tensors(*[(1, 2, 4, 8)] * 3), mask])
+
+
 def test_autocast_lowers_attention():
     q, k, v, bias = random_tensors(*[(1, 2, 9, 8)] * 3, (9, 9))
     with torch.autocast("cpu", torch.bfloat16):
