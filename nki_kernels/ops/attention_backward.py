@@ -1,7 +1,7 @@
 """`nk.attention_backward`: validate, plan, launch."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from nki_kernels.arrays import Array, as_dtype
@@ -48,7 +48,7 @@ def attention_backward(
     bias_grad: bool = True,
     grad_dtype: Any = None,
     renormalize: bool | None = None,
-    plan: AttentionBackwardPlan | AttentionPlan | None = None,
+    plan: AttentionBackwardPlan | AttentionPlan | Mapping[str, Any] | None = None,
     mesh: Mesh | None = None,
 ) -> Gradients:
     """The gradients of `attention`, recomputed from `lse`. They repeat bit for bit.
@@ -64,7 +64,7 @@ def attention_backward(
             partial gradients can be added up before they are rounded.
         renormalize: whether a first pass over the scores recovers what the rounding of `lse` and
             `out` has lost. By default it does in float32, and for `lse` alone under a bias.
-        plan: an `AttentionBackwardPlan` with the fields to pin. The forward's `AttentionPlan` is
+        plan: an `AttentionBackwardPlan` or a dict with the fields to pin. The forward's plan is
             taken too, so that one set of options serves both calls, and pins nothing here.
         mesh: devices to share the work, over "batch", "heads" and "keys".
     """
@@ -79,11 +79,7 @@ def attention_backward(
         grad_dtype = checks.dtype_name("grad_dtype", grad_dtype, checks.FLOATS)
     if renormalize is not None:
         renormalize = checks.flag("renormalize", renormalize)
-    if not isinstance(plan, AttentionBackwardPlan | AttentionPlan | None):
-        raise TypeError(
-            f"plan={plan!r} is not a plan for this op: pass an nk.AttentionBackwardPlan"
-        )
-    pins = plan if isinstance(plan, AttentionBackwardPlan) else UNPINNED
+    pins = _check_plan(plan)
     check_mesh(mesh, "attention")
 
     _note_work(call, upstream, bias_grad, grad_dtype)
@@ -116,6 +112,14 @@ def _renormalized(
     if mesh is not None:
         first_pass = functools.partial(sharded_row_sums, first_pass, mesh=mesh)
     return upstream._replace(row_sums=first_pass(call, lse=upstream.lse, d_out=d_out))
+
+
+def _check_plan(plan: Any) -> AttentionBackwardPlan:
+    names = set(plan) if isinstance(plan, Mapping) else set()
+    is_forwards = names <= set(vars(AttentionPlan())) and not names <= set(vars(UNPINNED))
+    if is_forwards or isinstance(plan, AttentionPlan):
+        return UNPINNED
+    return checks.plan(plan, AttentionBackwardPlan)
 
 
 def _check_upstream(

@@ -25,7 +25,7 @@ GOOD = dict(zip(NAMES, arguments(*operands(1, 2, 1, 5, 7, 8, 4)), strict=True))
         ({"window": 0}, ValueError, "window is 0"),
         ({"grad_dtype": "int8"}, TypeError, "grad_dtype='int8'"),
         ({"bias_grad": "no"}, TypeError, "bias_grad='no'"),
-        ({"plan": {"block": 128}}, TypeError, "AttentionBackwardPlan"),
+        ({"plan": 128}, TypeError, "AttentionBackwardPlan"),
         ({"plan": AttentionBackwardPlan(max_instructions=5)}, ValueError, "max_instructions=5"),
     ],
 )
@@ -90,6 +90,12 @@ def test_renormalize_is_a_flag():
         nk.attention_backward(**GOOD, renormalize="no")
 
 
-def test_the_forwards_plan_is_taken_and_pins_nothing():
-    found = nk.attention_backward(**GOOD, plan=nk.AttentionPlan(key_block=128))
+def test_a_dict_pins_as_a_plan_does():
+    with pytest.raises(ValueError, match="block=100"):
+        nk.attention_backward(**GOOD, plan={"block": 100})
+
+
+@pytest.mark.parametrize("plan", [nk.AttentionPlan(key_block=128), {"key_block": 128}])
+def test_the_forwards_plan_is_taken_and_pins_nothing(plan):
+    found = nk.attention_backward(**GOOD, plan=plan)
     np.testing.assert_array_equal(found.dq, nk.attention_backward(**GOOD).dq)
