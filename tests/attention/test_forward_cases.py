@@ -124,10 +124,8 @@ def test_nan_in_a_masked_key_has_no_effect(dtype, options):
 
 
 @pytest.mark.parametrize("scale", [0.7, -0.7])
-@pytest.mark.parametrize(
-    ("dtype", "size"),
-    [(BF16, 1e3), (BF16, 1e12), (BF16, 1.6e38), (np.float32, 1e3), (np.float32, 3e38)],
-)
+@pytest.mark.parametrize("dtype", [BF16, np.float32])
+@pytest.mark.parametrize("size", [1e3, 1e12, 3e38])
 def test_huge_logits_pick_the_best_visible_key(dtype, scale, size):
     """Scores rise with the key, from -size to size, so every hidden key beats the visible ones."""
     q = column([np.sign(scale)] * 200, dtype=dtype)
@@ -150,7 +148,7 @@ def test_odd_scales_keep_the_causal_mask(scale, dtype):
 
 
 @pytest.mark.parametrize("scale", [1.0, -1.0, 1e-30])
-def test_the_widest_stated_gap_keeps_a_key_hidden(scale):
-    q, k = column([np.sign(scale)] * 2, dtype=BF16), column([-1.6e38, 1.6e38], dtype=BF16)
+def test_the_widest_gap_keeps_a_key_hidden(scale):
+    q, k = column([np.sign(scale)] * 2, dtype=BF16), column([-3.3e38, 3.3e38], dtype=BF16)
     out = nk.attention(q, k, column([3, 5], dtype=BF16), scale=scale, causal=True)
     assert out.ravel().tolist() == [3, 5]

@@ -24,7 +24,7 @@ from .scores import (
     squash,
 )
 
-# From this scale up to 1, what `add_band` adds is still huge once it is scaled, and still finite.
+# The chip may flush a smaller scale to 0, and 0 * -inf is NaN.
 SMALLEST_SCALE = 1e-30
 
 
@@ -102,7 +102,7 @@ def _is_plain(hbm: Tensors, rows: Span, keys: Span, plan: ForwardPlan) -> bool:
         plan.low + rows.start, plan.high + rows.start, rows.size, hbm.k.shape[2]
     )
     size = max(plan.scale, -plan.scale)
-    return hbm.q.dtype != nl.float32 and not is_sparse and size >= SMALLEST_SCALE and size <= 1
+    return hbm.q.dtype != nl.float32 and not is_sparse and size >= SMALLEST_SCALE
 
 
 def _score_with_options(

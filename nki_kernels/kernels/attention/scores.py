@@ -14,8 +14,8 @@ from ..tiles import TILE
 from ..tiles.softmax import float_tile
 from .geometry import cut_on_left, cut_on_right
 
-# bfloat16's largest number. A matmul can't be given an infinity instead, as 0 * inf is NaN.
-HUGE = 3.3895313892515355e38
+# Its square overflows to the infinity that a matmul can't be given, as 0 * inf is NaN.
+HUGE = 2.0**127
 
 
 def load_broadcast(
@@ -87,7 +87,7 @@ def hide_outside_band(
 
 
 def band_edges(scale: float) -> list[nl.NkiTensor]:
-    """The constants of `add_band`: an identity, and the triangles off the band's left and right."""
+    """The constants of `add_band`: a diagonal, and the triangles off the band's left and right."""
     edges = []
     for columns in (TILE, 2 * TILE, TILE):
         edges.append(nl.ndarray((TILE, columns), dtype=nl.bfloat16, buffer=nl.sbuf))
@@ -99,7 +99,7 @@ def band_edges(scale: float) -> list[nl.NkiTensor]:
         channel_multiplier=-1,
         cmp_op=nl.not_equal,
         on_true_tile=edges[0],
-        on_false_value=1.0,
+        on_false_value=HUGE,
     )
     _keep_triangle(edges[1], 1, -TILE, hidden)
     _keep_triangle(edges[2], -1, 0, hidden)
@@ -114,10 +114,9 @@ def add_band(
     row_start: int,
     column_start: int,
 ) -> None:
-    """Add to a 16-bit matmul's open sum what lowers its scaled products off the band by `HUGE`.
+    """Add to a 16-bit matmul's open sum what makes its scaled products -inf off the band.
 
-    They then weigh 0 in any row that sees a key. This is the one mask that adds, so it keeps a
-    NaN. The tile must lie within `columns_to_visit`.
+    This is the one mask that adds, so it keeps a NaN. The tile must lie within `columns_to_visit`.
     """
     rows, column_stop = products_psum.shape[0], column_start + products_psum.shape[1]
     left = cut_on_left(low, row_start + rows, column_start, column_stop)
