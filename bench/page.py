@@ -50,6 +50,7 @@ def publish(name: str, section: Section) -> None:
     for plot in section.plots:
         figure = Figure(figsize=plot.size, layout="constrained")
         plot.draw(figure)
+        figure.suptitle(plot.caption, fontsize="medium")
         figure.savefig(DOCS / "figures" / f"{plot.name}.png", dpi=110)
     begin, end = f"<!-- bench {name} -->", f"<!-- end {name} -->"
     block, text = f"{begin}\n{markdown(section)}{end}", PAGE.read_text(encoding="utf-8")
