@@ -10,6 +10,7 @@ from rich.console import Console
 from rich.table import Table
 
 from nki_kernels.plan.arithmetic import ceil_div
+from nki_kernels.runtime.timeline import new_figure
 from nki_kernels.sharding.partition import Box, cells, shape_of, volume
 
 if TYPE_CHECKING:
@@ -50,13 +51,9 @@ def describe(layout: "Layout") -> str:
 
 def draw(layout: "Layout", path: str | os.PathLike | None) -> Any:
     """One panel for each array, along the two axes that are cut most, with the devices named."""
-    try:
-        from matplotlib.figure import Figure
-    except ImportError as error:
-        raise ImportError("drawing needs matplotlib: pip install 'nki-kernels[plot]'") from error
     names = list(layout.tensors)
     columns, rows = min(len(names), PANELS_IN_ROW), ceil_div(len(names), PANELS_IN_ROW)
-    figure = Figure(figsize=(3.6 * columns, 3.4 * rows), layout="constrained")
+    figure = new_figure((3.6 * columns, 3.4 * rows))
     figure.suptitle(f"{layout.op} on {layout.mesh}: the devices that hold each part")
     for index, name in enumerate(names):
         _panel(figure.add_subplot(rows, columns, index + 1), layout, name)
