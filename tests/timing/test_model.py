@@ -136,3 +136,18 @@ def test_the_command_gives_one_line_for_bad_input(capsys, arguments, cause):
     assert status == 2
     assert cause in err
     assert err.count("\n") == 1
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ("def f(:", "mine.py:1: SyntaxError"),
+        ("import nki\nimport absent", "mine.py:2: ModuleNotFoundError: No module named 'absent'"),
+        ("def f(x):\n    assert x.shape[0] == 1", "mine.py:2: AssertionError: assert x.shape[0]"),
+    ],
+)
+def test_the_command_places_a_fault_in_the_kernels_python(capsys, tmp_path, source, message):
+    (tmp_path / "mine.py").write_text(source)
+    status, _, err = run(capsys, f"{tmp_path / 'mine.py'}:f", "2x2")
+    assert (status, err.count("\n")) == (2, 1)
+    assert message in err

@@ -1,9 +1,12 @@
 """`nki-kernels profile`: the modelled report and timeline of any kernel, from shapes."""
 
 import ast
+import contextlib
 import json
+import os
 import re
-from collections.abc import Callable
+import traceback
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -15,6 +18,7 @@ from nki_kernels.runtime.storage import replacing
 from nki_kernels.runtime.timeline import Timeline, timeline
 
 OPS = ("matmul", "matmul_chain", "softmax", "attention", "attention_backward", "decode_attention")
+_OURS = os.path.dirname(nk.__file__) + os.sep
 _ARRAY = re.compile(r"(?P<shape>[0-9]+(?:[xX][0-9]+)*)(?::(?P<dtype>\w+))?")
 
 
@@ -45,8 +49,8 @@ def command(
     for path in filter(None, (timeline_path, picture)):
         if path.is_dir() or not path.absolute().parent.is_dir():
             raise ValueError(f"can't write {path}: name a file in a folder that exists")
-    fn: Callable[..., Any] = getattr(nk, kernel) if kernel in OPS else nk.load(kernel)
-    with nk.using(target=target, lnc=lnc):
+    with _faults_in_one_line(), nk.using(target=target, lnc=lnc):
+        fn: Callable[..., Any] = getattr(nk, kernel) if kernel in OPS else nk.load(kernel)
         if timeline_path or picture:
             report = _save(timeline(fn, *args, **kwargs), timeline_path, picture)
         else:
@@ -55,6 +59,23 @@ def command(
         print(options.to_json(report.to_dict()))
     else:
         print(f"{report}\n\nCostliest lines (modelled):\n{report.costliest_lines()}")
+
+
+@contextlib.contextmanager
+def _faults_in_one_line() -> Iterator[None]:
+    """Python's own errors in a user's kernel, such as a failed assertion, with their place."""
+    try:
+        yield
+    except SyntaxError as error:
+        raise ValueError(f"{error.filename}:{error.lineno}: SyntaxError: {error.msg}") from error
+    except (AssertionError, ImportError, NameError, AttributeError, LookupError) as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        theirs = [frame for frame in frames if not frame.filename.startswith((_OURS, "<"))]
+        if not theirs:
+            raise
+        place = f"{theirs[-1].filename}:{theirs[-1].lineno}"
+        cause = str(error) or theirs[-1].line
+        raise ValueError(f"{place}: {type(error).__name__}: {cause}") from error
 
 
 def _save(result: Timeline, timeline_path: Path | None, picture: Path | None) -> nk.Report:
