@@ -8,6 +8,7 @@ import numpy as np
 
 from nki_kernels.arrays import Array
 from nki_kernels.ops.mosaic import Mosaic
+from nki_kernels.plan.arithmetic import ceil_div
 from nki_kernels.plan.attention_backward import (
     UNPINNED,
     AttentionBackwardPlan,
@@ -174,7 +175,7 @@ def _places(
     problem: AttentionProblem, batch: slice, heads: slice, queries: slice, keys: slice
 ) -> dict[str, tuple[slice, ...]]:
     """Where a launch's dq, dk, dv and dbias belong."""
-    kv_heads = slice(heads.start // problem.group, -(-heads.stop // problem.group))
+    kv_heads = slice(heads.start // problem.group, ceil_div(heads.stop, problem.group))
     dk = (batch, kv_heads, keys, ALL)
     dv = (batch, kv_heads, ALL, keys) if problem.transpose_v else dk
     dq, dbias = (batch, heads, queries, ALL), (batch, heads, queries, keys)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, fields, replace
 from numbers import Integral
 
 from nki_kernels.chips import PARTITIONS, Chip
+from nki_kernels.plan.arithmetic import round_up
 from nki_kernels.plan.attention_cost import Blocking, price_ns, sbuf_bytes
 from nki_kernels.plan.attention_problem import AttentionProblem
 
@@ -147,7 +148,7 @@ def _head_blocks(problem: AttentionProblem) -> list[int]:
 
 
 def _widths(pin: int | None, choices: tuple[int, ...], length: int) -> set[int]:
-    padded = -(-length // PARTITIONS) * PARTITIONS
+    padded = round_up(length, PARTITIONS)
     return {min(width, padded) for width in ((pin,) if pin else choices)}
 
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 from nki_kernels.chips import LAUNCH_NS, MAX_INSTRUCTIONS, Chip
 from nki_kernels.plan import attention_backward_costs as costs
+from nki_kernels.plan.arithmetic import ceil_div
 from nki_kernels.plan.attention_backward_boxes import Box, check_size
 from nki_kernels.plan.attention_problem import AttentionProblem
 
@@ -156,7 +157,7 @@ def launch_box(
 def sinks_box(problem: AttentionProblem, lnc: int) -> Box:
     """The largest launch under the cap of the kernel that makes dsinks, which reads no key."""
     most_blocks = (MAX_INSTRUCTIONS - costs.SINKS_PER_HEAD) // costs.SINKS_PER_BLOCK
-    blocks = _even_part(-(-problem.queries // BLOCKS[0]), most_blocks)
+    blocks = _even_part(ceil_div(problem.queries, BLOCKS[0]), most_blocks)
     batch = _even_part(problem.batch, most_blocks // blocks)
     per_head = costs.SINKS_PER_HEAD + batch * blocks * costs.SINKS_PER_BLOCK
     heads = _even_part(problem.heads, MAX_INSTRUCTIONS // per_head * lnc)
@@ -172,10 +173,10 @@ def price_ns(
     counts = costs.walk(problem, plan.block, plan.resident, cores, shifted=False)
     walk_ns = costs.walk_ns(problem, chip, lnc, plan.block, plan.stack, counts, bias_grad)
     pairs = box.batch * max(box.heads // problem.group, 1)
-    walks = problem.batch * problem.kv_heads / pairs * -(-pairs * cores // lnc)
+    walks = problem.batch * problem.kv_heads / pairs * ceil_div(pairs * cores, lnc)
 
-    key_cuts = -(-problem.keys // box.keys)
-    query_cuts = -(-problem.queries // box.queries) * -(-problem.group // box.heads)
+    key_cuts = ceil_div(problem.keys, box.keys)
+    query_cuts = ceil_div(problem.queries, box.queries) * ceil_div(problem.group, box.heads)
     launches = problem.batch * problem.kv_heads / pairs * key_cuts * query_cuts
     fill_ns = (1 + plan.stack) * walk_ns / max(counts.steps, 1)
     dq_floats = problem.heads * problem.queries * problem.dim * (key_cuts - 1)
@@ -213,7 +214,7 @@ def _smaller(piece: AttentionProblem, group: int, plan: Blocking, needed: int) -
         fitting = min(piece.heads * plan.max_instructions // needed, piece.heads - 1)
         return replace(piece, heads=_even_part(group, max(fitting, 1)))
     longer = max(piece.queries, piece.keys)
-    half = -(-longer // (2 * plan.block)) * plan.block
+    half = ceil_div(longer, 2 * plan.block) * plan.block
     return replace(piece, keys=half) if piece.keys == longer else replace(piece, queries=half)
 
 
@@ -221,4 +222,4 @@ def _even_part(count: int, most: int) -> int:
     """A part of at most `most`: one that divides `count`, unless that doubles the parts."""
     most = min(most, count)
     dividing = next((size for size in range(most, most // 2, -1) if count % size == 0), None)
-    return dividing or -(-count // -(-count // most))
+    return dividing or ceil_div(count, ceil_div(count, most))

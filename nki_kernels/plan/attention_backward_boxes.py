@@ -4,6 +4,7 @@ import itertools
 from dataclasses import dataclass
 
 from nki_kernels.chips import MAX_INSTRUCTIONS, PARTITIONS
+from nki_kernels.plan.arithmetic import ceil_div
 from nki_kernels.plan.attention_problem import AttentionProblem
 from nki_kernels.plan.launch_limit import check_launches
 
@@ -22,7 +23,9 @@ class Box:
         # A box that holds a part of a group must not reach into the next group.
         span = max(self.heads, problem.group)
         planes = (
-            -(-problem.batch // self.batch) * -(-problem.heads // span) * -(-span // self.heads)
+            ceil_div(problem.batch, self.batch)
+            * ceil_div(problem.heads, span)
+            * ceil_div(span, self.heads)
         )
         longest = max(problem.queries / self.queries, problem.keys / self.keys)
         check_launches(planes * longest, _work(problem), pinned)
@@ -47,7 +50,7 @@ class Box:
         squares, crossed = [], 0
         for rows in _cut(0, problem.queries, self.queries):
             start, stop = max(rows.start + problem.low, 0), max(rows.stop + problem.high, 0)
-            first, last = start // self.keys, min(-(-stop // self.keys), len(columns))
+            first, last = start // self.keys, min(ceil_div(stop, self.keys), len(columns))
             crossed += max(last - first, 0)
             check_launches(crossed, _work(problem))
             listed = [columns[0], *columns[max(first, 1) : last]]
@@ -57,7 +60,7 @@ class Box:
 
 def check_size(problem: AttentionProblem, lnc: int) -> None:
     """Refuse what no plan can run: each tile of queries and of scores takes an instruction."""
-    tiles = max(problem.visible_pairs / PARTITIONS**2, -(-problem.queries // PARTITIONS))
+    tiles = max(problem.visible_pairs / PARTITIONS**2, ceil_div(problem.queries, PARTITIONS))
     check_launches(problem.batch * problem.heads * tiles / (lnc * MAX_INSTRUCTIONS), _work(problem))
 
 

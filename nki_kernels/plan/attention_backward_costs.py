@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from nki_kernels.chips import DMA_ISSUE_NS, DMA_TRANSPOSE_ON_CHIP, PARTITIONS, Chip
+from nki_kernels.plan.arithmetic import ceil_div
 from nki_kernels.plan.attention_problem import AttentionProblem
 
 # What the vector and scalar engines spend on an instruction, beside a cycle for each element.
@@ -163,4 +164,4 @@ def walk_ns(
 
 
 def _tiles(count: int, size: int = PARTITIONS) -> int:
-    return -(-count // size)
+    return ceil_div(count, size)

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from nki_kernels.arrays import Array, Spec
+from nki_kernels.plan.arithmetic import ceil_div
 from nki_kernels.plan.attention_problem import AttentionProblem, Band
 
 ALL = slice(None)
@@ -81,7 +82,7 @@ class AttentionCall:
         """
         group = self.q.shape[1] // self.k.shape[1]
         first, stop, _ = heads.indices(self.q.shape[1])
-        kv_heads = slice(first // group, -(-stop // group))
+        kv_heads = slice(first // group, ceil_div(stop, group))
         if kv_heads.stop - kv_heads.start > 1 and (first % group or stop % group):
             raise ValueError(f"heads {first} to {stop} cut across groups of {group}: align them")
         query_start = queries.indices(self.q.shape[2])[0]
