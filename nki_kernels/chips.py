@@ -8,14 +8,22 @@ from dataclasses import dataclass
 PARTITIONS = 128
 PSUM_BANKS = 8
 PSUM_BANK_BYTES = 2048
+PSUM_BANK_COLUMNS = PSUM_BANK_BYTES // 4
+"""Of float32."""
 DMA_ENGINES = 16
 MAX_STATIONARY = 128
 MAX_INSTRUCTIONS = 100_000
 """What one of our launches may unroll to, per core: far larger graphs have failed to compile."""
 
-# Fixed costs, in nanoseconds, that the timing model charges and the planners price.
+# Fixed costs that the timing model charges and the planners price.
 LAUNCH_NS = 15_000.0
 """Starting a kernel and seeing it finish, as users report it."""
+STATIONARY_LOAD_CYCLES = 64
+"""AWS: a matmul lasts at least until the next stationary tile is loaded."""
+WARM_UP_NS = 3_000.0
+"""AWS: the tensor engine runs at half rate until it has been half busy for this long."""
+TABLE_LOAD_NS = 1_300.0
+"""Reported: loading another activation function's table into the scalar engine."""
 DMA_LATENCY_NS = 1_300.0
 """From triggering a transfer until its completion is seen, beyond the time that it moves bytes."""
 DMA_ISSUE_NS = 600.0

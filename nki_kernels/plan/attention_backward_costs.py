@@ -4,15 +4,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from nki_kernels.chips import DMA_ISSUE_NS, DMA_TRANSPOSE_ON_CHIP, PARTITIONS, Chip
+from nki_kernels.chips import DMA_ISSUE_NS, DMA_TRANSPOSE_ON_CHIP, PARTITIONS, TABLE_LOAD_NS, Chip
 from nki_kernels.plan.arithmetic import ceil_div
 from nki_kernels.plan.attention_problem import AttentionProblem
 
 # What the vector and scalar engines spend on an instruction, beside a cycle for each element.
 _VECTOR_OVERHEAD = 145
 _SCALAR_OVERHEAD = 200
-# What the scalar engine spends on going from tanh to exp, or back.
-_TABLE_LOAD_NS = 1_300
 # Beyond this many query blocks a walk is bounded and not counted, so that planning stays quick.
 _MOST_COUNTED_BLOCKS = 2**14
 # The steps from a load to the last store that depends on it.
@@ -138,7 +136,7 @@ def walk_ns(
     sums = counts.steps * dims + counts.visits * (dims + v_dims) + 2 * v_dims * counts.blocks
     vector += sums * (keys + _VECTOR_OVERHEAD)
     scalar = counts.steps * strips * (1 + 2 * has_cap) * (width + _SCALAR_OVERHEAD)
-    scalar = scalar / chip.scalar_ghz + counts.steps * has_cap * 2 * _TABLE_LOAD_NS
+    scalar = scalar / chip.scalar_ghz + counts.steps * has_cap * 2 * TABLE_LOAD_NS
 
     both = problem.dim + problem.v_dim
     carried = 8 if counts.visits > counts.key_blocks else problem.itemsize

@@ -17,12 +17,12 @@ from nki_kernels.chips import (
     Chip,
 )
 from nki_kernels.chips import PARTITIONS as TILE
+from nki_kernels.chips import PSUM_BANK_COLUMNS as BANK
 from nki_kernels.plan.arithmetic import ceil_div, round_up
 from nki_kernels.plan.launch_limit import MAX_ELEMENTS
 
 MAX_SIZE = 1_000_000
 """Of K, H and N: beyond it a sum takes over 8,000 matmuls, or a chunk's rows span 4 GiB."""
-BANK = 512
 SBUF_SHARE = 0.96
 
 

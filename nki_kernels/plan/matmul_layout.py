@@ -14,7 +14,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from nki_kernels.chips import PARTITIONS, PSUM_BANK_BYTES, Chip
+from nki_kernels.chips import PARTITIONS, PSUM_BANK_BYTES, PSUM_BANK_COLUMNS, Chip
 from nki_kernels.plan.arithmetic import ceil_div, round_up
 from nki_kernels.plan.matmul_problem import PAIRED_DEPTH, MatmulProblem, itemsize
 
@@ -22,7 +22,7 @@ Grid: TypeAlias = Any
 """A number, or an array with one for each plan."""
 
 TILE = PARTITIONS
-BANK = PSUM_BANK_BYTES // 4
+BANK = PSUM_BANK_COLUMNS
 ROW_ALIGNMENT_BYTES = 32
 STORE_BYTES = 2048
 """A store moves at least this much of each partition, or making its descriptors takes longer."""

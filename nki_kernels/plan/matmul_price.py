@@ -9,9 +9,6 @@ from nki_kernels.plan.matmul_layout import BANK, TILE, Grid, Layout, Stream
 from nki_kernels.plan.matmul_problem import itemsize
 
 VECTOR_SETUP_CYCLES = 146
-MIN_MATMUL_CYCLES = 64
-WARM_UP_NS = 3000.0
-"""The tensor engine runs at half rate for this long, and again whenever it is half idle."""
 TRAFFIC_WEIGHT = 0.002
 """Loads count this much even when they are hidden: among equals, less traffic wins."""
 JITTER = 0.002
@@ -62,7 +59,7 @@ def price_ns(layout: Layout) -> Grid:
 
     # The first block waits for its first loads, or else for its last ones and the step after.
     step = np.minimum(layout.block_k / layout.share.k, 1)
-    start_ns = _first_loads_ns(layout) + np.minimum(WARM_UP_NS / 2, shared.tensor)
+    start_ns = _first_loads_ns(layout) + np.minimum(chips.WARM_UP_NS / 2, shared.tensor)
     lead_ns = np.maximum(start_ns + first.compute, first.loads + step * first.starved_compute)
     loads_ns = firsts * first.loads + laters * later.loads
     drained_ns = loads_ns + shared.stores - later.stores + step * later.starved_compute
@@ -173,7 +170,7 @@ def _tensor_ns(layout: Layout) -> Grid:
 
 def _matmul_cycles(rows: Grid, columns: Grid) -> Grid:
     """With the gap before the next, which is 16 cycles up to 128 columns and 4 at 512."""
-    return np.maximum(columns, np.minimum(rows, MIN_MATMUL_CYCLES)) + 2048 / np.maximum(
+    return np.maximum(columns, np.minimum(rows, chips.STATIONARY_LOAD_CYCLES)) + 2048 / np.maximum(
         columns, TILE
     )
 

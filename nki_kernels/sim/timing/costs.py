@@ -15,14 +15,10 @@ from ..names import HBM, PSUM, SBUF
 from ..numerics import ITEMSIZE
 from ..trace import Instruction
 
-STATIONARY_LOAD_CYCLES = 64
-"""AWS: a matmul lasts at least until the next stationary tile is loaded."""
 FLOAT32_PASSES = 4
 """AWS."""
 MATMUL_GAP_CYCLES = {128: 16, 256: 8, 512: 4}
 """Reported: matmuls of so many moving columns issue every 60, 110 and 215 ns at 2.4 GHz."""
-WARM_UP_NS = 3_000.0
-"""AWS: the tensor engine runs at half rate until it has been half busy for this long."""
 
 VECTOR_SETUP_CYCLES = {SBUF: 100, PSUM: 146}
 """Reported: 100 to 150 cycles an instruction, and 685 ns for 512 elements of PSUM on trn2."""
@@ -32,8 +28,6 @@ SCALAR_SETUP_CYCLES = 204
 """Reported: 170 ns at 1.2 GHz."""
 ACCUMULATOR_READ_CYCLES = 64
 """AWS."""
-TABLE_LOAD_NS = 1_300.0
-"""Reported: loading another activation function's table into the scalar engine."""
 IN_EVERY_TABLE = frozenset(("", "copy", "relu", "abs", "square", "sign"))
 """Functions simple enough to need no table of their own."""
 GPSIMD_SETUP_CYCLES = 150
@@ -70,7 +64,7 @@ def _tensor_cycles(instruction: Instruction, chip: Chip) -> float:
 @functools.cache
 def _matmul_cycles(stationary: int, moving: int) -> float:
     gap = np.interp(moving, list(MATMUL_GAP_CYCLES), list(MATMUL_GAP_CYCLES.values()))
-    return max(min(STATIONARY_LOAD_CYCLES, stationary), moving) + float(gap)
+    return max(min(chips.STATIONARY_LOAD_CYCLES, stationary), moving) + float(gap)
 
 
 def _vector_cycles(instruction: Instruction, chip: Chip) -> float:

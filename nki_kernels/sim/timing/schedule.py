@@ -25,7 +25,7 @@ class _Core:
         self.port_free: dict[object, float] = defaultdict(float)
         self.table = ""
         self.warm = False
-        self.window_start, self.window_busy = -2 * costs.WARM_UP_NS, 0.0
+        self.window_start, self.window_busy = -2 * chips.WARM_UP_NS, 0.0
 
     def run(self, event: Event, ready: float, queue_free: float) -> float:
         """Give the event its times, and say when its queue can take the next."""
@@ -39,7 +39,7 @@ class _Core:
             return event.end
         function = event.instruction.detail if engine == "scalar" else ""
         if function != self.table and function not in costs.IN_EVERY_TABLE:
-            self.table, ready = function, max(ready, queue_free + costs.TABLE_LOAD_NS)
+            self.table, ready = function, max(ready, queue_free + chips.TABLE_LOAD_NS)
         ports = self._ports(event)
         for port in ports:
             ready = max(ready, self.port_free[port])
@@ -57,10 +57,10 @@ class _Core:
 
     def _throttled(self, start: float, busy: float) -> float:
         """The tensor engine's rate follows how busy it was in the last whole window."""
-        windows = (start - self.window_start) // costs.WARM_UP_NS
+        windows = (start - self.window_start) // chips.WARM_UP_NS
         if windows >= 1:
-            self.warm = windows == 1 and self.window_busy >= costs.WARM_UP_NS / 2
-            self.window_start = self.window_start + costs.WARM_UP_NS if windows == 1 else start
+            self.warm = windows == 1 and self.window_busy >= chips.WARM_UP_NS / 2
+            self.window_start = self.window_start + chips.WARM_UP_NS if windows == 1 else start
             self.window_busy = 0.0
         busy = busy if self.warm else 2 * busy
         self.window_busy += busy
