@@ -4,7 +4,6 @@ import os
 import shutil
 import subprocess
 import sys
-import tomllib
 import zipfile
 from pathlib import Path
 
@@ -18,12 +17,6 @@ def run(*command, cwd):
     done = subprocess.run(command, cwd=cwd, env=CLEAN, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
-
-
-def test_every_package_is_listed():
-    listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
-    folders = {file.parent.relative_to(ROOT) for file in (ROOT / "nki_kernels").rglob("*.py")}
-    assert set(listed) == {".".join(f.parts) for f in folders} | {"nki_kernels_reference"}
 
 
 @pytest.fixture(scope="module")
@@ -46,6 +39,21 @@ def test_the_wheel_holds_types_licence_and_no_stray_top_level_name(wheel):
     assert any(name.endswith("/LICENSE") for name in names)
     tops = {name.partition("/")[0] for name in names if "dist-info" not in name}
     assert tops == {"nki_kernels", "nki_kernels_reference"}
+
+
+@pytest.mark.slow
+def test_the_wheel_holds_every_module_and_table(wheel, clone):
+    expected = {
+        f"{package}/{file.relative_to(clone / folder).as_posix()}"
+        for package, folder in {
+            "nki_kernels": "nki_kernels",
+            "nki_kernels_reference": "reference",
+        }.items()
+        for file in (clone / folder).rglob("*.*")
+    }
+    assert {
+        name for name in zipfile.ZipFile(wheel).namelist() if "dist-info" not in name
+    } == expected
 
 
 @pytest.mark.slow
