@@ -26,7 +26,7 @@ TASKS = {
         ["ruff", "check"],
         ["ruff", "format", "--check"],
         ["mypy"],
-        ["nki_kernels", "check", "nki_kernels/kernels"],
+        ["nki_kernels", "check", "--frontend", "tracer", "--strict", "nki_kernels/kernels"],
     ],
 }
 

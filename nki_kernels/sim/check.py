@@ -2,18 +2,28 @@
 
 Only device code is judged: the `nki.jit` functions of a file, with every function and class that
 they reach, also through imports of the user's other files. A file with no `nki.jit` function is
-taken for a library of helpers: all of its functions are judged, but for those that call numpy,
-torch or jax and nothing of NKI's.
+taken for a library of helpers, and `check_sides.py` tells which of them run on the device.
 """
 
 import ast
 import builtins
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from enum import StrEnum
 from os import PathLike
 from pathlib import Path
 
-from .check_rules import Objection, judge_kernel_parameters, judge_name, judge_syntax, outside
+from .check_rules import (
+    Objection,
+    judge_kernel_parameters,
+    judge_name,
+    judge_parsed_name,
+    judge_syntax,
+    judge_traced_condition,
+    judge_traced_name,
+    outside,
+)
+from .check_sides import Sides
 from .check_source import (
     Definition,
     Function,
@@ -22,14 +32,26 @@ from .check_source import (
     Sources,
     bound_names,
     dotted,
+    executed_nodes,
     imported_names,
     scope_nodes,
 )
 
 _JITS = ("nki.jit", "nki.simulate", "neuronxcc.nki.jit", "torch_neuronx.nki_jit")
-_BASES = ("nki.language.NKIObject", "enum.Enum", "enum.IntEnum")
+_RECORDS = ("nki.language.NKIObject",)
+_ENUMS = ("enum.Enum", "enum.IntEnum")
+_REGISTERS = ("nki.isa.register_alloc", "nki.isa.scalar_load")
 _PREDEFINED = frozenset((*dir(builtins), "__file__", "__class__"))
 _RUN_TIME_LOOPS = ("nki.language.fori_loop", "nki.language.while_loop")
+
+
+class Frontend(StrEnum):
+    """How the compiler reads a kernel's Python."""
+
+    PARSER = "parser"
+    """NKI 0.3 to 0.6 parse a subset of Python."""
+    TRACER = "tracer"
+    """NKI 0.7 runs ordinary Python, and records its calls into NKI."""
 
 
 @dataclass(frozen=True, order=True)
@@ -41,6 +63,7 @@ class Finding:
     column: int
     severity: str
     message: str
+    kind: str = ""
 
     def __str__(self) -> str:
         return f"{self.path}:{self.line}:{self.column}: {self.severity}: {self.message}"
@@ -52,13 +75,28 @@ class Verdict:
     functions: int
     """How many device functions were judged."""
 
+    def condensed(self) -> list[Finding]:
+        """Every error, and of each kind of warning the first in each file, with their number."""
+        groups: dict[object, list[Finding]] = {}
+        for finding in self.findings:
+            key = (finding.path, finding.kind) if finding.severity == "warning" else finding
+            groups.setdefault(key, []).append(finding)
+        return [
+            replace(first, message=f"{first.message} (and {len(more)} more in this file)")
+            if more
+            else first
+            for first, *more in groups.values()
+        ]
 
-def check(*paths: str | PathLike[str]) -> Verdict:
+
+def check(*paths: str | PathLike[str], frontend: str = Frontend.PARSER) -> Verdict:
     """Check files, and in folders the Python files that import nki.
 
     Raises `OSError` for a path that cannot be read. A file that is not Python is a finding.
     """
-    checker = _Checker()
+    if frontend not in list(Frontend):
+        raise ValueError(f"frontend must be 'parser' or 'tracer', not {frontend!r}")
+    checker = _Checker(parsed=frontend == Frontend.PARSER)
     for path in map(Path, paths):
         if not path.is_dir():
             checker.check_file(path, named=True)
@@ -71,10 +109,12 @@ def check(*paths: str | PathLike[str]) -> Verdict:
 
 
 class _Checker:
-    def __init__(self) -> None:
+    def __init__(self, parsed: bool) -> None:
+        self.parsed = parsed
         self.sources = Sources()
         self.findings: set[Finding] = set()
         self.functions = 0
+        self._sides = Sides(self.sources, self._is_jit)
         self._seen: set[ast.AST] = set()
         self._pending: list[Definition] = []
 
@@ -92,21 +132,17 @@ class _Checker:
             if name.startswith(("nki.isa.", "nki.language.")) and not name.endswith("*"):
                 self._report(source, judge_name(node, name))
         kernels = list(self._kernels(source))
-        for kernel in kernels:
-            self._reach(kernel)
-        if not kernels:
-            for helper in scope_nodes(source.tree):
-                definition = Definition(source, helper)
-                if self._is_helper(definition) or self._is_nki_class(definition):
-                    self._reach(definition)
+        for start in kernels or self._helpers(source, named):
+            self._reach(start)
         while self._pending:
             definition = self._pending.pop()
             self._report(definition.source, self._judge(definition))
 
     def _report(self, source: Source, objections: Iterable[Objection]) -> None:
-        for node, message, severity in objections:
+        for node, message, severity, kind in objections:
             line, column = getattr(node, "lineno", 1), getattr(node, "col_offset", 0) + 1
-            self.findings.add(Finding(str(source.path), line, column, severity, message))
+            place = (str(source.path), line, column)
+            self.findings.add(Finding(*place, severity, message, kind or message))
 
     def _meaning(self, source: Source, node: ast.AST) -> Meaning:
         return self.sources.meaning(source, dotted(node))
@@ -116,15 +152,18 @@ class _Checker:
             self._seen.add(definition.node)
             self._pending.append(definition)
 
+    def _is_jit(self, source: Source, decorator: ast.AST) -> bool:
+        return self._meaning(source, _called(decorator)) in _JITS
+
     def _kernels(self, source: Source) -> Iterator[Definition]:
         """The functions under a jit decorator, and those handed to `nki.jit` in a call."""
         for node in ast.walk(source.tree):
             kernel: Meaning = None
             if isinstance(node, Function):
                 for decorator in node.decorator_list:
-                    jit = decorator.func if isinstance(decorator, ast.Call) else decorator
-                    if (name := self._meaning(source, jit)) in _JITS:
-                        self._report(source, judge_name(jit, str(name)))
+                    if self._is_jit(source, decorator):
+                        jit = _called(decorator)
+                        self._report(source, judge_name(jit, str(self._meaning(source, jit))))
                         kernel = Definition(source, node)
             elif isinstance(node, ast.Call) and self._meaning(source, node.func) in _JITS:
                 kernel = self._meaning(source, node.args[0]) if node.args else None
@@ -140,24 +179,30 @@ class _Checker:
             if isinstance(kind, Definition) and isinstance(kind.node, ast.ClassDef):
                 yield kind
 
-    def _is_helper(self, definition: Definition) -> bool:
-        source, node = definition
-        if not isinstance(node, Function):
-            return False
-        called = (call.func for call in ast.walk(node) if isinstance(call, ast.Call))
-        meanings = (self._meaning(source, function) for function in called)
-        libraries = {name.partition(".")[0] for name in meanings if isinstance(name, str)}
-        return "nki" in libraries or libraries.isdisjoint(("numpy", "torch", "jax"))
+    def _helpers(self, source: Source, named: bool) -> list[Definition]:
+        """Where device code starts in a file that has no kernel."""
+        definitions = [Definition(source, node) for node in scope_nodes(source.tree)]
+        sides = {definition: self._sides.of(definition) for definition in definitions}
+        helpers = [d for d in definitions if sides[d] == "device" or self._is_record(d)]
+        if named and not helpers:
+            return [d for d in definitions if sides[d] == "either" and isinstance(d.node, Function)]
+        return helpers
 
-    def _is_nki_class(self, definition: Definition, depth: int = 0) -> bool:
+    def _is_record(self, definition: Definition) -> bool:
+        return self._derives(definition, _RECORDS)
+
+    def _is_nki_class(self, definition: Definition) -> bool:
+        return self._derives(definition, _RECORDS + _ENUMS)
+
+    def _derives(self, definition: Definition, bases: tuple[str, ...], depth: int = 0) -> bool:
         source, node = definition
         if not isinstance(node, ast.ClassDef) or depth > 20:
             return False
         for base in node.bases:
             meaning = self._meaning(source, base)
-            if meaning in _BASES or dotted(base) == ("NKIObject",):
+            if meaning in bases or dotted(base) == ("NKIObject",):
                 return True
-            if isinstance(meaning, Definition) and self._is_nki_class(meaning, depth + 1):
+            if isinstance(meaning, Definition) and self._derives(meaning, bases, depth + 1):
                 return True
         return False
 
@@ -167,7 +212,7 @@ class _Checker:
             self.functions += 1
             yield from self._judge_function(source, node)
         elif isinstance(node, ast.ClassDef):
-            if not self._is_nki_class(definition):
+            if self.parsed and not self._is_nki_class(definition):
                 what = f"the class {node.name}, which is not derived from nl.NKIObject,"
                 yield outside(node, what, "derive it from nl.NKIObject")
             for member in (*node.bases, *node.body):
@@ -180,7 +225,7 @@ class _Checker:
 
     def _judge_constant(self, source: Source, value: ast.AST) -> Iterator[Objection]:
         """Python computes a module's constants, so only what they hold reaches the device."""
-        if isinstance(value, ast.Lambda):
+        if isinstance(value, ast.Lambda) and self.parsed:
             yield from judge_syntax(value)
         elif isinstance(value, ast.Tuple | ast.List | ast.Dict):
             for item in ast.iter_child_nodes(value):
@@ -191,24 +236,39 @@ class _Checker:
             self._reach(meaning)
 
     def _judge_function(self, source: Source, function: Function) -> Iterator[Objection]:
-        nodes = list(_executed(function))
+        nodes = list(executed_nodes(function))
         calls: dict[ast.AST, ast.Call] = {n.func: n for n in nodes if isinstance(n, ast.Call)}
         prefixes = {node.value for node in nodes if isinstance(node, ast.Attribute)}
         local = bound_names(nodes)
         if isinstance(function, ast.AsyncFunctionDef):
             yield from judge_syntax(function)
+        if self.parsed:
+            for node in nodes:
+                if not self._is_excused(source, node, calls.values()):
+                    yield from judge_syntax(node)
+        else:
+            registers = self._registers(source, nodes)
+            for node in nodes:
+                yield from judge_traced_condition(node, registers)
         for kind in filter(self._is_nki_class, self._annotated_classes(source, function)):
             self._reach(kind)
         for node in nodes:
-            if not self._is_excused(source, node, calls.values()):
-                yield from judge_syntax(node)
             if node not in prefixes and (parts := dotted(node)) and parts[0] not in local:
                 yield from self._judge_reference(source, function, node, calls.get(node))
+
+    def _registers(self, source: Source, nodes: Iterable[ast.AST]) -> set[str]:
+        """The names that hold a register wherever these nodes assign them."""
+        registers, others = set[str](), set[str]()
+        for node in nodes:
+            if isinstance(node, ast.Assign):
+                is_register = self._meaning(source, _called(node.value)) in _REGISTERS
+                (registers if is_register else others).update(bound_names(node.targets))
+        return registers - others
 
     def _is_excused(self, source: Source, node: ast.AST, calls: Iterable[ast.Call]) -> bool:
         """AWS documents one `with`, and inner functions as the bodies of run-time loops."""
         if isinstance(node, ast.With):
-            opened = [getattr(item.context_expr, "func", item.context_expr) for item in node.items]
+            opened = [_called(item.context_expr) for item in node.items]
             return all(self._meaning(source, name) == "nki.language.no_reorder" for name in opened)
         return isinstance(node, ast.FunctionDef) and any(
             self._meaning(source, call.func) in _RUN_TIME_LOOPS
@@ -221,13 +281,22 @@ class _Checker:
     ) -> Iterator[Objection]:
         name = dotted(node)[0]
         if name in source.enclosing_names.get(function, ()):
-            yield outside(node, f"a closure over {name}", "pass it as an argument")
+            if self.parsed:
+                yield outside(node, f"a closure over {name}", "pass it as an argument")
         elif isinstance(meaning := self._meaning(source, node), str):
+            if self.parsed:
+                yield from judge_parsed_name(node, meaning, call)
+            else:
+                yield from judge_traced_name(node, meaning)
             yield from judge_name(node, meaning, call)
         elif meaning:
             self._reach(meaning)
         elif not (name in source.names or source.star_imports or name in _PREDEFINED):
             yield Objection(node, f"{name} is not defined")
+
+
+def _called(node: ast.AST) -> ast.AST:
+    return node.func if isinstance(node, ast.Call) else node
 
 
 def _library_imports(source: Source) -> Iterator[tuple[ast.AST, str]]:
@@ -236,13 +305,3 @@ def _library_imports(source: Source) -> Iterator[tuple[ast.AST, str]]:
             yield from ((node, alias.name) for alias in node.names)
         elif isinstance(node, ast.ImportFrom) and not node.level:
             yield from ((node, ".".join(target.parts)) for _, target in imported_names(node))
-
-
-def _executed(function: Function) -> Iterator[ast.AST]:
-    """The nodes of a function's parameters and body, without annotations and decorators."""
-    pending: list[ast.AST] = [function.args, *function.body]
-    while pending:
-        node = pending.pop()
-        yield node
-        skipped = (getattr(node, "annotation", None), getattr(node, "returns", None))
-        pending.extend(child for child in ast.iter_child_nodes(node) if child not in skipped)

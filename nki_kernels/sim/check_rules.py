@@ -1,4 +1,4 @@
-"""What the checker objects to: Python that NKI does not parse, and names that it does not have."""
+"""What the checker objects to: Python that a frontend refuses, and names that NKI lacks."""
 
 import ast
 import sys
@@ -12,6 +12,8 @@ class Objection(NamedTuple):
     node: ast.AST
     message: str
     severity: Literal["error", "warning"] = "error"
+    kind: str = ""
+    """What objections of one kind share, where their messages differ."""
 
 
 _LOOP = "build a list with a for loop and append"
@@ -45,7 +47,7 @@ _UNDOCUMENTED: dict[type, tuple[str, str]] = {
     ast.Delete: ("`del`", "leave it out, or use pop"),
 }
 _LAZY_BUILTINS = frozenset({"enumerate", "zip", "map", "filter", "iter", "next"})
-_HOST_LIBRARIES = (sys.stdlib_module_names | {"numpy", "torch", "jax", "scipy"}) - {"math"}
+HOST_LIBRARIES = (sys.stdlib_module_names | {"numpy", "torch", "jax", "scipy"}) - {"math"}
 _NO_INSTRUCTION = {
     "nki.language.divide": "multiply by the reciprocal",
     "nki.language.mod": "compute the remainder at compile time",
@@ -58,7 +60,7 @@ def outside(node: ast.AST, what: str, remedy: str) -> Objection:
 
 
 def judge_syntax(node: ast.AST) -> Iterator[Objection]:
-    """The objections to one node of a device function, apart from the names in it."""
+    """The parser's objections to one node of a device function, apart from the names in it."""
     if type(node) in _REJECTED:
         yield outside(node, *_REJECTED[type(node)])
     elif type(node) in _UNDOCUMENTED:
@@ -111,6 +113,30 @@ def judge_kernel_parameters(node: ast.arguments) -> Iterator[Objection]:
         yield outside(found, "a list as a kernel argument", "pass a tuple")
 
 
+def judge_parsed_name(node: ast.AST, name: str, call: ast.Call | None) -> Iterator[Objection]:
+    """The parser evaluates a kernel itself, so it can't call into other libraries."""
+    if call and name.partition(".")[0] in HOST_LIBRARIES:
+        message = f"NKI may not be able to call {name}: {_HOST}"
+        yield Objection(node, message, "warning", "host call")
+
+
+def judge_traced_name(node: ast.AST, name: str) -> Iterator[Objection]:
+    if name == "nki.language.dynamic_range":
+        yield Objection(node, "the tracer has no nl.dynamic_range: use nl.fori_loop")
+
+
+def judge_traced_condition(node: ast.AST, registers: set[str]) -> Iterator[Objection]:
+    """Python decides a traced kernel's branches, before any register has a value."""
+    match node:
+        case ast.While(test=ast.Name(id=name)) if name in registers:
+            yield Objection(
+                node, f"the tracer can't loop on the register {name}: use nl.while_loop"
+            )
+        case ast.If(test=ast.Name(id=name)) if name in registers:
+            remedy = "use an nl.fori_loop that runs once or not at all"
+            yield Objection(node, f"the tracer can't branch on the register {name}: {remedy}")
+
+
 def judge_name(node: ast.AST, name: str, call: ast.Call | None = None) -> Iterator[Objection]:
     """The objections to using, or calling, a library's dotted `name` in device code."""
     # AWS's kernels also reach the enums of nki.isa through this module, which has no page.
@@ -120,8 +146,6 @@ def judge_name(node: ast.AST, name: str, call: ast.Call | None = None) -> Iterat
         yield Objection(node, f"{name} is from the removed neuronxcc.nki: import nki instead")
     elif name in _NO_INSTRUCTION:
         yield Objection(node, f"{name} has no instruction on the chip: {_NO_INSTRUCTION[name]}")
-    elif call and library in _HOST_LIBRARIES:
-        yield Objection(node, f"NKI may not be able to call {name}: {_HOST}", "warning")
     namespace = library
     for part in parts:
         members = namespaces().get(namespace)

@@ -157,6 +157,16 @@ def scope_nodes(scope: ast.AST) -> Iterator[ast.AST]:
             pending.extend(list(ast.iter_child_nodes(node))[::-1])
 
 
+def executed_nodes(function: Function) -> Iterator[ast.AST]:
+    """The nodes of a function's parameters and body, without annotations and decorators."""
+    pending: list[ast.AST] = [function.args, *function.body]
+    while pending:
+        node = pending.pop()
+        yield node
+        skipped = (getattr(node, "annotation", None), getattr(node, "returns", None))
+        pending.extend(child for child in ast.iter_child_nodes(node) if child not in skipped)
+
+
 def bound_names(nodes: Iterable[ast.AST]) -> set[str]:
     """The names that these nodes assign, define, import or take as parameters."""
     names = set()

@@ -29,8 +29,8 @@ def write(tmp_path):
     return write
 
 
-def messages(*paths):
-    return [finding.message for finding in check(*paths).findings]
+def messages(*paths, **options):
+    return [finding.message for finding in check(*paths, **options).findings]
 
 
 def run(*arguments):
@@ -41,7 +41,7 @@ def run(*arguments):
 
 def test_our_kernels_are_clean():
     folder = Path(nki_kernels.__file__).parent / "kernels"
-    assert [str(finding) for finding in check(*folder.rglob("*.py")).findings] == []
+    assert messages(*folder.rglob("*.py"), frontend="tracer") == []
 
 
 @pytest.mark.parametrize(
@@ -143,8 +143,90 @@ def test_a_function_given_to_jit_is_a_kernel(write):
     assert ["`raise`" in message for message in messages(write(text))] == [True]
 
 
-def test_a_file_without_jit_is_all_helpers(write):
+def test_a_named_file_of_plain_functions_is_all_helpers(write, tmp_path):
     assert len(messages(write("def one():\n    raise\ndef two():\n    yield\n"))) == 2
+    assert messages(tmp_path) == []
+
+
+@pytest.mark.parametrize(
+    "host",
+    [
+        "def host():\n    raise ValueError",
+        "import os\ndef host():\n    return [x for x in os.listdir()]",
+        "import numpy\ndef zeros():\n    return numpy.zeros(3)\ndef host():\n    yield zeros()",
+        "def host(x):\n    yield x.astype(nl.bfloat16)",
+        "def host(x):\n    yield nki.simulate(x)",
+        "from launched import kernel\ndef host(x):\n    yield kernel(x)",
+        "import enum\nclass Level(enum.Enum):\n    def parse(self):\n        raise",
+    ],
+)
+def test_host_only_helpers_are_not_judged(write, host):
+    write(kernel("nisa.memset(x, 0)"), "launched.py")
+    device = "def size():\n    return {1}\ndef fill(x):\n    nisa.memset(x, size())\n"
+    indirect = "def twice(x):\n    fill(*x)\n"
+    found = messages(write(device + indirect + host))
+    assert [message.partition(" is ")[0] for message in found] == ["a set", "unpacking with `*`"]
+
+
+TRACED = """
+from dataclasses import dataclass
+import itertools
+
+@dataclass
+class Plan:
+    blocks: int
+    def starts(self, *, step=128):
+        yield from (i * step for i in range(self.blocks))
+
+def make(value):
+    @nki.jit
+    def kernel(x, plan: Plan, **options):
+        def fill(tile):
+            nisa.memset(tile, value)
+        for i, (a, b) in enumerate(itertools.pairwise([s for s in plan.starts()])):
+            if x is None:
+                raise ValueError(f"{i:3d}")
+            fill(*[x[a:b]])
+    return kernel
+"""
+
+
+def test_the_tracer_takes_ordinary_python(write):
+    assert messages(write(TRACED), frontend="tracer") == []
+    assert run("--frontend", "tracer", "--strict", write(TRACED)).exit_code == 0
+    assert run(write(TRACED)).exit_code == 1
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        (kernel("for i in nl.dynamic_range(x):\n    pass"), "use nl.fori_loop"),
+        (kernel("go = nisa.register_alloc(1)\nwhile go:\n    pass"), "use nl.while_loop"),
+        (kernel("go = nisa.register_alloc(1)\nif go:\n    pass"), "can't branch"),
+        (kernel("return [nisa.dma_cpy(t, t) for t in x]"), "did you mean dma_copy?"),
+        (kernel("def inner():\n    nisa.memset(x)"), "missing the required value"),
+        (kernel("return lambda: y"), "y is not defined"),
+        ("class Tiles:\n    def half(self, x):\n        nl.divide(x, 2)", "reciprocal"),
+    ],
+)
+def test_what_the_tracer_refuses(write, text, expected):
+    (message,) = messages(write(text), frontend="tracer")
+    assert expected in message
+
+
+def test_an_unknown_frontend_is_refused(write):
+    with pytest.raises(ValueError, match="'parser' or 'tracer'"):
+        check(write(""), frontend="0.7")
+
+
+def test_a_repeated_warning_takes_one_line_in_each_file(write):
+    body = "a = x is None\nb = x is not a\nnp.exp(a)\nnp.log(b)\ndel a\nraise\nraise"
+    files = [write("import numpy as np\n" + kernel(body), name) for name in ("a.py", "b.py")]
+    *lines, total = run(*files).output.splitlines()
+    assert len(lines) == 2 * 5
+    assert sum(line.endswith("(and 1 more in this file)") for line in lines) == 2 * 2
+    assert total.endswith("4 errors, 10 warnings")
+    assert len(run("--all", *files).output.splitlines()) == 2 * 7 + 1
 
 
 def test_a_folder_is_searched_for_files_that_import_nki(write, tmp_path):

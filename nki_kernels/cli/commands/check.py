@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from nki_kernels.sim.check import check
+from nki_kernels.sim.check import Frontend, check
 
 
 def command(
@@ -14,13 +14,20 @@ def command(
         typer.Argument(metavar="FILE...", exists=True, help="Python files, or folders of them."),
     ],
     strict: Annotated[bool, typer.Option("--strict", help="Fail on warnings too.")] = False,
+    frontend: Annotated[
+        Frontend,
+        typer.Option(help="parser: the subset of NKI 0.3 to 0.6. tracer: NKI 0.7's full Python."),
+    ] = Frontend.PARSER,
+    every: Annotated[
+        bool, typer.Option("--all", help="List each place where a warning repeats.")
+    ] = False,
 ) -> None:
-    """Find Python outside NKI's subset, and unknown NKI names and arguments. Runs nothing."""
+    """Find Python that NKI refuses, and unknown NKI names and arguments. Runs nothing."""
     try:
-        verdict = check(*paths)
+        verdict = check(*paths, frontend=frontend)
     except OSError as error:
         raise typer.BadParameter(f"cannot read {error.filename}: {error.strerror}") from error
-    for finding in verdict.findings:
+    for finding in verdict.findings if every else verdict.condensed():
         typer.echo(str(finding))
     errors = sum(finding.severity == "error" for finding in verdict.findings)
     warnings = len(verdict.findings) - errors
