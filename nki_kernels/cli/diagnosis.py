@@ -10,8 +10,8 @@ import ml_dtypes
 import numpy as np
 
 import nki_kernels
-from nki_kernels.cli.jobs import require_mode
 from nki_kernels.runtime import explorer, machine, sdk
+from nki_kernels.runtime.modes import require_mode
 from nki_kernels.runtime.neffs import compiler_flags
 from nki_kernels.runtime.settings import current
 from nki_kernels.runtime.storage import cache_folder
@@ -56,11 +56,7 @@ def _versions() -> list[Finding]:
 
 
 def _sdk() -> list[Finding]:
-    if problem := sdk.sdk_problem():
-        findings = [Finding("nki", problem, sdk.INSTALL)]
-    else:
-        findings = [Finding("nki", sdk.installed_version("nki") or "of unknown version")]
-    findings.append(_package("neuronx-cc", sdk.INSTALL))
+    findings = [_nki(), _package("neuronx-cc", sdk.INSTALL)]
     if sdk.installed_version("torch-neuronx"):
         findings.append(_package("torch-neuronx", sdk.INSTALL_TORCH))
     if machine.chips_present():
@@ -71,6 +67,15 @@ def _sdk() -> list[Finding]:
             Finding("profiler", os.path.basename(program or "none"), None if program else tools),
         ]
     return findings
+
+
+def _nki() -> Finding:
+    try:
+        sdk.require_compiler()
+        sdk.require_tracer()
+    except sdk.SdkError as error:
+        return Finding("nki", error.problem, error.remedy)
+    return Finding("nki", sdk.installed_version("nki") or "of unknown version")
 
 
 def _package(name: str, remedy: str) -> Finding:

@@ -19,11 +19,10 @@ from nki_kernels.cli.reading import Tensor
 from nki_kernels.cli.writing import check_output, write_tensors
 from nki_kernels.runtime.benchmarking import benchmark
 from nki_kernels.runtime.call import Record
-from nki_kernels.runtime.device import require_chip
 from nki_kernels.runtime.launches import Recording, reporting_progress
+from nki_kernels.runtime.modes import require_mode
 from nki_kernels.runtime.profiling import launches_of, report_of
 from nki_kernels.runtime.report import Report
-from nki_kernels.runtime.sdk import sdk_simulator
 from nki_kernels.runtime.settings import current
 
 MAX_BYTES = 2 << 30
@@ -80,14 +79,6 @@ def run_job(job: Job, output: Path | None, limits: bool, as_json: bool) -> None:
     print(to_json(_as_dict(outcome)) if as_json else _as_text(outcome))
     if not outcome.ok:
         raise typer.Exit(1)
-
-
-def require_mode() -> None:
-    """Fail before any work if the current mode lacks its chip or its SDK."""
-    if current().mode == "baremetal":
-        require_chip()
-    elif current().mode == "sdk-simulator":
-        sdk_simulator()
 
 
 def _check_limits(job: Job, instructions: int) -> None:

@@ -67,6 +67,7 @@ def require_chip() -> None:
 def require_hardware(call: Call) -> None:
     """Refuse, before compiling, a launch that this process's cores could not run."""
     require_chip()
+    sdk.require_frontend_for(call.source)
     present = machine.detected_chip() or call.chip
     if present != call.chip:
         raise OtherHardwareError(

@@ -43,6 +43,7 @@ def compiler_flags() -> list[str]:
 def compiled(call: Call) -> Path:
     """The NEFF for this launch: from the cache if it is there and whole, else compiled into it."""
     sdk.require_compiler()
+    sdk.require_frontend_for(call.source)
     name = entry_name(call)
     entry = cache_folder().absolute() / "neff" / name
     if _is_whole(entry):
@@ -61,6 +62,8 @@ def compiled(call: Call) -> Path:
 def entry_name(call: Call) -> str:
     """A hash of all that the compiler's output depends on."""
     versions = [sdk.installed_version(package) for package in ("nki", "neuronx-cc")]
+    if frontend := os.environ.get(sdk.FRONTEND_VARIABLE):
+        versions.append(frontend)
     identity = (call.key, compiler_flags(), versions)
     return f"{call.source.name}-{hashlib.sha256(repr(identity).encode()).hexdigest()[:32]}"
 

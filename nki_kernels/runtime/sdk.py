@@ -7,27 +7,42 @@ import importlib.metadata
 import importlib.util
 import inspect
 import os
-import re
 import shutil
 import sys
 import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
+from packaging.version import InvalidVersion, Version
+
 from nki_kernels.runtime.call import Call
+from nki_kernels.runtime.source import Source
+from nki_kernels.sim.importer import DEVICE_CODE, PREFIX
 
 _INDEX = "--extra-index-url https://pip.repos.neuron.amazonaws.com"
-INSTALL = f'pip install --upgrade "nki>=0.5" "neuronx-cc==2.*" {_INDEX}'
+INSTALL = f'pip install --upgrade "nki>=0.7.0" "neuronx-cc==2.*" {_INDEX}'
 INSTALL_TORCH = f'pip install --upgrade "torch-neuronx>=2.9" {_INDEX}'
-OLDEST_NKI = (0, 5)
 TARGET_VARIABLE = "NEURON_PLATFORM_TARGET_OVERRIDE"
 LNC_VARIABLE = "NEURON_LOGICAL_NC_CONFIG"
 FLAGS_VARIABLE = "NEURON_CC_FLAGS"
+FRONTEND_VARIABLE = "NKI_COMPILER_FRONTEND"
 
 _PLACEHOLDER = "the installed `nki` is PyPI's empty placeholder, not the Neuron SDK"
 _environment_lock = threading.RLock()
+
+
+class SdkError(RuntimeError):
+    """The SDK is missing, or can't build this kernel."""
+
+    def __init__(self, problem: str, remedy: str = INSTALL) -> None:
+        super().__init__(problem, remedy)
+        self.problem, self.remedy = problem, remedy
+
+    def __str__(self) -> str:
+        return f"{self.problem}. To mend: {self.remedy}"
 
 
 @dataclass(frozen=True)
@@ -44,34 +59,75 @@ def sdk_simulator() -> Callable[..., Any]:
     with contextlib.suppress(ImportError, OSError, AttributeError):
         return importlib.import_module("nki").simulate
     require_compiler()
-    raise RuntimeError(f"this nki is too old to have nki.simulate. Upgrade: {INSTALL}")
+    raise SdkError("this nki is too old to have nki.simulate")
 
 
 def sdk_problem() -> str | None:
-    """Why this machine can't compile our kernels, if it can't. `INSTALL` mends all such causes."""
+    """Why this machine can compile no kernel at all, if it can't. `INSTALL` mends every cause."""
     try:
         nki = importlib.import_module("nki")
     except (ImportError, OSError) as error:
         return _why_no_nki(error)
     if not hasattr(nki, "jit"):
         return _PLACEHOLDER
-    if _is_older("nki", OLDEST_NKI):
-        version = installed_version("nki")
-        return f"nki {version} is too old: the kernels need 0.5, which came with Neuron SDK 2.31"
+    if _is_older("nki", "0.5.dev0"):
+        return f"nki {installed_version('nki')} is too old"
     if is_placeholder("neuronx-cc"):
         return "the installed neuronx-cc is PyPI's empty placeholder, not AWS's compiler"
     return None
 
 
 def require_compiler() -> None:
-    """Raise a RuntimeError unless this is an SDK that can compile our kernels."""
+    """Raise unless there is an SDK that compiles kernels, if only with the old parser."""
     if problem := sdk_problem():
-        raise RuntimeError(f"{problem}. Install AWS's packages: {INSTALL}")
+        raise SdkError(problem)
+
+
+def require_tracer() -> None:
+    """Raise unless the SDK traces ordinary Python, in which this package's kernels are written."""
+    need = "the kernels and the tile layer of nki-kernels need"
+    frontend = os.environ.get(FRONTEND_VARIABLE, "")
+    parses = frontend.strip().lower() in ("custom", "parser")
+    unset = f"unset {FRONTEND_VARIABLE}"
+    if _is_older("nki", "0.7.0"):
+        fault = "too old" if _is_older("nki", "0.7.dev0") else "a beta"
+        raise SdkError(
+            f"nki {installed_version('nki')} is {fault}: {need} 0.7.0, from Neuron SDK 2.33",
+            f"{unset}; {INSTALL}" if parses else INSTALL,
+        )
+    if parses:
+        raise SdkError(
+            f"{FRONTEND_VARIABLE}={frontend} selects NKI's old parser: {need} its tracer", unset
+        )
+
+
+def require_frontend_for(source: Source) -> None:
+    """A kernel that uses none of our device code is left to whichever frontend its author chose."""
+    try:
+        require_tracer()
+    except SdkError:
+        if _reaches_our_device_code(source.imported(simulated=True), set()):
+            raise
+
+
+def _reaches_our_device_code(module: ModuleType, seen: set[ModuleType]) -> bool:
+    """Follows the simulator's import of a kernel, whose modules all lie in private packages."""
+    name = module.__name__.partition(".")[2]
+    seen.add(module)
+    used = {inspect.getmodule(value) for value in vars(module).values()} - seen
+    private = (each for each in used if each and each.__name__.startswith(PREFIX))
+    return name.startswith(DEVICE_CODE) or any(_reaches_our_device_code(m, seen) for m in private)
+
+
+def kernel_of(source: Source) -> Any:
+    """The kernel as AWS's `nki.jit` wraps it."""
+    require_frontend_for(source)
+    return source.function(simulated=False)
 
 
 def is_placeholder(package: str) -> bool:
     """Whether `neuronx-cc` or `torch-neuronx` is PyPI's empty package: AWS's start at 1.11."""
-    return _is_older(package, (1, 11))
+    return _is_older(package, "1.11")
 
 
 def installed_version(package: str) -> str | None:
@@ -121,7 +177,7 @@ def run_sdk_simulator(call: Call) -> Any:
 
 def launch(call: Call, wrapper: Callable[..., Any] | None = None) -> Any:
     """`kernel[lnc](*arguments)` with AWS's `nki`, or that call through `wrapper`."""
-    kernel = call.source.function(simulated=False)
+    kernel = kernel_of(call.source)
     given = inspect.signature(call.source.function(simulated=True)).bind(**call.bound(kernel))
     launched = kernel[call.lnc]
     result = (wrapper(launched) if wrapper else launched)(*given.args, **given.kwargs)
@@ -155,6 +211,9 @@ def _why_no_nki(error: Exception) -> str:
     return f"the Neuron SDK's `nki` fails to import ({error})"
 
 
-def _is_older(package: str, than: tuple[int, int]) -> bool:
-    numbers = tuple(map(int, re.findall(r"\d+", installed_version(package) or "")[:2]))
-    return () < numbers < than
+def _is_older(package: str, than: str) -> bool:
+    """A version that is unknown, or unreadable, gets the benefit of the doubt."""
+    try:
+        return Version(installed_version(package) or "") < Version(than)
+    except InvalidVersion:
+        return False

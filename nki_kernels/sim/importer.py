@@ -18,7 +18,7 @@ from typing import Any
 
 from .api import module_named
 
-_PREFIX = "_nki_simulated_"
+PREFIX = "_nki_simulated_"
 DOT = "\N{MIDDLE DOT}"
 """Stands in a module's name for a dot in its file's name."""
 DEVICE_CODE = "nki_kernels.kernels"
@@ -43,7 +43,7 @@ def forget(root: str) -> None:
 def _package_for(root: str) -> str:
     if _Finder not in sys.meta_path:
         sys.meta_path.insert(0, _Finder)
-    name = _PREFIX + hashlib.sha256(os.fsencode(root)).hexdigest()[:12]
+    name = PREFIX + hashlib.sha256(os.fsencode(root)).hexdigest()[:12]
     _add_empty_package(name, root)
     if root == OUR_ROOT:
         # Kernels need none of the host's code, which this package's own `__init__` would import.
@@ -63,7 +63,7 @@ def _add_empty_package(name: str, folder: str) -> None:
 class _Finder:
     @staticmethod
     def find_spec(name: str, path: Sequence[str] | None, target: Any = None) -> Any:
-        if not name.startswith(_PREFIX):
+        if not name.startswith(PREFIX):
             return None
         if DOT in name and path:
             file = os.path.join(path[0], name.rpartition(".")[2].replace(DOT, ".") + ".py")

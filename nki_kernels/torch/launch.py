@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from nki_kernels.arrays import Spec
 from nki_kernels.runtime.call import Call
 from nki_kernels.runtime.launches import intercepting
+from nki_kernels.runtime.sdk import kernel_of
 from nki_kernels.runtime.settings import chosen_mode, using
 from nki_kernels.torch.profiling import watching
 from nki_kernels.torch.tensors import DeviceArray, from_numpy, to_numpy, torch_dtype
@@ -54,7 +55,7 @@ def _as_tensor(device: torch.device, array: Any) -> Tensor:
 def _launch(device: torch.device, call: Call) -> Any:
     """Launch AWS's compiled kernel on device tensors, or add it to the graph that is traced."""
     torch_neuronx = _import_torch_neuronx(device)
-    kernel: Any = call.source.function(simulated=False)
+    kernel = kernel_of(call.source)
     arguments = tree_map_only(_ARRAYS, functools.partial(_as_operand, device), call.bound(kernel))
     if device.type == "neuron":  # torch-neuronx for XLA has no wrap_nki, and needs none
         kernel = torch_neuronx.wrap_nki(kernel)

@@ -11,7 +11,7 @@ VARIABLE = "SDK_DOUBLE_HOST"
 DEFAULTS = {
     "chip": "trn2",
     "chips": 1,
-    "version": "0.6.0",
+    "version": "0.7.0",
     "runtime": "nki.runtime:Spike",
     "compile_error": None,
     "compiler_killed": False,

@@ -40,7 +40,7 @@ def installed(folder, programs=PROGRAMS, **settings):
 def isolated():
     """A process that has not met an SDK yet, and forgets the one that it meets in the block."""
     variables, modules = os.environ.copy(), _forget()
-    for name in [name for name in os.environ if name.startswith("NEURON_")]:
+    for name in [name for name in os.environ if name.startswith(("NEURON_", "NKI_COMPILER_"))]:
         del os.environ[name]
     try:
         with pytest.MonkeyPatch.context() as patch:

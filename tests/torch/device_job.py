@@ -64,6 +64,17 @@ def without_the_packages():
             nkt.matmul(x, x)
 
 
+def with_the_old_parser():
+    x = DeviceTensor(torch.ones(2, 2), "neuron:0")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("NKI_COMPILER_FRONTEND", "custom")
+        with pytest.raises(RuntimeError, match="unset NKI_COMPILER_FRONTEND"):
+            nkt.matmul(x, x)
+        patch.setattr(sys.modules["nki"], "__version__", "0.7.0b1", raising=False)
+        with pytest.raises(RuntimeError, match=r"is a beta.*pip install"):
+            nkt.matmul(x, x)
+
+
 def inlined():
     real = inputs()
     with FakeTensorMode():
@@ -80,6 +91,7 @@ if __name__ == "__main__":
     neuron_double.add_device()
     without_the_packages()
     neuron_double.add_packages()
+    with_the_old_parser()
     if "inlined" in sys.argv:
         inlined()
     else:

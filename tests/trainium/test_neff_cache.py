@@ -38,9 +38,11 @@ def test_all_that_changes_the_code_is_in_the_key(double):
         names.append(entry_of(scaled))
     os.environ["NEURON_CC_FLAGS"] = "--optlevel 1"
     names.append(entry_of(scaled))
-    nki.__version__ = "0.7.0"
+    nki.__version__ = "0.8.0"
     names.append(entry_of(scaled))
-    assert len(set(names)) == 7
+    os.environ["NKI_COMPILER_FRONTEND"] = "custom"
+    names.append(entry_of(scaled))
+    assert len(set(names)) == 8
 
 
 @pytest.mark.slow

@@ -34,6 +34,7 @@ def command(
     with using(target=target, lnc=lnc) as settings:
         head = {"target": settings.chip.name, "lnc": settings.lnc, "flags": compiler_flags()}
     sdk.require_compiler()
+    sdk.require_tracer()
     entries: list[dict[str, Any]] = []
     pool = ThreadPoolExecutor(jobs)
     try:

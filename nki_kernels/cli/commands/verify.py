@@ -10,10 +10,10 @@ from nki_kernels.cli import options
 from nki_kernels.cli.catalogue import Case, select
 from nki_kernels.cli.checking import Agreement, as_results, check
 from nki_kernels.cli.diagnosis import diagnose
-from nki_kernels.cli.jobs import require_mode
 from nki_kernels.cli.progress import showing_progress
 from nki_kernels.cli.writing import check_writable
 from nki_kernels.runtime.benchmarking import benchmark
+from nki_kernels.runtime.modes import require_mode
 from nki_kernels.runtime.settings import using
 from nki_kernels.runtime.storage import replacing
 from nki_kernels.sharding.mesh import check_mesh
