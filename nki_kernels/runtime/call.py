@@ -11,7 +11,7 @@ import numpy as np
 
 from ..arrays import DTYPES, Spec
 from ..chips import Chip
-from ..sim.names import NKIObject
+from ..sim.records import NKIObject
 from .source import Source
 
 

@@ -1,32 +1,21 @@
 """The modules `nki`, `nki.isa` and `nki.language`, as a simulated kernel imports them."""
 
 import functools
+import importlib
 import inspect
 import os
+import pkgutil
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any, NoReturn
 
 from ..arrays import DTYPES
 from ..chips import chip_named
-from . import composites, control, language, names, numerics
+from . import composites, isa, language, names, nl, numerics, records
 from .core import running
 from .faults import refuse
-from .isa import (
-    dma,
-    pair,
-    partitions,
-    registers,
-    scalar_engine,
-    scans,
-    searches,
-    selections,
-    tensor_engine,
-    vector_engine,
-)
 from .isa.operands import REACH
 from .launch import launch
-from .numerics import Operator
 from .published import namespaces, suggestion
 from .tensor import NkiTensor
 
@@ -82,7 +71,7 @@ class _Missing:
     def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
         published = namespaces().get(self._module)
         if published is None or self._name in published:
-            refuse(f"the simulator lacks {self!r}")
+            refuse(f"the simulator lacks {self!r}", "not-simulated")
         refuse(f"{self._module} has no {self._name}{suggestion(self._name, published)}")
 
     def __getattr__(self, member: str) -> "_Missing":
@@ -114,30 +103,32 @@ def _published(namespace: str, *modules: ModuleType) -> dict[str, Any]:
         for module in modules
         for name, value in vars(module).items()
         if name in namespaces()[namespace]
+        and getattr(value, "__module__", module.__name__) == module.__name__
     }
+
+
+def _modules_of(package: ModuleType) -> list[ModuleType]:
+    found = pkgutil.iter_modules(package.__path__, f"{package.__name__}.")
+    return [importlib.import_module(module.name) for module in found]
 
 
 _OPERATORS = {
     *(*numerics.BINARY, *numerics.UNARY, *numerics.BITWISE, *numerics.ACTIVATIONS),
     *(*numerics.REDUCTIONS, "sum", "prod", "average", "prelu", "divide", "mod", "fmod"),
 }
-_INSTRUCTIONS = (
-    *(dma, pair, partitions, registers, scalar_engine),
-    *(scans, searches, selections, tensor_engine, vector_engine),
-)
 
 # AWS's kernels also import the enums from this module.
 _CONSTANTS = _module("nki.isa.constants", _published("nki.isa", names))
 _ISA = _module(
     "nki.isa",
-    _published("nki.isa", *_INSTRUCTIONS, language, names)
+    _published("nki.isa", *_modules_of(isa), language, names)
     | {f"{unit}_engine": names.engine[unit] for unit in (*REACH, "unknown")}
     | {"constants": _CONSTANTS},
 )
 _LANGUAGE = _module(
     "nki.language",
-    _published("nki.language", language, composites, control, names)
-    | {name: Operator(name) for name in _OPERATORS}
+    _published("nki.language", language, composites, *_modules_of(nl), names, records)
+    | {name: composites.Function(name) for name in _OPERATORS}
     | {name.replace("bool", "bool_"): name for name in DTYPES}
     | {buffer.name: buffer for buffer in names.MemoryRegion}
     | {"hbm": names.PRIVATE_HBM, "DType": str, "NkiTensor": NkiTensor},

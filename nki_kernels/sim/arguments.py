@@ -1,21 +1,24 @@
 """A launch's arguments as the kernel sees them."""
 
-import copy
+import dataclasses
 import enum
+import functools
+import os
 import sys
 from collections.abc import Callable
-from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import numpy as np
 
 from ..arrays import Spec
 from ..chips import Chip
-from ..errors import KernelError
-from .faults import WARNINGS, Site, located
+from .assignment import AssignableTensor
+from .faults import Site, breach
 from .layouts import row_major
 from .memory import Allocation, Storage
-from .names import SHARED_HBM, NKIObject
+from .names import SHARED_HBM
+from .records import NKIObject
 from .tensor import NkiTensor
 
 
@@ -24,41 +27,60 @@ def site_of(kernel: Callable[..., Any]) -> Site:
 
 
 def received(kernel: Callable[..., Any], name: str, value: Any, chip: Chip, values: bool) -> Any:
-    """Arrays become tensors in shared HBM, also inside tuples and `NKIObject`s."""
-    if type(value) is tuple:
-        return tuple(received(kernel, name, item, chip, values) for item in value)
-    if isinstance(value, enum.Enum):
-        return _own_member(kernel, value)
-    if isinstance(value, NKIObject):
-        value = copy.copy(value)
-        for field, item in vars(value).items():
-            vars(value)[field] = received(kernel, f"{name}.{field}", item, chip, values)
-    elif isinstance(value, np.ndarray | Spec):
+    """Arrays become tensors in shared HBM, also inside tuples and records."""
+    if isinstance(value, np.ndarray | Spec):
         return _tensor(name, value, site_of(kernel), chip, values)
-    elif isinstance(value, int) and not -(2**31) <= value < 2**32:
+    if isinstance(value, enum.Enum):
+        return _own_class(kernel, type(value))[value.name]
+    if isinstance(value, tuple):
+        items = [received(kernel, name, item, chip, values) for item in value]
+        return _own_class(kernel, type(value))(*items) if hasattr(value, "_fields") else (*items,)
+    if fields := _fields(value):
+        record = object.__new__(_own_class(kernel, type(value)))
+        for field in fields:
+            item = received(kernel, f"{name}.{field}", getattr(value, field), chip, values)
+            object.__setattr__(record, field, item)
+        return record
+    if isinstance(value, int) and not -(2**31) <= value < 2**32:
         problem = f"{name} is {value}, and NKI's integers have 32 bits"
-        WARNINGS.get()[(name,)] = located("argument", site_of(kernel), problem)
+        breach("integer-argument", problem, (f"argument {name}", site_of(kernel)))
     return value
+
+
+def _fields(value: Any) -> list[str]:
+    if isinstance(value, type) or not (
+        isinstance(value, NKIObject) or dataclasses.is_dataclass(value)
+    ):
+        return []
+    if hasattr(value, "__dict__"):
+        return list(vars(value))
+    return [field.name for field in dataclasses.fields(value)]  # type: ignore[arg-type]
 
 
 def _tensor(name: str, array: Any, site: Site, chip: Chip, values: bool) -> NkiTensor:
     if array.dtype.name == "float8_e4m3fn" and chip.generation < 4:
         problem = f"{name} is float8_e4m3fn, which needs trn3, not {chip.name}: use float8_e4m3"
-        raise KernelError(located("argument", site, problem))
+        breach("chip-generation", problem, (f"argument {name}", site))
     data = np.ascontiguousarray(array).reshape(-1).view(np.uint8) if values else None
     storage = Storage(Allocation(name, SHARED_HBM, site, 1, array.nbytes), data)
-    return NkiTensor(storage, array.dtype.name, array.shape, row_major(array.shape))
+    return AssignableTensor(storage, array.dtype.name, array.shape, row_major(array.shape))
 
 
-def _own_member(kernel: Callable[..., Any], member: enum.Enum) -> enum.Enum:
-    """A kernel's modules are imported a second time, so its enums are not the host's."""
-    package, home = kernel.__module__.partition(".")[0], _file_of(type(member).__module__)
+def _own_class(kernel: Callable[..., Any], kind: type) -> Any:
+    """A kernel's modules are imported a second time, so its classes are not the host's."""
+    package, home = kernel.__module__.partition(".")[0], _file_of(kind.__module__)
+    return _twin(package, home, kind, sys.modules.get(kernel.__module__)) if home else kind
+
+
+@functools.lru_cache(maxsize=256)
+def _twin(package: str, file: str, kind: type, importer: ModuleType | None) -> type:
+    """The class as `package` has it. An edited kernel has another `importer`, and other classes."""
     for name, module in list(sys.modules.items()):
-        if home and name.startswith(f"{package}.") and _file_of(name) == home:
-            return getattr(module, type(member).__name__, type(member))[member.name]
-    return member
+        if name.startswith(f"{package}.") and _file_of(name) == file:
+            return getattr(module, kind.__qualname__, kind)
+    return kind
 
 
-def _file_of(module: str) -> Path | None:
+def _file_of(module: str) -> str | None:
     file = getattr(sys.modules.get(module), "__file__", None)
-    return Path(file).resolve() if file else None
+    return file and os.path.realpath(file)

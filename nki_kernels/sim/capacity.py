@@ -6,32 +6,32 @@ A tile is live from its first use to its last, which is how the compiler sees it
 import heapq
 
 from ..chips import PSUM_BANK_BYTES
-from ..errors import KernelError
 from .core import Core
-from .faults import WARNINGS, located
+from .faults import breach
 from .memory import Allocation
 from .names import PSUM, SBUF
 from .trace import Program
 
 
 def check_capacity(core: Core) -> None:
-    """Record the program's peaks. Too much PSUM is an error; SBUF would spill, so it warns."""
+    """Record the program's peaks. The compiler may reorder or spill, so too much only warns."""
     program, chip, banks = core.program, core.chip, core.capacity[PSUM] // PSUM_BANK_BYTES
     program.peak_sbuf_bytes, at = _peak([t for t in program.tiles if t.buffer is SBUF], 4)
     if program.peak_sbuf_bytes > chip.sbuf_bytes:
         room = f"SBUF, and {chip.name} has {chip.sbuf_bytes}: the compiler would spill"
-        WARNINGS.get()[(SBUF,)] = _overflow(program, at, program.peak_sbuf_bytes, room)
+        _overflow("sbuf-capacity", program, at, program.peak_sbuf_bytes, room)
     in_psum = [tile for tile in program.tiles if tile.buffer is PSUM]
     program.peak_psum_bytes, at = _peak(in_psum, PSUM_BANK_BYTES)
     if program.peak_psum_bytes > core.capacity[PSUM]:
         room = f"PSUM in whole banks, and it has {banks} banks of {PSUM_BANK_BYTES}"
-        raise KernelError(_overflow(program, at, program.peak_psum_bytes, room))
+        room += ": the compiler must reorder or spill"
+        _overflow("psum-capacity", program, at, program.peak_psum_bytes, room)
 
 
-def _overflow(program: Program, at: int, needed: int, room: str) -> str:
+def _overflow(rule: str, program: Program, at: int, needed: int, room: str) -> None:
     instruction = program.instructions[at]
     problem = f"the live tiles need {needed} bytes a partition of {room}"
-    return located(instruction.name, instruction.site, problem)
+    breach(rule, problem, (instruction.name, instruction.site))
 
 
 def _peak(tiles: list[Allocation], unit: int) -> tuple[int, int]:

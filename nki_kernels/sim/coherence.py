@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from .faults import refuse, warn
+from .faults import breach
 from .memory import Storage
 from .numerics import ITEMSIZE
 from .tensor import NkiTensor
@@ -29,9 +29,12 @@ def load(core: int, source: NkiTensor) -> np.ndarray:
     if source.storage.marks is not None:
         marks = _marks(source)
         if (marks & _WRITTEN[1 - core]).any():
-            refuse(f"src ({source}) reads what core {1 - core} wrote, with no core_barrier between")
+            breach(
+                "race",
+                f"src ({source}) reads what core {1 - core} wrote, with no core_barrier between",
+            )
         if not (marks & _ANY_WRITE).all():
-            warn(f"src ({source}) reads unwritten memory")
+            breach("unwritten-read", f"src ({source}) reads unwritten memory")
         marks |= _in_every_byte(_READ[core], marks)
     return elements(source)
 
@@ -48,8 +51,9 @@ def store(core: int, target: NkiTensor, values: np.ndarray) -> None:
         changed = cells.view(marks.dtype) != values.view(marks.dtype)
         race = f"cores 0 and 1 race on dst ({target}), with no core_barrier between them"
         if (changed & (marks & (_WRITTEN[1 - core] | _READ[1 - core]) != 0)).any():
-            refuse(race)
-        warn(f"{race}; both write the same values")
+            breach("race", race)
+        else:
+            breach("duplicate-write", f"{race}; both write the same values")
     marks |= _in_every_byte(_WRITTEN[core], marks)
     cells[...] = values
 

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from .assignment import assign
 from .core import running
 from .faults import refuse
 from .isa.dma import dma_copy
@@ -145,14 +146,11 @@ def softmax(x: NkiTensor, axis: Any = -1, dtype: str | None = None) -> NkiTensor
     return result
 
 
-def assign(dst: NkiTensor, value: Any) -> None:
-    """`dst[...] = value`."""
-    if not isinstance(value, NkiTensor):
-        memset(dst, value)
-    elif dst.buffer in HBM or value.buffer in HBM:
-        dma_copy(dst, value)
-    else:
-        tensor_copy(dst, value)
+class Function(Operator):
+    """The operators that a kernel holds, which it can also call."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> NkiTensor:
+        return apply_operator(self, *args, **kwargs)
 
 
 def apply_operator(op: Operator, x: Any, *args: Any, **kwargs: Any) -> NkiTensor:

@@ -1,28 +1,28 @@
 """One NeuronCore while it runs a kernel: its memories, its accumulators and its trace."""
 
 import os
+from collections.abc import Callable
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from ..chips import PARTITIONS, PSUM_BANK_BYTES, PSUM_BANKS, Chip
-from .faults import caller, refuse, warn
+from .faults import breach, caller, refuse
 from .footprint import region_of
+from .machine import Machine
 from .memory import FRESH, Allocation, Region, Space, Storage
 from .names import ON_CHIP, PSUM, SBUF, MemoryRegion
 from .tensor import NkiTensor
 from .trace import Instruction, Program
+from .uses import running_use
 
-if TYPE_CHECKING:
-    from .machine import Machine
-
-RUNNING: ContextVar["Core"] = ContextVar("core")
+_RUNNING: ContextVar["Core"] = ContextVar("core")
 PROGRESS_STEP = 256
 
 
 def running() -> "Core":
-    core = RUNNING.get(None)
+    core = _RUNNING.get(None)
     if core is None:
         refuse("it works only inside a kernel: call the kernel through nk.load")
     return core
@@ -35,7 +35,7 @@ def _psum_banks(chip: Chip) -> int:
 
 
 class Core:
-    def __init__(self, machine: "Machine", index: int) -> None:
+    def __init__(self, machine: Machine, index: int) -> None:
         self.machine = machine
         self.index = index
         self.chip = machine.chip
@@ -45,14 +45,23 @@ class Core:
         self.capacity = {SBUF: self.chip.sbuf_bytes, PSUM: _psum_banks(self.chip) * PSUM_BANK_BYTES}
         self.accumulators: dict[str, np.ndarray] = {}
         """By engine: a float32 register for each partition."""
+        self.generators: dict[str, Any] = {}
+        """By engine: the state of its random numbers."""
         self.psum_groups: dict[Allocation, Any] = {}
         self.legal_matmuls: set[tuple] = set()
         """The shapes, dtypes and modes that have been checked."""
         self.shared_allocations = 0
         self._memories: dict[MemoryRegion, tuple[Space, np.ndarray | None]] = {}
 
+    def run(self, kernel: Callable[[], Any]) -> Any:
+        token = _RUNNING.set(self)
+        try:
+            return kernel()
+        finally:
+            _RUNNING.reset(token)
+
     def fresh(self, nbytes: int) -> np.ndarray | None:
-        return np.full(nbytes, FRESH, np.uint8) if self.values else None
+        return np.full(nbytes, FRESH, np.uint8) if self.machine.values else None
 
     def place(self, tile: Allocation) -> Storage:
         """Storage for a tile: its own, or at its address in the core's memory."""
@@ -79,6 +88,7 @@ class Core:
         writes: dict[str, NkiTensor],
         reads: dict[str, NkiTensor],
         detail: str = "",
+        tile: tuple[int, ...] | None = None,
     ) -> Instruction:
         """Add an instruction to the trace, and check what it reads. Operands come by name."""
         now = len(self.program.instructions)
@@ -87,8 +97,10 @@ class Core:
                 reads = reads | {f"the offset of {role}": tensor.indirection.offsets}
         read = tuple([self._read(role, tensor, now) for role, tensor in reads.items()])
         written = tuple([self._write(name, tensor, now) for tensor in writes.values()])
-        instruction = Instruction(name, engine, caller()[1], written, read, detail)
+        instruction = Instruction(name, engine, caller()[1], written, read, detail, tile)
         self.program.instructions.append(instruction)
+        if self.machine.uses is not None:
+            self.machine.uses.setdefault(running_use(engine), instruction.site)
         if self.machine.progress and (now + 1) % PROGRESS_STEP == 0:
             self.machine.progress(PROGRESS_STEP)
         return instruction
@@ -136,8 +148,10 @@ def _check_written(role: str, tensor: NkiTensor, region: Region) -> None:
             continue
         if source and source.writer and 0 <= tile.first_write < source.written_at:
             file, line = source.writer.site
-            refuse(
+            breach(
+                "overwritten-tile",
                 f"{role} ({tensor}) was overwritten while live, "
-                f"through the tile allocated at the same address at {file}:{line}"
+                f"through the tile allocated at the same address at {file}:{line}",
             )
-        warn(f"{role} ({tensor}) reads unwritten memory")
+            continue
+        breach("unwritten-read", f"{role} ({tensor}) reads unwritten memory")

@@ -3,7 +3,7 @@
 import functools
 
 from ..chips import PARTITIONS
-from .faults import refuse, warn
+from .faults import breach, refuse
 from .memory import Region, pattern_bits, pattern_extent
 from .names import ON_CHIP, PSUM
 from .numerics import ITEMSIZE
@@ -30,7 +30,10 @@ def region_of(tensor: NkiTensor) -> Region:
         region = Region(tensor.buffer, tensor.dtype, *found[0], home, *found[1])
         tile.space.add(key, region)
         if region.low % 4 and tensor.buffer is PSUM:
-            warn(f"{tensor} starts at byte {region.low} of PSUM, which is no multiple of 4")
+            breach(
+                "psum-alignment",
+                f"{tensor} starts at byte {region.low} of PSUM, which is no multiple of 4",
+            )
     return region
 
 
@@ -69,15 +72,27 @@ def _in_hbm(tensor: NkiTensor) -> Region:
     allocation, width = tensor.storage.allocation, ITEMSIZE[tensor.dtype]
     low, high, count, run = pattern_extent(tensor.shape, tensor.strides)
     low, high = (tensor.offset + low) * width, (tensor.offset + high) * width
+    indirect = ""
     if tensor.indirection:
-        low, high = 0, allocation.nbytes
+        low, high, indirect = 0, allocation.nbytes, tensor.indirection.kind
         if tensor.indirection.per_partition:
             run = pattern_extent(tensor.shape[1:], tensor.strides[1:])[3]
     elif low < 0 or high > allocation.nbytes:
         refuse(f"the access pattern of {tensor} leaves the {allocation.nbytes} bytes of its tensor")
     elif high - low > MAX_ROW_SPAN:
-        warn(f"the rows of {tensor} span more than 4 GiB of HBM: addresses wrap")
+        breach("hbm-span", f"the rows of {tensor} span more than 4 GiB of HBM: addresses wrap")
     partitions = min(tensor.shape[0], PARTITIONS)
     return Region(
-        tensor.buffer, tensor.dtype, low, high, partitions, count, run * width, allocation
+        tensor.buffer,
+        tensor.dtype,
+        low,
+        high,
+        partitions,
+        count,
+        run * width,
+        allocation,
+        0,
+        0,
+        0,
+        indirect,
     )

@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 
 from ..chips import MAX_STATIONARY, PARTITIONS, PSUM_BANK_BYTES
+from .assignment import AssignableTensor
 from .coherence import settle
 from .core import Core, running
 from .faults import caller, refuse
-from .isa.operands import since
+from .isa.operands import member, since
 from .layouts import row_major
 from .memory import Allocation, Storage
 from .names import HBM, ON_CHIP, PSUM, SBUF, SHARED_HBM, MemoryRegion, nc_version
@@ -33,8 +34,7 @@ def ndarray(
     width = itemsize(dtype)
     if dtype == "float8_e4m3fn":
         since(4, dtype)
-    if not isinstance(buffer, MemoryRegion):
-        refuse(f"buffer must be nl.sbuf, nl.psum or a kind of HBM, not {buffer!r}")
+    buffer = member(MemoryRegion, buffer)
     nbytes, site = math.prod(shape) * width, caller()[1]
     if buffer in HBM:
         return _in_hbm(core, Allocation(name, buffer, site, 1, nbytes), shape, dtype)
@@ -42,7 +42,7 @@ def ndarray(
         refuse(f"a tile on chip needs a partition and a free dimension, not the shape {shape}")
     place = None if address is None else (address[0], address[1])
     tile = Allocation(name, buffer, site, shape[0], nbytes // shape[0], place)
-    return NkiTensor(core.place(tile), dtype, shape, row_major(shape))
+    return AssignableTensor(core.place(tile), dtype, shape, row_major(shape))
 
 
 def _checked_shape(shape: Any) -> tuple[int, ...]:
@@ -60,12 +60,15 @@ def _in_hbm(core: Core, allocation: Allocation, shape: tuple[int, ...], dtype: s
         if core.shared_allocations <= len(shared):
             theirs = shared[core.shared_allocations - 1]
             if (theirs.shape, theirs.dtype) != (shape, dtype):
-                refuse(f"both cores must allocate alike in shared_hbm: the other made {theirs}")
+                refuse(
+                    f"both cores must allocate alike in shared_hbm: the other made {theirs}",
+                    "shared-allocations",
+                )
             return theirs
     storage = Storage(allocation, core.fresh(allocation.nbytes))
-    if core.values:
+    if storage.data is not None:
         storage.marks = np.zeros(allocation.nbytes, np.uint8)
-    tensor = NkiTensor(storage, dtype, shape, row_major(shape))
+    tensor = AssignableTensor(storage, dtype, shape, row_major(shape))
     if allocation.buffer is SHARED_HBM:
         shared.append(tensor)
     return tensor
@@ -82,7 +85,7 @@ def program_id(axis: int = 0) -> int:
 
 
 def num_programs(axes: int = 0) -> int:
-    return len(running().machine.cores)
+    return running().machine.lnc
 
 
 def program_ndim() -> int:
@@ -117,14 +120,14 @@ def shared_constant(constant: np.ndarray | str) -> NkiTensor:
     """An array, or the contents of a .npy file, in shared HBM."""
     array = np.load(constant) if isinstance(constant, str) else np.asarray(constant)
     tensor = ndarray(array.shape, array.dtype.name, SHARED_HBM)
-    if running().values:
+    if running().machine.values:
         write(tensor, array)
         settle(tensor.storage, all_written=True)
     return tensor
 
 
 def device_print(print_prefix: str, tensor: NkiTensor) -> None:
-    if running().values:
+    if running().machine.values:
         print(print_prefix, elements(tensor))
 
 

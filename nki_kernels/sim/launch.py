@@ -4,7 +4,6 @@ import contextlib
 import functools
 import gc
 import threading
-import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -13,11 +12,11 @@ import threadpoolctl
 
 from ..arrays import DTYPES, Spec
 from ..chips import Chip
-from ..errors import KernelError, KernelWarning
 from .arguments import received, site_of
 from .capacity import check_capacity
 from .coherence import never_written
-from .faults import WARNINGS, located
+from .core import Core
+from .faults import breach, refuse, warnings_deferred
 from .machine import Machine
 from .names import PRIVATE_HBM, SHARED_HBM
 from .tensor import NkiTensor
@@ -40,25 +39,17 @@ def launch(
     then, how many more instructions have run.
     """
     machine = Machine(chip, lnc, values, progress)
-    noted: dict[tuple, str] = {}
-    token = WARNINGS.set(noted)
-    try:
+    cores = [Core(machine, index) for index in range(lnc)]
+    with warnings_deferred():
         given = {name: received(kernel, name, arguments[name], chip, values) for name in arguments}
         with _BLAS.on_one_thread() if values else collector_paused():
-            returned = machine.run(lambda: kernel(**given))
-        for core in machine.cores:
+            returned = machine.run(lambda index: cores[index].run(lambda: kernel(**given)))
+        for core in cores:
             check_capacity(core)
             if core.shared_allocations != len(machine.shared):
                 problem = "the two cores must make the same allocations in shared_hbm"
-                raise KernelError(located(kernel.__name__, site_of(kernel), problem))
-        outputs = _output(returned, values, lnc)
-    finally:
-        WARNINGS.reset(token)
-        for core in machine.cores:
-            del core.machine  # Without this cycle, the arrays are freed on return.
-    for message in noted.values():
-        warnings.warn(message, KernelWarning, stacklevel=2)
-    return outputs, Trace(chip, [core.program for core in machine.cores])
+                refuse(problem, "shared-allocations", (kernel.__name__, site_of(kernel)))
+        return _output(returned, values, lnc), Trace(chip, [core.program for core in cores])
 
 
 def _output(returned: Any, values: bool, lnc: int) -> Any:
@@ -66,18 +57,16 @@ def _output(returned: Any, values: bool, lnc: int) -> Any:
         return tuple(_output(item, values, lnc) for item in returned)
     if not isinstance(returned, NkiTensor):
         return returned
-    site = returned.storage.allocation.site
+    at = ("ndarray", returned.storage.allocation.site)
     if returned.buffer is not SHARED_HBM:
-        problem = located("ndarray", site, f"the output {returned} must be allocated in shared_hbm")
-        if returned.buffer is not PRIVATE_HBM or lnc > 1:
-            raise KernelError(problem)
-        # The release notes forbid it, but AWS's tutorials do it on one core.
-        WARNINGS.get()[(site, PRIVATE_HBM)] = problem
+        # The release notes forbid private HBM too, but AWS's tutorials use it on one core.
+        rule = "private-output" if returned.buffer is PRIVATE_HBM and lnc == 1 else "output-buffer"
+        breach(rule, f"the output {returned} must be allocated in shared_hbm", at)
     if not values:
         return Spec(returned.shape, DTYPES[returned.dtype])
     if missing := never_written(returned):
         problem = f"{missing} elements of the output {returned} are never written"
-        WARNINGS.get()[(site,)] = located("ndarray", site, problem)
+        breach("unwritten-output", problem, at)
     is_unchanged_argument = returned.storage.marks is None
     result = elements(returned)
     return result.copy() if is_unchanged_argument else np.ascontiguousarray(result)

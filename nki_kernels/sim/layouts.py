@@ -3,21 +3,24 @@
 import functools
 import operator
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import numpy as np
 
 from .faults import refuse
-from .names import ON_CHIP
-
-if TYPE_CHECKING:
-    from .tensor import NkiTensor
+from .names import ON_CHIP, MemoryRegion
 
 Layout = tuple[tuple[int, ...], tuple[int, ...], int]
 """A shape, its strides, and an offset."""
 
 _KNOWN: dict[tuple, Layout] = {}
 _MOST_KNOWN = 20_000
+
+
+class View(Protocol):
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    buffer: MemoryRegion
 
 
 @functools.lru_cache(maxsize=4096)
@@ -28,7 +31,7 @@ def row_major(shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(strides)
 
 
-def indexed(tensor: "NkiTensor", key: Any) -> Layout:
+def indexed(tensor: View, key: Any) -> Layout:
     """The layout of `tensor[key]`. Unrolled loops repeat a few of these, so they are remembered."""
     # Slices can't be hashed before Python 3.12, and their text also tells 1 from 1.0.
     question = (tensor.shape, tensor.strides, tensor.buffer, repr(key))
@@ -40,7 +43,7 @@ def indexed(tensor: "NkiTensor", key: Any) -> Layout:
     return layout
 
 
-def _indexed(tensor: "NkiTensor", keys: tuple) -> Layout:
+def _indexed(tensor: View, keys: tuple) -> Layout:
     rank, on_chip = len(tensor.shape), tensor.buffer in ON_CHIP
     if ... in keys:
         at = keys.index(...)

@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 
 from ..chips import Chip
-from .core import RUNNING, Core
 from .faults import refuse
+from .inexact import chip_errors_chosen
 from .tensor import NkiTensor
+from .uses import RECORDED
 
 
 class _Abandoned(BaseException):
@@ -24,19 +25,21 @@ class Machine:
         self.chip = chip
         self.values = values
         self.progress = progress
-        self.cores = [Core(self, index) for index in range(lnc)]
+        self.lnc = lnc
+        self.inexact = chip_errors_chosen()
+        self.uses = RECORDED.get()
         self.shared: list[NkiTensor] = []
         """The tensors in shared HBM: each core's nth allocation is the same one."""
-        self._offers: list[list[tuple[str, Any]]] = [[] for _ in self.cores]
-        self._turns = [threading.Semaphore(0) for _ in self.cores]
-        self._finished = [False for _ in self.cores]
-        self._results: list[Any] = [None for _ in self.cores]
+        self._offers: list[list[tuple[str, Any]]] = [[] for _ in range(lnc)]
+        self._turns = [threading.Semaphore(0) for _ in range(lnc)]
+        self._finished = [False for _ in range(lnc)]
+        self._results: list[Any] = [None for _ in range(lnc)]
         self._thread: threading.Thread | None = None
         self._failure: BaseException | None = None
-        self._kernel: Callable[[], Any]
+        self._kernel: Callable[[int], Any]
 
-    def run(self, kernel: Callable[[], Any]) -> Any:
-        """Run the kernel on each core, and give what it returns on core 0.
+    def run(self, kernel: Callable[[int], Any]) -> Any:
+        """Call the kernel with each core's index, and give what it returns on core 0.
 
         Core 1 gets a thread of its own only if core 0 has to wait for it.
         """
@@ -45,28 +48,34 @@ class Machine:
         if self._thread:
             self._turns[1].release()
             self._thread.join()
-        elif len(self.cores) == 2 and not self._failure:
+        elif self.lnc == 2 and not self._failure:
             self._run_core(1)
+        del self._kernel  # Without this cycle, the arrays are freed on return.
         if self._failure:
             raise self._failure
         return self._results[0]
 
-    def meet(self, core: Core, purpose: str, gift: Any = None) -> tuple[Any, bool]:
+    def meet(self, core: int, purpose: str, gift: Any = None) -> tuple[Any, bool]:
         """Wait for the other core to come with the same purpose.
 
         Gives what it brought, and whether this core came last.
         """
-        mine, other = self._offers[core.index], 1 - core.index
+        mine, other = self._offers[core], 1 - core
         theirs = self._offers[other]
         mine.append((purpose, gift))
         came_last = len(theirs) >= len(mine)
         if not came_last and not self._finished[other]:
-            self._yield_turn(core.index)
+            self._yield_turn(core)
         if len(theirs) < len(mine):
-            refuse(f"core {core.index} would hang: core {other} ends without reaching {purpose}")
+            refuse(
+                f"core {core} would hang: core {other} ends without reaching {purpose}", "deadlock"
+            )
         their_purpose, their_gift = theirs[len(mine) - 1]
         if their_purpose != purpose:
-            refuse(f"the cores would hang: one waits at {purpose}, the other at {their_purpose}")
+            refuse(
+                f"the cores would hang: one waits at {purpose}, the other at {their_purpose}",
+                "deadlock",
+            )
         return their_gift, came_last
 
     def _yield_turn(self, index: int) -> None:
@@ -85,12 +94,10 @@ class Machine:
         self._turns[0].release()
 
     def _run_core(self, index: int) -> None:
-        token = RUNNING.set(self.cores[index])
         try:
             with np.errstate(all="ignore"):
-                self._results[index] = self._kernel()
+                self._results[index] = self._kernel(index)
         except BaseException as failure:
             self._failure = self._failure or failure
         finally:
             self._finished[index] = True
-            RUNNING.reset(token)

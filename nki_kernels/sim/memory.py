@@ -96,6 +96,8 @@ class Region:
     partition_bits: int = 0
     byte_bits: int = 0
     """Counted from `low`."""
+    indirect: str = ""
+    """In HBM, the kind of its run-time offset, if it has one: "scalar" or "vector"."""
     overlaps: list["Region"] = field(default_factory=list)
     written_at: int = -1
     written_by: str = ""

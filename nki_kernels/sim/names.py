@@ -1,8 +1,6 @@
-"""NKI's enums and base class."""
+"""NKI's enums."""
 
 import enum
-import inspect
-from typing import Any
 
 
 class MemoryRegion(enum.Enum):
@@ -43,6 +41,8 @@ class dge_mode(enum.Enum):
     hwdge = 2
     none = 3
 
+    __hash__ = object.__hash__
+
 
 class oob_mode(enum.Enum):
     error = 0
@@ -65,23 +65,3 @@ class nc_version(enum.IntEnum):
 class dma_engine(enum.Enum):
     dma = 1
     gpsimd_dma = 2
-
-
-class NKIObject:
-    """The base of every class that a kernel may use.
-
-    As in NKI's parser, a class attribute without an annotation is a field too.
-    """
-
-    def __init_subclass__(cls) -> None:
-        annotated = inspect.get_annotations(cls)
-        bare = {
-            name: Any
-            for name, value in cls.__dict__.items()
-            if name[0] != "_" and name not in annotated and not hasattr(value, "__get__")
-        }
-        if bare and not issubclass(cls, enum.Enum):
-            cls.__annotations__ = annotated | bare
-
-    def __init__(self, **fields: Any) -> None:
-        self.__dict__.update(fields)

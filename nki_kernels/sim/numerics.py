@@ -153,8 +153,3 @@ class Operator:
 
     def __repr__(self) -> str:
         return f"nl.{self.name}"
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        from .composites import apply_operator
-
-        return apply_operator(self, *args, **kwargs)

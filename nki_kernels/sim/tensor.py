@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .faults import refuse, warn
+from .faults import refuse
 from .layouts import indexed, restrided, row_major
 from .memory import Storage, pattern_extent
 from .names import ON_CHIP, SBUF, MemoryRegion
@@ -22,6 +22,10 @@ class Indirection(NamedTuple):
     stride: int
     limit: int
     per_partition: bool
+
+    @property
+    def kind(self) -> str:
+        return "vector" if self.per_partition else "scalar"
 
 
 def itemsize(dtype: Any) -> int:
@@ -83,12 +87,7 @@ class NkiTensor:
         if self.indirection and self._pinned() and shape[0] != self.shape[0]:
             refuse("the indirect dimension of a view can't be sliced")
         offset += self.offset
-        return NkiTensor(self.storage, self.dtype, shape, strides, offset, self.indirection)
-
-    def __setitem__(self, key: Any, value: Any) -> None:
-        from .composites import assign
-
-        assign(self[key], value)
+        return type(self)(self.storage, self.dtype, shape, strides, offset, self.indirection)
 
     def __iter__(self) -> Any:
         refuse("a tensor can't be iterated: index it in a loop over a range")
@@ -173,12 +172,12 @@ class NkiTensor:
         if self.indirection:
             refuse("an indirect view can't change its dtype")
         if old == new:
-            return NkiTensor(self.storage, dtype, self.shape, self.strides, self.offset)
+            return type(self)(self.storage, dtype, self.shape, self.strides, self.offset)
         counts = (self.shape[-1], self.offset, *self.strides[:-1])
         if (self.strides[-1] != 1 and self.shape[-1] > 1) or any(n * old % new for n in counts):
             refuse(f"the last dimension of {self} is no whole, contiguous number of {dtype}")
         last, offset, *strides = (n * old // new for n in counts)
-        return NkiTensor(self.storage, dtype, (*self.shape[:-1], last), (*strides, 1), offset)
+        return type(self)(self.storage, dtype, (*self.shape[:-1], last), (*strides, 1), offset)
 
     reinterpret_cast = view
 
@@ -195,8 +194,6 @@ class NkiTensor:
         result = self._with(shape, strides)
         result.dtype = dtype or self.dtype
         width = itemsize(result.dtype)
-        if self.offset:
-            warn(f"AWS's pages disagree on whether it keeps the view's offset, {self.offset}")
         result.offset = self.offset * ITEMSIZE[self.dtype] // width + (offset or 0)
         if self.buffer in ON_CHIP:
             row = self.storage.allocation.nbytes // width
@@ -213,12 +210,12 @@ class NkiTensor:
         return result
 
     def indirect(self, index: "NkiTensor", num_elem: int | None = None) -> "NkiTensor":
-        refuse("the simulator lacks NkiTensor.indirect")
+        refuse("the simulator lacks NkiTensor.indirect", "not-simulated")
 
     def _with(self, shape: Sequence[int], strides: Sequence[int]) -> "NkiTensor":
         if len(shape) > MAX_DIMS or min(shape, default=0) < 1:
             refuse(f"a view has 1 to {MAX_DIMS} dimensions, none empty, not {tuple(shape)}")
-        return NkiTensor(
+        return type(self)(
             self.storage, self.dtype, tuple(shape), tuple(strides), self.offset, self.indirection
         )
 

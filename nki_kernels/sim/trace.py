@@ -17,7 +17,9 @@ class Instruction(NamedTuple):
     reads: tuple[Region, ...]
     """The main input comes first."""
     detail: str
-    """What else bears on its cost: an activation function, or the mode of a matmul."""
+    """What else bears on its cost: an activation function, or a matmul's or DMA's mode."""
+    tile: tuple[int, ...] | None = None
+    """The `tile_position` and then the `tile_size` of a matmul that has them."""
 
 
 @dataclass
@@ -30,9 +32,18 @@ class Program:
     peak_sbuf_bytes: int = 0
     peak_psum_bytes: int = 0
     """Per partition."""
+    loop_marks: list[int] = field(default_factory=list)
+    """Run-time loops stand unrolled: the next instruction at each iteration's start and at exit."""
+    iterations: int = 0
+    in_order: list[tuple[int, int]] = field(default_factory=list)
+    """The spans of instructions under `nl.no_reorder`, each as its first and its end."""
 
 
 @dataclass
 class Trace:
     chip: Chip
     programs: list[Program]
+    assumptions: list[str] = field(default_factory=list)
+    """What a trace of shapes took at its worst case, for want of values."""
+    followed: bool = False
+    """Whether a trace of shapes may depend on the values of the integer arrays it was given."""

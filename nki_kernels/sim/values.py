@@ -73,7 +73,10 @@ def resolved(tensor: NkiTensor, skip: bool) -> list[tuple[slice, NkiTensor]]:
             view = NkiTensor(tensor.storage, tensor.dtype, shape, tensor.strides, offset)
             views.append((slice(row, row + 1) if per_partition else slice(None), view))
         elif not skip:
-            refuse(f"run-time offset {step} leads outside {tensor}, whose dimension has {limit}")
+            refuse(
+                f"run-time offset {step} leads outside {tensor}, whose dimension has {limit}",
+                "out-of-bounds",
+            )
     return views
 
 

@@ -15,7 +15,7 @@ from nki_kernels.errors import KernelError
 from nki_kernels.runtime.call import Call, Record
 from nki_kernels.runtime.source import find_source
 from nki_kernels.sim.launch import launch
-from nki_kernels.sim.names import NKIObject
+from nki_kernels.sim.records import NKIObject
 from tests.sdk_double.host import Host, NrtError
 
 TARGETS = ("trn1", "inf2", "gen2", "trn2", "gen3", "trn3", "gen4")

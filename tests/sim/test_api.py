@@ -77,7 +77,7 @@ def test_nothing_is_offered_that_aws_lacks():
 
 @pytest.mark.parametrize("name", [*LACKING, "nki.collectives.all_reduce"])
 def test_what_is_lacking_says_so_by_name(run, name):
-    with pytest.raises(nk.KernelError, match=rf"case\.py:\d+: .*the simulator lacks {name}$"):
+    with pytest.raises(nk.KernelError, match=rf"case\.py:\d+: .*the simulator lacks {name} "):
         run(f"{name}()")
 
 

@@ -22,14 +22,13 @@ ERRORS = [
     (ALL, "sb(129, 8)", "129 exceed 128"),
     (ALL, "nl.ndarray((8,), float32)", "a partition and a free dimension"),
     (ALL, "nl.ndarray((8, 8 / 2), float32)", "compile-time integers"),
-    (ALL, "nl.ndarray((8, 8), float32, 'sbuf')", "buffer must be"),
+    (ALL, "nl.ndarray((8, 8), float32, 'dram')", "must be one of nl.MemoryRegion"),
     (ALL, "nl.ndarray((8, 8), 'float64')", "dtype must be"),
     (TRN1, "nl.ndarray((8, 180_225), uint8)", "SBUF on trn1 has 180224"),
     (BEFORE_TRN3, "nl.ndarray((8, 212_985), uint8)", "needs 212985 bytes"),
     (ALL, "nl.ndarray((8, 245_753), uint8)", "needs 245753 bytes"),
     (ALL, "sb(8, 8, at=(0, 245_750))", "SBUF on trn. has"),
     (ALL, "ps(8, 4097)", "PSUM on trn. has 16384"),
-    (ALL, "for tile in [product() for _ in range(9)]: nl.copy(tile)", "it has 8 banks"),
     (ALL, "return sb(8, 8)", "must be allocated in shared_hbm"),
     (BEFORE_TRN3, "sb(8, 8, dtype=nl.float8_e4m3fn)", "float8_e4m3fn needs trn3"),
     # Views
@@ -70,7 +69,7 @@ ERRORS = [
     (TRN1, f"{MM}(ps(8, 8), sb(8, 2, 8, {FP8}), sb(8, 2, 8, {FP8}), perf_mode=DOUBLE_ROW)",
      "double_row needs trn2"),
     (ALL, f"{MM}(ps(8, 8), sb(8, 2, 8), sb(8, 2, 8), perf_mode=DOUBLE_ROW)", "double_row"),
-    (ALL, f"{MM}(ps(8, 8), {ONES}, perf_mode='none')", "must be one of nisa.matmul_perf_mode"),
+    (ALL, f"{MM}(ps(8, 8), {ONES}, perf_mode='fast')", "must be one of nisa.matmul_perf_mode"),
     (TRN1, f"{MM}(ps(8, 8), {ONES}, tile_position=(0, 0), tile_size=(32, 128))", "needs trn2"),
     (ALL, f"{MM}(ps(8, 8), {ONES}, tile_position=(32, 0), tile_size=(64, 128))", "doesn't fit"),
     (TRN1, f"nisa.nc_transpose(ps(8, 8, {BF16}), sb(8, 8, {BF16}))", "must be float32"),
@@ -96,7 +95,7 @@ ERRORS = [
     (ALL, "nisa.affine_select(sb(8, 8), [[1, 8]], 1, product(), 0.0)", "gpsimd .* on_true_tile"),
     (ALL, "nisa.tensor_copy(sb(8, 8), product(), engine.gpsimd)", "can't reach src"),
     (ALL, "nisa.tensor_copy(sb(8, 8), hbm(8, 8))", "src must be a tensor in sbuf or psum"),
-    (ALL, f"nisa.tensor_copy({ONES}, engine=5)", "engine must be"),
+    (ALL, f"nisa.tensor_copy({ONES}, engine=9)", "engine must be"),
     (ALL, f"nisa.tensor_tensor(sb(8, 8), {ONES}, nl.divide)", "no divide"),
     (ALL, f"nisa.tensor_scalar({ONES}, nl.mod, 2.0)", "no mod"),
     (ALL, f"nl.divide({ONES})", "no divide"),
@@ -111,7 +110,7 @@ ERRORS = [
     (ALL, "nl.sum(sb(8, 8), 3)", "last free dimensions"),
     (ALL, "nl.sum(sb(8, 4, 4), 1)", "last free dimensions"),
     (ALL, "nisa.activation(sb(8, 8), nl.exp, sb(8, 8), reduce_op=nl.maximum)", "reduce_op"),
-    (ALL, "nisa.activation(sb(8, 8), nl.exp, sb(8, 8), reduce_cmd=3)", "nisa.reduce_cmd"),
+    (ALL, "nisa.activation(sb(8, 8), nl.exp, sb(8, 8), reduce_cmd=9)", "nisa.reduce_cmd"),
     (ALL, f"nisa.tensor_copy_predicated({ONES}, sb(8, 8))", "predicate .* must be uint16"),
     (ALL, f"nisa.select_reduce(sb(8, 8), {ONES}, 0.0)", "predicate .* must be int16"),
     (ALL, "nisa.nc_stream_shuffle(sb(64, 8), sb(128, 8)[32:64], [0] * 32)", "64 active"),
@@ -147,6 +146,7 @@ ERRORS = [
 ]
 
 WARNINGS = [
+    (ALL, "for tile in [product() for _ in range(9)]: nl.copy(tile)", "it has 8 banks"),
     (BEFORE_TRN3, f"t = nl.zeros((8, 8), float32, nl.psum); {MM}(t, {ONES}, accumulate=True)",
      "holds values from memset"),
     (ALL, f"t = nl.zeros((8, 8), float32, nl.psum); {MM}(t, {ONES})", "holds values from memset"),
@@ -158,9 +158,11 @@ WARNINGS = [
     (ALL, "nisa.dma_transpose(sb(8, 9), hbm(9, 8))", "multiples of 32 bytes"),
     (ALL, "nisa.dma_transpose(sb(8, 16)[:, 4:12], hbm(8, 8))", "multiples of 32 bytes"),
     (ALL, "nisa.dma_transpose(sb(4, 8), hbm(8, 8)[:, ::2])", "src .* should be contiguous"),
-    (ALL, f"nisa.dma_copy({ONES}, dge_mode=3)", "nisa.dge_mode.none, not an integer"),
+    (ALL, f"nisa.dma_copy({ONES}, dge_mode=3)", "write nisa.dge_mode.none, not 3"),
+    (ALL, f"{MM}(ps(8, 8), {ONES}, perf_mode='none')", "write nisa.matmul_perf_mode.none"),
+    (ALL, f"nisa.tensor_copy({ONES}, engine=5)", "write nisa.engine.vector"),
+    (ALL, "nl.copy(nl.zeros((8, 8), float32, 'sbuf'))", "write nl.MemoryRegion.sbuf"),
     (ALL, "nisa.dma_copy(sb(4, 8), sb(8, 8)[::2])", "consecutive partitions"),
-    (ALL, "sb(8, 8)[:, 4:].ap([[8, 8], [1, 4]], 0)", "pages disagree"),
     (ALL, "nl.log(nl.zeros((8, 8), float32))", "nl.log: log holds from .* data has 0.0"),
     (ALL, "nl.log(nl.full((8, 8), 2.0**65, float32))", "log holds from"),
     (ALL, "nisa.activation(sb(8, 8), nl.sin, sb(8, 8), scale=4.0)", "sin holds from"),
@@ -176,6 +178,7 @@ WARNINGS = [
 ]
 
 ALLOWED = [
+    "nl.copy(sb(8, 8)[:, 4:].ap([[8, 8], [1, 4]], 0))",
     "nl.ndarray((128, 180_224), uint8); ps(128, 4096)",
     "for tile in [product() for _ in range(8)]: nl.copy(tile)",
     "for _ in range(30): nl.copy(product(128, 512)); sb(128, 8000)",
@@ -256,7 +259,7 @@ def test_rows_that_span_4_gib(load):
 def test_lowering_dma_transposes_takes_a_bank(run, monkeypatch):
     monkeypatch.setenv("NKI_DMA_TRANSPOSE_AS_PE_TRANSPOSE", "true")
     assert [run("return nl.tile_size.psum_num_banks", target=t) for t in TARGETS] == [8, 7, 7]
-    with pytest.raises(nk.KernelError, match="it has 7 banks"):
+    with pytest.warns(nk.KernelWarning, match="it has 7 banks"):
         run("for tile in [product() for _ in range(8)]: nl.copy(tile)")
 
 

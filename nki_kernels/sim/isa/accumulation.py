@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from ...chips import PSUM_BANK_BYTES
 from ..core import Core
-from ..faults import refuse, warn
+from ..faults import breach
 from ..memory import Region
 from ..tensor import NkiTensor
 
@@ -41,13 +41,14 @@ def accumulates(core: Core, dst: NkiTensor, region: Region, accumulate: bool | N
     summed = not writers.isdisjoint(_MATMULS)
     adds = summed if accumulate is None else bool(accumulate)
     if accumulate and "" in writers:
-        refuse(f"it accumulates onto dst ({dst}), which no matmul has started")
+        breach(
+            "accumulate-unstarted", f"it accumulates onto dst ({dst}), which no matmul has started"
+        )
     preloaded = writers.difference(_MATMULS, [""])
     if preloaded and (accumulate is None or (accumulate and core.chip.generation < 4)):
         problem = f"dst ({dst}) holds values from {min(preloaded)}, which a matmul can't add to"
-        if accumulate and preloaded != {"memset"}:
-            refuse(problem)
-        warn(problem)
+        copied = accumulate and preloaded != {"memset"}
+        breach("accumulate-onto-copy" if copied else "accumulate-onto-memset", problem)
     if tile not in core.psum_groups:
         core.psum_groups[tile] = Groups()
     _check_group(core.psum_groups[tile], dst, _banks(region), adds, restarts=summed and not adds)
@@ -57,14 +58,20 @@ def accumulates(core: Core, dst: NkiTensor, region: Region, accumulate: bool | N
 def _check_group(groups: Groups, dst: NkiTensor, banks: int, adds: bool, restarts: bool) -> None:
     groups.matmuls += 1
     if groups.matmuls == MAX_MATMULS_PER_TILE + 1:
-        warn(f"more than {MAX_MATMULS_PER_TILE} matmuls into one tile, dst ({dst}), run slowly")
+        breach(
+            "long-accumulation",
+            f"more than {MAX_MATMULS_PER_TILE} matmuls into one tile, dst ({dst}), run slowly",
+        )
     if adds:
         groups.added_to |= banks
         if groups.read & banks:
-            warn(f"dst ({dst}) was read while its accumulation group was open")
+            breach("open-group-read", f"dst ({dst}) was read while its accumulation group was open")
     else:
         groups.started_twice |= groups.started & banks
         groups.started |= banks
         groups.read &= ~banks
     if restarts or groups.started_twice & groups.added_to & banks:
-        warn(f"dst ({dst}) shares its tile with another accumulation group: allocate a fresh one")
+        breach(
+            "accumulation-groups",
+            f"dst ({dst}) shares its tile with another accumulation group: allocate a fresh one",
+        )

@@ -6,19 +6,17 @@ import numpy as np
 
 from ...chips import PARTITIONS
 from ..core import Core
-from ..faults import refuse, warn
+from ..faults import breach, refuse
 from ..names import reduce_cmd
 from ..numerics import F32, REDUCTIONS
 from ..tensor import NkiTensor
 from ..values import read, write
-from .operands import member
 
 WITHOUT_LOAD = ("idle", "reset", "reduce", "reset_reduce")
 WITHOUT_IDLE = ("reduce", "reset_reduce", "load_reduce")
 
 
 def check_initial(command: reduce_cmd, role: str, given: bool) -> None:
-    member(reduce_cmd, command)
     if (command is reduce_cmd.load_reduce) != given:
         refuse(f"{role} and reduce_cmd.load_reduce go together")
 
@@ -30,7 +28,10 @@ def accumulator(
     if unit not in core.accumulators:
         core.accumulators[unit] = np.full((PARTITIONS, 1), np.nan, F32)
         if command in (reduce_cmd.reduce, reduce_cmd.idle):
-            warn(f"the {unit} engine's accumulator holds leftovers: start with reset_reduce")
+            breach(
+                "stale-accumulator",
+                f"the {unit} engine's accumulator holds leftovers: start with reset_reduce",
+            )
     registers = core.accumulators[unit][:rows]
     if command in (reduce_cmd.reset, reduce_cmd.reset_reduce):
         registers[...] = REDUCTIONS[op][1]

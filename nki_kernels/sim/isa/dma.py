@@ -7,7 +7,7 @@ import numpy as np
 from ...chips import PARTITIONS
 from .. import coherence, names
 from ..core import Core, running
-from ..faults import refuse, warn
+from ..faults import breach, refuse
 from ..memory import Region
 from ..names import HBM, SBUF
 from ..numerics import F32, ITEMSIZE, Operator, rounded
@@ -27,6 +27,7 @@ REACH = (SBUF, *HBM)
 TRANSPOSE_AXES = {2: (1, 0), 3: (2, 1, 0), 4: (3, 1, 2, 0)}
 TRANSPOSE_ALIGNMENT = 32
 MAX_SUMMED = 16
+_DETAILS = {mode: mode.name for mode in names.dge_mode} | {names.dge_mode.unknown: ""}
 
 
 def dma_copy(
@@ -42,18 +43,15 @@ def dma_copy(
     core = running()
     require(REACH, dst=dst, src=src)
     _check_count(dst, "src", src)
-    if type(dge_mode) is int and dge_mode in range(len(names.dge_mode)):
-        # The release notes refuse integers for enums, but nki-library still passes this one.
-        dge_mode = names.dge_mode(dge_mode)
-        warn(f"dge_mode should be nisa.{dge_mode}, not an integer")
+    oob_mode, dge_mode = member(names.oob_mode, oob_mode), member(names.dge_mode, dge_mode)
     _check_transfer(oob_mode, dge_mode, priority, dst=dst, src=src)
     if dge_mode is names.dge_mode.hwdge:
         engine_name(engine, "sync", "scalar")
         if dst.dtype != src.dtype:
-            refuse(f"hwdge can't convert src ({src}) to dst ({dst})")
-    elif engine is not names.engine.unknown:
+            breach("operand-dtype", f"hwdge can't convert src ({src}) to dst ({dst})")
+    elif member(names.engine, engine) is not names.engine.unknown:
         refuse(f"engine={engine} needs dge_mode.hwdge")
-    core.issue("dma_copy", "dma", {"dst": dst}, {"src": src})
+    core.issue("dma_copy", "dma", {"dst": dst}, {"src": src}, _DETAILS[dge_mode])
     if core.values:
         _transfer(core, dst, src, None, oob_mode is names.oob_mode.skip)
 
@@ -77,13 +75,17 @@ def dma_transpose(
     if dst.shape != tuple(src.shape[axis] for axis in order):
         refuse(f"dst ({dst}) must have the shape of src ({src}) in the order {order}")
     if dst.dtype != src.dtype or ITEMSIZE[src.dtype] == 1:
-        refuse(f"it keeps a dtype of 2 or 4 bytes, but dst is {dst} and src {src}")
+        breach("operand-dtype", f"it keeps a dtype of 2 or 4 bytes, but dst is {dst} and src {src}")
+    oob_mode, dge_mode = member(names.oob_mode, oob_mode), member(names.dge_mode, dge_mode)
     _check_transfer(oob_mode, dge_mode, priority, dst=dst, src=src)
     _check_transposing_descriptors(src, dge_mode)
     for role, tensor in (("dst", dst), ("src", src)):
         if tensor.shape[-1] > 1 and tensor.strides[-1] != 1:
-            warn(f"the last dimension of {role} ({tensor}) should be contiguous")
-    _check_alignment(dst, core.issue("dma_transpose", "dma", {"dst": dst}, {"src": src}).writes[0])
+            breach(
+                "transpose-layout", f"the last dimension of {role} ({tensor}) should be contiguous"
+            )
+    issued = core.issue("dma_transpose", "dma", {"dst": dst}, {"src": src}, _DETAILS[dge_mode])
+    _check_alignment(dst, issued.writes[0])
     if core.values:
         _transfer(core, dst, src, order, oob_mode is names.oob_mode.skip)
 
@@ -108,6 +110,7 @@ def dma_compute(
         refuse("with a run-time offset, srcs must be two tensors and the indices unique")
     for role, src in sources.items():
         _check_count(dst, role, src)
+    oob_mode = member(names.oob_mode, oob_mode)
     _check_transfer(oob_mode, names.dge_mode.unknown, None, dst=dst, **sources)
     core.issue("dma_compute", "dma", {"dst": dst}, sources)
     if core.values:
@@ -125,7 +128,10 @@ def _check_alignment(dst: NkiTensor, region: Region) -> None:
     steps = [s for size, s in zip(dst.shape[1:-1], dst.strides[1:-1], strict=True) if size > 1]
     starts = [region.low, dst.storage.allocation.nbytes, *(s * ITEMSIZE[dst.dtype] for s in steps)]
     if any(start % TRANSPOSE_ALIGNMENT for start in starts):
-        warn(f"the address and row step of dst ({dst}) should be multiples of 32 bytes")
+        breach(
+            "transpose-layout",
+            f"the address and row step of dst ({dst}) should be multiples of 32 bytes",
+        )
 
 
 def _check_transposing_descriptors(src: NkiTensor, dge_mode: names.dge_mode) -> None:
@@ -152,13 +158,11 @@ def _check_transfer(
         since(4, "priority")
         if priority not in range(4):
             refuse(f"priority must be 0 to 3, not {priority}")
-    member(names.oob_mode, oob_mode)
-    member(names.dge_mode, dge_mode)
     if dge_mode is names.dge_mode.hwdge:
         since(3, "dge_mode.hwdge")
     for role, tensor in ends.items():
         if tensor.buffer is SBUF and skips_partitions(tensor):
-            warn(f"{role} ({tensor}) should use consecutive partitions")
+            breach("dma-partitions", f"{role} ({tensor}) should use consecutive partitions")
         if tensor.indirection:
             gathers = tensor.indirection.per_partition
             member(names.dge_mode, dge_mode, "unknown", "swdge", *(() if gathers else ("hwdge",)))

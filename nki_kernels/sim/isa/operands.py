@@ -2,10 +2,10 @@
 
 from collections.abc import Collection
 from enum import Enum
-from typing import Any
+from typing import Any, TypeVar
 
 from ..core import Core, running
-from ..faults import refuse, warn
+from ..faults import breach, refuse
 from ..names import ON_CHIP, PSUM, SBUF, MemoryRegion, engine
 from ..numerics import ITEMSIZE, Operator
 from ..tensor import NkiTensor
@@ -20,20 +20,34 @@ ROWS_FROM = {0: 128, 32: 32, 64: 64, 96: 32}
 FLOAT32 = ("float32",)
 GENERATIONS = {2: "trn1", 3: "trn2", 4: "trn3"}
 
+_Enum = TypeVar("_Enum", bound=Enum)
+
 
 def since(generation: int, what: str = "it") -> Core:
     """The running core, which must be of this generation or later."""
     core = running()
     if core.chip.generation < generation:
-        refuse(f"{what} needs {GENERATIONS[generation]} or later, not {core.chip.name}")
+        breach(
+            "chip-generation",
+            f"{what} needs {GENERATIONS[generation]} or later, not {core.chip.name}",
+        )
     return core
 
 
-def member(kind: type[Enum], value: Any, *allowed: str) -> None:
-    """An argument that is named like its enum is one of its members, or of those `allowed`."""
+def member(kind: type[_Enum], value: Any, *allowed: str) -> _Enum:
+    """An argument as a member of its enum, which must be one of those `allowed`, if any are."""
+    if type(value) is kind and not allowed:
+        return value
+    owner = f"{'nl' if kind is MemoryRegion else 'nisa'}.{kind.__name__}"
+    if type(value) in (str, int):
+        for each in kind:
+            if value in (each.name, each.value):
+                breach("enum-literal", f"write {owner}.{each.name}, not {value!r}")
+                value = each
     if not isinstance(value, kind) or (allowed and value.name not in allowed):
         choices = ", ".join(allowed or kind.__members__)
-        refuse(f"{kind.__name__} must be one of nisa.{kind.__name__}'s {choices}, not {value}")
+        refuse(f"{kind.__name__} must be one of {owner}'s {choices}, not {value}")
+    return value
 
 
 def require(buffers: Collection[MemoryRegion], **operands: Any) -> None:
@@ -47,7 +61,7 @@ def require(buffers: Collection[MemoryRegion], **operands: Any) -> None:
 def of_dtype(dtypes: Collection[str], **tiles: NkiTensor) -> None:
     for role, tile in tiles.items():
         if tile.dtype not in dtypes:
-            refuse(f"{role} ({tile}) must be {' or '.join(sorted(dtypes))}")
+            breach("operand-dtype", f"{role} ({tile}) must be {' or '.join(sorted(dtypes))}")
 
 
 def same_size(dst: NkiTensor, **inputs: Any) -> None:
@@ -87,7 +101,7 @@ def per_row(data: NkiTensor, dtypes: Collection[str] | None, **operands: Any) ->
 
 def not_both_in_psum(**inputs: NkiTensor) -> None:
     if all(tile.buffer is PSUM for tile in inputs.values()):
-        refuse(f"{' and '.join(inputs)} can't both be in PSUM")
+        breach("both-in-psum", f"{' and '.join(inputs)} can't both be in PSUM")
 
 
 def operator_name(role: str, op: Any, *tables: Collection[str]) -> str:
@@ -103,9 +117,10 @@ def operator_name(role: str, op: Any, *tables: Collection[str]) -> str:
 
 def engine_name(requested: engine, *allowed: str) -> str:
     """The engine that was asked for, or the first that can run the instruction."""
+    requested = member(engine, requested)
     if requested is engine.unknown:
         return allowed[0]
-    if not isinstance(requested, engine) or requested.name not in allowed:
+    if requested.name not in allowed:
         refuse(f"engine must be {' or '.join(allowed)} here, not {requested}")
     return requested.name
 
@@ -122,9 +137,10 @@ def compute(
     writes: dict[str, NkiTensor],
     reads: dict[str, NkiTensor],
     detail: str = "",
+    tile: tuple[int, ...] | None = None,
 ) -> Instruction:
     """Issue an instruction on a compute engine, whose operands it must be able to reach."""
-    instruction, reach = core.issue(name, unit, writes, reads, detail), REACH[unit]
+    instruction, reach = core.issue(name, unit, writes, reads, detail, tile), REACH[unit]
     for region in instruction.writes + instruction.reads:
         if region.buffer not in reach or region.partition_bits != (1 << region.partitions) - 1:
             _check_places(instruction, writes, reads)
@@ -137,16 +153,17 @@ def _check_places(
 ) -> None:
     for role, tile in (written | read).items():
         if tile.buffer not in REACH[instruction.engine]:
-            refuse(f"the {instruction.engine} engine can't reach {role} ({tile})")
+            breach("engine-reach", f"the {instruction.engine} engine can't reach {role} ({tile})")
         if skips_partitions(tile):
-            refuse(f"{role} ({tile}) must use consecutive partitions")
+            breach("partition-start", f"{role} ({tile}) must use consecutive partitions")
     inputs = list(zip(read, instruction.reads, strict=False))
     for role, region in [*zip(written, instruction.writes, strict=True), *inputs]:
         if region.partitions > ROWS_FROM.get(region.first_partition, 0):
-            refuse(
+            breach(
+                "partition-start",
                 f"{role} starts at partition {region.first_partition} with {region.partitions} "
-                "rows: start at 0, at 64 with up to 64 rows, or at 32 or 96 with up to 32"
+                "rows: start at 0, at 64 with up to 64 rows, or at 32 or 96 with up to 32",
             )
     starts = {role: region.first_partition for role, region in inputs if region.buffer is SBUF}
     if len(set(starts.values())) > 1:
-        warn(f"its SBUF inputs start at different partitions: {starts}")
+        breach("input-partitions", f"its SBUF inputs start at different partitions: {starts}")

@@ -28,15 +28,15 @@ def sendrecv(
     if src.shape != dst.shape or src.dtype != dst.dtype:
         refuse(f"src ({src}) and dst ({dst}) must have one shape and dtype")
     if not send_to_rank == recv_from_rank == 1 - core.index:
-        refuse(f"core {core.index} would hang: both ranks must be {1 - core.index}")
-    member(names.dma_engine, dma_engine)
+        refuse(f"core {core.index} would hang: both ranks must be {1 - core.index}", "deadlock")
+    dma_engine = member(names.dma_engine, dma_engine)
     if dma_engine is names.dma_engine.gpsimd_dma and row_length(src) > MAX_GPSIMD_ELEMENTS:
         refuse(
             f"gpsimd_dma moves up to {MAX_GPSIMD_ELEMENTS} elements a partition, not src ({src})"
         )
     core.issue("sendrecv", "dma", {"dst": dst}, {"src": src})
     sent = elements(src).copy() if core.values else None
-    received, _ = core.machine.meet(core, f"sendrecv of {src} on pipe {pipe_id}", sent)
+    received, _ = core.machine.meet(core.index, f"sendrecv of {src} on pipe {pipe_id}", sent)
     if core.values:
         write(dst, received)
 
@@ -55,15 +55,15 @@ def core_barrier(
     core.issue("core_barrier", "gpsimd", {"data": data}, {"data": data})
     file, line = data.storage.allocation.site
     purpose = f"core_barrier on the tensor from {file}:{line}"
-    other, came_last = core.machine.meet(core, purpose, data.storage)
+    other, came_last = core.machine.meet(core.index, purpose, data.storage)
     if other is not data.storage:
-        refuse(f"the cores would hang: they wait on different tensors as data ({data})")
+        refuse(f"the cores would hang: they wait on different tensors as data ({data})", "deadlock")
     if came_last:
         coherence.settle(data.storage)
 
 
 def _paired() -> Core:
     core = since(3)
-    if len(core.machine.cores) != 2:
-        refuse("it would hang at LNC 1, where there is no other core")
+    if core.machine.lnc != 2:
+        refuse("it would hang at LNC 1, where there is no other core", "deadlock")
     return core

@@ -7,7 +7,7 @@ import numpy as np
 
 from ...chips import PARTITIONS
 from ..core import running
-from ..faults import refuse
+from ..faults import breach, refuse
 from ..memory import FRESH
 from ..names import ON_CHIP, SBUF
 from ..numerics import BINARY, BITWISE_REDUCTIONS, F32, INTEGERS, Operator, rounded
@@ -106,8 +106,11 @@ def nc_stream_shuffle(
     issued = compute(core, "nc_stream_shuffle", "vector", {"dst": dst}, {"src": src})
     active = max(dst.shape[0], src.shape[0])
     for role, region in (("dst", issued.writes[0]), ("src", issued.reads[0])):
-        if active > ROWS_FROM[region.first_partition]:
-            refuse(f"{role} can't start at partition {region.first_partition} with {active} active")
+        if active > ROWS_FROM.get(region.first_partition, 0):
+            breach(
+                "partition-start",
+                f"{role} can't start at partition {region.first_partition} with {active} active",
+            )
     if core.values:
         quadrant, lane = np.divmod(np.arange(dst.shape[0]), _QUADRANT)
         origin = np.take(shuffle_mask, lane)

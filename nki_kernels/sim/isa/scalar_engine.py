@@ -4,7 +4,8 @@ import numpy as np
 
 from .. import names
 from ..core import running
-from ..faults import refuse, warn
+from ..faults import breach, refuse
+from ..inexact import EXACT_FUNCTIONS, from_table
 from ..numerics import ACTIVATIONS, BINARY, F32, ITEMSIZE, VALID_RANGE, Operator
 from ..tensor import NkiTensor
 from ..values import read, write
@@ -40,7 +41,7 @@ def activation(
         since(3, "a bias that is a number, not a tile,")
     if bias is not None and function == "reciprocal":
         since(3, "a reciprocal with a bias")
-    member(names.reduce_cmd, reduce_cmd, *WITHOUT_LOAD)
+    reduce_cmd = member(names.reduce_cmd, reduce_cmd, *WITHOUT_LOAD)
     inputs = {"data": data} | per_row(data, FLOAT32, scale=scale)
     inputs |= per_row(data, _BIAS_DTYPES, bias=bias)
     outputs = {"dst": dst} | per_row(data, None, reduce_res=reduce_res)
@@ -60,12 +61,17 @@ def _scaled(x: np.ndarray, scale: NkiTensor | float, bias: NkiTensor | float | N
 
 def _evaluate(function: str, x: np.ndarray) -> np.ndarray:
     result = ACTIVATIONS[function](x).astype(F32, copy=False)
+    if running().machine.inexact and function not in EXACT_FUNCTIONS:
+        result = from_table(x, result)
     if function in VALID_RANGE:
         low, high = VALID_RANGE[function]
         tested = np.abs(x) if function == "reciprocal" else x
         outside = (tested < low) | (tested > high)
         if outside.any():
-            warn(f"{function} holds from {low:.3g} to {high:.3g}, and data has {x[outside][0]}")
+            breach(
+                "activation-range",
+                f"{function} holds from {low:.3g} to {high:.3g}, and data has {x[outside][0]}",
+            )
             result = np.where(outside, F32("nan"), result)
     return result
 
@@ -107,7 +113,7 @@ def activate2(
     if steps not in _STEPS:
         refuse(f"op0 and op1 can't be {op0} and {op1}: it multiplies, then adds or subtracts")
     fold = operator_name("reduce_op", reduce_op or Operator("add"), ("add", "maximum", "minimum"))
-    member(names.reduce_cmd, reduce_cmd, *WITHOUT_LOAD)
+    reduce_cmd = member(names.reduce_cmd, reduce_cmd, *WITHOUT_LOAD)
     inputs = {"data": data} | per_row(data, None, imm0=imm0, imm1=imm1, relu_param=relu_param)
     outputs = {"dst": dst} | per_row(data, None, reduce_res=reduce_res)
     compute(core, "activate2", "scalar", outputs, inputs, function)

@@ -73,7 +73,7 @@ def tensor_scalar_cumulative(
     same_size(dst, src=src)
     of_dtype(_WITHIN_FLOAT32, dst=dst, src=src)
     first, fold = operator_name("op0", op0, BINARY), operator_name("op1", op1, _CUMULATIVE)
-    member(names.reduce_cmd, reduce_cmd, *WITHOUT_IDLE)
+    reduce_cmd = member(names.reduce_cmd, reduce_cmd, *WITHOUT_IDLE)
     check_initial(reduce_cmd, "imm1", imm1 is not None)
     inputs = {"src": src} | per_row(src, FLOAT32, imm0=imm0, imm1=imm1)
     compute(core, "tensor_scalar_cumulative", "vector", {"dst": dst}, inputs)

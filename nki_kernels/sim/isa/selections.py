@@ -72,7 +72,7 @@ def range_select(
     first = operator_name("comp_op0", comp_op0, _RANGE_TESTS)
     second = operator_name("comp_op1", comp_op1, _RANGE_TESTS)
     fold = operator_name("reduce_op", reduce_op, ("maximum", "max"))
-    member(names.reduce_cmd, reduce_cmd, *WITHOUT_LOAD)
+    reduce_cmd = member(names.reduce_cmd, reduce_cmd, *WITHOUT_LOAD)
     if F32(on_false_value) != FLOAT32_MIN:
         refuse(f"on_false_value must be float32's minimum, not {on_false_value}")
     if abs(range_start) + dst.size // dst.shape[0] > 2**24:
@@ -106,7 +106,7 @@ def select_reduce(
     of_dtype(("int8", "uint8", "int16", "uint16"), predicate=predicate)
     of_dtype(_SELECTABLE, on_true=on_true)
     fold = operator_name("reduce_op", reduce_op, ("maximum", "max"))
-    member(names.reduce_cmd, reduce_cmd, *WITHOUT_LOAD)
+    reduce_cmd = member(names.reduce_cmd, reduce_cmd, *WITHOUT_LOAD)
     inputs = {"on_true": on_true, "predicate": predicate} | per_row(dst, None, on_false=on_false)
     outputs = {"dst": dst} | per_row(dst, FLOATS, reduce_res=reduce_res)
     compute(core, "select_reduce", "vector", outputs, inputs)

@@ -5,8 +5,9 @@ import numpy as np
 from ...chips import MAX_STATIONARY, PSUM_BANK_BYTES
 from .. import names
 from ..core import Core, running
-from ..faults import refuse
+from ..faults import breach, refuse
 from ..footprint import region_of
+from ..inexact import double_row_product
 from ..memory import Region
 from ..names import ON_CHIP, PSUM, SBUF, matmul_perf_mode
 from ..numerics import F32, FLOAT8, INTEGERS, rounded
@@ -36,10 +37,10 @@ def nc_matmul(
     core = running()
     require((PSUM,), dst=dst)
     require((SBUF,), stationary=stationary, moving=moving)
+    perf_mode = member(matmul_perf_mode, perf_mode)
     pairs = 2 if perf_mode is matmul_perf_mode.double_row else 1
     kind = (dst.shape, stationary.shape, moving.shape, dst.dtype, stationary.dtype, moving.dtype)
     if (kind, perf_mode, is_transpose) not in core.legal_matmuls:
-        member(matmul_perf_mode, perf_mode)
         _check_dtypes(core, dst, stationary, moving, pairs, is_transpose)
         _check_shapes(dst, stationary, moving, pairs)
         core.legal_matmuls.add((kind, perf_mode, is_transpose))
@@ -50,11 +51,21 @@ def nc_matmul(
     adds = accumulates(core, dst, region, accumulate)
     detail = "transpose" if is_transpose else ""
     inputs = {"moving": moving, "stationary": stationary}
-    compute(core, "nc_matmul", "tensor", {"dst": dst}, inputs, detail)
+    compute(
+        core,
+        "nc_matmul",
+        "tensor",
+        {"dst": dst},
+        inputs,
+        detail,
+        (*tile_position, *tile_size) or None,
+    )
     if not core.values:
         return
     if is_transpose and core.chip.generation >= 3:
         product = read(stationary).T
+    elif pairs == 2 and core.machine.inexact and core.chip.generation >= 4:
+        product = double_row_product(_contracted(stationary, 2), _contracted(moving, 2))
     else:
         product = _contracted(stationary, pairs).T @ _contracted(moving, pairs)
     if adds:
@@ -83,22 +94,31 @@ def _check_dtypes(
 ) -> None:
     both = {stationary.dtype, moving.dtype}
     if not both.isdisjoint(INTEGERS) and not moves:
-        refuse(f"there is no integer matmul: stationary is {stationary}, moving {moving}")
+        breach(
+            "operand-dtype",
+            f"there is no integer matmul: stationary is {stationary}, moving {moving}",
+        )
     if (stationary.dtype in _WIDE) != (moving.dtype in _WIDE) or both == {
         "float8_e4m3",
         "float8_e4m3fn",
     }:
-        refuse(f"stationary ({stationary}) and moving ({moving}) have dtypes that don't multiply")
+        breach(
+            "operand-dtype",
+            f"stationary ({stationary}) and moving ({moving}) have dtypes that don't multiply",
+        )
     if pairs == 2:
         since(3, "double_row")
         if moves:
             refuse("double_row can't be combined with is_transpose")
         if not both <= FLOAT8:
-            refuse(f"double_row takes fp8, not stationary ({stationary}) and moving ({moving})")
+            breach(
+                "operand-dtype",
+                f"double_row takes fp8, not stationary ({stationary}) and moving ({moving})",
+            )
     if moves:
         _check_transposed_dtype(core, dst, stationary)
     elif dst.dtype != "float32" and (dst.dtype != "bfloat16" or core.chip.generation < 4):
-        refuse(f"dst ({dst}) must be float32 on {core.chip.name}")
+        breach("operand-dtype", f"dst ({dst}) must be float32 on {core.chip.name}")
 
 
 def _check_shapes(dst: NkiTensor, stationary: NkiTensor, moving: NkiTensor, pairs: int) -> None:
@@ -132,17 +152,22 @@ def _check_tiling(
 def _check_banks(core: Core, dst: NkiTensor, region: Region) -> None:
     if core.chip.generation < 4:
         if region.low // PSUM_BANK_BYTES != (region.high - 1) // PSUM_BANK_BYTES:
-            refuse(f"dst ({dst}) must lie within one PSUM bank of {PSUM_BANK_BYTES} bytes")
+            breach(
+                "psum-bank", f"dst ({dst}) must lie within one PSUM bank of {PSUM_BANK_BYTES} bytes"
+            )
         if region.elements > 512:
-            refuse(f"dst ({dst}) has more than 512 columns")
+            breach("psum-bank", f"dst ({dst}) has more than 512 columns")
 
 
 def _check_transposed_dtype(core: Core, dst: NkiTensor, data: NkiTensor) -> None:
     expected = data.dtype if core.chip.generation >= 3 else "float32"
     if dst.dtype != expected:
-        refuse(f"dst ({dst}) must be {expected} for {data.dtype} data on {core.chip.name}")
+        breach(
+            "operand-dtype",
+            f"dst ({dst}) must be {expected} for {data.dtype} data on {core.chip.name}",
+        )
     if dst.dtype in FLOAT8 and dst.shape[-1] > 1 and dst.strides[-1] != 2:
-        refuse(f"fp8 lands in 16-bit elements: dst ({dst}) must have a step of 2")
+        breach("operand-dtype", f"fp8 lands in 16-bit elements: dst ({dst}) must have a step of 2")
 
 
 def nc_transpose(

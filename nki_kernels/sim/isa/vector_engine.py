@@ -8,7 +8,8 @@ import numpy as np
 
 from .. import names
 from ..core import running
-from ..faults import refuse, warn
+from ..faults import breach, refuse
+from ..inexact import from_table
 from ..names import ON_CHIP, SBUF
 from ..numerics import (
     BINARY,
@@ -73,7 +74,10 @@ def _step(number: int, op: Any, operand: Any, *tables: Collection[str]) -> str:
 
 def _warn_if_inexact(dst: NkiTensor, data: NkiTensor, result: np.ndarray) -> None:
     if dst.dtype in _EXACT and data.dtype in _EXACT and (np.abs(result) > 2**24).any():
-        warn(f"dst ({dst}) is computed in float32, inexact past 2**24: only GpSimd is exact")
+        breach(
+            "inexact-integers",
+            f"dst ({dst}) is computed in float32, inexact past 2**24: only GpSimd is exact",
+        )
 
 
 def _choice(engine: names.engine) -> str:
@@ -102,7 +106,7 @@ def memset(
     if not isinstance(value, int | float | np.number):
         refuse(f"value must be a compile-time number, not {value!r}")
     if dst.dtype in INTEGERS and not isinstance(value, int | np.integer):
-        refuse(f"value must be an integer for dst ({dst}), not {value!r}")
+        breach("operand-dtype", f"value must be an integer for dst ({dst}), not {value!r}")
     compute(core, "memset", unit, {"dst": dst}, {}, _choice(engine))
     if core.values:
         write(dst, value)
@@ -233,7 +237,7 @@ def tensor_scalar_reduce(
     op, fold = _step(0, op0, operand0, BINARY, UNARY), operator_name("reduce_op", reduce_op, _FOLDS)
     if reverse0:
         refuse("reverse0 is not supported")
-    member(names.reduce_cmd, reduce_cmd, *WITHOUT_IDLE)
+    reduce_cmd = member(names.reduce_cmd, reduce_cmd, *WITHOUT_IDLE)
     check_initial(reduce_cmd, "reduce_init", reduce_init is not None)
     inputs = {"data": data} | per_row(data, FLOAT32, operand0=operand0, reduce_init=reduce_init)
     outputs = {"dst": dst} | per_row(data, None, reduce_res=reduce_res)
@@ -295,13 +299,14 @@ def exponential(
     """exp(src - max_value), whose rows can be summed."""
     core = since(4)
     same_size(dst, src=src)
-    member(names.reduce_cmd, reduce_cmd, "idle", *WITHOUT_IDLE)
+    reduce_cmd = member(names.reduce_cmd, reduce_cmd, "idle", *WITHOUT_IDLE)
     if reduce_init != 0:
         check_initial(reduce_cmd, "reduce_init", given=True)
     inputs = {"src": src} | per_row(src, FLOAT32, max_value=max_value, reduce_init=reduce_init)
     outputs = {"dst": dst} | per_row(src, FLOATS, reduce_res=reduce_res)
     compute(core, "exponential", "vector", outputs, inputs)
     if core.values:
-        result = np.exp(read(src) - read(max_value))
+        x = read(src) - read(max_value)
+        result = from_table(x, np.exp(x)) if core.machine.inexact else np.exp(x)
         write(dst, result)
         reduce_into(core, "vector", result, "add", reduce_cmd, reduce_res, reduce_init)

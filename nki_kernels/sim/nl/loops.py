@@ -4,8 +4,9 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from .faults import refuse
-from .isa.registers import VirtualRegister, register_alloc
+from ..core import running
+from ..faults import refuse
+from ..isa.registers import VirtualRegister, register_alloc
 
 Bound = VirtualRegister | int
 
@@ -41,6 +42,9 @@ def while_loop(init: VirtualRegister, body_fun: Callable[..., VirtualRegister]) 
         init = body_fun(init)
 
 
-def no_reorder() -> contextlib.AbstractContextManager:
-    """The simulator never reorders."""
-    return contextlib.nullcontext()
+@contextlib.contextmanager
+def no_reorder() -> Iterator[None]:
+    program = running().program
+    first = len(program.instructions)
+    yield
+    program.in_order.append((first, len(program.instructions)))

@@ -1,0 +1,1 @@
+"""Functions of `nki.language`. `api.py` offers the published names of every module here."""
