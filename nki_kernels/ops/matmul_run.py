@@ -4,10 +4,7 @@ import itertools
 import math
 from dataclasses import replace
 
-import ml_dtypes
-import numpy as np
-
-from nki_kernels.arrays import DTYPES, Array
+from nki_kernels.arrays import Array
 from nki_kernels.ops.matmul_call import TERMS, MatmulCall
 from nki_kernels.ops.slices import in_equal_slices
 from nki_kernels.plan.matmul import MatmulPlan, legal_plans, plan_matmul
@@ -90,7 +87,7 @@ def _sliced(call: MatmulCall, name: str, result_axis: int, cut: slice) -> Matmul
 
 def simplified(call: MatmulCall) -> MatmulCall:
     """The same work, in the form that is planned and launched."""
-    return _safe_for_nan(_batch_as_rows(_merged_batch(call)))
+    return _batch_as_rows(_merged_batch(call))
 
 
 def _merged_batch(call: MatmulCall) -> MatmulCall:
@@ -121,18 +118,3 @@ def _batch_as_rows(call: MatmulCall) -> MatmulCall:
             stacked[name] = term
     rows = {n: x.reshape(*x.shape[:-3], 1, items * m, x.shape[-1]) for n, x in stacked.items()}
     return replace(call, **rows)
-
-
-def _safe_for_nan(call: MatmulCall) -> MatmulCall:
-    """trn1 transposes by multiplying, which would spread a NaN or infinity to its neighbours."""
-    if current().chip.generation > 2 or call.pins.transpose_engine or call.a.dtype == np.int8:
-        return call
-    _launch_problem(call)  # a problem past the limits is refused before its values are read
-    for operand, k_last in ((call.a, not call.transpose_a), (call.b, call.transpose_b)):
-        if k_last and isinstance(operand, np.ndarray):
-            dtypes = operand.dtype, DTYPES[call.compute_dtype or "float32"]
-            largest = min(float(ml_dtypes.finfo(dtype).max) for dtype in dtypes)
-            with np.errstate(invalid="ignore"):
-                if not (np.abs(operand) <= largest).all():
-                    return replace(call, pins=replace(call.pins, transpose_engine="vector"))
-    return call

@@ -51,7 +51,7 @@ class MatmulPlan:
     divide: str | None = None
     """The axis that two cores divide: "batch", "m", "n" or "k". It is "none" at LNC 1."""
     transpose_engine: str | None = None
-    """What transposes where the DMA can't: "tensor", or "vector", which is safe for NaN on trn1."""
+    """What transposes where the DMA can't: "tensor" or "vector"."""
 
     def __post_init__(self) -> None:
         for field in fields(self):

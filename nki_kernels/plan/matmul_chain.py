@@ -167,7 +167,7 @@ class _Layout:
             h_tiles * (k_tiles + 1)
             + row_tiles * ceil_div(second.width, BANK) * (h_tiles + 3)
             + 2 * (first.steps + second.steps + second.panels + self.a_loads * first.chunks)
-            + 2 * self.a_loads * k_tiles * row_tiles * (self.chip.generation < 3)
+            + 6 * self.a_loads * k_tiles * row_tiles * (self.chip.generation < 3)
         )
         return MAX_INSTRUCTIONS // instructions * self.row_cores
 

@@ -252,7 +252,9 @@ class Layout:
         total = self.tiles * (self.matmuls_per_tile + per_sum * self.chunks + finish)
         total = total + 2 * len(problem.terms) * self.term_loads + self.stores
         first_pieces = 2 * (1 + ceil_div(self.block_m, BANK) + ceil_div(self.block_n, BANK))
-        per_transpose = 17 if self.transpose_engine == "vector" else 2
+        per_transpose = (
+            17 if self.transpose_engine == "vector" else 2 + 4 * (self.chip.generation < 3)
+        )
         for stream in (self.a, self.b):
             total = total + self.loads(stream) * {"convert": 2, "unpair": 3}.get(stream.route, 1)
             total = total + per_transpose * self.engine_transposes(stream)

@@ -153,3 +153,15 @@ def test_bad_input(changes, error, words):
     arguments = dict(zip(("a", "b0", "b1"), operands(2, 3, 4, 5), strict=True))
     with pytest.raises(error, match=words):
         nk.matmul_chain(**arguments | changes)
+
+
+@pytest.mark.parametrize("target", ["trn1", "trn2"])
+@pytest.mark.parametrize("bad", [np.inf, np.nan])
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_nan_and_infinity_stay_in_their_row(target, bad, dtype):
+    a, weights = np.ones((4, 8, 16), dtype), np.ones((16, 16), dtype)
+    expected = np.full(a.shape, 256.0)
+    a[1, 2, 3] = expected[1, 2] = bad
+    with nk.using(target=target):
+        got = nk.matmul_chain(a, weights, weights)
+    np.testing.assert_array_equal(got.astype(np.float64), expected)

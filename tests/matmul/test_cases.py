@@ -80,6 +80,13 @@ def test_int8_sums_past_float32s_integers(machine, split_k):
     assert np.array_equal(got, np.full((2, 3), -127 * 127 * 5001))
 
 
+def test_relu_is_exact_past_float32s_integers(machine):
+    a, b = np.ones((1, 1), np.int8), np.zeros((1, 5), np.int8)
+    bias = np.array([-(2**31), -1, 1, 2**24 + 1, 2**31 - 1], np.int32)
+    got = nk.matmul(a, b, bias=bias, activation="relu")
+    assert got.tolist() == [[0, 0, 1, 2**24 + 1, 2**31 - 1]]
+
+
 @pytest.mark.parametrize("dtype", ["float16", "float8_e5m2"])
 @pytest.mark.parametrize("bad", [np.nan, np.inf])
 def test_nan_and_infinity_stay_in_their_row_and_column(machine, bad, dtype):

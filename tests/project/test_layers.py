@@ -9,7 +9,7 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 LAYERS = [
-    *("errors", "arrays", "chips", "kernels", "plan", "sim", "runtime"),
+    *("errors", "arrays", "chips", "kernels", "core", "plan", "sim", "runtime"),
     *("tuning", "sharding", "ops", "torch", "cli"),
 ]
 FILES = [
@@ -36,7 +36,7 @@ def layer_of(file):
 
 def forbidden(layer, name):
     if layer == "kernels":
-        allowed = ("__future__", "nki", "math", "dataclasses")
+        allowed = ("__future__", "nki", *sys.stdlib_module_names)
         return name[0] not in allowed and name[:2] != ["nki_kernels", "kernels"]
     if name[0] in ("torch", "transformers"):
         return layer != "torch"

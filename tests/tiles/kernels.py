@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import nki
+import nki.isa as nisa
 import nki.language as nl
 
 from nki_kernels.kernels import tiles
@@ -29,6 +30,27 @@ def transpose(x, dtype, engine):
     block = tiles.new_block(columns, rows, dtype)
     tiles.load_block_transposed(block, x, engine)
     tiles.store_block(out, block)
+    return out
+
+
+@nki.jit
+def swap_ends(x, engine, carrier):
+    shape = (x.shape[-1], *x.shape[1:-1], x.shape[0])
+    out = nl.ndarray(shape, dtype=x.dtype, buffer=nl.shared_hbm)
+    src, dst = tiles.new_tile(x.shape, x.dtype), tiles.new_tile(shape, x.dtype)
+    nisa.dma_copy(dst=src, src=x)
+    tiles.transpose(dst, src, engine, tiles.alternating, carrier=carrier)
+    nisa.dma_copy(dst=out, src=dst)
+    return out
+
+
+@nki.jit
+def transpose_each(x):
+    count, rows, columns = x.shape
+    out = nl.ndarray((count, columns, rows), dtype=x.dtype, buffer=nl.shared_hbm)
+    stack = tiles.new_stack(count, columns, rows, x.dtype)
+    tiles.load_stack_transposed(stack, x)
+    tiles.store_stack(out, stack)
     return out
 
 

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import nki_kernels as nk
+from nki_kernels.arrays import DTYPES
 from tests.matmul.helpers import MACHINES, random
 
 SHAPES = [(1, 1), (5, 300), (301, 7), (129, 128)]
@@ -46,10 +47,31 @@ def test_transposes(one_core, shape, stored, wanted, engine):
     assert np.array_equal(kernel("transpose")(x, wanted, engine), x.T.astype(wanted))
 
 
-def test_the_vector_engine_keeps_a_nan_in_its_place(one_core):
-    x = random((130, 40), "float32")
-    x[3, 5] = np.nan
-    assert np.array_equal(kernel("transpose")(x, "float32", "vector"), x.T, equal_nan=True)
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32", "float8_e5m2"])
+@pytest.mark.parametrize("engine", ["tensor", "vector"])
+def test_a_transpose_keeps_nan_and_infinity_in_their_places(one_core, dtype, engine):
+    x = random((130, 300), dtype)
+    x[3, 5], x[129, 7], x[64, 299] = np.nan, np.inf, -np.inf
+    got = kernel("transpose")(x, dtype, engine)
+    np.testing.assert_array_equal(got.astype(np.float32), x.T.astype(np.float32))
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+@pytest.mark.parametrize(
+    ("engine", "carrier"), [("dma", "bfloat16"), ("tensor", "float32"), ("vector", "bfloat16")]
+)
+def test_tiles_transposed_together_keep_every_bit(one_core, dtype, engine, carrier):
+    shape = (48, 2, 7, 33 * DTYPES[dtype].itemsize)
+    x = np.random.default_rng(0).integers(0, 256, shape, np.uint8).view(DTYPES[dtype])
+    x[np.isnan(x)] = np.inf
+    got = kernel("swap_ends")(x, engine, carrier)
+    assert got.tobytes() == x.swapaxes(0, 3).tobytes()
+
+
+@pytest.mark.parametrize("shape", [(1, 130, 7), (5, 20, 200)])
+def test_a_stack_is_loaded_transposed(one_core, shape):
+    x = random(shape)
+    assert np.array_equal(kernel("transpose_each")(x), x.swapaxes(1, 2))
 
 
 def test_stacks(one_core):

@@ -129,9 +129,10 @@ def _apply_exactly(
     if bias != None:
         _combine_exactly(dst, bias, nl.add)
     if activation == "relu":
-        zeros = nl.ndarray(dst.shape, dtype=nl.int32, buffer=nl.sbuf)
-        nisa.memset(dst=zeros, value=0)
-        _combine_exactly(dst, zeros, nl.maximum)
+        # GpSimd has no maximum. The vector engine rounds, but that keeps the sign.
+        negative = nl.ndarray(dst.shape, dtype=nl.uint8, buffer=nl.sbuf)
+        nisa.tensor_scalar(dst=negative, data=dst, op0=nl.less, operand0=0.0)
+        nisa.tensor_copy_predicated(dst=dst, src=0, predicate=negative)
     if residual != None:
         _combine_exactly(dst, residual, nl.add)
 

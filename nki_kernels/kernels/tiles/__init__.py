@@ -1,9 +1,11 @@
 """The tile layer: what every kernel here is built from, and what yours can be built from too.
 
-A *tile* has at most 128 rows, one a partition. A *block* holds a matrix of any height in SBUF as
-a stack of tiles, shaped (partitions, tiles, columns): element (r, c) is at `[r % 128, r // 128,
-c]`. A block may be larger than its matrix. Ragged edges are never padded: each function touches
-exactly the elements of the matrix, and the rest of the block stays unwritten and unread.
+A *tile* has at most 128 rows, one a partition. A *block* holds a matrix of any height in SBUF,
+shaped (partitions, tiles, columns): element (r, c) is at `[r % 128, r // 128, c]`. A *stack* holds
+several blocks, so that one DMA instruction moves them all: `stack[:, i]` is that of matrix i.
+
+A block may be larger than its matrix. Ragged edges are never padded: each function touches exactly
+the elements of the matrix, and the rest of the block stays unwritten and unread.
 """
 
 from . import softmax
@@ -16,6 +18,9 @@ from .blocks import (
     load_stack,
     new_block,
     new_ring,
+    new_stack,
+    new_tile,
+    occupied,
     slot,
     store_block,
     store_stack,
@@ -24,17 +29,23 @@ from .blocks import (
 from .multiply import block_matmul, new_accumulator
 from .spans import BANK, TILE, Span, ceil_div, core_share, share, span, spans
 from .transposes import (
+    alternating,
     can_dma_transpose,
     load_block_transposed,
+    load_stack_transposed,
+    transpose,
     transpose_block,
     transpose_block_tile,
+    transpose_runs,
     transpose_tile,
+    transpose_to_psum,
 )
 
 __all__ = [
     "BANK",
     "TILE",
     "Span",
+    "alternating",
     "block_matmul",
     "broadcast_row",
     "can_dma_transpose",
@@ -46,9 +57,13 @@ __all__ = [
     "load_block",
     "load_block_transposed",
     "load_stack",
+    "load_stack_transposed",
     "new_accumulator",
     "new_block",
     "new_ring",
+    "new_stack",
+    "new_tile",
+    "occupied",
     "share",
     "slot",
     "softmax",
@@ -57,7 +72,10 @@ __all__ = [
     "store_block",
     "store_stack",
     "tile_of",
+    "transpose",
     "transpose_block",
     "transpose_block_tile",
+    "transpose_runs",
     "transpose_tile",
+    "transpose_to_psum",
 ]

@@ -1,11 +1,11 @@
-"""Blocks in SBUF: allocating them, and moving matrices in and out."""
+"""Blocks and stacks in SBUF: allocating them, and moving matrices in and out."""
 
 from __future__ import annotations
 
 import nki.isa as nisa
 import nki.language as nl
 
-from .spans import TILE, Span, ceil_div, spans
+from ..spans import TILE, ceil_div, round_up
 
 # A transposing DMA needs the address and the row step of its target to be multiples of this.
 ROW_ALIGNMENT_BYTES = 32
@@ -20,23 +20,30 @@ def itemsize(dtype: str) -> int:
     return 1
 
 
+def new_tile(shape: tuple[int, ...], dtype: str = nl.float32) -> nl.NkiTensor:
+    """A fresh tile in SBUF."""
+    return nl.ndarray(shape, dtype=dtype, buffer=nl.sbuf)
+
+
+def new_stack(matrices: int, rows: int, columns: int, dtype: str) -> nl.NkiTensor:
+    """A stack for `matrices` of up to `rows` x `columns`. Each of its rows starts on 32 bytes."""
+    padded = round_up(columns, ROW_ALIGNMENT_BYTES // itemsize(dtype))
+    stack = new_tile((min(rows, TILE), matrices, ceil_div(rows, TILE), padded), dtype)
+    return stack[:, :, :, 0:columns]
+
+
 def new_block(rows: int, columns: int, dtype: str) -> nl.NkiTensor:
-    """A block for a matrix of up to `rows` x `columns`. Each of its rows starts on 32 bytes."""
-    step = ROW_ALIGNMENT_BYTES // itemsize(dtype)
-    shape = (min(rows, TILE), ceil_div(rows, TILE), ceil_div(columns, step) * step)
-    return nl.ndarray(shape, dtype=dtype, buffer=nl.sbuf)[:, :, 0:columns]
+    """A block for a matrix of up to `rows` x `columns`."""
+    return new_stack(1, rows, columns, dtype)[:, 0]
 
 
 def new_ring(count: int, rows: int, columns: int, dtype: str) -> list[nl.NkiTensor]:
     """Rotating buffers: `count` blocks, so that some can be filled while one is read."""
-    ring = []
-    for _ in range(count):
-        ring.append(new_block(rows, columns, dtype))
-    return ring
+    return [new_block(rows, columns, dtype) for _ in range(count)]
 
 
 def slot(ring: list[nl.NkiTensor], turn: int) -> nl.NkiTensor:
-    """The buffer of a ring whose turn it is."""
+    """The buffer of a ring for its use number `turn`."""
     return ring[turn % len(ring)]
 
 
@@ -45,41 +52,37 @@ def tile_of(block: nl.NkiTensor, index: int, rows: int) -> nl.NkiTensor:
     return block[0 : min(TILE, rows - index * TILE), index, :]
 
 
+def occupied(tiles: nl.NkiTensor, rows: int) -> list[nl.NkiTensor]:
+    """The views of a block or stack that hold `rows` rows: whole tiles, then a short last one."""
+    axis = len(tiles.shape) - 2
+    whole, rest = divmod(rows, TILE)
+    views = [tiles.slice(axis, 0, whole)] if whole else []
+    return [*views, tiles[0:rest].slice(axis, whole, whole + 1)] if rest else views
+
+
 def load_block(block: nl.NkiTensor, matrix_hbm: nl.NkiTensor) -> None:
     """Copy a 2-D view of HBM into a block. If the dtypes differ, the DMA converts.
 
     It takes one instruction for all the whole tiles, and one for a short last tile.
     """
-    rows, columns = matrix_hbm.shape
-    whole, rest = rows // TILE, rows % TILE
-    if whole > 0:
-        nisa.dma_copy(dst=block[:, 0:whole, 0:columns], src=_as_tiles(matrix_hbm, whole))
-    if rest > 0:
-        nisa.dma_copy(dst=block[0:rest, whole, 0:columns], src=matrix_hbm[rows - rest : rows, :])
+    for tiles, rows_hbm in _matching_views(block, matrix_hbm):
+        nisa.dma_copy(dst=tiles, src=rows_hbm)
 
 
 def store_block(matrix_hbm: nl.NkiTensor, block: nl.NkiTensor) -> None:
     """Fill a 2-D view of HBM from a block: the reverse of `load_block`."""
-    rows, columns = matrix_hbm.shape
-    whole, rest = rows // TILE, rows % TILE
-    if whole > 0:
-        nisa.dma_copy(dst=_as_tiles(matrix_hbm, whole), src=block[:, 0:whole, 0:columns])
-    if rest > 0:
-        nisa.dma_copy(dst=matrix_hbm[rows - rest : rows, :], src=block[0:rest, whole, 0:columns])
+    for tiles, rows_hbm in _matching_views(block, matrix_hbm):
+        nisa.dma_copy(dst=rows_hbm, src=tiles)
 
 
 def load_stack(block: nl.NkiTensor, stack_hbm: nl.NkiTensor) -> None:
-    """Copy the matrices of a 3-D view of HBM side by side into a block, an instruction a tile."""
-    for rows in spans(0, stack_hbm.shape[1], TILE):
-        tile, rows_hbm = _stack_tile(block, stack_hbm, rows)
-        nisa.dma_copy(dst=tile, src=rows_hbm)
+    """`load_block` for a 3-D view of HBM: into a stack, or side by side into a wide block."""
+    load_block(_as_stack(block, stack_hbm), stack_hbm)
 
 
 def store_stack(stack_hbm: nl.NkiTensor, block: nl.NkiTensor) -> None:
-    """Fill a 3-D view of HBM from matrices that lie side by side: the reverse of `load_stack`."""
-    for rows in spans(0, stack_hbm.shape[1], TILE):
-        tile, rows_hbm = _stack_tile(block, stack_hbm, rows)
-        nisa.dma_copy(dst=rows_hbm, src=tile)
+    """Fill a 3-D view of HBM: the reverse of `load_stack`."""
+    store_block(stack_hbm, _as_stack(block, stack_hbm))
 
 
 def broadcast_row(tile_sbuf: nl.NkiTensor, row_hbm: nl.NkiTensor) -> None:
@@ -99,24 +102,34 @@ def copy_tile(dst: nl.NkiTensor, src: nl.NkiTensor, engine: str = "vector") -> N
 def copy_block(
     dst: nl.NkiTensor, src: nl.NkiTensor, rows: int, columns: int, engine: str = "vector"
 ) -> None:
-    """Copy a matrix of `rows` x `columns` from one block to another, converting as `copy_tile`."""
-    whole, rest = rows // TILE, rows % TILE
-    if whole > 0:
-        copy_tile(dst[:, 0:whole, 0:columns], src[:, 0:whole, 0:columns], engine)
-    if rest > 0:
-        copy_tile(dst[0:rest, whole, 0:columns], src[0:rest, whole, 0:columns], engine)
+    """Copy `rows` x `columns` between two blocks or two stacks, converting as `copy_tile`."""
+    targets, sources = (occupied(first_columns(tiles, columns), rows) for tiles in (dst, src))
+    for target, source in zip(targets, sources, strict=True):
+        copy_tile(target, source, engine)
 
 
-def _stack_tile(
-    block: nl.NkiTensor, stack_hbm: nl.NkiTensor, rows: Span
-) -> tuple[nl.NkiTensor, nl.NkiTensor]:
-    """One tile's rows of every matrix, in the block and in HBM, as (rows, matrices, columns)."""
-    count, columns = stack_hbm.shape[0], stack_hbm.shape[2]
-    tile = block[0 : rows.size, rows.start // TILE, 0 : count * columns]
-    rows_hbm = stack_hbm[:, rows.start : rows.stop, :].permute((1, 0, 2))
-    return tile.reshape_dim(1, (count, columns)), rows_hbm
+def first_columns(tiles: nl.NkiTensor, columns: int) -> nl.NkiTensor:
+    return tiles.slice(len(tiles.shape) - 1, 0, columns)
 
 
-def _as_tiles(matrix_hbm: nl.NkiTensor, tiles: int) -> nl.NkiTensor:
-    """The first whole tiles of a matrix, with their axes in a block's order."""
-    return matrix_hbm[0 : tiles * TILE, :].reshape_dim(0, (tiles, TILE)).permute((1, 0, 2))
+def _as_stack(tiles: nl.NkiTensor, stack_hbm: nl.NkiTensor) -> nl.NkiTensor:
+    matrices, _, columns = stack_hbm.shape
+    if len(tiles.shape) == 4:
+        return tiles[:, 0:matrices]
+    side_by_side = first_columns(tiles, matrices * columns).reshape_dim(2, (matrices, columns))
+    return side_by_side.permute((0, 2, 1, 3))
+
+
+def _matching_views(
+    tiles: nl.NkiTensor, hbm: nl.NkiTensor
+) -> list[tuple[nl.NkiTensor, nl.NkiTensor]]:
+    """Each occupied view of a block or stack, with the rows of HBM that it holds, in its shape."""
+    axis = len(hbm.shape) - 2
+    order = (axis + 1, *range(axis + 1), axis + 2)
+    pairs, start = [], 0
+    for view in occupied(first_columns(tiles, hbm.shape[-1]), hbm.shape[axis]):
+        height, count = view.shape[0], view.shape[-2]
+        rows_hbm = hbm.slice(axis, start, start + count * height)
+        pairs.append((view, rows_hbm.reshape_dim(axis, (count, height)).permute(order)))
+        start += count * height
+    return pairs

@@ -1,24 +1,135 @@
-"""Transposes that work on every generation and for every dtype.
+"""Transposes that keep every bit, on every generation.
 
 The tensor engine contracts over partitions, so an operand stored with the contracted axis last
-has to be turned. From trn2 the DMA engines do that while loading, at no cost to other engines.
+has to be transposed. From trn2 the DMA does that while loading, at no cost to other engines.
+
+trn1's tensor engine transposes by multiplying with the identity, where one NaN or infinity would
+spoil a whole row. So there the bits of each element travel as small whole numbers.
 """
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterator
+
 import nki.isa as nisa
 import nki.language as nl
 
-from .blocks import copy_block, copy_tile, itemsize, load_block, new_block
-from .spans import TILE, ceil_div, spans
+from ..spans import BANK, TILE, ceil_div, round_up, spans
+from .blocks import copy_block, copy_tile, itemsize, load_block, new_block, new_tile
 
 # The vector engine transposes squares of this size.
 VECTOR_SQUARE = 32
+# By the rank of the source: its first and last axes swap.
+DMA_AXES = {2: (1, 0), 3: (2, 1, 0), 4: (3, 1, 2, 0)}
 
 
 def can_dma_transpose(dtype: str) -> bool:
     """Whether this chip's DMA engines transpose elements of `dtype`."""
-    return nisa.get_nc_version() >= nisa.nc_version.gen3 and itemsize(dtype) > 1
+    return not _is_trn1() and itemsize(dtype) > 1
+
+
+def transpose(
+    dst: nl.NkiTensor,
+    src: nl.NkiTensor,
+    engine: str = "tensor",
+    copier: str | Callable[[int], str] = "vector",
+    *,
+    finite: bool = False,
+    carrier: str = nl.bfloat16,
+) -> None:
+    """Swap the first and last axes, each of up to 128, of a view of 2- or 4-byte floats in SBUF.
+
+    The "dma" engine gives way to "tensor" on trn1. That one gathers tiles in banks of PSUM, which
+    `copier` converts to `dst`'s dtype; a function names the copier of each bank. The "vector"
+    engine takes an instruction for each square of 32.
+
+    On trn1, unless the values are known to be `finite`, they travel in a `carrier`: as bytes in
+    bfloat16, which spares the tensor engine, or as 16 bits in float32, which spares the copier.
+    """
+    if engine == "dma" and can_dma_transpose(src.dtype):
+        nisa.dma_transpose(dst=dst, src=src, axes=DMA_AXES[len(src.shape)])
+        return
+    carried = _is_trn1() and not finite
+    if dst.dtype != src.dtype and (carried or engine == "vector"):
+        unconverted = new_tile(dst.shape, src.dtype)
+        transpose(unconverted, src, engine, copier, finite=finite, carrier=carrier)
+        copy_tile(dst, unconverted)
+        return
+    psum_bytes = 4 if _is_trn1() else itemsize(src.dtype)
+    if carried:
+        psum_bytes *= itemsize(src.dtype) // itemsize(_word_in(carrier))
+    per_bank = 4 * BANK // (round_up(src.shape[0], 2) * psum_bytes)
+    for bank, (target, source) in enumerate(_in_runs(dst, src, per_bank)):
+        bank_copier = copier if isinstance(copier, str) else copier(bank)
+        if engine == "vector":
+            _vector_transpose(target, source)
+        elif carried:
+            _transpose_bits(target, source, bank_copier, carrier)
+        else:
+            copy_tile(target, transpose_to_psum(source), bank_copier)
+
+
+def transpose_to_psum(tiles: nl.NkiTensor) -> nl.NkiTensor:
+    """The transpose of a 2- or 3-D view that fits a bank. On trn1 its values must be finite."""
+    if len(tiles.shape) == 2:
+        return transpose_to_psum(tiles.expand_dim(1))[:, 0]
+    rows, count, columns = tiles.shape
+    dtype = nl.float32 if _is_trn1() else tiles.dtype
+    pitch = round_up(rows, 4 // itemsize(dtype))  # A slice of PSUM must start on 4 bytes.
+    bank_psum = nl.ndarray((columns, count, pitch), dtype=dtype, buffer=nl.psum)[:, :, 0:rows]
+    for tile in range(count):
+        nisa.nc_transpose(dst=bank_psum[:, tile], data=tiles[:, tile], engine=nisa.engine.tensor)
+    return bank_psum
+
+
+def transpose_tile(
+    dst: nl.NkiTensor, src: nl.NkiTensor, engine: str = "tensor", copier: str = "vector"
+) -> None:
+    """`transpose` for a 2-D tile."""
+    transpose(dst, src, engine, copier)
+
+
+def transpose_block(
+    dst: nl.NkiTensor,
+    src: nl.NkiTensor,
+    rows: int,
+    columns: int,
+    engine: str = "tensor",
+    *,
+    finite: bool = False,
+) -> None:
+    """Write to block `dst` the transpose of the `rows` x `columns` matrix in block `src`."""
+    for index, (target, source) in enumerate(transpose_runs(dst, src, rows, columns)):
+        transpose(target, source, engine, alternating(index), finite=finite)
+
+
+def transpose_block_tile(
+    dst: nl.NkiTensor, src: nl.NkiTensor, rows: int, columns: int, index: int, engine: str
+) -> None:
+    """The share of `transpose_block` that is its square of 128 number `index`, row by row."""
+    transpose(*transpose_runs(dst, src, rows, columns, 1)[index], engine, alternating(index))
+
+
+def transpose_runs(
+    dst: nl.NkiTensor, src: nl.NkiTensor, rows: int, columns: int, most: int = BANK // TILE
+) -> list[tuple[nl.NkiTensor, nl.NkiTensor]]:
+    """`transpose_block` as pairs of views for `transpose`, each of at `most` so many squares."""
+    down_most, across_most = (most, 1) if columns < 2 * TILE else (1, most)
+    runs = []
+    for top, downs, height in _equal_tiles(rows, down_most):
+        for left, acrosses, width in _equal_tiles(columns, across_most):
+            source = src[0:height, top // TILE :, left : left + acrosses * width][:, 0:downs]
+            target = dst[0:width, left // TILE :, top : top + downs * height][:, 0:acrosses]
+            if downs > 1:
+                runs.append((target[:, 0].reshape_dim(1, (downs, height)), source))
+            else:
+                runs.append((target, source[:, 0].reshape_dim(1, (acrosses, width))))
+    return runs
+
+
+def alternating(index: int) -> str:
+    """The copier for transfer number `index`: one engine can't empty PSUM as fast as it fills."""
+    return "scalar" if index % 2 else "vector"
 
 
 def load_block_transposed(
@@ -27,7 +138,7 @@ def load_block_transposed(
     """Load the transpose of a 2-D view of HBM: its columns become the block's rows.
 
     `block` comes from `new_block`, or is a slice of one that starts on 32 bytes. Where the DMA
-    can't transpose, the matrix is loaded as stored, and `transpose_tile` turns it on `engine`.
+    can't transpose, the matrix is loaded as stored, and `engine` transposes it.
     """
     columns, rows = matrix_hbm.shape
     if not can_dma_transpose(matrix_hbm.dtype):
@@ -37,72 +148,83 @@ def load_block_transposed(
         transpose_block(block, stored, columns, rows, engine)
     elif block.dtype != matrix_hbm.dtype:
         unconverted = new_block(rows, columns, matrix_hbm.dtype)
-        _dma_transpose(unconverted, matrix_hbm)
+        load_block_transposed(unconverted, matrix_hbm)
         copy_block(block, unconverted, rows, columns)
     else:
-        _dma_transpose(block, matrix_hbm)
+        for top, count, height in _equal_tiles(rows, ceil_div(rows, TILE)):
+            tiles = block[0:height, top // TILE : top // TILE + count, 0:columns]
+            tiles_hbm = matrix_hbm[:, top : top + count * height].reshape_dim(1, (count, height))
+            if height < TILE:
+                tiles, tiles_hbm = tiles[:, 0], tiles_hbm[:, 0]
+            transpose(tiles, tiles_hbm, "dma")
 
 
-def transpose_block(
-    dst: nl.NkiTensor, src: nl.NkiTensor, rows: int, columns: int, engine: str = "tensor"
+def load_stack_transposed(
+    stack: nl.NkiTensor, stack_hbm: nl.NkiTensor, engine: str = "tensor"
 ) -> None:
-    """Write to block `dst` the transpose of the `rows` x `columns` matrix in block `src`."""
-    for index in range(ceil_div(rows, TILE) * ceil_div(columns, TILE)):
-        transpose_block_tile(dst, src, rows, columns, index, engine)
-
-
-def transpose_block_tile(
-    dst: nl.NkiTensor, src: nl.NkiTensor, rows: int, columns: int, index: int, engine: str
-) -> None:
-    """The share of `transpose_block` that is its square of 128 number `index`, row by row."""
-    down, across = index // ceil_div(columns, TILE), index % ceil_div(columns, TILE)
-    top, left = down * TILE, across * TILE
-    height, width = min(TILE, rows - top), min(TILE, columns - left)
-    # Copying out of PSUM takes longer than transposing, so two engines take turns at it.
-    copier = "scalar" if index % 2 == 1 else "vector"
-    square = src[0:height, down, left : left + width]
-    transpose_tile(dst[0:width, across, top : top + height], square, engine, copier)
-
-
-def transpose_tile(
-    dst: nl.NkiTensor, src: nl.NkiTensor, engine: str = "tensor", copier: str = "vector"
-) -> None:
-    """Transpose a 2-D tile of up to 128 x 128, of 2- or 4-byte floats, from SBUF to SBUF.
-
-    The "tensor" engine is fast, and writes a PSUM bank, which `copier` converts to `dst`'s dtype.
-    On trn1 it multiplies by the identity, so a NaN or infinity spreads along its row of `dst`.
-    The "vector" engine keeps every bit on every chip, at an instruction for each square of 32.
-    """
-    rows, columns = src.shape
-    if engine == "tensor":
-        dtype = src.dtype if nisa.get_nc_version() >= nisa.nc_version.gen3 else nl.float32
-        turned_psum = nl.ndarray((columns, rows), dtype=dtype, buffer=nl.psum)
-        nisa.nc_transpose(dst=turned_psum, data=src, engine=nisa.engine.tensor)
-        copy_tile(dst, turned_psum, copier)
-    elif dst.dtype != src.dtype:
-        turned_sbuf = nl.ndarray((columns, rows), dtype=src.dtype, buffer=nl.sbuf)
-        _vector_transpose(turned_sbuf, src)
-        copy_tile(dst, turned_sbuf, copier)
+    """`load_block_transposed` for each matrix of a 3-D view of HBM, in the fewest instructions."""
+    matrices, columns, rows = stack_hbm.shape
+    if can_dma_transpose(stack.dtype) and matrices > ceil_div(rows, TILE):
+        for tile, part in enumerate(spans(0, rows, TILE)):
+            tiles_hbm = stack_hbm[:, :, part.slice].permute((1, 0, 2))
+            transpose(stack[0 : part.size, 0:matrices, tile, 0:columns], tiles_hbm, "dma")
     else:
-        _vector_transpose(dst, src)
+        for matrix in range(matrices):
+            load_block_transposed(stack[:, matrix], stack_hbm[matrix], engine)
+
+
+def _is_trn1() -> bool:
+    return nisa.get_nc_version() < nisa.nc_version.gen3
+
+
+def _equal_tiles(size: int, most: int) -> list[tuple[int, int, int]]:
+    """(start, tiles, size of each) for runs of at `most` so many whole tiles, then a short one."""
+    whole, rest = divmod(size, TILE)
+    runs = [(run.start * TILE, run.size, TILE) for run in spans(0, whole, most)]
+    return [*runs, (whole * TILE, 1, rest)] if rest else runs
+
+
+def _in_runs(
+    dst: nl.NkiTensor, src: nl.NkiTensor, most: int
+) -> Iterator[tuple[nl.NkiTensor, nl.NkiTensor]]:
+    """Both as 3-D views, with at `most` so many tiles along the middle axis."""
+    if len(src.shape) == 2:
+        yield dst.expand_dim(1), src.expand_dim(1)
+    elif len(src.shape) == 3:
+        for run in spans(0, src.shape[1], most):
+            yield dst[:, run.slice], src[:, run.slice]
+    else:
+        for index in range(src.shape[1]):
+            yield from _in_runs(dst[:, index], src[:, index], most)
+
+
+def _word_in(carrier: str) -> str:
+    """The widest integers that a float holds exactly."""
+    return nl.uint16 if carrier == nl.float32 else nl.uint8
+
+
+def _transpose_bits(dst: nl.NkiTensor, src: nl.NkiTensor, copier: str, carrier: str) -> None:
+    """Each tile goes as several: one of its elements' first words, one of their second, etc."""
+    rows, count, columns = src.shape
+    word = _word_in(carrier)
+    words = itemsize(src.dtype) // itemsize(word)
+
+    def by_word(tiles: nl.NkiTensor) -> nl.NkiTensor:
+        return tiles.view(word).reshape_dim(2, (tiles.shape[2], words)).permute((0, 1, 3, 2))
+
+    numbers = new_tile((rows, count, words, columns), carrier)
+    copy_tile(numbers, by_word(src), "vector" if copier == "scalar" else "scalar")
+    numbers_psum = transpose_to_psum(numbers.flatten_dims(1, 2))
+    copy_tile(by_word(dst), numbers_psum.reshape_dim(1, (count, words)), copier)
 
 
 def _vector_transpose(dst: nl.NkiTensor, src: nl.NkiTensor) -> None:
-    for down in spans(0, src.shape[0], VECTOR_SQUARE):
-        for across in spans(0, src.shape[1], VECTOR_SQUARE):
-            nisa.nc_transpose(
-                dst=dst[across.start : across.stop, down.start : down.stop],
-                data=src[down.start : down.stop, across.start : across.stop],
-                engine=nisa.engine.vector,
-            )
-
-
-def _dma_transpose(block: nl.NkiTensor, matrix_hbm: nl.NkiTensor) -> None:
-    columns, rows = matrix_hbm.shape
-    whole, rest = rows // TILE, rows % TILE
-    if whole > 0:
-        tiles_hbm = matrix_hbm[:, 0 : whole * TILE].reshape_dim(1, (whole, TILE))
-        nisa.dma_transpose(dst=block[:, 0:whole, 0:columns], src=tiles_hbm, axes=(2, 1, 0))
-    if rest > 0:
-        rest_hbm = matrix_hbm[:, rows - rest : rows]
-        nisa.dma_transpose(dst=block[0:rest, whole, 0:columns], src=rest_hbm, axes=(1, 0))
+    rows, count, columns = src.shape
+    for tile in range(count):
+        for down in spans(0, rows, VECTOR_SQUARE):
+            for across in spans(0, columns, VECTOR_SQUARE):
+                nisa.nc_transpose(
+                    dst=dst[across.slice, tile, down.slice],
+                    data=src[down.slice, tile, across.slice],
+                    engine=nisa.engine.vector,
+                )
