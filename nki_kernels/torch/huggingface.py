@@ -14,6 +14,7 @@ from nki_kernels.torch.arguments import refuse_dropout
 from nki_kernels.torch.attention_ops import attention
 from nki_kernels.torch.decode_ops import decode_attention
 from nki_kernels.torch.matmul_ops import product
+from nki_kernels.torch.packing import declared_samples, has_values, restarting_samples
 from nki_kernels.torch.sums import broadcast, broadcast_add
 
 try:
@@ -79,7 +80,7 @@ def _is_eager_only(config: type) -> bool:
 
 @dataclass(frozen=True)
 class _CausalBand:
-    """A square mask in the form that lets the kernel skip blocks."""
+    """A mask in the form that lets the kernel skip blocks."""
 
     low: int | None
     """Query i sees the keys from i + low to i. None is no limit."""
@@ -98,15 +99,27 @@ def make_mask(
     if _is_eager_only(type(config)):
         return eager_mask(local_size=local_size, **options)
     mask = sdpa_mask(local_size=local_size, **options)
-    if mask is None or mask.is_meta or torch.compiler.is_compiling():
-        return mask
-    if not 1 < mask.shape[-2] == mask.shape[-1]:
+    if mask is None and options.get("allow_is_causal_skip", True):
+        return _mask_for_blank_slots(options)
+    if mask is None or not has_values(mask) or not 1 < mask.shape[-2] == mask.shape[-1]:
         return mask
     low = None if local_size is None else 1 - local_size
     band = mask.new_ones(mask.shape[-2:]).tril()
     seen = mask.any(dim=-2, keepdim=True)
     if torch.equal(mask, seen & (band if low is None else band.triu(low))):
         mask.nki_band = _CausalBand(low, None if seen.all() else seen)  # type: ignore[attr-defined]
+    return mask
+
+
+def _mask_for_blank_slots(options: dict[str, Any]) -> Tensor | None:
+    """Without a mask the last query meets the last key, which is wrong for a half-empty cache."""
+    if options.get("allow_is_bidirectional_skip") or options["q_length"] == options["kv_length"]:
+        return None
+    if options["q_length"] == 1 and options.get("q_offset", 0) != 0:
+        return None
+    mask = sdpa_mask(**options | {"allow_is_causal_skip": False})
+    if not torch.compiler.is_compiling():
+        mask.nki_band = _CausalBand(None, None)  # type: ignore[union-attr]
     return mask
 
 
@@ -132,22 +145,49 @@ def attention_forward(
     query = broadcast(query, (key.shape[0], *query.shape[1:]))  # learned queries have no batch
     bias, mask = _bias_and_mask(position_bias, attention_mask, keys)
     low = high = None
+    samples = _samples(others, attention_mask, causal, key.shape[0], queries, keys)
+    if samples is not None and queries < keys:
+        same = (samples[:, -queries:, None] == samples[:, None, :]).unsqueeze(1)
+        mask, samples = same if mask is None else mask & same, None
 
     if band := getattr(attention_mask, "nki_band", None):
         low, high, mask = band.low, 0, band.padding
     elif causal and attention_mask is None and queries > 1:
-        # The first query meets the first key: any keys past the last are a static cache's blanks.
-        low, high = None if sliding_window is None else 1 - sliding_window, 0
+        high = max(keys - queries, 0)  # a model that drops queries keeps the last
+        low = None if sliding_window is None else high + 1 - sliding_window
     elif queries == 1 and bias is None and (mask is None or mask.shape[1] == 1):
         cache = _packed_cache(key, value, mask)
-        window = sliding_window if causal and mask is None else None
+        window = sliding_window if causal and attention_mask is None else None
         out, _ = decode_attention(query, *cache, None, s_aux, window, scaling, softcap)
         return out.transpose(1, 2).contiguous(), None
     elif causal and keys > queries:
         key, value, bias, mask = _padded_cache(key, value, bias, mask)
 
-    out, _ = attention(query, key, value, bias, mask, None, s_aux, low, high, scaling, softcap)
+    out, _ = attention(query, key, value, bias, mask, samples, s_aux, low, high, scaling, softcap)
     return out.transpose(1, 2).contiguous(), None
+
+
+def _samples(
+    options: dict[str, Any], mask: Tensor | None, causal: bool, batch: int, queries: int, keys: int
+) -> Tensor | None:
+    """Each key's sample, if several are packed into a row. The mask tells only without a cache."""
+    samples = declared_samples(options, batch, keys)
+    band = getattr(mask, "nki_band", None)
+    if samples is not None and queries != keys and (queries > keys or band or not causal):
+        raise ValueError(
+            f"packed samples with {queries} queries for {keys} keys: packing works only in "
+            "self-attention, so give this model a batch with an attention_mask"
+        )
+    positions = options.get("position_ids")
+    if samples is not None or not causal or positions is None or positions.shape[-1] != keys:
+        return samples
+    # Positions also restart on padding, and under a mask of the caller's own, which decides alone.
+    if mask is None or band:
+        plain = band is None or band.padding is None
+    else:
+        sliced = queries < keys and mask.dtype == torch.bool and has_values(mask)
+        plain = sliced and bool(mask[..., -1, -1].all())
+    return restarting_samples(positions, batch) if plain else None
 
 
 def _refuse_unsupported(dropout: float, options: dict[str, Any]) -> None:
@@ -159,7 +199,7 @@ def _refuse_unsupported(dropout: float, options: dict[str, Any]) -> None:
             "output_attentions=True needs the attention weights, which the kernels never store: "
             'use attn_implementation="eager" to see them'
         )
-    for name in ("head_mask", "block_indices", "sinks"):  # each changes the result
+    for name in ("head_mask", "block_indices", "block_table", "sinks"):  # each changes the result
         if options.get(name) is not None:
             raise ValueError(
                 f"this model passes {name} to its attention, which the kernels don't take: "

@@ -64,6 +64,7 @@ def replace_linears(model: Model) -> Model:
             module.__class__ = replacements[type(module)]
         elif _multiplies_in_pytorch(module, replacements):
             left.append(f"{name or 'the model'} ({type(module).__name__})")
+        _leave_fast_path(module)
     if left:
         warnings.warn(
             f"these layers have code of their own and still run on PyTorch: {', '.join(left)}. "
@@ -76,6 +77,14 @@ def replace_linears(model: Model) -> Model:
 def _check_model(model: nn.Module) -> None:
     if not isinstance(model, nn.Module):
         raise TypeError(f"model is a {type(model).__name__}: pass a torch.nn.Module")
+
+
+def _leave_fast_path(module: nn.Module) -> None:
+    """For inference, PyTorch's encoder reads its linear layers' weights and never calls them."""
+    if isinstance(module, nn.TransformerEncoderLayer):
+        module.activation_relu_or_gelu = 0  # only the fast path reads it
+    elif isinstance(module, nn.TransformerEncoder):
+        module.use_nested_tensor = False
 
 
 def _multiplies_in_pytorch(module: nn.Module, replacements: dict[type, type[nn.Module]]) -> bool:

@@ -9,10 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nki_kernels.arrays import DTYPES, as_dtype
+from nki_kernels.arrays import as_dtype
 
 NEURON_DEVICES = ("neuron", "xla")
 FLOATS = (torch.float32, torch.bfloat16, torch.float16)
+_BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def numpy_dtype(dtype: torch.dtype) -> np.dtype:
@@ -63,18 +64,19 @@ def without_repeats(x: Tensor | None) -> Tensor | None:
 
 
 def to_numpy(tensor: Tensor) -> np.ndarray:
-    """A view of a CPU tensor's memory."""
-    if tensor.dtype == torch.bfloat16:  # PyTorch doesn't know numpy's bfloat16
-        return tensor.detach().resolve_neg().view(torch.int16).numpy().view(DTYPES["bfloat16"])
-    return tensor.numpy(force=True)
+    """A view of a CPU tensor's memory, valid until its storage is resized.
+
+    `Tensor.numpy` would forbid that for good, and FSDP frees parameters that way. The values cross
+    as integers, since PyTorch and numpy don't know each other's bfloat16 and fp8.
+    """
+    bits = tensor.detach().resolve_neg().view(_BITS[tensor.itemsize])
+    return np.from_dlpack(bits).view(numpy_dtype(tensor.dtype))
 
 
 def from_numpy(array: np.ndarray) -> Tensor:
-    """A contiguous CPU tensor, in the array's own memory where that is possible."""
-    array = np.require(array, requirements=["C_CONTIGUOUS", "WRITEABLE"])
-    if array.dtype == DTYPES["bfloat16"]:
-        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
-    return torch.from_numpy(array)
+    """A contiguous copy in PyTorch's own memory, which unlike numpy's can be resized."""
+    bits = np.require(array, requirements=["C_CONTIGUOUS", "WRITEABLE"]).view(f"i{array.itemsize}")
+    return torch.from_numpy(bits).view(torch_dtype(array.dtype)).clone()
 
 
 @dataclass(frozen=True, eq=False)

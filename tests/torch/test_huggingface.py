@@ -32,6 +32,16 @@ OPTIONS = {
         "num_hidden_layers": 2,
     },
     "gpt_oss": {**DECODER, "sliding_window": 5, "num_local_experts": 2, "num_experts_per_tok": 1},
+    "gemma4_text": {
+        **DECODER,
+        "num_hidden_layers": 4,
+        "num_kv_shared_layers": 2,
+        "layer_types": ["sliding_attention", "full_attention"] * 2,
+        "sliding_window": 5,
+        "global_head_dim": 8,
+        "vocab_size_per_layer_input": 50,
+        "hidden_size_per_layer_input": 4,
+    },
     "bert": {**SIZES, "intermediate_size": 24},
     "t5": {"vocab_size": 50, "d_model": 32, "d_kv": 8, "d_ff": 24, "num_heads": 4, "num_layers": 1},
     "bigbird_pegasus": {"vocab_size": 50, "d_model": 32, "decoder_layers": 1, "init_std": 0.2},
@@ -157,6 +167,113 @@ def test_packed_sequences_do_not_see_each_other():
     assert_same_gradients(*twins("llama"), inputs)
 
 
+@pytest.mark.parametrize(
+    ("length", "kept", "static"),
+    [
+        (3, 2, False),
+        (3, 1, True),
+        pytest.param(3, 2, True, marks=pytest.mark.slow),
+        pytest.param(3, 1, False, marks=pytest.mark.slow),
+        pytest.param(9, 4, False, marks=pytest.mark.slow),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")
+def test_layers_that_keep_only_the_last_queries(length, kept, static):
+    logits = []
+    for model in twins("gemma4_text"):
+        cache = transformers.StaticCache(model.config, max_cache_len=4) if static else None
+        with torch.no_grad():
+            out = model(batch(length)["input_ids"], past_key_values=cache, logits_to_keep=kept)
+        logits.append(out.logits)
+    assert_close(*logits)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["gemma4_text", "llama"])
+def test_prompt_lookup(kind):
+    inputs = {"input_ids": torch.tensor([[5, 6, 5]])}
+    assert_close(*(generate(model, inputs, prompt_lookup_num_tokens=1) for model in twins(kind)))
+
+
+SAMPLES = [[5, 6], [7, 8, 9, 10, 11, 12], [13], [14, 15]]
+PACKINGS = {
+    "bounds": {"return_flash_attn_kwargs": True},
+    "positions": {},
+    "ids": {"return_seq_idx": True},
+}
+
+
+def packed(how="bounds", samples=SAMPLES):
+    collate = transformers.DataCollatorWithFlattening(**PACKINGS[how])
+    inputs = collate([{"input_ids": sample} for sample in samples])
+    return {name: value for name, value in inputs.items() if name != "labels"}
+
+
+def one_by_one(model, samples=SAMPLES):
+    return torch.cat([model(torch.tensor([sample]))[0] for sample in samples], dim=1)
+
+
+@pytest.mark.parametrize(
+    ("kind", "how"),
+    [("llama", how) for how in PACKINGS]
+    + [("mistral", "positions"), ("bert", "bounds")]
+    + [pytest.param(kind, "bounds", marks=pytest.mark.slow) for kind in ("gpt2", "gpt_oss")],
+)
+def test_a_collators_samples_come_out_as_they_do_alone(kind, how):
+    model, stock = twins(kind, transformers.AutoModel)
+    found, expected = model(**packed(how))[0], one_by_one(stock)
+    assert_close(found, expected)
+    weights = [each.get_input_embeddings().weight for each in (model, stock)]
+    assert_close(*torch.autograd.grad([found.sin().sum(), expected.sin().sum()], weights))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("how", PACKINGS)
+@pytest.mark.parametrize("kept", [1, 4])
+@pytest.mark.parametrize("samples", [SAMPLES, [[5, 6], [7, 8]]], ids=["windowed", "short"])
+def test_packed_samples_in_layers_that_keep_only_the_last_queries(how, kept, samples):
+    model, stock = twins("gemma4_text")
+    found = model(**packed(how, samples), logits_to_keep=kept).logits
+    assert_close(found, one_by_one(stock, samples)[:, -kept:])
+
+
+@pytest.mark.slow
+def test_packed_samples_compile_as_one_graph():
+    model, stock = twins("llama")
+    compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
+    assert_close(compiled(**packed()).logits, one_by_one(stock))
+
+
+def test_bounds_count_through_the_rows_of_a_batch():
+    model, stock = twins("llama")
+    samples = [[5, 6], [7], [8, 9, 10]]
+    inputs = packed(samples=samples)
+    inputs |= {name: inputs[name].view(2, 3) for name in ("input_ids", "position_ids")}
+    assert_close(model(**inputs).logits.view(1, 6, -1), one_by_one(stock, samples))
+
+
+@pytest.mark.parametrize(
+    ("of_queries", "of_keys"),
+    [([0, 3, 5], None), ([0, 2, 6], None), ([0, 4, 3, 6], None), ([0, 3, 6], [0, 2, 6])],
+)
+def test_bounds_that_do_not_divide_the_rows_are_refused(of_queries, of_keys):
+    bounds = {"cu_seq_lens_q": of_queries, "cu_seq_lens_k": of_keys or of_queries}
+    with pytest.raises(ValueError, match="2 x 3 keys into whole samples"):
+        twins("llama")[0](batch(3)["input_ids"], **{n: torch.tensor(x) for n, x in bounds.items()})
+
+
+def test_positions_that_restart_under_a_mask_or_that_skip_are_no_packing():
+    model, stock = twins("llama")
+    tokens = batch(4)["input_ids"][:1]
+    for positions, mask in [
+        ([0, 1, 0, 2], torch.tensor([[1, 1, 0, 1]])),
+        ([0, 1, 0, 1], torch.zeros(1, 1, 4, 4)),
+        ([0, 1, 7, 8], None),
+    ]:
+        inputs = {"position_ids": torch.tensor([positions]), "attention_mask": mask}
+        assert_close(model(tokens, **inputs).logits, stock(tokens, **inputs).logits)
+
+
 def test_the_callers_own_additive_mask():
     model, stock = twins("llama")
     inputs = {**batch(), "attention_mask": torch.randn(2, 1, 12, 12)}
@@ -203,7 +320,7 @@ def test_dropout_and_attention_weights_are_refused():
         twins("gpt2")[0].train()(**batch())
 
 
-@pytest.mark.parametrize("name", ["head_mask", "block_indices", "sinks"])
+@pytest.mark.parametrize("name", ["head_mask", "block_indices", "block_table", "sinks"])
 def test_an_option_that_would_change_the_result_is_refused(name):
     nkt.register_attention()
     x = torch.ones(1, 1, 2, 8)
