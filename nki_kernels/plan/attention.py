@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, fields, replace
 from numbers import Integral
 
-from nki_kernels.chips import PARTITIONS, Chip
+from nki_kernels.chips import PARTITIONS, PSUM_BANK_COLUMNS, Chip
 from nki_kernels.plan.arithmetic import round_up
 from nki_kernels.plan.attention_cost import Blocking, price_ns, sbuf_bytes
 from nki_kernels.plan.attention_problem import AttentionProblem
@@ -120,9 +120,7 @@ def _candidates(problem: AttentionProblem, chip: Chip, pins: AttentionPlan) -> I
     if not pins.key_block and problem.keys <= MAX_STEP:
         key_blocks |= _widths(None, (MAX_STEP,), problem.keys)
     # A softcap reloads the scalar engine's table twice a step, so it wants the fewest steps.
-    widths = (2048, 4096, MAX_STEP if problem.softcap else 4096)
-    # float32 hides the band's edge on three engines in turn, which a narrow step has to wait for.
-    narrowest = 2048 if problem.itemsize == 4 and problem.is_banded else 1024
+    widths = (1024, 2048, 4096, MAX_STEP if problem.softcap else 4096)
     for heads, queries, keys in itertools.product(head_blocks, query_blocks, key_blocks):
         lanes = heads * queries // PARTITIONS
         if lanes > MAX_LANES and (
@@ -132,10 +130,12 @@ def _candidates(problem: AttentionProblem, chip: Chip, pins: AttentionPlan) -> I
         # Several groups in a job only save DMA instructions, which long keys don't need.
         if heads > group and keys < problem.keys and not pins.head_block:
             continue
-        steps = [pins.step] if pins.step else {max(keys, step) for step in (narrowest, *widths)}
+        steps = [pins.step] if pins.step else {max(keys, step) for step in widths}
         for step in steps:
             if step >= keys:
                 piece = pins.piece or (_widest_piece(chip) if keys > 1024 else 1024)
+                # A wide head's scores are sums of two matmuls, and a tile of PSUM takes one sum.
+                piece = PSUM_BANK_COLUMNS if problem.dim > PARTITIONS else piece
                 yield Blocking(heads, queries, keys, step, piece)
 
 

@@ -174,7 +174,6 @@ def _products(queries: nl.NkiTensor, turned: nl.NkiTensor) -> nl.NkiTensor:
                 dst=products_psum[:, key, head.start : head.stop],
                 stationary=turned[:, head.start // per_head, key, :],
                 moving=queries[0:dims, head.start : head.stop],
-                accumulate=False,
             )
     return products_psum
 

@@ -98,7 +98,7 @@ def _run_stages(
     scored, weighed = _step_at(steps, tick), _step_at(steps, tick - 1)
     turned = None if can_dma_transpose(hbm.q.dtype) else _step_at(steps, tick - 2)
     gathered = _step_at(steps, tick - plan.lag)
-    if gathered != None and gathered.resumes:
+    if gathered != None:
         update_totals(sbuf, gathered)
     if weighed != None and plan.softcap > 0:
         # All at once, as each change between exp and tanh reloads the scalar engine's table.

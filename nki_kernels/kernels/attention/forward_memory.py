@@ -52,7 +52,7 @@ class Buffers(nl.NKIObject):
     scores: list[nl.NkiTensor]  # by step: (queries, keys) in float32
     weights: list[nl.NkiTensor]  # by step: exp(scores + shift)
     turned: list[nl.NkiTensor]  # by step: the weights as a block of (keys, queries)
-    edges: list[nl.NkiTensor]  # constants for `add_band`
+    edges: list[nl.NkiTensor]  # constants for `hide_edges`
     zero: nl.NkiTensor
 
 
@@ -79,7 +79,7 @@ def new_buffers(hbm: Tensors, plan: ForwardPlan) -> Buffers:
         scores=_new_tiles(2, (TILE, plan.step), nl.float32),
         weights=_new_tiles(plan.lag - 1, (TILE, plan.step), dtype),
         turned=_new_tiles(plan.lag, (TILE, plan.step // TILE, TILE), dtype),
-        edges=[] if dtype == nl.float32 else band_edges(plan.scale),
+        edges=band_edges(),
         zero=zero,
     )
 

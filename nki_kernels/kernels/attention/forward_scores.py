@@ -9,23 +9,21 @@ from __future__ import annotations
 import nki.isa as nisa
 import nki.language as nl
 
-from ..tiles import BANK, Span, block_matmul, ceil_div, slot, span, spans
+from ..tiles import BANK, TILE, Span, block_matmul, ceil_div, new_accumulator, slot, span, spans
 from ..tiles.softmax import HIDDEN, LOWEST, float_tile, scale_with_max
 from .forward_memory import Buffers, Tensors, lane_columns
 from .forward_schedule import Box, ForwardPlan, Piece, Step, lane_head, lane_queries
 from .geometry import cut_on_left, cut_on_right, has_empty_rows
 from .scores import (
-    add_band,
+    SMALLEST_NORMAL,
     add_bias,
+    hide_edges,
     hide_masked,
     hide_outside_band,
     load_broadcast,
     same_segment,
     squash,
 )
-
-# The chip may flush a smaller scale to 0, and 0 * -inf is NaN.
-SMALLEST_SCALE = 1e-30
 
 
 def start_scores(sbuf: Buffers, step: Step, plan: ForwardPlan) -> None:
@@ -49,14 +47,10 @@ def score_piece(
     scores = slot(sbuf.scores, step.turn)[0 : rows.size, piece.column : piece.column + keys.size]
     row_max = step.maxima[:, piece.strip, piece.index : piece.index + 1]
 
-    is_plain = _is_plain(hbm, rows, keys, plan)
-    products = nl.ndarray((rows.size, keys.size), dtype=nl.float32, buffer=nl.psum)
-    for bank in spans(0, keys.size, BANK):
-        bank_psum, corner = products[:, bank.start : bank.stop], keys.start + bank.start
-        block_matmul(bank_psum, q, k[:, :, bank.start : bank.stop], hbm.q.shape[3])
-        if is_plain and _is_cut(rows, keys, plan):
-            add_band(bank_psum, sbuf.edges, plan.low, plan.high, rows.start, corner)
-    if is_plain:
+    products = _products(q, k, hbm.q.shape[3])
+    if _is_plain(hbm, rows, keys, plan):
+        fill = HIDDEN if plan.scale > 0 else -HIDDEN
+        hide_edges(products, sbuf.edges, plan.low, plan.high, rows.start, keys.start, fill)
         scale_with_max(scores, products, plan.scale, row_max)
         return
 
@@ -85,6 +79,18 @@ def finish_scores(sbuf: Buffers, step: Step) -> None:
             nisa.activation(dst=step.decays, op=nl.exp, data=step.decays, bias=zero)
 
 
+def _products(q: nl.NkiTensor, k: nl.NkiTensor, dim: int) -> nl.NkiTensor:
+    """q @ k.T in PSUM. A tile takes one sum, or else matmuls that each have a bank to themselves."""
+    products = new_accumulator(q.shape[2], k.shape[2])
+    if dim > TILE:
+        block_matmul(products, q, k, dim)
+        return products
+    for bank in spans(0, k.shape[2], BANK):
+        bank_psum = products[:, bank.start : bank.stop]
+        nisa.nc_matmul(dst=bank_psum, stationary=q[:, 0, :], moving=k[:, 0, bank.start : bank.stop])
+    return products
+
+
 def _is_cut(rows: Span, keys: Span, plan: ForwardPlan) -> bool:
     """Whether the band hides any of a piece."""
     left = cut_on_left(plan.low, rows.stop, keys.start, keys.stop)
@@ -93,7 +99,7 @@ def _is_cut(rows: Span, keys: Span, plan: ForwardPlan) -> bool:
 
 
 def _is_plain(hbm: Tensors, rows: Span, keys: Span, plan: ForwardPlan) -> bool:
-    """Whether scaling is all that a piece needs, once the tensor engine has added the band."""
+    """Whether scaling is all that a piece needs, once the edges of the band are hidden."""
     if plan.softcap > 0 or hbm.bias != None or hbm.mask != None or hbm.q_ids != None:
         return False
     if not _is_cut(rows, keys, plan):
@@ -101,8 +107,7 @@ def _is_plain(hbm: Tensors, rows: Span, keys: Span, plan: ForwardPlan) -> bool:
     is_sparse = has_empty_rows(
         plan.low + rows.start, plan.high + rows.start, rows.size, hbm.k.shape[2]
     )
-    size = max(plan.scale, -plan.scale)
-    return hbm.q.dtype != nl.float32 and not is_sparse and size >= SMALLEST_SCALE
+    return not is_sparse and abs(plan.scale) >= SMALLEST_NORMAL  # 0 * -inf is NaN
 
 
 def _score_with_options(

@@ -18,7 +18,7 @@ from ..tiles import (
     span,
     spans,
 )
-from ..tiles.softmax import accumulate, exponentiate_part, float_tile, inverse_total
+from ..tiles.softmax import accumulate, exponentiate, float_tile, inverse_total
 from .forward_memory import Buffers, Tensors, lane_columns
 from .forward_schedule import Box, ForwardPlan, Step, even_spans, lane_head
 from .geometry import has_empty_rows
@@ -35,19 +35,16 @@ def weigh_strip(sbuf: Buffers, step: Step, strip: int) -> None:
     scores = slot(sbuf.scores, step.turn)[0 : step.rows, :]
     weights = slot(sbuf.weights, step.turn)[0 : step.rows, :]
     shift = lane_columns(sbuf.shifts, step)[:, strip : strip + 1]
-    if strip == 0 and step.resumes:
-        step.added = float_tile((step.rows, len(step.starts)))
-    elif strip == 0:
-        step.added = lane_columns(sbuf.totals, step)
+    if strip == 0:
+        step.added = _new_row_sums(sbuf, step)
     start = step.offsets[strip]
     stop = start + step.stops[strip] - step.starts[strip]
     padded = ceil_div(stop, TILE) * TILE
     if stop < padded:
         nisa.memset(dst=weights[:, stop:padded], value=0.0, engine=nisa.engine.gpsimd)
-    for part in even_spans(start, stop, TRANSPOSE_MOST):
-        added = step.added[:, strip : strip + 1] if part.stop == stop else None
+    for index, part in enumerate(even_spans(start, stop, TRANSPOSE_MOST)):
         dst, src = weights[:, part.start : part.stop], scores[:, part.start : part.stop]
-        exponentiate_part(dst, src, shift, part.start == start, added)
+        exponentiate(dst, src, shift, step.added[:, strip, index : index + 1])
         ready = padded if part.stop == stop else part.stop
         is_due = ready == step.width or ready - step.transposed >= TRANSPOSE_LEAST
         if is_due and can_dma_transpose(weights.dtype):
@@ -78,12 +75,26 @@ def transpose_tiles(sbuf: Buffers, step: Step, tiles: Span) -> None:
 
 def update_totals(sbuf: Buffers, step: Step) -> None:
     """totals = decays * totals + a weighed step's row sums."""
-    totals, decays, added = lane_columns(sbuf.totals, step), step.decays, step.added
-    if totals.shape[1] == 1:  # a wide strip, which leaves the vector engine no time
-        nisa.activation(dst=totals, op=nl.copy, data=totals, scale=decays, bias=added)
-    else:
-        nisa.tensor_tensor(dst=totals, data1=totals, data2=decays, op=nl.multiply)
-        nisa.tensor_tensor(dst=totals, data1=totals, data2=added, op=nl.add)
+    totals, added = lane_columns(sbuf.totals, step), step.added
+    if step.resumes:
+        past = added[:, :, added.shape[2] - 1]
+        if totals.shape[1] == 1:  # a wide strip, which leaves the vector engine no time
+            nisa.activation(dst=past, op=nl.copy, data=totals, scale=step.decays)
+        else:
+            nisa.tensor_tensor(dst=past, data1=totals, data2=step.decays, op=nl.multiply)
+    if added.shape[2] > 1:
+        nisa.tensor_reduce(dst=totals, op=nl.add, data=added, axis=2)
+
+
+def _new_row_sums(sbuf: Buffers, step: Step) -> nl.NkiTensor:
+    """Give each strip a place for each part's row sums, and a last one for its lane's so far."""
+    widest = max(stop - start for start, stop in zip(step.starts, step.stops, strict=True))
+    places = ceil_div(widest, TRANSPOSE_MOST) + step.resumes
+    if places == 1:
+        return lane_columns(sbuf.totals, step).expand_dim(2)
+    added = float_tile((step.rows, len(step.starts), places))
+    nisa.memset(dst=added, value=0.0, engine=nisa.engine.gpsimd)
+    return added
 
 
 def gather_tiles(

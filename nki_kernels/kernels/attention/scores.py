@@ -7,6 +7,8 @@ Each takes the value to put there: `HIDDEN` for scores, 0 for weights or their g
 
 from __future__ import annotations
 
+import math
+
 import nki.isa as nisa
 import nki.language as nl
 
@@ -14,8 +16,8 @@ from ..tiles import TILE
 from ..tiles.softmax import float_tile
 from .geometry import cut_on_left, cut_on_right
 
-# Its square overflows to the infinity that a matmul can't be given, as 0 * inf is NaN.
-HUGE = 2.0**127
+# float32 keeps fewer bits of a smaller number, and a chip may flush it to 0.
+SMALLEST_NORMAL = 2.0**-126
 
 
 def load_broadcast(
@@ -63,7 +65,12 @@ def squash(
 
     `zero` is a (rows, 1) tile of zeros, since trn1 takes an activation's bias only as a tile.
     """
-    nisa.activation(dst=dst, op=nl.tanh, data=products, scale=scale / softcap, bias=zero)
+    factor = scale / softcap
+    if 0 < abs(factor) < SMALLEST_NORMAL:
+        root = math.sqrt(abs(factor))
+        nisa.activation(dst=dst, op=nl.copy, data=products, scale=factor / root)
+        products, factor = dst, root
+    nisa.activation(dst=dst, op=nl.tanh, data=products, scale=factor, bias=zero)
 
 
 def add_bias(dst: nl.NkiTensor, src: nl.NkiTensor, scale: float, bias: nl.NkiTensor) -> None:
@@ -86,50 +93,34 @@ def hide_outside_band(
         _keep_triangle(tile[:, start - column_start :], -1, row_start + high - start, fill)
 
 
-def band_edges(scale: float) -> list[nl.NkiTensor]:
-    """The constants of `add_band`: a diagonal, and the triangles off the band's left and right."""
+def band_edges() -> list[nl.NkiTensor]:
+    """The constants of `hide_edges`: 1 in the band and 0 off it, at its left and right edges."""
     edges = []
-    for columns in (TILE, 2 * TILE, TILE):
-        edges.append(nl.ndarray((TILE, columns), dtype=nl.bfloat16, buffer=nl.sbuf))
-        nisa.memset(dst=edges[-1], value=0.0, engine=nisa.engine.gpsimd)
-    hidden = -HUGE if scale > 0 else HUGE
-    nisa.affine_select(
-        dst=edges[0],
-        pattern=[[1, TILE]],
-        channel_multiplier=-1,
-        cmp_op=nl.not_equal,
-        on_true_tile=edges[0],
-        on_false_value=HUGE,
-    )
-    _keep_triangle(edges[1], 1, -TILE, hidden)
-    _keep_triangle(edges[2], -1, 0, hidden)
+    for columns, step, offset in ((2 * TILE, 1, -TILE), (TILE, -1, 0)):
+        edges.append(nl.ndarray((TILE, columns), dtype=nl.uint8, buffer=nl.sbuf))
+        nisa.memset(dst=edges[-1], value=1, engine=nisa.engine.gpsimd)
+        _keep_triangle(edges[-1], step, offset, 0.0)
     return edges
 
 
-def add_band(
-    products_psum: nl.NkiTensor,
+def hide_edges(
+    tile_psum: nl.NkiTensor,
     edges: list[nl.NkiTensor],
     low: int,
     high: int,
     row_start: int,
     column_start: int,
+    fill: float,
 ) -> None:
-    """Add to a 16-bit matmul's open sum what makes its scaled products -inf off the band.
-
-    This is the one mask that adds, so it keeps a NaN. The tile must lie within `columns_to_visit`.
-    """
-    rows, column_stop = products_psum.shape[0], column_start + products_psum.shape[1]
+    """`hide_outside_band` for a tile in PSUM, which must lie within `columns_to_visit`."""
+    rows, column_stop = tile_psum.shape[0], column_start + tile_psum.shape[1]
     left = cut_on_left(low, row_start + rows, column_start, column_stop)
     right = cut_on_right(high, row_start, column_start, column_stop)
-    for cut in ((left, edges[1], row_start + low - TILE), (right, edges[2], row_start + high)):
+    for cut in ((left, edges[0], row_start + low - TILE), (right, edges[1], row_start + high)):
         start, stop = cut[0]
         if start < stop:
-            nisa.nc_matmul(
-                dst=products_psum[:, start - column_start : stop - column_start],
-                stationary=edges[0][0:rows, 0:rows],
-                moving=cut[1][0:rows, start - cut[2] : stop - cut[2]],
-                accumulate=True,
-            )
+            keep = cut[1][0:rows, start - cut[2] : stop - cut[2]]
+            hide_masked(tile_psum[:, start - column_start : stop - column_start], keep, fill)
 
 
 def hide_masked(tile: nl.NkiTensor, keep: nl.NkiTensor, fill: float) -> None:
