@@ -94,7 +94,7 @@ def attention(
     result_bytes = rows * (problem.v_dim * as_dtype(out_dtype).itemsize + 4 * return_lse)
     note_work(flops=problem.flops, hbm_bytes=call.nbytes + result_bytes, dtype=problem.dtype)
     if mesh is None or rows == 0:
-        results = run_attention(call, plan, out_dtype, return_lse)
+        results = run_attention(call, plan, out_dtype, "lse" if return_lse else None)
     else:
         run = functools.partial(run_attention, plan=plan)
         results = sharded_attention(run, call, mesh, out_dtype)
@@ -105,7 +105,7 @@ def run_attention(
     call: AttentionCall,
     plan: AttentionPlan | None = None,
     out_dtype: str | None = None,
-    with_lse: bool = True,
+    statistics: str | None = "lse",
 ) -> tuple[Array, ...]:
     """(out, lse), or (out,), of a checked call on one device, in as many launches as it takes."""
     problem = call.problem
@@ -113,36 +113,37 @@ def run_attention(
     if problem.batch * problem.heads * problem.queries == 0:
         rows = call.q.shape[:3]
         out = np.zeros_like(call.q, dtype=as_dtype(out_dtype), shape=(*rows, problem.v_dim))
-        return (out, np.zeros_like(call.q, dtype=np.float32, shape=rows))[: 1 + with_lse]
+        return (out, np.zeros_like(call.q, dtype=np.float32, shape=rows))[: 1 + bool(statistics)]
     if problem.keys == 0:
         call = _with_a_hidden_key(call)
     elif problem.keys > MAX_KEYS:
         call = _trimmed(call)
     sizes = " x ".join(f"{getattr(problem, axis):,}" for axis in AXES)
     check_launches(_launch_count(call.specs(), plan), f"attention of {sizes} scores", bool(plan))
-    return _run(call, plan, out_dtype, with_lse)
+    return _run(call, plan, out_dtype, statistics)
 
 
 def _run(
-    call: AttentionCall, pins: AttentionPlan | None, out_dtype: str, with_lse: bool
+    call: AttentionCall, pins: AttentionPlan | None, out_dtype: str, statistics: str | None
 ) -> tuple[Array, ...]:
     if (folded := _folded(call)) is not None:
-        results = _run(folded, pins, out_dtype, with_lse)
+        results = _run(folded, pins, out_dtype, statistics)
         return tuple(x.reshape(*call.q.shape[:3], *x.shape[3:]) for x in results)
     cut = _next_cut(call.problem, pins)
     if cut is None:
-        return _launch(call, _choose_plan(call.problem, pins), out_dtype, with_lse)
+        return _launch(call, _choose_plan(call.problem, pins), out_dtype, statistics)
     if AXES[cut.axis] != "keys":
         return in_equal_slices(
             cut.length,
             cut.size,
-            lambda part: _run(_part(call, cut, part.start), pins, out_dtype, with_lse),
+            lambda part: _run(_part(call, cut, part.start), pins, out_dtype, statistics),
             cut.axis,
         )
     calls = [_part(call, cut, start) for start in range(0, cut.length, cut.size)]
     calls[1:] = [replace(part, sinks=None) for part in calls[1:]]
-    outs, lses = zip(*(_run(part, pins, "float32", True) for part in calls), strict=True)
-    return merge_attention(outs, lses, out_dtype=out_dtype)[: 1 + with_lse]
+    outs, lses = zip(*(_run(part, pins, "float32", "row_stats") for part in calls), strict=True)
+    merged = merge_attention(outs, lses, out_dtype=out_dtype, statistics=statistics or "lse")
+    return merged[: 1 + bool(statistics)]
 
 
 def _launch_count(call: AttentionCall, pins: AttentionPlan | None) -> int:
@@ -181,7 +182,7 @@ class _KernelPlan(AttentionPlan):
     high: int = 0
     transpose_v: bool = False
     out_dtype: str = ""
-    with_lse: bool = False
+    statistics: str | None = None
 
     def __post_init__(self) -> None:
         """The plan's fields have been checked."""
@@ -196,18 +197,20 @@ def _choose_plan(problem: AttentionProblem, pins: AttentionPlan | None) -> Atten
 
 
 def _launch(
-    call: AttentionCall, plan: AttentionPlan, out_dtype: str, with_lse: bool
+    call: AttentionCall, plan: AttentionPlan, out_dtype: str, statistics: str | None
 ) -> tuple[Array, ...]:
     problem = call.problem
     record = _KernelPlan(
         **asdict(plan), scale=problem.scale, softcap=problem.softcap, low=problem.low,
-        high=problem.high, transpose_v=problem.transpose_v, out_dtype=out_dtype, with_lse=with_lse,
-        lag=pipeline_lag(current().chip, blocking(plan).step),
+        high=problem.high, transpose_v=problem.transpose_v, out_dtype=out_dtype,
+        statistics=statistics, lag=pipeline_lag(current().chip, blocking(plan).step),
     )  # fmt: skip
     kernel = load("nki_kernels.kernels.attention.forward:attention_kernel")
     options = (call.bias, call.mask_bytes, call.q_ids, call.k_ids, call.sinks)
     results = kernel(call.q, call.k, call.v, *options, record)
-    return tuple(results) if with_lse else (results,)
+    if statistics == "lse":
+        return results[0], results[1].reshape(call.q.shape[:3])
+    return tuple(results) if statistics else (results,)
 
 
 def _folded(call: AttentionCall) -> AttentionCall | None:

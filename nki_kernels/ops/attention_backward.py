@@ -83,7 +83,7 @@ def attention_backward(
     check_mesh(mesh, "attention")
 
     _note_work(call, upstream, bias_grad, grad_dtype)
-    if renormalize is not False and not is_empty(problem):
+    if renormalize is not False and upstream.lse.ndim == 3 and not is_empty(problem):
         first_pass = functools.partial(run_row_sums, bias_grad=bias_grad, pins=pins)
         upstream = _renormalized(upstream, call, first_pass, bool(renormalize), mesh)
     run = functools.partial(run_attention_backward, bias_grad=bias_grad, pins=pins)
@@ -140,7 +140,7 @@ def _check_upstream(
     rows = (problem.batch, problem.heads, problem.queries)
     return Upstream(
         check("out", out, {problem.dtype, "float32"}, problem.v_dim),
-        check("lse", lse, {"float32"}),
+        check("lse", lse, {"float32"}, *[2] * (getattr(lse, "shape", ())[3:] == (2,))),
         check("d_out", d_out, {problem.dtype}, problem.v_dim),
         None if d_lse is None else check("d_lse", d_lse, {"float32"}),
     )

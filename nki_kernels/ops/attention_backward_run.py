@@ -66,7 +66,7 @@ def run_attention_backward(
 
     Those named in `unrounded` are float32, whatever `grad_dtype` says.
     """
-    problem, upstream = call.problem, Upstream(out, lse, d_out, d_lse, row_sums)
+    problem, upstream = call.problem, Upstream(out, _with_last_axis(lse), d_out, d_lse, row_sums)
     mosaics = {
         name: Mosaic(source, "float32" if name in unrounded else grad_dtype or source.dtype.name)
         for name, source in sources_of(call, bias_grad).items()
@@ -106,9 +106,10 @@ def run_row_sums(
         options = (sinks, part.bias, part.mask_bytes, part.q_ids, part.k_ids)
         band = replace(record, low=part.problem.low, high=part.problem.high)
         terms = []
-        # Where no key is in the band, the sinks' share is missed. Those rows stay as they are.
-        if band.low <= band.high:
-            terms = [kernel(part.q, part.k, v, lse[rows], d_out_part, *options, band)]
+        if band.low <= band.high or sinks is not None:
+            terms = [
+                kernel(part.q, part.k, v, _with_last_axis(lse[rows]), d_out_part, *options, band)
+            ]
         sums.add((*rows, ALL), terms)
     return sums.whole()
 
@@ -121,6 +122,10 @@ def sources_of(call: AttentionCall, bias_grad: bool) -> dict[str, Array]:
 
 def is_empty(problem: AttentionProblem) -> bool:
     return problem.batch * problem.heads * problem.queries * problem.keys == 0
+
+
+def _with_last_axis(lse: Array) -> Array:
+    return lse if lse.ndim == 4 else lse.reshape(*lse.shape, 1)
 
 
 def _choose_plan(

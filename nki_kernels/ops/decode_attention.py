@@ -74,7 +74,7 @@ def decode_attention(
     call = DecodeCall(q, k_cache, v_cache, lengths, **options)
     _note_work(call)
     if mesh is None:
-        out, lse = run_decode(call, q.dtype.name, return_lse)
+        out, lse = run_decode(call, q.dtype.name, "lse" if return_lse else None)
     else:
         out, lse = sharded_decode(_run_shard, q, k_cache, v_cache, lengths, mesh, **options)
     return (out, lse) if return_lse else out
@@ -82,7 +82,11 @@ def decode_attention(
 
 def _run_shard(*arrays: Array, partial: bool = False, **fields: Any) -> tuple[Array, Array]:
     call = DecodeCall(*arrays, **fields)
-    return run_decode(call, "float32" if partial else call.q.dtype.name, return_lse=True)
+    return (
+        run_decode(call, "float32", "row_stats")
+        if partial
+        else run_decode(call, call.q.dtype.name, "lse")
+    )
 
 
 def _note_work(call: DecodeCall) -> None:

@@ -94,7 +94,7 @@ class DecodeCall:
 
 
 def run_decode(
-    call: DecodeCall, out_dtype: str, return_lse: bool, tally: Tally | None = None
+    call: DecodeCall, out_dtype: str, statistics: str | None, tally: Tally | None = None
 ) -> tuple[Array, Array | None]:
     """The output, and `lse` if it is asked for, in as many launches as it takes."""
     if call.q.size == 0:
@@ -104,16 +104,16 @@ def run_decode(
     if call.capacity == 0 or call.k_cache.size == 0:
         call = _on_one_unused_slot(call)
     tally = tally or Tally(f"decoding q of shape {call.q.shape} over {call.filled:,} slots")
-    problem, settings = call.problem(out_dtype, return_lse), current()
+    problem, settings = call.problem(out_dtype, bool(statistics)), current()
     priced = priced_plans(problem, settings.chip, settings.lnc, call.splits)
     if not priced:
-        return _in_halves(call, out_dtype, tally.times(2))
+        return _in_halves(call, out_dtype, statistics or "lse", tally.times(2))
     plan = tuned(
         "decode_attention", (problem, call.splits), priced[0][1], lambda: [p for _, p in priced]
     )
     tally.times(ceil_div(problem.batch, plan.sequences))
     out, lse = in_equal_slices(
-        problem.batch, plan.sequences, lambda part: _launch(call.sequences(part), plan)
+        problem.batch, plan.sequences, lambda part: _launch(call.sequences(part), plan, statistics)
     )
     return out, lse
 
@@ -130,7 +130,9 @@ def _on_one_unused_slot(call: DecodeCall) -> DecodeCall:
     )
 
 
-def _in_halves(call: DecodeCall, out_dtype: str, tally: Tally) -> tuple[Array, Array]:
+def _in_halves(
+    call: DecodeCall, out_dtype: str, statistics: str, tally: Tally
+) -> tuple[Array, Array]:
     """For sequences too long for one launch: each half of the keys alone, and then a merge."""
     grain = call.page_size or 1
     grains = ceil_div(call.filled, grain)
@@ -141,11 +143,15 @@ def _in_halves(call: DecodeCall, out_dtype: str, tally: Tally) -> tuple[Array, A
         )
     middle = ceil_div(grains, 2) * grain
     halves = call.slots(0, middle), call.slots(middle, grains * grain)
-    outs, lses = zip(*(run_decode(half, "float32", True, tally) for half in halves), strict=True)
-    return merge_attention(outs, lses, out_dtype=out_dtype)
+    outs, lses = zip(
+        *(run_decode(half, "float32", "row_stats", tally) for half in halves), strict=True
+    )
+    return merge_attention(outs, lses, out_dtype=out_dtype, statistics=statistics)
 
 
-def _launch(call: DecodeCall, plan: DecodePlan) -> tuple[Array, Array | None]:
+def _launch(
+    call: DecodeCall, plan: DecodePlan, statistics: str | None
+) -> tuple[Array, Array | None]:
     batch, heads, tokens, dim = call.q.shape
     slots_a_row = plan.run if plan.page_size else 1
     lengths = call.lengths.reshape(1, batch)
@@ -160,8 +166,9 @@ def _launch(call: DecodeCall, plan: DecodePlan) -> tuple[Array, Array | None]:
         np.full_like(lengths, call.first_key) if call.first_key else None,
         None if call.block_table is None else call.block_table.reshape(-1, 1),
         sinks,
-        plan,
+        vars(plan) | {"statistics": statistics},
     )
     out, lse = results if plan.return_lse else (results, None)
     shape = (batch, heads, tokens)
-    return out.reshape(*shape, plan.v_dim), None if lse is None else lse.reshape(shape)
+    lse_shape = shape if statistics == "lse" else (*shape, 2)
+    return out.reshape(*shape, plan.v_dim), None if lse is None else lse.reshape(lse_shape)

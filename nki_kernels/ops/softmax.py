@@ -33,6 +33,6 @@ def softmax(x: Array) -> Array:
     plans = [plan for _, plan in priced_plans(problem, settings.chip, settings.lnc)]
     plan = tuned("softmax", problem, plans[0], lambda: plans)
     check_launches(ceil_div(problem.rows, plan.rows), f"a softmax of x with shape {x.shape}")
-    kernel, matrix = load("nki_kernels.kernels.softmax:softmax_kernel"), x.reshape(-1, columns)
+    kernel, matrix = load("nki_kernels.kernels.rows.softmax:softmax_kernel"), x.reshape(-1, columns)
     (out,) = in_equal_slices(problem.rows, plan.rows, lambda rows: (kernel(matrix[rows], plan),))
     return out.reshape(x.shape)

@@ -17,7 +17,7 @@ _MOST_COUNTED_BLOCKS = 2**14
 PIPELINE_DEPTH = 5
 # The most instructions that dsinks takes for each head, and for each block of its queries.
 SINKS_PER_HEAD = 8
-SINKS_PER_BLOCK = 42
+SINKS_PER_BLOCK = 46
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,7 @@ def instructions(
         return 4 if by_dma else rows * columns + max(rows, columns) + 2
 
     has_bias, has_mask = problem.bias_shape is not None, problem.mask_shape is not None
-    strip = 2 * (dims + v_dims) + 2 + 4 * bool(problem.softcap) + 2 * problem.has_segments
+    strip = 2 * (dims + v_dims) + 2 + 5 * bool(problem.softcap) + 2 * problem.has_segments
     strip += has_bias + has_mask + bias_grad + 2
     step = strips * strip + dims * (columns + 1) + (1 if by_dma else turn(strips, columns))
     step += bool(problem.softcap) + has_bias + has_mask + (strips + 11) * bias_grad

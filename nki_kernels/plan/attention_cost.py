@@ -89,7 +89,7 @@ def instructions(problem: AttentionProblem, chip: Chip, lnc: int, plan: Blocking
     """An upper bound on what the busier core unrolls to."""
     work = _count(problem, plan)
     depth, tiles = ceil_div(problem.dim, TILE), work.columns // TILE
-    per_piece = depth + 1 + 2 * (problem.softcap > 0) + 2 * problem.has_segments
+    per_piece = depth + 2 + 3 * (problem.softcap > 0) + 2 * problem.has_segments
     per_piece += 3 * (problem.bias_shape is not None) + 3 * (problem.mask_shape is not None)
     per_head = tiles + tiles * depth // 4 + tiles // 6 + work.pieces * per_piece
     per_head += work.strips * (13 + problem.has_segments) + work.lanes * 7

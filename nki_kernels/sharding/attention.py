@@ -72,7 +72,7 @@ class ShardedAttention:
     def _tensor(self, name: str, spec: Spec) -> Tensor:
         if name in ("v", "dv") and self.problem.transpose_v:
             return Tensor.of(spec, ("batch", "kv_heads", None, "keys"))
-        return Tensor.of(spec, _AXES[name])
+        return Tensor.of(spec, _AXES["row_sums" if name == "lse" and spec.ndim == 4 else name])
 
     def _by_keys(self, parts: int) -> list[dict[str, range]]:
         """The keys and queries of each part. Those that see nothing go with the nearest part."""
@@ -133,10 +133,10 @@ def sharded_attention(
     layout = _layout("attention", call, operands, results, mesh)
     if layout is None:
         return plain(call, out_dtype=out_dtype)
-    shard_dtype = "float32" if layout.partials else out_dtype
+    form = ("float32", "row_stats") if layout.partials else (out_dtype, "lse")
 
     def run_shard(shard: Shard, cut: Arrays) -> Arrays:
-        out, lse = plain(_part(call, shard, cut), out_dtype=shard_dtype)
+        out, lse = plain(_part(call, shard, cut), out_dtype=form[0], statistics=form[1])
         return {"out": out, "lse": lse}
 
     whole = execute(layout, operands, run_shard, merge_named_attention(out_dtype))

@@ -32,6 +32,7 @@ class _SumPlan:
 class _MergePlan:
     depth: int
     out_dtype: str
+    statistics: str
 
 
 def sum_partials(
@@ -70,40 +71,46 @@ def sum_partials(
 
 
 def merge_attention(
-    outs: Sequence[Array], lses: Sequence[Array], *, out_dtype: Any = "float32"
+    outs: Sequence[Array],
+    lses: Sequence[Array],
+    *,
+    out_dtype: Any = "float32",
+    statistics: str = "lse",
 ) -> tuple[Array, Array]:
     """The output and log-sum-exp of attention over all keys, from those over disjoint ranges.
 
-    Each of `outs` is (..., dim) and each of `lses` float32 (...). A row that sees no key of a
-    range has zeros and -inf there, as `attention` gives it.
+    Each of `outs` is (..., dim) and each of `lses` float32: (..., 2) for a row's max and sum, or
+    (...) for its lse, which loses the count of keys at large scores. `statistics` says which to
+    return, "row_stats" or "lse". A row that sees no key of a range has zeros there.
     """
     _check_alike("outs", outs)
     _check_alike("lses", lses)
     shape, dtype = tuple(outs[0].shape), as_dtype(out_dtype)
-    if len(lses) != len(outs) or tuple(lses[0].shape) != shape[:-1]:
+    if len(lses) != len(outs) or tuple(lses[0].shape) not in (shape[:-1], (*shape[:-1], 2)):
         raise ValueError(f"lses must be {len(outs)} arrays of shape {shape[:-1]}, one for each out")
     if lses[0].dtype != np.float32:
         raise TypeError(f"lses are {lses[0].dtype}: pass them as float32")
+    lse_shape = shape[:-1] if statistics == "lse" else (*shape[:-1], 2)
     if 0 in shape:
-        return np.zeros_like(outs[0], dtype=dtype), np.zeros_like(lses[0])
+        return np.zeros_like(outs[0], dtype=dtype), np.zeros_like(lses[0], shape=lse_shape)
     count, rows, dim = len(outs), math.prod(shape[:-1]), shape[-1]
     all_outs, all_lses = (
         np.stack(outs).reshape(count, rows, dim),
-        np.stack(lses).reshape(count, rows),
+        np.stack(lses).reshape(count, rows, -1),
     )
     depth = max(1, min(2 * BLOCK_ELEMENTS // max(dim, count), rows // (4 * PARTITIONS)))
     instructions = ceil_div(rows, PARTITIONS * depth) * (count * (depth + 1) + 20)
-    kernel = load("nki_kernels.kernels.merge_attention:merge_kernel")
+    kernel = load("nki_kernels.kernels.rows.merge_attention:merge_kernel")
     merged = [
         kernel(
             all_outs[:, s.start : s.stop],
             all_lses[:, s.start : s.stop],
-            _MergePlan(depth, dtype.name),
+            _MergePlan(depth, dtype.name, statistics),
         )
         for s in split(range(rows), ceil_div(2 * instructions, MAX_INSTRUCTIONS))
     ]
     out, lse = merged[0] if len(merged) == 1 else map(np.concatenate, zip(*merged, strict=True))
-    return out.reshape(shape), lse.reshape(shape[:-1])
+    return out.reshape(shape), lse.reshape(lse_shape)
 
 
 def merge_named_attention(out_dtype: Any) -> Callable[..., dict[str, Array]]:

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
-from nki_kernels.ops.attention import attention
+from nki_kernels.ops.attention import run_attention
 from nki_kernels.ops.attention_backward import attention_backward
 from nki_kernels.ops.attention_call import check_attention
 from nki_kernels.ops.attention_options import check_band
@@ -194,6 +194,11 @@ class _Blocks:
                 yield i, j, {"window": band, **self.options}
 
 
+def _partial_attention(q: Any, k: Any, v: Any, **options: Any) -> Any:
+    """The float32 output over some keys, and each row's maximum and sum."""
+    return run_attention(check_attention(q, k, v, **options), None, "float32", "row_stats")
+
+
 def _cut(x: Tensor, spans: list[range]) -> list[Tensor]:
     return list(x.split([len(span) for span in spans], TOKENS))
 
@@ -213,14 +218,15 @@ class _RingAttention(torch.autograd.Function):
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, ring: _Ring, blocks: _Blocks) -> Tensor:
         qs = _cut(q, blocks.queries)
         outs = [x.new_zeros((*x.shape[:3], v.shape[3]), dtype=torch.float32) for x in qs]
-        lses = [x.new_full(x.shape[:3], -torch.inf, dtype=torch.float32) for x in qs]
+        lses = [
+            x.new_tensor([-torch.inf, 0], dtype=torch.float32).repeat(*x.shape[:3], 1) for x in qs
+        ]
         for owner, *visiting in ring.visits(k, v, blocks.key_counts):
             ks, vs = (_cut(x, blocks.keys[owner]) for x in visiting)
             for i, j, options in blocks.visible(owner):
-                out, lse = run(
-                    attention, qs[i], ks[j], vs[j], return_lse=True, out_dtype="float32", **options
-                )
-                outs[i], lses[i] = run(merge_attention, [outs[i], out], [lses[i], lse])
+                out, lse = run(_partial_attention, qs[i], ks[j], vs[j], **options)
+                parts = [outs[i], out], [lses[i], lse]
+                outs[i], lses[i] = run(merge_attention, *parts, statistics="row_stats")
         out = _rounded(outs, q)
         ctx.save_for_backward(q, k, v, out, torch.cat(lses, TOKENS))
         ctx.ring, ctx.blocks = ring, blocks
@@ -243,7 +249,7 @@ class _RingAttention(torch.autograd.Function):
             for i, j, options in blocks.visible(owner):
                 tensors = (qs[i], ks[j], vs[j], *(x[i] for x in results))
                 d_q, d_k, d_v, *_ = run(
-                    attention_backward, *tensors, grad_dtype="float32", renormalize=False, **options
+                    attention_backward, *tensors, grad_dtype="float32", **options
                 )
                 d_qs[i] = run(sum_partials, [d_qs[i], d_q])
                 found.append((j, d_k, d_v))

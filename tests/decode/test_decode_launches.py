@@ -88,7 +88,7 @@ def test_unchecked_lengths_never_read_outside_the_cache(page_size, left):
     (q, k, v, _), table = step([512] * 3, 512, page_size=page_size)
     lengths = np.array([2**30, -5, 512], np.int32)
     call = DecodeCall(q, k, v, lengths, table.get("block_table"), 1.0, left, 0.0, None, None)
-    out = run_decode(call, "float32", return_lse=False)[0]
+    out = run_decode(call, "float32", None)[0]
     assert np.isfinite(out).all()
     assert not out[1].any()
 

@@ -188,6 +188,13 @@ def ring():
     tensors = random_tensors((1, 2, 13, 8), (1, 2, 30, 8), (1, 2, 30, 8))
     check(line(), *causal_pair(nkt.ring_attention), tensors, [[Shard(2)]] * 3)
 
+    # Every score is -1e9, where an lse has no bits left for the count of keys.
+    v = uneven.float().reshape(1, 1, -1, 1).requires_grad_()
+    out = nkt.ring_attention(torch.ones_like(v), torch.full_like(v, -1e9), v)
+    out.sum().backward()
+    torch.testing.assert_close(out, torch.full_like(v, 74.5))
+    torch.testing.assert_close(v.grad, torch.ones_like(v))
+
     x = torch.ones(1, 1 + rank, 4, 8)
     with pytest.raises(ValueError, match="only their numbers of tokens may differ"):
         nkt.ring_attention(x, x, x)

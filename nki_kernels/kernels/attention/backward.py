@@ -96,7 +96,7 @@ def attention_backward_kernel(
 
 def _run_steps(operands: Operands, results: Results, held: Pipeline, plan: BackwardPlan) -> None:
     # exp scales a plain score itself. Any other is scaled first, as `row_sums_kernel` does it.
-    is_plain = operands.bias == None and operands.row_sums == None
+    is_plain = operands.bias == None and operands.row_sums == None and operands.lse.shape[3] == 1
     sums = Sums([], [], [], [])
     for n in range(-lead(plan), len(held.steps) + 3):
         now = step_at(held.steps, n)

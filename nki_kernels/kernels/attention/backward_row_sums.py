@@ -7,18 +7,20 @@ That matters in float32, and under a bias so large that lse has no bits left for
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import nki
 import nki.isa as nisa
 import nki.language as nl
 
-from ..tiles import broadcast_row
+from ..tiles import broadcast_row, copy_tile
 from ..tiles.softmax import HIDDEN, float_tile
 from .backward_pipeline import Pipeline, lead, load_ahead, new_pipeline, prepare_next
-from .backward_queries import Queries, new_rows
+from .backward_queries import Queries, load_queries, new_rows, prepare_queries, sink_weights
 from .backward_records import BackwardPlan, Operands
 from .backward_schedule import Rows, ends_stack, schedule, stack_of, step_at
 from .backward_scores import cap_scores, hide, product, rows_of, score_factor, score_strip
-from .backward_stacks import store_zeros, zeroed
+from .backward_stacks import zeroed
 from .stacks import store_stack
 
 
@@ -56,16 +58,22 @@ def row_sums_kernel(
                 store_stack(stack_of(sums, block), queries.totals)
         prepare_next(operands, held, n, 1.0)
     for block in rows:
-        if block.key_start == block.key_stop and block.lane == 0:
-            store_zeros(stack_of(sums, block), plan.block)
+        if block.key_start == block.key_stop:
+            alone = replace(block, lane=0, lanes=1)
+            queries = load_queries(replace(operands, q=None, d_out=None, q_ids=None), alone)
+            prepare_queries(queries, block.size, 1.0)
+            queries.totals = zeroed(new_rows(1, block.size, shape[3]))
+            if sinks != None:
+                _begin_with_sink(queries, sinks, alone)
+            store_stack(stack_of(sums, alone), queries.totals)
     return sums
 
 
 def _begin_with_sink(queries: Queries, sinks_hbm: nl.NkiTensor, rows: Rows) -> None:
-    lse, sink = queries.lse[:, rows.lane, :, 0], float_tile((queries.lse.shape[0], 1))
+    sink = float_tile((queries.lse.shape[0], 1))
     broadcast_row(sink, sinks_hbm[rows.head : rows.head + 1].expand_dim(0))
     total = queries.totals[:, rows.lane, :, 0]
-    nisa.activation(dst=total, op=nl.exp, data=lse, scale=-1.0, bias=sink)
+    copy_tile(total, sink_weights(queries, sink)[:, rows.lane, :, 0])
 
 
 def _add_step(held: Pipeline, n: int, plan: BackwardPlan) -> None:

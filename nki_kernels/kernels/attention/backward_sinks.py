@@ -11,7 +11,7 @@ import nki.language as nl
 
 from ..tiles import BANK, TILE, broadcast_row, copy_tile, core_share, new_accumulator, spans
 from ..tiles.softmax import float_tile
-from .backward_queries import Queries, find_delta, load_queries, make_finite
+from .backward_queries import Queries, load_queries, prepare_queries, sink_weights
 from .backward_records import Operands
 from .backward_schedule import Rows
 from .backward_stacks import new_stack, pieces, zeroed
@@ -40,8 +40,7 @@ def sinks_gradient_kernel(
             for part in spans(0, queries, BANK):
                 rows = Rows(batch, head, part.start, part.stop, part.size, 0, 1, 0, 0)
                 terms = load_queries(operands, rows)
-                make_finite(terms.lse)
-                find_delta(terms, part.size)
+                prepare_queries(terms, part.size, 1.0)
                 _subtract_rows(total, terms, sink, part.size)
         nisa.dma_copy(dst=dsinks[head : head + 1, :], src=_sum_of_all(total, dtype))
     return dsinks
@@ -51,13 +50,12 @@ def _subtract_rows(total: nl.NkiTensor, terms: Queries, sink: nl.NkiTensor, size
     """total -= exp(sink - lse) * delta, row by row."""
     if terms.inverse != None:
         nisa.tensor_tensor(dst=terms.delta, data1=terms.delta, data2=terms.inverse, op=nl.multiply)
-    totals = pieces(total, size)
-    for index in range(len(totals)):
-        lse, delta = pieces(terms.lse, size)[index], pieces(terms.delta, size)[index]
-        share = float_tile(lse.shape)
-        nisa.activation(dst=share, op=nl.exp, data=lse, scale=-1.0, bias=sink[0 : lse.shape[0], :])
+    weights = sink_weights(terms, sink)
+    for running, share, delta in zip(
+        *(pieces(x, size) for x in (total, weights, terms.delta)), strict=True
+    ):
         nisa.tensor_tensor(dst=share, data1=share, data2=delta, op=nl.multiply)
-        nisa.tensor_tensor(dst=totals[index], data1=totals[index], data2=share, op=nl.subtract)
+        nisa.tensor_tensor(dst=running, data1=running, data2=share, op=nl.subtract)
 
 
 def _sum_of_all(total: nl.NkiTensor, dtype: str) -> nl.NkiTensor:

@@ -90,7 +90,7 @@ def differentiate(
     )
     if tanh != None:
         _through_softcap(d_products, d_scores, tanh)
-    elif d_scores.dtype != d_products.dtype:
+    elif blocks.d_scores is not None and blocks.d_scores is not blocks.d_products:
         copy_tile(d_products, d_scores, "scalar")
 
 

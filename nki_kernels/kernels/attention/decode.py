@@ -26,7 +26,7 @@ import nki.language as nl
 
 from ..pieces import due
 from ..tiles import TILE, copy_tile, load_block_transposed, new_block
-from ..tiles.softmax import accumulate, add_sink, decay, float_tile, inverse_total, log_sum_exp
+from ..tiles.softmax import accumulate, add_sink, decay, float_tile, inverse_total, row_statistics
 from .decode_cache import (
     Positions,
     clear_unused,
@@ -117,7 +117,7 @@ def decode_kernel(
             if steps[i].closes_unit and steps[i].owner == nl.program_id(0):
                 shift, sums, received = made.shifts[i], made.sums[i], made.received[i]
                 _finish(out, lse, steps[i], shift, sums, received, loads.sinks[i])
-    return (out, lse) if plan.return_lse else out
+    return (out, lse) if plan.statistics else out
 
 
 def _attend(
@@ -159,9 +159,11 @@ def _attend(
 
 def _new_results(rows: int, plan: DecodePlan) -> tuple[nl.NkiTensor, nl.NkiTensor]:
     out = nl.ndarray((rows, plan.v_dim), dtype=plan.out_dtype, buffer=nl.shared_hbm)
-    if not plan.return_lse:
+    if not plan.statistics:
         return out, None
-    return out, nl.ndarray((rows, 1), dtype=nl.float32, buffer=nl.shared_hbm)
+    return out, nl.ndarray(
+        (rows, 1 if plan.statistics == "lse" else 2), dtype=nl.float32, buffer=nl.shared_hbm
+    )
 
 
 def _column(value: float) -> nl.NkiTensor:
@@ -236,4 +238,5 @@ def _finish(
     stop = step.row + step.rows
     nisa.dma_copy(dst=out[step.row : stop, :], src=result)
     if lse != None:
-        nisa.dma_copy(dst=lse[step.row : stop, :], src=log_sum_exp(shift, total))
+        form = "lse" if lse.shape[1] == 1 else "row_stats"
+        nisa.dma_copy(dst=lse[step.row : stop, :], src=row_statistics(shift, total, form)[:, 0, :])

@@ -25,7 +25,7 @@ class DecodePlan(nl.NKIObject):
     scale: float
     softcap: float
     out_dtype: str
-    return_lse: bool
+    statistics: str | None
     splits: int
     run: int
     step_heads: int

@@ -52,14 +52,15 @@ def attention_kernel(
     v_dim = v.shape[2] if plan.transpose_v else v.shape[3]
     out = nl.ndarray((batch, heads, queries, v_dim), dtype=plan.out_dtype, buffer=nl.shared_hbm)
     lse = None
-    if plan.with_lse:
-        lse = nl.ndarray((batch, heads, queries), dtype=nl.float32, buffer=nl.shared_hbm)
+    if plan.statistics:
+        shape = (batch, heads, queries, 1 if plan.statistics == "lse" else 2)
+        lse = nl.ndarray(shape, dtype=nl.float32, buffer=nl.shared_hbm)
     hbm = Tensors(q, k, v, bias, mask, q_ids, k_ids, sinks, out, lse, heads // k.shape[1])
     jobs = list_jobs(q.shape, hbm.group, k.shape[2], plan)
     if len(jobs) > 0:
         chunks, steps = list_steps(jobs, hbm.group, k.shape[2], sinks != None, plan)
         _run_pipeline(hbm, new_buffers(hbm, plan), jobs, chunks, steps, plan)
-    if plan.with_lse:
+    if plan.statistics:
         return out, lse
     return out
 
@@ -78,7 +79,7 @@ def _run_pipeline(
         _prefetch(hbm, sbuf, jobs, chunks, steps, tick, plan)
         _run_stages(hbm, sbuf, jobs, chunks, steps, tick, plan)
         if tick >= plan.lag and _changes(steps, tick - plan.lag + 1)[0]:
-            store_results(hbm, sbuf, jobs, steps[tick - plan.lag].job)
+            store_results(hbm, sbuf, jobs, steps[tick - plan.lag].job, plan)
 
 
 def _run_stages(

@@ -8,7 +8,7 @@ import nki.isa as nisa
 import nki.language as nl
 
 from ..tiles import TILE, broadcast_row, ceil_div, slot
-from ..tiles.softmax import LOWEST, float_tile, log_sum_exp
+from ..tiles.softmax import LOWEST, float_tile, row_statistics
 from .forward_schedule import Box, ForwardPlan, Step, even_spans
 from .scores import band_edges, load_column_ids
 from .stacks import load_stack, load_stack_transposed, new_stacks, store_stack
@@ -136,20 +136,20 @@ def start_softmax(hbm: Tensors, sbuf: Buffers, job: Box, turn: int) -> None:
         nisa.tensor_scalar(dst=total, data=sinks, op0=nl.greater_equal, operand0=LOWEST)
 
 
-def store_results(hbm: Tensors, sbuf: Buffers, jobs: list[Box], turn: int) -> None:
+def store_results(
+    hbm: Tensors, sbuf: Buffers, jobs: list[Box], turn: int, plan: ForwardPlan
+) -> None:
     """Store a job's output, and the lse of a half of the states once its last job has ended."""
     store_stack(_tokens(hbm.out, jobs[turn]), slot(sbuf.outputs, turn))
     half = sbuf.shifts.shape[1] // 2
-    if hbm.lse != None and (turn % half == half - 1 or turn == len(jobs) - 1):
+    if plan.statistics and (turn % half == half - 1 or turn == len(jobs) - 1):
         first, count = turn - turn % half, turn % half + 1
         place = first % (2 * half)
-        lse = log_sum_exp(
-            sbuf.shifts[:, place : place + count, :], sbuf.totals[:, place : place + count, :]
-        )
+        held = slice(place, place + count)
+        lse = row_statistics(sbuf.shifts[:, held, :], sbuf.totals[:, held, :], plan.statistics)
         for index in range(count):
             job = jobs[first + index]
-            stack = _by_head(lse[:, index, :], job).permute((0, 2, 1)).expand_dim(3)
-            store_stack(_tokens(hbm.lse.expand_dim(3), job), stack)
+            store_stack(_tokens(hbm.lse, job), _by_head(lse[:, index], job).permute((0, 2, 1, 3)))
 
 
 def _of_job(states: nl.NkiTensor, turn: int) -> nl.NkiTensor:

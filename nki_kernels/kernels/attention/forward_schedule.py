@@ -28,7 +28,7 @@ class ForwardPlan(nl.NKIObject):
     high: int
     transpose_v: bool
     out_dtype: str
-    with_lse: bool
+    statistics: str | None
     head_block: int
     query_block: int
     key_block: int

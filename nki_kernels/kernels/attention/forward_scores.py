@@ -80,7 +80,7 @@ def finish_scores(sbuf: Buffers, step: Step) -> None:
 
 
 def _products(q: nl.NkiTensor, k: nl.NkiTensor, dim: int) -> nl.NkiTensor:
-    """q @ k.T in PSUM. A tile takes one sum, or else matmuls that each have a bank to themselves."""
+    """q @ k.T in PSUM. A tile takes one sum, or one-shot matmuls into a bank each."""
     products = new_accumulator(q.shape[2], k.shape[2])
     if dim > TILE:
         block_matmul(products, q, k, dim)

@@ -143,6 +143,20 @@ def log_sum_exp(shift: nl.NkiTensor, total: nl.NkiTensor) -> nl.NkiTensor:
     return lse
 
 
+def row_statistics(shift: nl.NkiTensor, total: nl.NkiTensor, form: str) -> nl.NkiTensor:
+    """Along a new last axis, the "lse", or the "row_stats": the maximum and the total, apart.
+
+    A partial result needs those, since float32 drops log(total) from an lse of -1e9.
+    """
+    if form == "lse":
+        return log_sum_exp(shift, total).expand_dim(len(total.shape))
+    stats = float_tile((*total.shape, 2))
+    row_max, row_sum = (stats.select(len(total.shape), index) for index in (0, 1))
+    nisa.tensor_scalar(dst=row_max, data=shift, op0=nl.multiply, operand0=-1.0)
+    nisa.tensor_copy(dst=row_sum, src=total, engine=nisa.engine.vector)
+    return stats
+
+
 def _above_zero(total: nl.NkiTensor) -> nl.NkiTensor:
     raised = float_tile(total.shape)
     nisa.tensor_scalar(dst=raised, data=total, op0=nl.maximum, operand0=SMALLEST_TOTAL)

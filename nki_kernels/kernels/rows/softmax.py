@@ -17,9 +17,9 @@ import nki
 import nki.isa as nisa
 import nki.language as nl
 
-from .pieces import due, pieces
-from .tiles import TILE, ceil_div, copy_tile, core_share, new_accumulator, spans
-from .tiles.softmax import (
+from ..pieces import due, pieces
+from ..tiles import TILE, ceil_div, copy_tile, core_share, new_accumulator, spans
+from ..tiles.softmax import (
     HIDDEN,
     LOWEST,
     accumulate,
