@@ -125,16 +125,20 @@ _ISA = _module(
     | {f"{unit}_engine": names.engine[unit] for unit in (*REACH, "unknown")}
     | {"constants": _CONSTANTS},
 )
+_DTYPE_NAMES = {name.replace("bool", "bool_"): name for name in DTYPES}
+_DTYPE = _module("nki.dtype", _DTYPE_NAMES)
 _LANGUAGE = _module(
     "nki.language",
     _published("nki.language", language, composites, *_modules_of(nl), names, records)
     | {name: composites.Function(name) for name in _OPERATORS}
-    | {name.replace("bool", "bool_"): name for name in DTYPES}
+    | _DTYPE_NAMES
     | {buffer.name: buffer for buffer in names.MemoryRegion}
     | {"hbm": names.PRIVATE_HBM, "DType": str, "NkiTensor": NkiTensor},
 )
-_NKI = _module("nki", {"jit": jit, "simulate": simulate, "isa": _ISA, "language": _LANGUAGE})
-MODULES = {module.__name__: module for module in (_NKI, _ISA, _CONSTANTS, _LANGUAGE)}
+_NKI = _module(
+    "nki", {"jit": jit, "simulate": simulate, "isa": _ISA, "language": _LANGUAGE, "dtype": _DTYPE}
+)
+MODULES = {module.__name__: module for module in (_NKI, _ISA, _CONSTANTS, _LANGUAGE, _DTYPE)}
 
 
 def module_named(name: str) -> ModuleType:

@@ -5,7 +5,7 @@ import enum
 import functools
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
 
@@ -45,6 +45,18 @@ def received(kernel: Callable[..., Any], name: str, value: Any, chip: Chip, valu
         problem = f"{name} is {value}, and NKI's integers have 32 bits"
         breach("integer-argument", problem, (f"argument {name}", site_of(kernel)))
     return value
+
+
+def tensors_in(value: Any) -> Iterator[NkiTensor]:
+    """Those in an argument as it was received, or in what a kernel returns."""
+    if isinstance(value, NkiTensor):
+        yield value
+    elif isinstance(value, tuple | list):
+        for item in value:
+            yield from tensors_in(item)
+    elif not isinstance(value, enum.Enum):
+        for field in _fields(value):
+            yield from tensors_in(getattr(value, field))
 
 
 def _fields(value: Any) -> list[str]:

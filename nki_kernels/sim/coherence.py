@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from .core import Core
 from .faults import breach
 from .memory import Storage
 from .numerics import ITEMSIZE
@@ -24,22 +25,22 @@ def _in_every_byte(flag: int, marks: np.ndarray) -> int:
     return int.from_bytes(bytes([flag]) * marks.itemsize)
 
 
-def load(core: int, source: NkiTensor) -> np.ndarray:
+def load(core: Core, source: NkiTensor) -> np.ndarray:
     """The values of a direct view of HBM, as the given core reads them."""
     if source.storage.marks is not None:
         marks = _marks(source)
-        if (marks & _WRITTEN[1 - core]).any():
+        if (marks & _WRITTEN[1 - core.index]).any():
             breach(
                 "race",
-                f"src ({source}) reads what core {1 - core} wrote, with no core_barrier between",
+                f"src ({source}) reads what core {1 - core.index} wrote, with no core_barrier",
             )
         if not (marks & _ANY_WRITE).all():
             breach("unwritten-read", f"src ({source}) reads unwritten memory")
-        marks |= _in_every_byte(_READ[core], marks)
+        marks |= _in_every_byte(_READ[core.index], marks)
     return elements(source)
 
 
-def store(core: int, target: NkiTensor, values: np.ndarray) -> None:
+def store(core: Core, target: NkiTensor, values: np.ndarray) -> None:
     """Write `values`, in the target's dtype and shape, to a direct view of HBM."""
     storage = target.storage
     if storage.marks is None and storage.data is not None:
@@ -47,14 +48,14 @@ def store(core: int, target: NkiTensor, values: np.ndarray) -> None:
         storage.data = storage.data.copy()
         storage.marks = np.full(storage.data.size, _SETTLED, np.uint8)
     marks, cells = _marks(target), elements(target)
-    if (marks & (_WRITTEN[1 - core] | _READ[1 - core])).any():
+    if (marks & (_WRITTEN[1 - core.index] | _READ[1 - core.index])).any():
         changed = cells.view(marks.dtype) != values.view(marks.dtype)
         race = f"cores 0 and 1 race on dst ({target}), with no core_barrier between them"
-        if (changed & (marks & (_WRITTEN[1 - core] | _READ[1 - core]) != 0)).any():
+        if (changed & (marks & (_WRITTEN[1 - core.index] | _READ[1 - core.index]) != 0)).any():
             breach("race", race)
         else:
             breach("duplicate-write", f"{race}; both write the same values")
-    marks |= _in_every_byte(_WRITTEN[core], marks)
+    marks |= _in_every_byte(_WRITTEN[core.index], marks)
     cells[...] = values
 
 

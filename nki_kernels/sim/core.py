@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ..chips import PARTITIONS, PSUM_BANK_BYTES, PSUM_BANKS, Chip
-from .faults import breach, caller, refuse
+from .faults import Site, breach, caller, refuse
 from .footprint import region_of
 from .machine import Machine
 from .memory import FRESH, Allocation, Region, Space, Storage
@@ -45,12 +45,20 @@ class Core:
         self.capacity = {SBUF: self.chip.sbuf_bytes, PSUM: _psum_banks(self.chip) * PSUM_BANK_BYTES}
         self.accumulators: dict[str, np.ndarray] = {}
         """By engine: a float32 register for each partition."""
+        self.accumulated_at: dict[str, int] = {}
+        """By engine: the last instruction that used them."""
         self.generators: dict[str, Any] = {}
         """By engine: the state of its random numbers."""
         self.psum_groups: dict[Allocation, Any] = {}
         self.legal_matmuls: set[tuple] = set()
         """The shapes, dtypes and modes that have been checked."""
+        self.overflowed: set[Site] = set()
+        """The matmuls whose overflow has been looked into."""
         self.shared_allocations = 0
+        self.swaps = 0
+        """How many sendrecvs it has passed."""
+        self.in_order = False
+        """Whether it is under `nl.no_reorder`."""
         self._memories: dict[MemoryRegion, tuple[Space, np.ndarray | None]] = {}
 
     def run(self, kernel: Callable[[], Any]) -> Any:
@@ -143,7 +151,7 @@ def _check_written(role: str, tensor: NkiTensor, region: Region) -> None:
     tile = tensor.storage.allocation
     if any(other.valid_for is tile and other.covers(region) for other in region.overlaps):
         return
-    for source in region.sources():
+    for source, _ in region.sources():
         if source and source.writer is tile:
             continue
         if source and source.writer and 0 <= tile.first_write < source.written_at:

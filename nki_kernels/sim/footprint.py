@@ -28,6 +28,7 @@ def region_of(tensor: NkiTensor) -> Region:
             refuse(f"the access pattern of {tensor} {found}")
         home = None if tile.address else tile
         region = Region(tensor.buffer, tensor.dtype, *found[0], home, *found[1])
+        region.indirect = tensor.indirection.kind if tensor.indirection else ""
         tile.space.add(key, region)
         if region.low % 4 and tensor.buffer is PSUM:
             breach(
@@ -71,6 +72,8 @@ def _on_chip(
 def _in_hbm(tensor: NkiTensor) -> Region:
     allocation, width = tensor.storage.allocation, ITEMSIZE[tensor.dtype]
     low, high, count, run = pattern_extent(tensor.shape, tensor.strides)
+    if not count:
+        refuse(f"{tensor} is empty")
     low, high = (tensor.offset + low) * width, (tensor.offset + high) * width
     indirect = ""
     if tensor.indirection:

@@ -12,7 +12,7 @@ import threadpoolctl
 
 from ..arrays import DTYPES, Spec
 from ..chips import Chip
-from .arguments import received, site_of
+from .arguments import received, site_of, tensors_in
 from .capacity import check_capacity
 from .coherence import never_written
 from .core import Core
@@ -49,7 +49,9 @@ def launch(
             if core.shared_allocations != len(machine.shared):
                 problem = "the two cores must make the same allocations in shared_hbm"
                 refuse(problem, "shared-allocations", (kernel.__name__, site_of(kernel)))
-        return _output(returned, values, lnc), Trace(chip, [core.program for core in cores])
+        operands = {each.storage.allocation: 0 for each in tensors_in([*given.values(), returned])}
+        trace = Trace(chip, [core.program for core in cores], list(operands))
+        return _output(returned, values, lnc), trace
 
 
 def _output(returned: Any, values: bool, lnc: int) -> Any:

@@ -57,7 +57,7 @@ def _indexed(tensor: View, keys: tuple) -> Layout:
             start, stop = _integer(item.start, 0), _integer(item.stop, size)
             step = _integer(item.step, 1)
             start, stop = start + size * (start < 0), stop + size * (stop < 0)
-            if not (0 <= start < stop <= size and step >= 1):
+            if not (0 <= start <= stop - on_chip and stop <= size and step >= 1):
                 refuse(f"{start}:{stop}:{step} is empty or outside dimension {dim} of {tensor}")
             shape.append((stop - start + step - 1) // step)
             strides.append(stride * step)

@@ -75,6 +75,8 @@ class Storage:
     """Bytes from one partition to the next in `data`."""
     marks: np.ndarray | None = None
     """For HBM that the kernel writes: which core has written and read each byte."""
+    reads: list[tuple] = field(default_factory=list)
+    """For shared HBM: each read since the last barrier."""
 
 
 @dataclass(eq=False, slots=True)
@@ -97,7 +99,7 @@ class Region:
     byte_bits: int = 0
     """Counted from `low`."""
     indirect: str = ""
-    """In HBM, the kind of its run-time offset, if it has one: "scalar" or "vector"."""
+    """The kind of its run-time offset, if it has one: "scalar" or "vector"."""
     overlaps: list["Region"] = field(default_factory=list)
     written_at: int = -1
     written_by: str = ""
@@ -117,20 +119,24 @@ class Region:
             other.shared_bits(self) == other.byte_bits
         )
 
-    def sources(self) -> Iterator["Region | None"]:
-        """The writes that a read of this region sees, newest first; None for unwritten bytes."""
+    def sources(self) -> Iterator[tuple["Region | None", list[tuple[int, int]]]]:
+        """The writes that a read of this region sees, newest first; None for unwritten bytes.
+
+        Each comes with the pieces that it gives, as bits of partitions and of bytes.
+        """
         rest = [(self.partition_bits, self.byte_bits)]
         written = [other for other in (self, *self.overlaps) if other.written_at >= 0]
         for other in sorted(written, key=lambda region: -region.written_at):
             rows, columns = other.partition_bits, self.shared_bits(other)
-            if not any(r & rows and c & columns for r, c in rest):
+            given = [(r & rows, c & columns) for r, c in rest if r & rows and c & columns]
+            if not given:
                 continue
-            yield other
+            yield other, given
             pieces = [(r & ~rows, c) for r, c in rest] + [(r & rows, c & ~columns) for r, c in rest]
             rest = [(r, c) for r, c in pieces if r and c]
             if not rest:
                 return
-        yield None
+        yield None, rest
 
 
 @functools.lru_cache(maxsize=4096)

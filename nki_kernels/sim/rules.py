@@ -24,6 +24,7 @@ FATAL = (
 
 DEFAULTS = {
     # Memory
+    "empty-view": "warn",
     "hbm-span": "warn",
     "integer-argument": "warn",
     "missing-field": "warn",
@@ -40,16 +41,23 @@ DEFAULTS = {
     "accumulate-unstarted": "error",
     "accumulation-groups": "warn",
     "long-accumulation": "warn",
+    "matmul-overflow": "ignore",
     "open-group-read": "warn",
+    "packed-groups": "ignore",
     "psum-alignment": "warn",
     "psum-bank": "error",
+    "shared-bank": "ignore",
     # Other instructions
     "activation-range": "warn",
     "both-in-psum": "error",
+    "carried-accumulator": "ignore",
     "chip-generation": "error",
+    "copy-with-bias": "ignore",
     "dma-partitions": "warn",
     "engine-reach": "error",
     "enum-literal": "warn",
+    "gather-index": "warn",
+    "gpsimd-operator": "ignore",
     "inexact-integers": "warn",
     "input-partitions": "warn",
     "operand-dtype": "error",
@@ -57,8 +65,10 @@ DEFAULTS = {
     "stale-accumulator": "warn",
     "transpose-layout": "warn",
     # Two cores
+    "barrier-operand": "warn",
     "duplicate-write": "warn",
     "race": "error",
+    "unordered-access": "warn",
 }
 
 _CHOSEN: ContextVar[dict[str, str]] = ContextVar("rules")

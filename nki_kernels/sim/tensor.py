@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .faults import refuse
+from .faults import breach, refuse
 from .layouts import indexed, restrided, row_major
 from .memory import Storage, pattern_extent
 from .names import ON_CHIP, SBUF, MemoryRegion
@@ -86,6 +86,8 @@ class NkiTensor:
         shape, strides, offset = indexed(self, key)
         if self.indirection and self._pinned() and shape[0] != self.shape[0]:
             refuse("the indirect dimension of a view can't be sliced")
+        if 0 in shape:
+            breach("empty-view", f"{key} leaves nothing of {self}")
         offset += self.offset
         return type(self)(self.storage, self.dtype, shape, strides, offset, self.indirection)
 

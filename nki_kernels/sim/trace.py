@@ -43,6 +43,8 @@ class Program:
 class Trace:
     chip: Chip
     programs: list[Program]
+    operands: list[Allocation] = field(default_factory=list)
+    """The HBM tensors that the kernel was given or returned, each once."""
     assumptions: list[str] = field(default_factory=list)
     """What a trace of shapes took at its worst case, for want of values."""
     followed: bool = False

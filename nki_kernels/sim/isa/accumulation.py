@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+import numpy as np
+
 from ...chips import PSUM_BANK_BYTES
 from ..core import Core
 from ..faults import breach
@@ -18,9 +20,10 @@ def _banks(region: Region) -> int:
 
 @dataclass(slots=True)
 class Groups:
-    """The accumulation groups of one PSUM tile. Each field but the count has a bit per bank."""
+    """The accumulation groups of one PSUM tile. Each field but the counts has a bit per bank."""
 
     matmuls: int = 0
+    count: int = 0
     started: int = 0
     started_twice: int = 0
     added_to: int = 0
@@ -37,7 +40,7 @@ def accumulates(core: Core, dst: NkiTensor, region: Region, accumulate: bool | N
     if tile.first_write < 0:
         writers = {""}
     elif region.valid_for is not tile or region.overlaps or not region.written_by:
-        writers = {s.written_by if s and s.writer is tile else "" for s in region.sources()}
+        writers = {s.written_by if s and s.writer is tile else "" for s, _ in region.sources()}
     summed = not writers.isdisjoint(_MATMULS)
     adds = summed if accumulate is None else bool(accumulate)
     if accumulate and "" in writers:
@@ -51,8 +54,31 @@ def accumulates(core: Core, dst: NkiTensor, region: Region, accumulate: bool | N
         breach("accumulate-onto-copy" if copied else "accumulate-onto-memset", problem)
     if tile not in core.psum_groups:
         core.psum_groups[tile] = Groups()
-    _check_group(core.psum_groups[tile], dst, _banks(region), adds, restarts=summed and not adds)
+    groups, banks, restarts = core.psum_groups[tile], _banks(region), summed and not adds
+    if accumulate is not None and not adds and not restarts and groups.started & banks:
+        problem = f"accumulate=False may clear the rest of the bank that dst ({dst}) shares"
+        breach("shared-bank", f"{problem} with another matmul: leave accumulate out")
+    _check_group(groups, dst, banks, adds, restarts)
+    if adds and "" in writers and dst.storage.data is not None:
+        _clear_unwritten(dst, region)
     return adds
+
+
+def _clear_unwritten(dst: NkiTensor, region: Region) -> None:
+    """Where nothing was written through its tile, a matmul that adds elsewhere overwrites."""
+    storage = dst.storage
+    first_row, first_byte = storage.allocation.address or (0, 0)
+    assert storage.data is not None
+    for source, pieces in region.sources():
+        if source is None or source.writer is not storage.allocation:
+            for rows, columns in pieces:
+                starts = (_set_bits(rows) - first_row) * storage.pitch + region.low - first_byte
+                storage.data[np.add.outer(starts, _set_bits(columns))] = 0
+
+
+def _set_bits(bits: int) -> np.ndarray:
+    packed = np.frombuffer(bits.to_bytes(bits.bit_length() // 8 + 1, "little"), np.uint8)
+    return np.flatnonzero(np.unpackbits(packed, bitorder="little"))
 
 
 def _check_group(groups: Groups, dst: NkiTensor, banks: int, adds: bool, restarts: bool) -> None:
@@ -67,6 +93,7 @@ def _check_group(groups: Groups, dst: NkiTensor, banks: int, adds: bool, restart
         if groups.read & banks:
             breach("open-group-read", f"dst ({dst}) was read while its accumulation group was open")
     else:
+        groups.count += 1
         groups.started_twice |= groups.started & banks
         groups.started |= banks
         groups.read &= ~banks
@@ -74,4 +101,9 @@ def _check_group(groups: Groups, dst: NkiTensor, banks: int, adds: bool, restart
         breach(
             "accumulation-groups",
             f"dst ({dst}) shares its tile with another accumulation group: allocate a fresh one",
+        )
+    elif groups.count > 1 and groups.added_to:
+        breach(
+            "packed-groups",
+            f"the tile of dst ({dst}) holds several accumulation groups: allocate one for each",
         )

@@ -25,13 +25,17 @@ def accumulator(
     core: Core, unit: str, rows: int, op: str, command: reduce_cmd, initial: Any = None
 ) -> np.ndarray:
     """The engine's registers, (rows, 1), as `command` has them before anything is folded in."""
+    now = len(core.program.instructions)
+    continues = command in (reduce_cmd.reduce, reduce_cmd.idle)
     if unit not in core.accumulators:
         core.accumulators[unit] = np.full((PARTITIONS, 1), np.nan, F32)
-        if command in (reduce_cmd.reduce, reduce_cmd.idle):
-            breach(
-                "stale-accumulator",
-                f"the {unit} engine's accumulator holds leftovers: start with reset_reduce",
-            )
+        if continues:
+            problem = f"the {unit} engine's accumulator holds leftovers: start with reset_reduce"
+            breach("stale-accumulator", problem)
+    elif continues and core.accumulated_at[unit] != now - 1 and not core.in_order:
+        problem = f"the {unit} engine's accumulator is carried across other instructions"
+        breach("carried-accumulator", f"{problem}, which may be reordered: keep it in a tile")
+    core.accumulated_at[unit] = now
     registers = core.accumulators[unit][:rows]
     if command in (reduce_cmd.reset, reduce_cmd.reset_reduce):
         registers[...] = REDUCTIONS[op][1]

@@ -193,14 +193,14 @@ def _scatter(core: Core, dst: NkiTensor, values: np.ndarray, skip: bool) -> None
         if view.buffer is SBUF:
             elements(view)[...] = values[part]
         else:
-            coherence.store(core.index, view, values[part])
+            coherence.store(core, view, values[part])
 
 
 def _gather(core: Core, src: NkiTensor, skip: bool) -> tuple[np.ndarray, np.ndarray | None]:
     """The source's values, and, if any were skipped, which are real."""
     if not src.indirection:
-        return coherence.load(core.index, src), None
+        return coherence.load(core, src), None
     values, kept = rounded(np.zeros(src.shape, F32), src.dtype), np.zeros(src.shape, bool)
     for part, view in resolved(src, skip):
-        values[part], kept[part] = coherence.load(core.index, view), True
+        values[part], kept[part] = coherence.load(core, view), True
     return values, None if kept.all() else kept

@@ -39,6 +39,10 @@ def activation(
         operator_name("reduce_op", reduce_op, ("add",))
     if bias is not None and not isinstance(bias, NkiTensor):
         since(3, "a bias that is a number, not a tile,")
+    if function == "copy" and isinstance(bias, NkiTensor):
+        breach(
+            "copy-with-bias", "nl.copy is reported to lose a bias that is a tile: use tensor_scalar"
+        )
     if bias is not None and function == "reciprocal":
         since(3, "a reciprocal with a bias")
     reduce_cmd = member(names.reduce_cmd, reduce_cmd, *WITHOUT_LOAD)

@@ -9,9 +9,10 @@ from ..faults import breach, refuse
 from ..footprint import region_of
 from ..inexact import double_row_product
 from ..memory import Region
-from ..names import ON_CHIP, PSUM, SBUF, matmul_perf_mode
+from ..names import HBM, ON_CHIP, PSUM, SBUF, matmul_perf_mode
 from ..numerics import F32, FLOAT8, INTEGERS, rounded
 from ..tensor import NkiTensor
+from ..trace import Instruction
 from ..values import elements, read, rows, write
 from .accumulation import accumulates
 from .operands import compute, engine_name, member, require, since
@@ -67,26 +68,42 @@ def nc_matmul(
     elif pairs == 2 and core.machine.inexact and core.chip.generation >= 4:
         product = double_row_product(_contracted(stationary, 2), _contracted(moving, 2))
     else:
-        product = _contracted(stationary, pairs).T @ _contracted(moving, pairs)
-    if adds:
-        _add(dst, product, partly_fresh=accumulate is None and bool(region.overlaps))
+        product = _product(core, _contracted(stationary, pairs), _contracted(moving, pairs))
+    if adds and dst.dtype == "float32":
+        elements(dst)[...] += product.reshape(dst.shape)
     else:
-        write(dst, product)
+        write(dst, read(dst) + product if adds else product)
+
+
+def _product(core: Core, stationary: np.ndarray, moving: np.ndarray) -> np.ndarray:
+    overflows: list[str] = []
+    with np.errstate(over="call", call=lambda kind, _: overflows.append(kind)):
+        product = stationary.T @ moving
+    # Data may overflow anywhere. What is suspect is a kernel's own constant made to do so.
+    instructions = core.program.instructions
+    if overflows and instructions[-1].site not in core.overflowed and np.isinf(product).any():
+        core.overflowed.add(instructions[-1].site)
+        if not all(_comes_from_hbm(region, instructions) for region in instructions[-1].reads):
+            breach(
+                "matmul-overflow",
+                "it overflows on a constant, and a chip may give NaN or a finite sum",
+            )
+    return product
+
+
+def _comes_from_hbm(region: Region, instructions: list[Instruction]) -> bool:
+    tiles = {region.home}
+    for instruction in reversed(instructions):
+        if any(written.home in tiles for written in instruction.writes):
+            if any(each.buffer in HBM for each in instruction.reads):
+                return True
+            tiles.update(each.home for each in instruction.reads)
+    return False
 
 
 def _contracted(tile: NkiTensor, pairs: int) -> np.ndarray:
     values = rounded(read(tile), "tfloat32") if tile.dtype == "tfloat32" else read(tile)
     return values.reshape(tile.shape[0] * pairs, -1)
-
-
-def _add(dst: NkiTensor, product: np.ndarray, partly_fresh: bool) -> None:
-    if dst.dtype != "float32":
-        write(dst, read(dst) + product)
-        return
-    sums = elements(dst)
-    if partly_fresh:
-        sums[sums.view(np.int32) == -1] = 0
-    sums += product.reshape(sums.shape)
 
 
 def _check_dtypes(

@@ -43,6 +43,7 @@ from .operands import (
 ANY_ENGINE = names.engine.unknown
 _FOLDS = ("add", "multiply", "max", "maximum", "min", "minimum")
 _ON_TWO_TILES = BINARY.keys() - TRN3_OPERATORS
+_ON_GPSIMD = ("add", "subtract", "multiply", "power")
 _EXACT = frozenset(("int32", "uint32"))
 
 
@@ -131,6 +132,9 @@ def tensor_tensor(
         of_dtype(INTEGERS, dst=dst, data1=data1, data2=data2)
         units = ["vector"]
     unit = engine_name(engine, *(["gpsimd"] if function == "power" else units))
+    if unit == "gpsimd" and function not in _ON_GPSIMD:
+        problem = f"it runs on GpSimd, which is reported to lack {op}"
+        breach("gpsimd-operator", f"{problem}: pass engine=nisa.engine.vector")
     compute(core, "tensor_tensor", unit, {"dst": dst}, {"data1": data1, "data2": data2})
     if not core.values:
         return

@@ -44,7 +44,11 @@ def while_loop(init: VirtualRegister, body_fun: Callable[..., VirtualRegister]) 
 
 @contextlib.contextmanager
 def no_reorder() -> Iterator[None]:
-    program = running().program
-    first = len(program.instructions)
-    yield
-    program.in_order.append((first, len(program.instructions)))
+    core = running()
+    outer, core.in_order, first = core.in_order, True, len(core.program.instructions)
+    try:
+        yield
+    finally:
+        core.in_order = outer
+    if not outer:
+        core.program.in_order.append((first, len(core.program.instructions)))
