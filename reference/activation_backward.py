@@ -4,10 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from .matmul import ACTIVATIONS, rounding_error
+from .matmul import ACTIVATIONS
+from .rounding import ROUNDOFF, TABLE_ERROR, function_error, with_rounding
 
-SLOPE_ERROR = 1e-5
-"""What a slope, which is at most about 1, may be off by in float32."""
+SLOPE_ERROR = TABLE_ERROR
+"""What each function that a slope is made of may be off by on a chip, relative to its value."""
 
 
 def activation_backward(
@@ -21,9 +22,18 @@ def activation_backward(
 
 
 def activation_backward_tolerance(
-    x: np.ndarray, d_out: np.ndarray, activation: str, *, out_dtype: Any = None
+    x: np.ndarray,
+    d_out: np.ndarray,
+    activation: str,
+    *,
+    out_dtype: Any = None,
+    chip_errors: bool = True,
 ) -> np.ndarray:
-    """The error of the slope, and one rounding of the result."""
-    error = SLOPE_ERROR * np.abs(d_out.astype(np.float64))
-    largest = np.abs(activation_backward(x, d_out, activation)) + error
-    return error + rounding_error(largest, d_out.dtype if out_dtype is None else out_dtype)
+    """The error of a slope that is made of two functions, and one rounding of the result."""
+    exact = activation_backward(x, d_out, activation)
+    error = np.zeros(exact.shape)
+    if activation != "relu":
+        # Where the slope crosses 0 its parts cancel, and they are at most a half.
+        parts = 2 * np.abs(exact) + np.abs(d_out.astype(np.float64)) / 2
+        error = (function_error(chip_errors) + 4 * ROUNDOFF) * parts
+    return with_rounding(error, exact, d_out.dtype if out_dtype is None else out_dtype)

@@ -1,49 +1,158 @@
-"""Attention as its formula, in float64, and as a plain program in the inputs' own precision."""
+"""Attention as its formula in float64, and how far from it each element of a kernel's may be."""
 
+import math
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
-_SCORES_AT_ONCE = 2**22
+from .attention_scores import ALL, Block, Scores, Strip, grouped_matmul, rounded, row_sums, visible
+from .rounding import (
+    LARGEST_EXPONENT,
+    ROUNDOFF,
+    Bounds,
+    finite,
+    function_error,
+    roundoff,
+    sum_error,
+    underflow,
+    with_rounding,
+)
+
+__all__ = [
+    "attention",
+    "attention_tolerance",
+    "per_query_head",
+    "rounded",
+    "scores",
+    "visible",
+    "weights",
+]
+
+_NEGLIGIBLE_WEIGHT = 2.0**-32
+"""Of a row's largest weight: what a kernel that subtracts no maximum may lose of each."""
+_COARSEST_MERGE = 2.0**-10
+"""Parts may be merged by their float32 lse only while its rounding is less than this."""
 
 
-def visible(
-    queries: int,
-    keys: int,
+def attention(
+    q: np.ndarray,
+    k: np.ndarray,
+    v: np.ndarray,
     *,
-    causal: bool = False,
-    window: Any = None,
-    mask: Any = None,
-    segment_ids: Any = None,
-    rows: slice = slice(None),
-) -> np.ndarray:
-    """Which keys the queries in `rows` see. It broadcasts to (batch, heads, rows, keys)."""
-    ahead = np.arange(keys) - (np.arange(queries)[rows, None] + keys - queries)
-    keep = ahead <= 0 if causal else np.ones(ahead.shape, bool)
-    if window is not None:
-        left, right = window if isinstance(window, tuple | list) else (window - 1, 0)
-        if left is not None:
-            keep = keep & (ahead >= -left)
-        if right is not None:
-            keep = keep & (ahead <= right)
-    if mask is not None:
-        keep = keep & _query_rows(mask, rows)
-    if segment_ids is not None:
-        pair = segment_ids if isinstance(segment_ids, tuple) else (segment_ids, segment_ids)
-        q_ids, k_ids = np.atleast_2d(*pair)
-        keep = keep & (q_ids[:, None, rows, None] == k_ids[:, None, None, :])
-    return keep
+    sinks: Any = None,
+    transpose_v: bool = False,
+    return_lse: bool = False,
+    precision: Any = None,
+    out_dtype: Any = None,
+    **options: Any,
+) -> Any:
+    """softmax(scores) @ v in float64, before any rounding, with the options of `nk.attention`.
+
+    With a dtype as `precision` it is instead a baseline to compare kernels' errors with: unfused
+    attention that sums in float32 and stores scores, weights and output in that dtype.
+    """
+    v = v.swapaxes(2, 3) if transpose_v else v
+    out, lse = np.empty((*q.shape[:3], v.shape[3])), np.empty(q.shape[:3])
+    with np.errstate(all="ignore"):
+        for strip in Scores.of(q, k, sinks=sinks, precision=precision, **options).strips():
+            total = strip.zeros(v.shape[3])
+            for block in strip:
+                p = rounded(strip.weights(block.logits), precision)
+                total += grouped_matmul(p, strip.scores.widened(v[:, :, block.columns]))
+            out[:, :, strip.rows] = rounded(total, precision)
+            lse[:, :, strip.rows] = strip.lse[..., 0]
+    return (out, lse) if return_lse else out
 
 
-def per_query_head(x: Any, heads: int, dtype: Any = np.float64) -> np.ndarray:
-    """Keys or values with each head repeated for the query heads of its group."""
-    return np.repeat(np.asarray(x).astype(dtype), heads // max(x.shape[1], 1), axis=1)
+def attention_tolerance(
+    q: np.ndarray,
+    k: np.ndarray,
+    v: np.ndarray,
+    *,
+    return_lse: bool = False,
+    transpose_v: bool = False,
+    out_dtype: Any = None,
+    chip_errors: bool = True,
+    **options: Any,
+) -> Any:
+    """The absolute error allowed in each element of `nk.attention`'s output, and of its lse.
+
+    It is mostly one rounding of each term of the element's own sum, the weights times |v|.
+    """
+    v = v.swapaxes(2, 3) if transpose_v else v
+    out_dtype = q.dtype if out_dtype is None else out_dtype
+    out, lse = np.empty((*q.shape[:3], v.shape[3])), np.empty((*q.shape[:3], 1))
+    with np.errstate(all="ignore"):
+        for strip in Scores.of(q, k, **options).strips():
+            errors = _strip_errors(strip, v, out_dtype, chip_errors)
+            out[:, :, strip.rows], lse[:, :, strip.rows] = errors
+    return (out.view(Bounds), lse[..., 0]) if return_lse else out.view(Bounds)
 
 
-def rounded(x: np.ndarray, precision: Any) -> np.ndarray:
-    """`x` with the values that it would have if it were stored as `precision`."""
-    return x if precision is None else x.astype(precision).astype(x.dtype)
+def _strip_errors(
+    strip: Strip, v: np.ndarray, out_dtype: Any, chip_errors: bool
+) -> tuple[np.ndarray, np.ndarray]:
+    """If each weight p is off by d, out is off by sum(d * (v - out)) / (1 + sum(d))."""
+    keys, row_max = v.shape[2], strip.max_and_sum[0]
+    out, magnitudes, moved = (strip.zeros(v.shape[3]) for _ in range(3))
+    sink = strip.scores.sink
+    p, (least, most) = strip.weights(sink), _weight_range(strip, sink, sink, chip_errors)
+    slack, largest_v, largest_shift = most - p, 0.0, 0.0
+    for block in strip:
+        values = v[:, :, block.columns].astype(np.float64)
+        low, high = block.logit_range(chip_errors)
+        p, (p_low, p_high) = (
+            strip.weights(block.logits),
+            _weight_range(strip, low, high, chip_errors),
+        )
+        off = np.maximum(p_high - p, p - p_low)
+        out += grouped_matmul(p, values)
+        magnitudes += grouped_matmul(p_high, np.abs(values))
+        moved += grouped_matmul(off, np.abs(values))
+        least, most, slack = least + row_sums(p_low), most + row_sums(p_high), slack + row_sums(off)
+        largest_v = np.maximum(largest_v, np.abs(values).max(axis=2, keepdims=True))
+        largest_shift = np.maximum(largest_shift, _largest_shift(block, low, high))
+
+    denominator = sum_error(keys + 4, 1, 1)
+    error = (moved + slack * np.abs(out) + sum_error(keys + 1, magnitudes, out)) / least
+    error += denominator * np.abs(out)
+    # Where the scores are too large to tell the weights, out is still a mean of the values.
+    any_mean = grouped_matmul(
+        strip.zeros() + 1, largest_v + np.zeros((*v.shape[:2], 1, v.shape[3]))
+    )
+    error = np.where(most == 0, 0, np.fmin(error, np.abs(out) + 1.01 * any_mean))
+
+    lse = strip.lse
+    logarithm = np.maximum(math.log(keys + 1), np.minimum(np.abs(lse), LARGEST_EXPONENT))
+    shifted = largest_shift + 2 * _weight_error(strip, row_max, chip_errors)
+    lse_error = np.fmin(np.maximum(np.log(most), -np.log(least)), shifted) + denominator
+    lse_error += function_error(chip_errors) * logarithm + 2 * ROUNDOFF * np.abs(lse)
+    return with_rounding(error, out, out_dtype), with_rounding(lse_error, lse, np.float32)
+
+
+def _weight_range(
+    strip: Strip, low: np.ndarray, high: np.ndarray, chip_errors: bool
+) -> tuple[np.ndarray, np.ndarray]:
+    """The least and the most that a kernel's weights can be, as shares of the exact row sum."""
+    row_max = strip.max_and_sum[0]
+    error = _weight_error(strip, high, chip_errors)
+    p_low, p_high = strip.weights(low - error), strip.weights(high + error)
+    lost = max(underflow(strip.scores.q.dtype), _NEGLIGIBLE_WEIGHT) * strip.weights(row_max)
+    return np.maximum(p_low - lost, 0), p_high + np.minimum(p_high, lost)
+
+
+def _weight_error(strip: Strip, logits: np.ndarray, chip_errors: bool) -> np.ndarray:
+    """The error in the log of a weight: from its rounding, exp, rescaling and merges."""
+    row_max, scores = strip.max_and_sum[0], strip.scores
+    functions = (2 + math.log(scores.k.shape[2] + 1)) * function_error(chip_errors)
+    merge = np.minimum(2 * ROUNDOFF * np.abs(row_max), _COARSEST_MERGE)
+    subtraction = 2 * ROUNDOFF * finite(np.abs(logits - row_max))
+    return subtraction + (merge + functions - math.log1p(-roundoff(scores.q.dtype)))
+
+
+def _largest_shift(block: Block, low: np.ndarray, high: np.ndarray) -> np.ndarray:
+    """How far any logit of a row can move, which lse can't exceed."""
+    return finite(np.maximum(high - block.logits, block.logits - low)).max(-1, keepdims=True)
 
 
 def scores(
@@ -53,7 +162,7 @@ def scores(
     scale: float | None = None,
     softcap: float | None = None,
     bias: Any = None,
-    rows: slice = slice(None),
+    rows: slice = ALL,
     precision: Any = None,
     **masks: Any,
 ) -> np.ndarray:
@@ -61,16 +170,9 @@ def scores(
 
     It is float64, or with a `precision` float32 with the products rounded to that dtype.
     """
-    work = np.float64 if precision is None else np.float32
-    scale = q.shape[-1] ** -0.5 if scale is None else scale
+    whole = Scores.of(q, k, scale=scale, softcap=softcap, bias=bias, precision=precision, **masks)
     with np.errstate(invalid="ignore", over="ignore"):
-        products = q[:, :, rows].astype(work) @ per_query_head(k, q.shape[1], work).swapaxes(2, 3)
-        result = rounded(products * work(scale), precision)
-        if softcap is not None:
-            result = work(softcap) * np.tanh(result / work(softcap))
-        if bias is not None:
-            result = result + _query_rows(bias, rows).astype(work)
-    return np.where(visible(q.shape[2], k.shape[2], rows=rows, **masks), result, work(-np.inf))
+        return Block(whole, rows, ALL).logits
 
 
 def weights(logits: np.ndarray, sinks: Any = None) -> tuple[np.ndarray, np.ndarray]:
@@ -84,65 +186,6 @@ def weights(logits: np.ndarray, sinks: Any = None) -> tuple[np.ndarray, np.ndarr
         return powers / np.where(total == 0, 1, total), (peak + np.log(total))[..., 0]
 
 
-def attention(
-    q: np.ndarray,
-    k: np.ndarray,
-    v: np.ndarray,
-    *,
-    sinks: Any = None,
-    transpose_v: bool = False,
-    return_lse: bool = False,
-    precision: Any = None,
-    **options: Any,
-) -> Any:
-    """softmax(scores) @ v in float64. `options` are those of `scores` and `visible`.
-
-    With a dtype as `precision` it is instead the baseline that kernels' errors are compared with:
-    unfused attention that sums in float32 and stores scores, weights and output in that dtype.
-    """
-    batch, heads, queries, _ = q.shape
-    work = np.float64 if precision is None else np.float32
-    values = per_query_head(v.swapaxes(2, 3) if transpose_v else v, heads, work)
-    out = np.empty((batch, heads, queries, values.shape[3]))
-    lse = np.empty((batch, heads, queries))
-    step = max(1, _SCORES_AT_ONCE // max(1, batch * heads * k.shape[2]))
-    for start in range(0, queries, step):
-        rows = slice(start, start + step)
-        logits = scores(q, k, rows=rows, precision=precision, **options)
-        probabilities, lse[:, :, rows] = weights(logits, sinks)
-        out[:, :, rows] = rounded(rounded(probabilities, precision) @ values, precision)
-    return (out, lse) if return_lse else out
-
-
-def attention_tolerance(
-    q: np.ndarray, k: np.ndarray, v: np.ndarray, *, return_lse: bool = False, **options: Any
-) -> Any:
-    """The absolute error that a kernel may have: twice the same-precision baseline's largest.
-
-    On a few elements the baseline can be exact by luck, so one rounding of the largest result is
-    allowed on top, and for float32 sums a few. The baseline for lse is all float32.
-    """
-    out, lse = attention(q, k, v, return_lse=True, **options)
-    plain = attention(q, k, v, precision=q.dtype, **options)
-    float32_ulp = float(np.finfo(np.float32).eps)
-    rounding = float(ml_dtypes.finfo(q.dtype).eps) / 2 * _largest(out)
-    allowed = 2 * _largest(plain - out) + rounding + 4 * float32_ulp * _largest(v)
-    if not return_lse:
-        return allowed
-    _, plain_lse = attention(q, k, v, precision=np.float32, return_lse=True, **options)
-    with np.errstate(invalid="ignore"):
-        ulps = 8 * float32_ulp * np.maximum(np.abs(np.nan_to_num(lse, neginf=0)), 1)
-        # A row of huge scores has a huge error, which must not excuse the other rows.
-        return allowed, ulps * (1 + 2 * _largest((plain_lse - lse) / ulps))
-
-
-def _largest(x: np.ndarray) -> float:
-    """The largest finite magnitude."""
-    x = np.abs(x.astype(np.float64))
-    return float(x.max(initial=0, where=np.isfinite(x)))
-
-
-def _query_rows(array: Any, rows: slice) -> np.ndarray:
-    """A bias or mask for these queries only, unless it is the same for all."""
-    array = np.atleast_2d(array)
-    return array if array.shape[-2] == 1 else array[..., rows, :]
+def per_query_head(x: Any, heads: int, dtype: Any = np.float64) -> np.ndarray:
+    """Keys or values with each head repeated for the query heads of its group."""
+    return np.repeat(np.asarray(x).astype(dtype), heads // max(x.shape[1], 1), axis=1)

@@ -18,7 +18,7 @@ def decode_attention(
 def decode_attention_tolerance(
     q: np.ndarray, k_cache: np.ndarray, v_cache: np.ndarray, lengths: Any, **options: Any
 ) -> Any:
-    """How far a kernel's result may be from `decode_attention`: as far as for `attention`."""
+    """The absolute error allowed in each element: that of `attention` on the same keys."""
     return _by_sequence(attention_tolerance, q, k_cache, v_cache, lengths, **options)
 
 
@@ -31,21 +31,21 @@ def _by_sequence(
     *,
     block_table: Any = None,
     window: Any = None,
-    splits: int | None = None,
     return_lse: bool = False,
     **options: Any,
 ) -> Any:
-    """Apply `function` to the slots that each sequence's tokens see. `splits` changes nothing."""
+    """Apply `function` to the slots that each sequence's tokens see."""
     out, lse = np.empty((*q.shape[:3], v_cache.shape[3])), np.empty(q.shape[:3])
     left = window[0] if isinstance(window, tuple | list) else window and window - 1
     for sequence, length in enumerate(np.asarray(lengths).tolist()):
-        slots = np.arange(0 if left is None else max(0, length - q.shape[2] - left), length)
-        pages = np.full_like(slots, sequence)
-        if block_table is not None:
-            entries, slots = np.divmod(slots, max(1, k_cache.shape[2]))
-            pages = np.asarray(block_table)[sequence, entries]
-        k, v = (cache[pages, :, slots].swapaxes(0, 1)[None] for cache in (k_cache, v_cache))
         row = slice(sequence, sequence + 1)
+        first = 0 if left is None else max(0, length - q.shape[2] - left)
+        if block_table is None:
+            k, v = k_cache[row, :, first:length], v_cache[row, :, first:length]
+        else:
+            entries, slots = np.divmod(np.arange(first, length), max(1, k_cache.shape[2]))
+            pages = np.asarray(block_table)[sequence, entries]
+            k, v = (cache[pages, :, slots].swapaxes(0, 1)[None] for cache in (k_cache, v_cache))
         out[row], lse[row] = function(
             q[row], k, v, causal=True, window=window, return_lse=True, **options
         )

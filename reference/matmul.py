@@ -4,18 +4,35 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
-EPSILON = float(np.finfo(np.float32).eps)
-SUMMATION_ERROR = 16 * EPSILON
-"""Of `|a| @ |b|`: what rounding each float32 sum may come to, in any order of addition."""
+from .rounding import (
+    NOISE_ROUNDINGS,
+    PAIR_SUM_ERROR,
+    ROUNDOFF,
+    as_dtype,
+    finite,
+    function_error,
+    sum_error,
+    with_rounding,
+)
+from .rounding import rounding_error as rounding_error
+
+EPSILON = 2 * ROUNDOFF
+SUMMATION_ERROR = NOISE_ROUNDINGS * ROUNDOFF
+"""Of `|a| @ |b|`: what the roundings of a float32 sum come to while its terms' signs are mixed."""
 TFLOAT32_ERROR = 2 * 2.0**-10
 """Of each product. AWS does not say how its two factors are rounded to ten bits."""
 STEEPEST_SLOPE = 1.13
 """Of any of the activations: gelu's."""
 PANEL_ELEMENTS = 2**24
 """Of `b`, converted to float64 at a time."""
+
+_EXACT_INT8_DEPTH = 256
+"""Sums of int8 products are exact in float32 for at least this many terms at a time."""
+_TAIL_ERROR = 8 * ROUNDOFF
+"""The absolute error of an activation where it is too near 0 for a relative one."""
+_EPILOGUE = ("scale", "bias", "activation", "residual")
 
 _erfc = np.frompyfunc(math.erfc, 1, 1)
 
@@ -62,7 +79,12 @@ def matmul(
 
 
 def matmul_tolerance(
-    a: np.ndarray, b: np.ndarray, *, expected: np.ndarray | None = None, **options: Any
+    a: np.ndarray,
+    b: np.ndarray,
+    *,
+    expected: np.ndarray | None = None,
+    chip_errors: bool = True,
+    **options: Any,
 ) -> np.ndarray:
     """The error allowed in each element of `nk.matmul(a, b, **options)`.
 
@@ -73,39 +95,64 @@ def matmul_tolerance(
     out_dtype = result_dtype(a.dtype, b.dtype, **options)
     if out_dtype == np.int32:
         return np.zeros_like(expected)
-    layout = options.get("transpose_a", False), options.get("transpose_b", False)
-    compute_dtype = options.get("compute_dtype")
-    rate = SUMMATION_ERROR + (TFLOAT32_ERROR if _name(compute_dtype) == "tfloat32" else 0)
+    layout = options.get("transpose_a"), options.get("transpose_b"), options.get("compute_dtype")
+    scale, bias, activation, residual = (options.get(name) for name in _EPILOGUE)
     with np.errstate(all="ignore"):
-        error = rate * _product(a, b, *layout, compute_dtype, np.abs)
-        error = error * np.abs(_wide(options.get("scale"), 1))
-        error = error + SUMMATION_ERROR * np.abs(_wide(options.get("bias"), 0))
-        if options.get("activation"):
-            error = error * STEEPEST_SLOPE
-        addends = np.abs(expected) + np.abs(_wide(options.get("residual"), 0))
-        # An infinite sum may have a finite activation, and then float32 gets that one exactly.
-        error = np.where(np.isfinite(error), error, 0) + 4 * EPSILON * addends
-        return error + rounding_error(np.abs(expected) + error, out_dtype)
+        is_plain = all(options.get(name) is None for name in _EPILOGUE)
+        product = expected if is_plain else _product(a, b, *layout, np.asarray)
+        error = _product_error(a, b, *layout, product, chip_errors)
+        if not is_plain:
+            scaled, bias = _wide(scale, 1) * product, _wide(bias, 0)
+            error = error * np.abs(_wide(scale, 1)) + 4 * ROUNDOFF * (abs(scaled) + abs(bias))
+            # An infinite sum may have a finite activation, and then float32 gets that one exactly.
+            error = _activation_error(activation, finite(scaled + bias), finite(error))
+            activated, residual = expected - _wide(residual, 0), _wide(residual, 0)
+            if activation not in (None, "relu"):
+                error = error + function_error(chip_errors) * np.abs(activated)
+            error = error + 2 * ROUNDOFF * (np.abs(activated) + np.abs(residual))
+        return with_rounding(error, expected, out_dtype)
 
 
-def rounding_error(magnitude: np.ndarray, dtype: Any) -> np.ndarray:
-    """The most that rounding to `dtype` can change a value. Past its range that is infinite."""
-    info = ml_dtypes.finfo(dtype)
-    underflow = max(float(info.smallest_subnormal) / 2, float(np.finfo(np.float32).tiny))
-    half_step = np.maximum(magnitude * float(info.eps) / 2, underflow)
-    overflows = np.isfinite(magnitude) & (magnitude > float(info.max))
-    return np.where(overflows, np.inf, half_step)
+def _product_error(
+    a: np.ndarray,
+    b: np.ndarray,
+    transpose_a: Any,
+    transpose_b: Any,
+    compute_dtype: Any,
+    product: np.ndarray,
+    chip_errors: bool,
+) -> np.ndarray:
+    magnitudes = _product(a, b, transpose_a, transpose_b, compute_dtype, np.abs)
+    depth = a.shape[-2 if transpose_a and a.ndim > 1 else -1]
+    if a.dtype == np.int8:
+        return sum_error(depth // _EXACT_INT8_DEPTH, magnitudes, product)
+    rate = TFLOAT32_ERROR if _name(compute_dtype) == "tfloat32" else 0
+    if chip_errors and a.dtype.itemsize == b.dtype.itemsize == 1:
+        rate = PAIR_SUM_ERROR
+    return sum_error(depth + 1, magnitudes, product) + rate * magnitudes
+
+
+def _activation_error(activation: str | None, x: np.ndarray, error: np.ndarray) -> np.ndarray:
+    """What an error in `x` comes to, by the activation's steepest slope within reach of it."""
+    if activation is None:
+        return error
+    if activation == "relu":
+        return np.clip(x + error, 0, error)
+    from_zero = np.maximum(np.abs(x) - error, 0)
+    flattens = (x < 0) | (activation in ("sigmoid", "tanh"))
+    slope = STEEPEST_SLOPE * np.where(flattens, (1 + from_zero) * np.exp(-from_zero), 1)
+    return slope * error + _TAIL_ERROR
 
 
 def result_dtype(a_dtype: Any, b_dtype: Any, out_dtype: Any = None, **options: Any) -> np.dtype:
     """The dtype of `nk.matmul`'s result."""
     if out_dtype is not None:
-        return _dtype(_name(out_dtype))
+        return as_dtype(_name(out_dtype))
     names = {_name(a_dtype), _name(b_dtype)}
     if names == {"int8"}:
         return np.dtype("int32" if _keeps_to_integers(options) else "float32")
     wide = {name for name in names if not name.startswith("float8")} or {"bfloat16"}
-    return _dtype(wide.pop() if len(wide) == 1 else "float32")
+    return as_dtype(wide.pop() if len(wide) == 1 else "float32")
 
 
 def _keeps_to_integers(options: dict[str, Any]) -> bool:
@@ -120,8 +167,8 @@ def _keeps_to_integers(options: dict[str, Any]) -> bool:
 def _product(
     a: np.ndarray,
     b: np.ndarray,
-    transpose_a: bool,
-    transpose_b: bool,
+    transpose_a: Any,
+    transpose_b: Any,
     compute_dtype: Any,
     of_each: Callable[[np.ndarray], np.ndarray],
 ) -> np.ndarray:
@@ -129,7 +176,7 @@ def _product(
 
     def widened(x: np.ndarray) -> np.ndarray:
         if x.dtype == np.float32 and _name(compute_dtype) in ("float16", "bfloat16"):
-            x = x.astype(_dtype(_name(compute_dtype)))
+            x = x.astype(as_dtype(_name(compute_dtype)))
         return of_each(x.astype(np.float64))
 
     a, b = np.asarray(a), np.asarray(b)
@@ -149,7 +196,3 @@ def _wide(term: Any, default: float) -> np.ndarray:
 
 def _name(dtype: Any) -> str:
     return "" if dtype is None else dtype if isinstance(dtype, str) else np.dtype(dtype).name
-
-
-def _dtype(name: str) -> np.dtype:
-    return np.dtype(getattr(ml_dtypes, name, name))

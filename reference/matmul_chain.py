@@ -1,25 +1,64 @@
 """`activation(a @ b0) @ b1` in float64, and the error allowed around it."""
 
+import math
+from collections.abc import Iterator
+from typing import Any
+
 import numpy as np
 
-from .matmul import SUMMATION_ERROR, matmul, matmul_tolerance, rounding_error
+from .matmul import matmul, matmul_tolerance
+from .rounding import sum_error, with_rounding
+
+MIDDLE_AT_ONCE = 2**21
+"""Elements of `a @ b0`, which may be far larger than the operands and the result."""
 
 
 def matmul_chain(
-    a: np.ndarray, b0: np.ndarray, b1: np.ndarray, *, activation: str | None = None
+    a: np.ndarray,
+    b0: np.ndarray,
+    b1: np.ndarray,
+    *,
+    activation: str | None = None,
+    plan: Any = None,
+    mesh: Any = None,
 ) -> np.ndarray:
-    """Neither the middle nor the result is rounded."""
-    out = matmul(matmul(np.atleast_2d(a), b0, activation=activation), b1)
+    """Neither the middle nor the result is rounded. The last two options change nothing."""
+    rows, out = np.atleast_2d(a), np.zeros(())
+    for first, second in _panels(rows, b0, b1):
+        out = out + matmul(matmul(rows, first, activation=activation), second)
     return out[..., 0, :] if a.ndim == 1 else out
 
 
 def matmul_chain_tolerance(
-    a: np.ndarray, b0: np.ndarray, b1: np.ndarray, *, activation: str | None = None
+    a: np.ndarray,
+    b0: np.ndarray,
+    b1: np.ndarray,
+    *,
+    activation: str | None = None,
+    plan: Any = None,
+    mesh: Any = None,
+    chip_errors: bool = True,
 ) -> np.ndarray:
     """The error of one matmul in the middle, carried through b1, and that of a second matmul."""
-    rows = np.atleast_2d(a)
-    middle = matmul(rows, b0, activation=activation)
-    error = matmul_tolerance(rows, b0, activation=activation, expected=middle)
-    error = matmul(error + SUMMATION_ERROR * np.abs(middle), np.abs(b1))
-    error += rounding_error(np.abs(matmul(middle, b1)) + error, a.dtype)
+    rows, terms = np.atleast_2d(a), b1.shape[-2] + 1
+    out = error = np.zeros(())
+    with np.errstate(all="ignore"):
+        for first, second in _panels(rows, b0, b1):
+            middle = matmul(rows, first, activation=activation)
+            off = matmul_tolerance(
+                rows, first, activation=activation, expected=middle, chip_errors=chip_errors
+            )
+            out = out + matmul(middle, second)
+            error = error + matmul(off + sum_error(terms, abs(middle) + off, 0), np.abs(second))
+        error = with_rounding(error + sum_error(terms, 0, out), out, a.dtype)
     return error[..., 0, :] if a.ndim == 1 else error
+
+
+def _panels(
+    a: np.ndarray, b0: np.ndarray, b1: np.ndarray
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """The weights, for some columns of the middle at a time."""
+    rows = math.prod(np.broadcast_shapes(a.shape[:-2], b0.shape[:-2])) * a.shape[-2]
+    step = max(MIDDLE_AT_ONCE // max(rows, 1), min(b0.shape[-2], b1.shape[-1]), 1)
+    for start in range(0, max(b0.shape[-1], 1), step):
+        yield b0[..., start : start + step], b1[..., start : start + step, :]

@@ -1,20 +1,38 @@
-"""Softmax as its formula, in float64."""
+"""Softmax as its formula in float64, and the error allowed around it."""
+
+import math
+from typing import Any
 
 import numpy as np
 
-from .attention import weights
+from .rounding import ROUNDOFF, function_error, sum_error, underflow, with_rounding
+
+ELEMENTS_AT_ONCE = 2**18
+"""Of the tolerance's intermediate values."""
 
 
-def softmax(x: np.ndarray) -> np.ndarray:
-    """Over the last axis. A row that is all -inf gets zeros."""
+def softmax(x: np.ndarray, *, plan: Any = None, mesh: Any = None) -> np.ndarray:
+    """Over the last axis. A row that is all -inf gets zeros. The options change nothing."""
+    p = np.array(x, np.float64, order="C")
     with np.errstate(invalid="ignore"):
-        return weights(np.asarray(x).astype(np.float64))[0].reshape(x.shape)
+        row_max = p.max(axis=-1, keepdims=True, initial=-np.inf)
+        p -= np.where(np.isneginf(row_max), 0, row_max)
+        row_sum = np.exp(p, out=p).sum(axis=-1, keepdims=True)
+        p /= np.where(row_sum == 0, 1, row_sum)
+    return p
 
 
-def softmax_tolerance(x: np.ndarray) -> np.ndarray:
-    """One rounding to x's dtype, and float32 arithmetic on an exponent of the size of log(p)."""
-    exact = softmax(x)
-    rounding = {"bfloat16": 2.0**-8, "float16": 2.0**-11}.get(x.dtype.name, 2.0**-24)
-    underflow = 2.0**-25 if x.dtype.name == "float16" else 2.0**-126
-    exponent = -np.log(np.maximum(exact, underflow))
-    return exact * (rounding + 2.0**-23 * (32 + exponent)) + underflow
+def softmax_tolerance(
+    x: np.ndarray, *, plan: Any = None, mesh: Any = None, chip_errors: bool = True
+) -> np.ndarray:
+    """One rounding to x's dtype, and the relative errors of an exp and of the row's sum of them."""
+    columns = x.shape[-1]
+    functions = (4 + math.log1p(columns / 128)) * function_error(chip_errors)
+    shared = functions + sum_error(columns + 2, 1, 1) + ROUNDOFF * math.log(columns + 1)
+    bounds = softmax(x)
+    flat = bounds.reshape(-1)
+    for start in range(0, flat.size, ELEMENTS_AT_ONCE):
+        p = flat[start : start + ELEMENTS_AT_ONCE]
+        exponent = -np.log(np.maximum(p, underflow(np.float32)))
+        p[:] = with_rounding(p * (shared + ROUNDOFF * exponent), p, x.dtype)
+    return bounds
