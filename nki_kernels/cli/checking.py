@@ -2,16 +2,21 @@
 
 import dataclasses
 import importlib
+import inspect
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import ml_dtypes
 import numpy as np
+
+from nki_kernels.runtime.settings import current
 
 PIECE_ELEMENTS = 1 << 22
 """A large problem is checked in pieces with about this many results, to bound time and memory."""
 
+_COMPARED_AT_ONCE = 1 << 16
 _SPEED_ONLY = ("plan", "mesh", "split_k", "splits")
 
 
@@ -47,17 +52,31 @@ def compare(got: np.ndarray, expected: np.ndarray, tolerance: Any) -> Agreement:
     """A NaN or an infinity is right only where the reference has the same, or has overflowed."""
     if got.shape != np.shape(expected):
         raise RuntimeError(f"a result has shape {got.shape}, and should have {np.shape(expected)}")
+    limits = np.iinfo if got.dtype.kind in "iu" else ml_dtypes.finfo
+    runs: Any = np.nditer(
+        (got, expected, np.broadcast_to(tolerance, got.shape)),
+        ("external_loop", "buffered", "zerosize_ok"),
+        op_dtypes=(np.float64,) * 3,
+        casting="unsafe",
+        buffersize=min(got.size, _COMPARED_AT_ONCE),
+    )
+    largest = float(limits(got.dtype).max)
+    return sum((_compare_run(*run, largest=largest) for run in runs), Agreement())
+
+
+def _compare_run(
+    got: np.ndarray, expected: np.ndarray, tolerance: np.ndarray, *, largest: float
+) -> Agreement:
     with np.errstate(all="ignore"):
-        wide = got.astype(np.float64)
-        same = (wide == expected) | (np.isnan(wide) & np.isnan(expected))
-        same |= np.isinf(tolerance) & np.isfinite(expected) & (wide == expected * np.inf)
-        error = np.where(same, 0.0, np.abs(wide - expected))
+        same = (got == expected) | (np.isnan(got) & np.isnan(expected))
+        same |= np.isinf(tolerance) & np.isfinite(expected) & (got == expected * np.inf)
+        # An infinite tolerance lets a result overflow, and not be just any number.
+        tolerance = np.where(np.abs(expected) > largest, np.abs(expected) / 2, tolerance)
+        error = np.where(same, 0.0, np.abs(got - expected))
         error = np.where(np.isnan(error), np.inf, error)
         used = np.where(same, 0.0, error / tolerance)
         used = np.where(np.isnan(used), np.inf, used)
-    return Agreement(
-        got.size, int(np.sum(used > 1)), float(error.max(initial=0)), float(used.max(initial=0))
-    )
+    return Agreement(got.size, int(np.sum(used > 1)), float(error.max()), float(used.max()))
 
 
 def check(
@@ -67,17 +86,26 @@ def check(
     advance: Callable[[float], None] = lambda share: None,
 ) -> list[Agreement]:
     """Check what the named op gave for `arguments`. `advance` is told each share done."""
-    module = importlib.import_module(f"nki_kernels_reference.{op}")
     arguments = {name: value for name, value in arguments.items() if name not in _SPEED_ONLY}
     agreements = [Agreement()] * len(results)
     for share, part, parts in _pieces(op, arguments, results):
-        expected = getattr(module, op)(**part)
-        known = {"expected": expected} if op == "matmul" else {}
-        allowed = getattr(module, f"{op}_tolerance")(**part, **known)
-        pieces = zip(agreements, parts, as_results(expected), as_results(allowed), strict=True)
-        agreements = [total + compare(*piece) for total, *piece in pieces]
+        found = _check_piece(op, part, parts)
+        agreements = [total + each for total, each in zip(agreements, found, strict=True)]
         advance(share)
     return agreements
+
+
+def _check_piece(
+    op: str, arguments: dict[str, Any], results: Sequence[np.ndarray]
+) -> list[Agreement]:
+    """Where our simulator computes exactly what a chip approximates, the bounds are tighter."""
+    module = importlib.import_module(f"nki_kernels_reference.{op}")
+    expected, tolerance = getattr(module, op)(**arguments), getattr(module, f"{op}_tolerance")
+    known = {"expected": expected} if "expected" in inspect.signature(tolerance).parameters else {}
+    chip_errors = current().mode != "simulator"
+    allowed = tolerance(**arguments, **known, chip_errors=chip_errors)
+    triples = zip(results, as_results(expected), as_results(allowed), strict=True)
+    return [compare(*triple) for triple in triples]
 
 
 def as_results(returned: Any) -> tuple[Any, ...]:
@@ -135,6 +163,8 @@ def _cut_matmul(arguments: dict[str, Any], shape: tuple[int, ...]) -> _Cut:
 
 def _cut_attention(arguments: dict[str, Any], shape: tuple[int, ...]) -> _Cut:
     batch, kv_heads, keys, _ = arguments["k"].shape
+    if isinstance(arguments.get("segment_ids"), tuple):
+        return _Cut()
     weight = max(1, keys // shape[3])
     arrays = ("q", "k", "v", "bias", "mask")
     if batch >= kv_heads:

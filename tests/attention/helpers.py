@@ -5,7 +5,7 @@ import numpy as np
 from hypothesis import strategies as st
 
 import nki_kernels as nk
-from nki_kernels_reference import attention as reference
+from tests.checks.helpers import checked
 
 BF16 = ml_dtypes.bfloat16
 DTYPES = (BF16, np.float16, np.float32)
@@ -26,16 +26,7 @@ def operands(
 
 def assert_matches_reference(q, k, v, plan=None, **options):
     """Run nk.attention, hold its output and lse to the reference's tolerance, and return them."""
-    out, lse = nk.attention(q, k, v, return_lse=True, plan=plan, **options)
-    want_out, want_lse = reference.attention(q, k, v, return_lse=True, **options)
-    out_error, lse_error = reference.attention_tolerance(q, k, v, return_lse=True, **options)
-    assert (out.dtype, out.shape) == (q.dtype, want_out.shape)
-    assert (lse.dtype, lse.shape) == (np.float32, want_lse.shape)
-    np.testing.assert_allclose(out.astype(np.float64), want_out, 0, out_error, equal_nan=False)
-    seen = np.isfinite(want_lse)
-    np.testing.assert_array_equal(lse[~seen], want_lse[~seen])
-    np.testing.assert_array_less(np.abs(lse[seen] - want_lse[seen]), lse_error[seen])
-    return out, lse
+    return checked(nk.attention, q, k, v, return_lse=True, plan=plan, **options)
 
 
 def lengths(longest):

@@ -5,10 +5,7 @@ import numpy as np
 import nki_kernels as nk
 from nki_kernels.arrays import as_dtype
 from nki_kernels_reference.attention import attention
-from nki_kernels_reference.attention_backward import (
-    attention_backward,
-    attention_backward_tolerance,
-)
+from tests.checks.helpers import checked
 
 NAMES = ("dq", "dk", "dv", "dbias", "dsinks")
 MACHINES = [("trn1", 1), ("trn2", 1), ("trn2", 2), ("trn3", 1), ("trn3", 2)]
@@ -49,16 +46,4 @@ def specs(batch, heads, kv_heads, queries, keys, dim, v_dim=None, dtype="bfloat1
 def check(q, k, v, d_out, plan=None, **options):
     """Run the op, hold every gradient to the reference's shape and values, and return them."""
     arrays = arguments(q, k, v, d_out, **options)
-    found = nk.attention_backward(*arrays, plan=plan, **options)
-    expected = attention_backward(*arrays, **options)
-    allowed = attention_backward_tolerance(*arrays, **options)
-    sources = (q, k, v, options.get("bias"), options.get("sinks"))
-    for name, source in zip(NAMES, sources, strict=True):
-        gradient = getattr(found, name)
-        if source is None:
-            assert gradient is None
-            continue
-        assert (gradient.shape, gradient.dtype) == (source.shape, source.dtype), name
-        error = np.abs(gradient.astype(np.float64) - getattr(expected, name)).max(initial=0)
-        assert error <= getattr(allowed, name), name
-    return found
+    return checked(nk.attention_backward, *arrays, plan=plan, **options)

@@ -13,8 +13,8 @@ from nki_kernels.chips import CHIPS, MAX_INSTRUCTIONS
 from nki_kernels.plan.activations import ACTIVATIONS
 from nki_kernels.runtime.launches import recording
 from nki_kernels.tuning.lookup import choosing
-from nki_kernels_reference import matmul_chain as reference
 from tests.attention.helpers import BF16, DTYPES, TARGETS
+from tests.checks.helpers import checked
 
 activations = st.sampled_from((None, *ACTIVATIONS))
 
@@ -33,11 +33,7 @@ def operands(m, k, h, n, dtype=BF16, batches=((), (), ())):
 
 
 def assert_matches_reference(arrays, activation=None):
-    out = nk.matmul_chain(*arrays, activation=activation)
-    want = reference.matmul_chain(*arrays, activation=activation)
-    assert (out.shape, out.dtype) == (want.shape, arrays[0].dtype)
-    tolerance = reference.matmul_chain_tolerance(*arrays, activation=activation)
-    np.testing.assert_array_less(np.abs(out.astype(np.float64) - want), tolerance)
+    checked(nk.matmul_chain, *arrays, activation=activation)
 
 
 @given(

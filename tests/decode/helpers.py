@@ -4,8 +4,8 @@ import numpy as np
 from hypothesis import strategies as st
 
 import nki_kernels as nk
-from nki_kernels_reference import decode_attention as reference
 from tests.attention.helpers import BF16, DTYPES, operands
+from tests.checks.helpers import checked
 
 JUNK_PAGES = (-1, -(2**31), 2**31 - 1, 10**6)
 
@@ -41,18 +41,7 @@ def _pages(cache, page_size):
 
 
 def assert_matches_reference(arrays, **options):
-    out, lse = nk.decode_attention(*arrays, return_lse=True, **options)
-    options.pop("mesh", None)
-    want_out, want_lse = reference.decode_attention(*arrays, return_lse=True, **options)
-    out_error, lse_error = reference.decode_attention_tolerance(*arrays, return_lse=True, **options)
-    assert (out.dtype, out.shape) == (arrays[0].dtype, want_out.shape)
-    assert (lse.dtype, lse.shape) == (np.float32, want_lse.shape)
-    excess = np.abs(out.astype(np.float64) - want_out) - out_error
-    assert (excess <= 0).all(), f"{np.sum(~(excess <= 0))} elements are off, by {excess.max()}"
-    seen = np.isfinite(want_lse)
-    np.testing.assert_array_equal(lse[~seen], want_lse[~seen])
-    np.testing.assert_array_less(np.abs(lse[seen] - want_lse[seen]), lse_error[seen])
-    return out, lse
+    return checked(nk.decode_attention, *arrays, return_lse=True, **options)
 
 
 @st.composite

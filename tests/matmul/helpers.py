@@ -4,7 +4,7 @@ import numpy as np
 
 import nki_kernels as nk
 from nki_kernels.arrays import DTYPES
-from nki_kernels_reference import matmul as reference
+from tests.checks.helpers import assert_agrees, checked
 
 BF16 = DTYPES["bfloat16"]
 LAYOUTS = [(False, False), (False, True), (True, False), (True, True)]
@@ -29,20 +29,9 @@ def operands(m, k, n, dtype="bfloat16", layout=(False, False), batches=((), ()),
 
 
 def checked_matmul(a, b, **options):
-    got = nk.matmul(a, b, **options)
-    assert_right(got, a, b, **options)
-    return got
+    return checked(nk.matmul, a, b, **options)
 
 
 def assert_right(got, a, b, **options):
     """The shape, the dtype and every element of a matmul's result."""
-    expected = reference.matmul(a, b, **options)
-    assert got.shape == expected.shape
-    assert got.dtype == reference.result_dtype(a.dtype, b.dtype, **options)
-    allowed = reference.matmul_tolerance(a, b, expected=expected, **options)
-    wide = got.astype(np.float64)
-    with np.errstate(invalid="ignore"):
-        right = (np.abs(wide - expected) <= allowed) | (wide == expected)
-    right |= np.isnan(wide) & np.isnan(expected)
-    wrong = np.argwhere(~right)
-    assert right.all(), f"{len(wrong)} wrong, from {wrong[0]}: {wide[~right]}, {expected[~right]}"
+    assert_agrees("matmul", {"a": a, "b": b} | options, got)

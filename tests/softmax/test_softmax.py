@@ -12,6 +12,7 @@ from nki_kernels.plan.softmax import SoftmaxPlan
 from nki_kernels.tuning.lookup import choosing
 from nki_kernels_reference import softmax as reference
 from tests.attention.helpers import BF16, DTYPES, TARGETS
+from tests.checks.helpers import checked
 
 LAYOUTS = {
     "flat": SoftmaxPlan(folded=False, stack=1, chunk=2**20, rows=2**20),
@@ -25,10 +26,7 @@ def logits(shape, dtype=np.float32, seed=0):
 
 
 def assert_matches_reference(x):
-    out = nk.softmax(x)
-    assert (out.shape, out.dtype) == (x.shape, x.dtype)
-    error = np.abs(out.astype(np.float64) - reference.softmax(x))
-    np.testing.assert_array_less(error, reference.softmax_tolerance(x))
+    checked(nk.softmax, x)
 
 
 shapes = st.one_of(

@@ -1,0 +1,51 @@
+"""How every test holds a result to its reference: by the commands' own check, and by its dtype."""
+
+import inspect
+
+import numpy as np
+
+from nki_kernels.arrays import as_dtype
+from nki_kernels.cli.checking import as_results, check
+from nki_kernels_reference.matmul import result_dtype
+
+
+def checked(op, *arrays, **options):
+    """Call an op, such as `nk.matmul`, check every element of its results, and return them."""
+    returned = op(*arrays, **options)
+    assert_agrees(op.__name__, inspect.signature(op).bind(*arrays, **options).arguments, returned)
+    return returned
+
+
+def assert_agrees(op, arguments, returned):
+    """Check what the named op returned, and give the largest share of a tolerance that it uses."""
+    results = as_results(returned)
+    dtypes = [as_dtype(dtype) for dtype in _DTYPES[op](**arguments)]
+    assert [result.dtype for result in results] == dtypes, "the dtypes of the results"
+    agreements = check(op, dict(arguments), results)
+    wrong = [
+        f"result {index} of {op}: {each}, {each.tolerance_used:.3g} times its tolerance"
+        for index, each in enumerate(agreements)
+        if each.wrong
+    ]
+    assert not wrong, "; ".join(wrong)
+    return max(each.tolerance_used for each in agreements)
+
+
+def _attention_dtypes(q, out_dtype=None, return_lse=False, **_):
+    return [out_dtype or q.dtype] + ["float32"] * return_lse
+
+
+def _gradient_dtypes(q, bias=None, sinks=None, bias_grad=True, grad_dtype=None, **_):
+    sources = (q, q, q, bias if bias_grad else None, sinks)
+    return [grad_dtype or np.asarray(source).dtype for source in sources if source is not None]
+
+
+_DTYPES = {
+    "matmul": lambda a, b, **options: [result_dtype(a.dtype, b.dtype, **options)],
+    "matmul_chain": lambda a, **_: [a.dtype],
+    "softmax": lambda x, **_: [x.dtype],
+    "activation_backward": lambda d_out, out_dtype=None, **_: [out_dtype or d_out.dtype],
+    "attention": _attention_dtypes,
+    "decode_attention": _attention_dtypes,
+    "attention_backward": _gradient_dtypes,
+}
