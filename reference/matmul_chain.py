@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from .matmul import SUMMATION_ERROR as SUMMATION_ERROR
 from .matmul import matmul, matmul_tolerance
 from .rounding import sum_error, with_rounding
 

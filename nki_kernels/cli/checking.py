@@ -12,6 +12,7 @@ import ml_dtypes
 import numpy as np
 
 from nki_kernels.runtime.settings import current
+from nki_kernels.sim.inexact import chip_errors_chosen
 
 PIECE_ELEMENTS = 1 << 22
 """A large problem is checked in pieces with about this many results, to bound time and memory."""
@@ -102,7 +103,7 @@ def _check_piece(
     module = importlib.import_module(f"nki_kernels_reference.{op}")
     expected, tolerance = getattr(module, op)(**arguments), getattr(module, f"{op}_tolerance")
     known = {"expected": expected} if "expected" in inspect.signature(tolerance).parameters else {}
-    chip_errors = current().mode != "simulator"
+    chip_errors = current().mode != "simulator" or chip_errors_chosen()
     allowed = tolerance(**arguments, **known, chip_errors=chip_errors)
     triples = zip(results, as_results(expected), as_results(allowed), strict=True)
     return [compare(*triple) for triple in triples]

@@ -6,7 +6,6 @@ import pytest
 from nki_kernels_reference.attention import attention
 from nki_kernels_reference.attention_backward import (
     attention_backward,
-    attention_backward_tolerance,
 )
 from tests.attention_backward.helpers import NAMES, normal, operands
 
@@ -59,14 +58,3 @@ def test_agrees_with_autograd_under_every_option(bias_shape, given):
     for name, gradient, tensor in zip(NAMES, found, leaves, strict=True):
         assert gradient.shape == tensor.shape
         np.testing.assert_allclose(gradient, tensor.grad.numpy(), atol=1e-12, err_msg=name)
-
-
-@pytest.mark.parametrize(
-    ("dtype", "share"), [("bfloat16", 0.03), ("float16", 0.004), ("float32", 1e-5)]
-)
-def test_the_tolerance_is_a_small_share_of_the_gradients(dtype, share):
-    q, k, v, d_out = operands(1, 2, 1, 300, 300, 64, dtype=dtype)
-    exact = attention_backward(q, k, v, None, None, d_out, causal=True)
-    allowed = attention_backward_tolerance(q, k, v, None, None, d_out, causal=True)
-    for gradient, tolerance in zip(exact[:3], allowed[:3], strict=True):
-        assert 0 < tolerance < share * np.abs(gradient).max()

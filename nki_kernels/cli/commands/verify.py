@@ -1,6 +1,8 @@
 """`nki-kernels verify`"""
 
+import contextlib
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -14,9 +16,10 @@ from nki_kernels.cli.progress import showing_progress
 from nki_kernels.cli.writing import check_writable
 from nki_kernels.runtime.benchmarking import benchmark
 from nki_kernels.runtime.modes import require_mode
-from nki_kernels.runtime.settings import using
+from nki_kernels.runtime.settings import current, using
 from nki_kernels.runtime.storage import replacing
 from nki_kernels.sharding.mesh import check_mesh
+from nki_kernels.sim.inexact import chip_errors, chip_errors_chosen
 
 REPORT_VERSION = 1
 
@@ -31,18 +34,24 @@ def command(
     lnc: options.Lnc = None,
     mode: options.Mode = None,
     as_json: options.Json = False,
+    with_chip_errors: Annotated[
+        bool,
+        typer.Option(
+            "--chip-errors", help="Make the simulator's exp and fp8 sums err as a chip's do."
+        ),
+    ] = False,
 ) -> None:
     """Run every kernel family against its numpy reference, time it, and write a JSON report."""
     cases = select(quick, only)
     check_writable(report_path)
-    with using(mode, target, lnc) as settings:
+    with using(mode, target, lnc) as settings, _injecting(with_chip_errors) as injected:
         require_mode()
         head = {"version": REPORT_VERSION, "mode": settings.mode, "target": settings.chip.name}
         head |= {"lnc": settings.lnc, "machine": {each.subject: each.found for each in diagnose()}}
+        head["chip_errors"] = injected
         if not as_json:
-            print(
-                f"{len(cases)} cases in {settings.mode} mode, {head['target']}, LNC {head['lnc']}"
-            )
+            where = f"{settings.mode} mode, {head['target']}, LNC {head['lnc']}"
+            print(f"{len(cases)} cases in {where}" + ", with a chip's errors" * injected)
         entries: list[dict[str, Any]] = []
         for case in cases:
             with showing_progress() as stages:
@@ -58,6 +67,17 @@ def command(
     print(options.to_json(report) if as_json else f"{counts}; the report is in {report_path}")
     if not report["ok"]:
         raise typer.Exit(1)
+
+
+@contextlib.contextmanager
+def _injecting(is_asked_for: bool) -> Iterator[bool]:
+    """Gives whether the simulator makes a chip's errors, which the environment may ask for too."""
+    mode = current().mode
+    if is_asked_for and mode != "simulator":
+        raise ValueError(f"--chip-errors is for our simulator: leave it out in {mode} mode")
+    injected = mode == "simulator" and (is_asked_for or chip_errors_chosen())
+    with chip_errors(injected):
+        yield injected
 
 
 def _verify(case: Case) -> dict[str, Any]:
