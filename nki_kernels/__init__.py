@@ -1,58 +1,27 @@
-"""Matmul and attention kernels for AWS Trainium, written in NKI, with a simulator for any CPU."""
+"""Matmul and attention kernels for AWS Trainium, written in NKI, with a simulator for any CPU.
+
+The public names are in `api.py`. It is imported when one of them is first used, so that the
+command line can answer Ctrl-C from its first moment.
+"""
+
+import importlib
 
 __version__ = "0.1.0"
 
-from .arrays import Spec
-from .errors import KernelError, KernelWarning
-from .ops.attention import attention
-from .ops.attention_backward import Gradients, attention_backward
-from .ops.decode_attention import decode_attention
-from .ops.matmul import matmul
-from .ops.matmul_chain import matmul_chain
-from .ops.softmax import softmax
-from .ops.tune import tune
-from .plan.attention import AttentionPlan
-from .plan.attention_backward import AttentionBackwardPlan
-from .plan.matmul import MatmulPlan
-from .runtime.benchmarking import benchmark
-from .runtime.kernel import load
-from .runtime.modes import baremetal, simulate
-from .runtime.profiling import profile
-from .runtime.report import Report
-from .runtime.settings import using
-from .runtime.timeline import timeline
-from .sharding.describe import layout
-from .sharding.dispatch import ShardError
-from .sharding.layout import Layout
-from .sharding.mesh import Mesh
-from .tuning.cache import TuningWarning
+TYPE_CHECKING = False  # `typing` takes longer to import than all else here.
+if TYPE_CHECKING:
+    from .api import *  # noqa: F403
+else:
 
-__all__ = [
-    "AttentionBackwardPlan",
-    "AttentionPlan",
-    "Gradients",
-    "KernelError",
-    "KernelWarning",
-    "Layout",
-    "MatmulPlan",
-    "Mesh",
-    "Report",
-    "ShardError",
-    "Spec",
-    "TuningWarning",
-    "attention",
-    "attention_backward",
-    "baremetal",
-    "benchmark",
-    "decode_attention",
-    "layout",
-    "load",
-    "matmul",
-    "matmul_chain",
-    "profile",
-    "simulate",
-    "softmax",
-    "timeline",
-    "tune",
-    "using",
-]
+    def __getattr__(name: str) -> object:
+        from importlib.util import find_spec
+
+        if name.isidentifier() and not name.startswith("_") and find_spec(f"{__name__}.{name}"):
+            return importlib.import_module(f".{name}", __name__)
+        api = importlib.import_module(".api", __name__)
+        if name not in ("__all__", *api.__all__):
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return globals().setdefault(name, getattr(api, name))
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__getattr__("__all__")})

@@ -1,45 +1,40 @@
-"""The entry point: it gathers the subcommands, and turns a failure into a plain message."""
+"""The entry point. It imports next to nothing, so that Ctrl-C gives one line at any time."""
 
-import importlib
-import pkgutil
+import os
+import signal
 import sys
-import warnings
 from collections.abc import Sequence
-from typing import Any
 
-import typer
-
-from . import commands
-
-FAILURE = 2
-"""The exit status when a command can't do its job. A wrong result or a finding gives 1."""
-
-
-def application() -> typer.Typer:
-    app = typer.Typer(
-        name="nki-kernels",
-        help="Matmul and attention kernels for AWS Trainium, with a simulator for any CPU.",
-        no_args_is_help=True,
-        add_completion=False,
-        pretty_exceptions_enable=False,
-        rich_markup_mode=None,
-    )
-    for found in pkgutil.iter_modules(commands.__path__):
-        module = importlib.import_module(f"{commands.__name__}.{found.name}")
-        app.command(found.name.replace("_", "-"))(module.command)
-    app.callback()(lambda: None)
-    return app
-
-
-def _show_warning(message: Warning | str, *details: Any, **more: Any) -> None:
-    print(f"warning: {message}", file=sys.stderr)
+INTERRUPTED = 128 + signal.SIGINT
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    with warnings.catch_warnings():
-        warnings.showwarning = _show_warning
-        try:
-            application()(arguments, prog_name="nki-kernels")
-        except (ValueError, TypeError, OSError, RuntimeError, MemoryError) as error:
-            print(f"error: {str(error) or type(error).__name__}", file=sys.stderr)
-            sys.exit(FAILURE)
+    """Run `nki-kernels` as this process, or with `arguments` as a part of another program."""
+    # A job in the background has been told to ignore Ctrl-C.
+    ours = arguments is None and signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    if ours:
+        signal.signal(signal.SIGINT, _stop_at_once)
+    from .application import application, run
+
+    app = application()
+    if not ours:
+        return run(app, arguments)
+    try:
+        signal.signal(signal.SIGINT, _unwind)
+        run(app, arguments)
+    finally:
+        if signal.signal(signal.SIGINT, _stop_at_once) is not _unwind:
+            sys.exit(INTERRUPTED)  # Whatever a library has made of the KeyboardInterrupt.
+
+
+def _stop_at_once(*_: object) -> None:
+    """While importing or exiting there is nothing to undo, and an exception may get lost."""
+    os.write(2, b"interrupted\n")
+    os._exit(INTERRUPTED)
+
+
+def _unwind(*_: object) -> None:
+    """Let the command remove its drafts and end its children. A second Ctrl-C doesn't wait."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    os.write(2, b"interrupted\n")
+    raise KeyboardInterrupt

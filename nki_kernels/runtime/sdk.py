@@ -1,6 +1,7 @@
 """AWS's Neuron SDK: finding its parts, saying what is wrong with them, and its simulator."""
 
 import contextlib
+import dataclasses
 import functools
 import importlib
 import importlib.metadata
@@ -11,9 +12,8 @@ import shutil
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from pathlib import Path
-from types import ModuleType
+from types import ModuleType, new_class
 from typing import Any
 
 from packaging.version import InvalidVersion, Version
@@ -45,7 +45,7 @@ class SdkError(RuntimeError):
         return f"{self.problem}. To mend: {self.remedy}"
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class NeffRuntime:
     """The Python binding of the Neuron Runtime, which loads a compiled kernel and runs it."""
 
@@ -125,6 +125,24 @@ def kernel_of(source: Source) -> Any:
     return source.function(simulated=False)
 
 
+def as_argument(value: Any) -> Any:
+    """A plain dataclass as an `NKIObject`, the one kind of record that AWS documents as such."""
+    if type(value) is tuple:
+        return tuple(map(as_argument, value))
+    base = importlib.import_module("nki.language").NKIObject
+    if not dataclasses.is_dataclass(type(value)) or isinstance(value, base):
+        return value
+    record = object.__new__(_derived(type(value), base))  # type: ignore[arg-type]
+    for field in dataclasses.fields(value):
+        object.__setattr__(record, field.name, as_argument(getattr(value, field.name)))
+    return record
+
+
+@functools.cache
+def _derived(cls: type, base: type) -> type:
+    return new_class(cls.__name__, (cls, base))
+
+
 def is_placeholder(package: str) -> bool:
     """Whether `neuronx-cc` or `torch-neuronx` is PyPI's empty package: AWS's start at 1.11."""
     return _is_older(package, "1.11")
@@ -178,7 +196,8 @@ def run_sdk_simulator(call: Call) -> Any:
 def launch(call: Call, wrapper: Callable[..., Any] | None = None) -> Any:
     """`kernel[lnc](*arguments)` with AWS's `nki`, or that call through `wrapper`."""
     kernel = kernel_of(call.source)
-    given = inspect.signature(call.source.function(simulated=True)).bind(**call.bound(kernel))
+    arguments = {name: as_argument(value) for name, value in call.bound(kernel).items()}
+    given = inspect.signature(call.source.function(simulated=True)).bind(**arguments)
     launched = kernel[call.lnc]
     result = (wrapper(launched) if wrapper else launched)(*given.args, **given.kwargs)
     return tuple(result) if isinstance(result, list) else result

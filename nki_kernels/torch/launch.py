@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from nki_kernels.arrays import Spec
 from nki_kernels.runtime.call import Call
 from nki_kernels.runtime.launches import intercepting
-from nki_kernels.runtime.sdk import kernel_of
+from nki_kernels.runtime.sdk import as_argument, kernel_of
 from nki_kernels.runtime.settings import chosen_mode, using
 from nki_kernels.torch.profiling import watching
 from nki_kernels.torch.tensors import DeviceArray, from_numpy, to_numpy, torch_dtype
@@ -59,7 +59,7 @@ def _launch(device: torch.device, call: Call) -> Any:
     arguments = tree_map_only(_ARRAYS, functools.partial(_as_operand, device), call.bound(kernel))
     if device.type == "neuron":  # torch-neuronx for XLA has no wrap_nki, and needs none
         kernel = torch_neuronx.wrap_nki(kernel)
-    results = kernel[call.lnc](**arguments)
+    results = kernel[call.lnc](**{name: as_argument(x) for name, x in arguments.items()})
     return DeviceArray(results) if isinstance(results, Tensor) else tuple(map(DeviceArray, results))
 
 

@@ -10,7 +10,7 @@ import pytest
 ROOT = Path(__file__).parents[2]
 LAYERS = [
     *("errors", "arrays", "chips", "kernels", "core", "plan", "sim", "runtime"),
-    *("tuning", "sharding", "ops", "torch", "cli"),
+    *("tuning", "sharding", "ops", "api", "torch", "cli"),
 ]
 FILES = [
     file

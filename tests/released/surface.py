@@ -16,7 +16,7 @@ from pathlib import Path
 import typer
 
 import nki_kernels
-from nki_kernels.cli.main import application
+from nki_kernels.cli.application import application
 from nki_kernels.sim.importer import import_simulated
 
 MODULES = (

@@ -1,6 +1,5 @@
 """The double of `nki`: `jit`, `simulate`, and a NEFF that is a note of what was compiled."""
 
-import dataclasses
 import hashlib
 import inspect
 import os
@@ -108,8 +107,14 @@ def _as_list(result):
 
 def _checked(name, value):
     if isinstance(value, NKIObject):
-        fields = dataclasses.asdict(value).items()
-        return Record(type(value).__name__, tuple((k, _checked(k, v)) for k, v in fields))
+        fields = {key: _checked(f"{name}.{key}", item) for key, item in vars(value).items()}
+        plain = type(value).__bases__[0]
+        if issubclass(plain, NKIObject):
+            return Record(type(value).__name__, tuple(fields.items()))
+        # The derived class has no name to be pickled by, and the simulator takes the plain one.
+        record = object.__new__(plain)
+        vars(record).update(fields)
+        return record
     if type(value) is np.ndarray:
         assert value.ndim > 0, f"{name} is a 0-d array"
     elif type(value) is tuple:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+import nki_kernels.api  # noqa: F401 (for HOST_MODULES)
 from nki_kernels.runtime import device, machine, sdk, source
 from tests.sdk_double import runtime
 from tests.sdk_double.host import VARIABLE, Host
@@ -16,6 +17,8 @@ SITE = Path(__file__).parent / "site"
 PROJECT = Path(__file__).parents[2]
 PROGRAMS = ("neuron-explorer", "neuron-ls")
 SDK_MODULES = ("nki", "nrtpy", "nki_kernels.kernels")
+HOST_MODULES = {name for name in sys.modules if name.startswith("nki_kernels.")}
+"""Among them are the records that host and kernel share, which need no SDK and must stay."""
 
 
 @contextlib.contextmanager
@@ -64,7 +67,11 @@ def _forget():
         found.cache_clear()
     prefixes = tuple(f"{name}." for name in SDK_MODULES)
     names = [name for name in sys.modules if f"{name}.".startswith(prefixes)]
-    return {name: sys.modules.pop(name) for name in names}
+    forgotten = {name: sys.modules.pop(name) for name in names if name not in HOST_MODULES}
+    for parent, _, child in (name.rpartition(".") for name in forgotten):
+        if parent in sys.modules:
+            vars(sys.modules[parent]).pop(child, None)
+    return forgotten
 
 
 def _write_driver_files(host):

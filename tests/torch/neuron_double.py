@@ -5,6 +5,7 @@ Its kernels take only contiguous device tensors. A backend can't be removed, so 
 child process.
 """
 
+import dataclasses
 import functools
 import operator
 import sys
@@ -68,6 +69,8 @@ class Kernel:
             assert type(x) is DeviceTensor, f"a kernel was given a {type(x).__name__}"
             assert x.is_contiguous()
             assert x.dtype not in (torch.bool, torch.int64)
+        for record in filter(dataclasses.is_dataclass, arguments.values()):
+            assert isinstance(record, MODULES["nki.language"].NKIObject)
         LAUNCHED.append(self.func.__name__)
         results = self.evaluate(arguments, lambda x: to_numpy(x.held), values=True)
         outputs = [DeviceTensor(from_numpy(x), tensors[0].device) for x in results]

@@ -7,6 +7,10 @@ import nki.language as nl
 
 @nki.jit
 def scaled(x, factor):
+    return _scale(x, factor)
+
+
+def _scale(x, factor):
     out = nl.ndarray(x.shape, dtype=x.dtype, buffer=nl.shared_hbm)
     if nl.program_id(0) == 0:
         tile = nl.ndarray(x.shape, dtype=x.dtype, buffer=nl.sbuf)
@@ -14,6 +18,11 @@ def scaled(x, factor):
         nisa.tensor_scalar(dst=tile, data=tile, op0=nl.multiply, operand0=factor)
         nisa.dma_copy(dst=out, src=tile)
     return out
+
+
+@nki.jit
+def scaled_as_planned(x, plan):
+    return _scale(x, plan.factor())
 
 
 @nki.jit

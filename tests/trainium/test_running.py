@@ -11,7 +11,7 @@ from nki_kernels.cli.checking import check
 from nki_kernels.runtime import device, machine
 from nki_kernels.runtime.neffs import CompileError
 from nki_kernels.runtime.settings import current
-from tests.trainium.helpers import KERNELS, X, assert_doubled, scaled
+from tests.trainium.helpers import KERNELS, Plan, Step, X, assert_doubled, scaled
 
 pytestmark = pytest.mark.simulator_only
 
@@ -47,6 +47,13 @@ def test_an_op_with_a_plan_and_two_results_runs(double, runtime):
     assert (out.dtype, lse.dtype) == (X.dtype, np.float32)
     assert [each.wrong for each in check("attention", arguments, (out, lse))] == [0, 0]
     assert len(host.events("execute")) == 1
+
+
+@pytest.mark.parametrize("mode", ["sdk-simulator", "baremetal"])
+def test_plain_records_reach_the_sdk_as_nki_objects_with_their_methods(double, mode):
+    double()
+    with nk.using(mode):
+        assert_doubled(nk.load(f"{KERNELS}:scaled_as_planned")(X, Plan((Step(0.5), Step(1.5)))))
 
 
 @WITH_AND_WITHOUT_RUNTIME
