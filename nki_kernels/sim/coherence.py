@@ -1,10 +1,14 @@
 """Who has written and read each byte of HBM: unwritten reads, and races between two cores."""
 
+from collections.abc import Iterator
+from typing import NamedTuple
+
 import numpy as np
 
 from .core import Core
 from .faults import breach
 from .memory import Storage
+from .names import SHARED_HBM
 from .numerics import ITEMSIZE
 from .tensor import NkiTensor
 from .values import elements, strided
@@ -13,54 +17,55 @@ _SETTLED = 1
 """Written before the last barrier, or by the host."""
 _WRITTEN = (2, 4)
 _READ = (8, 16)
-"""By each core, since the last barrier."""
+"""By each core, since the last barrier. Both have written a byte only if they wrote it alike."""
 _ANY_WRITE = _SETTLED | sum(_WRITTEN)
 
 
-def _marks(tensor: NkiTensor) -> np.ndarray:
-    return strided(tensor, tensor.storage.marks, np.dtype(f"<u{ITEMSIZE[tensor.dtype]}"))
-
-
-def _in_every_byte(flag: int, marks: np.ndarray) -> int:
-    return int.from_bytes(bytes([flag]) * marks.itemsize)
+class _Read(NamedTuple):
+    core: int
+    swaps: int
+    """How many sendrecvs came before it."""
+    layout: tuple
+    """The view, but for its storage, which holds this record."""
 
 
 def load(core: Core, source: NkiTensor) -> np.ndarray:
     """The values of a direct view of HBM, as the given core reads them."""
-    if source.storage.marks is not None:
+    storage, other = source.storage, 1 - core.index
+    if core.machine.lnc == 2 and source.buffer is SHARED_HBM:
+        layout = (source.dtype, source.shape, source.strides, source.offset)
+        storage.reads.append(_Read(core.index, core.swaps, layout))
+    if storage.marks is not None:
         marks = _marks(source)
-        if (marks & _WRITTEN[1 - core.index]).any():
-            breach(
-                "race",
-                f"src ({source}) reads what core {1 - core.index} wrote, with no core_barrier",
-            )
-        if not (marks & _ANY_WRITE).all():
+        if (theirs := _has(marks, _WRITTEN[other])).any():
+            unordered = "with no core_barrier between"
+            if _has(marks, _WRITTEN[core.index])[theirs].all():
+                problem = f"src ({source}) reads what both cores wrote alike, {unordered}"
+                breach("unordered-access", problem)
+            else:
+                breach("race", f"src ({source}) reads what core {other} wrote, {unordered}")
+        if not _has(marks, _ANY_WRITE).all():
             breach("unwritten-read", f"src ({source}) reads unwritten memory")
-        marks |= _in_every_byte(_READ[core.index], marks)
+        _mark(marks, _READ[core.index])
     return elements(source)
 
 
 def store(core: Core, target: NkiTensor, values: np.ndarray) -> None:
     """Write `values`, in the target's dtype and shape, to a direct view of HBM."""
-    storage = target.storage
-    if storage.marks is None and storage.data is not None:
-        # An argument: the caller's array is left as it is.
-        storage.data = storage.data.copy()
-        storage.marks = np.full(storage.data.size, _SETTLED, np.uint8)
-    marks, cells = _marks(target), elements(target)
-    if (marks & (_WRITTEN[1 - core.index] | _READ[1 - core.index])).any():
+    if target.storage.marks is None:
+        _start_marking(target.storage)
+    marks, cells, other = _marks(target), elements(target), 1 - core.index
+    if _has(marks, _WRITTEN[other] | _READ[other]).any():
         changed = cells.view(marks.dtype) != values.view(marks.dtype)
-        race = f"cores 0 and 1 race on dst ({target}), with no core_barrier between them"
-        if (changed & (marks & (_WRITTEN[1 - core.index] | _READ[1 - core.index]) != 0)).any():
-            breach("race", race)
-        else:
-            breach("duplicate-write", f"{race}; both write the same values")
-    marks |= _in_every_byte(_WRITTEN[core.index], marks)
+        _judge_conflict(core, target, changed)
+        marks[changed] &= ~marks.dtype.type(_in_every_byte(_WRITTEN[other], marks))
+    _mark(marks, _WRITTEN[core.index])
     cells[...] = values
 
 
 def settle(storage: Storage, all_written: bool = False) -> None:
     """Both cores have reached a barrier on this tensor, or the host has filled it."""
+    storage.reads.clear()
     if storage.marks is not None:
         storage.marks[...] = all_written or (storage.marks & _ANY_WRITE) != 0
 
@@ -70,3 +75,55 @@ def never_written(tensor: NkiTensor) -> int:
     if tensor.storage.marks is None:
         return 0
     return tensor.size - int(np.count_nonzero(_marks(tensor) & _ANY_WRITE))
+
+
+def _start_marking(argument: Storage) -> None:
+    """An argument is written for the first time. The caller's array is left as it is."""
+    assert argument.data is not None
+    argument.data = argument.data.copy()
+    argument.marks = np.full(argument.data.size, _SETTLED, np.uint8)
+    for read in map(_Read._make, argument.reads):
+        _mark(_marks(NkiTensor(argument, *read.layout)), _READ[read.core])
+
+
+def _judge_conflict(core: Core, target: NkiTensor, changed: np.ndarray) -> None:
+    """A write meets an access of the other core. AWS's kernels rely on three kinds ending well."""
+    marks, other = _marks(target), 1 - core.index
+    over_write = changed & _has(marks, _WRITTEN[other])
+    over_read = changed & _has(marks, _READ[other])
+    race = f"cores 0 and 1 race on dst ({target}), with no core_barrier between them"
+    if elements(target).view(marks.dtype)[over_write].any() or (
+        over_read.any() and any(np.shares_memory(marks, r) for r in _late_reads(core, target))
+    ):
+        breach("race", race)
+    elif over_write.any():
+        breach("unordered-access", f"{race}; core {other} must have zeroed it first")
+    elif over_read.any():
+        breach("unordered-access", f"{race}; only a sendrecv follows core {other}'s read")
+    else:
+        breach("duplicate-write", f"{race}; both write the same values")
+
+
+def _late_reads(core: Core, target: NkiTensor) -> Iterator[np.ndarray]:
+    """The marks of what the other core has read in this tensor since their last sendrecv."""
+    for read in map(_Read._make, reversed(target.storage.reads)):
+        if read.core != core.index:
+            if read.swaps < core.swaps:
+                return
+            yield _marks(NkiTensor(target.storage, *read.layout))
+
+
+def _marks(tensor: NkiTensor) -> np.ndarray:
+    return strided(tensor, tensor.storage.marks, np.dtype(f"<u{ITEMSIZE[tensor.dtype]}"))
+
+
+def _has(marks: np.ndarray, flags: int) -> np.ndarray:
+    return marks & flags != 0
+
+
+def _mark(marks: np.ndarray, flag: int) -> None:
+    marks |= _in_every_byte(flag, marks)
+
+
+def _in_every_byte(flag: int, marks: np.ndarray) -> int:
+    return int.from_bytes(bytes([flag]) * marks.itemsize)

@@ -2,13 +2,16 @@
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from .. import coherence, names
-from ..core import Core
-from ..faults import refuse
-from ..names import SBUF, SHARED_HBM
+from ..core import Core, running
+from ..faults import breach, refuse
+from ..names import PRIVATE_HBM, SBUF, SHARED_HBM, MemoryRegion
+from ..numerics import BINARY, F32, Operator, rounded
 from ..tensor import NkiTensor
 from ..values import elements, write
-from .operands import member, require, row_length, since
+from .operands import member, operator_name, require, row_length, since
 
 MAX_GPSIMD_ELEMENTS = 256
 
@@ -25,20 +28,40 @@ def sendrecv(
     """Swap equal SBUF tiles with the other core."""
     core = _paired()
     require((SBUF,), src=src, dst=dst)
-    if src.shape != dst.shape or src.dtype != dst.dtype:
-        refuse(f"src ({src}) and dst ({dst}) must have one shape and dtype")
-    if not send_to_rank == recv_from_rank == 1 - core.index:
-        refuse(f"core {core.index} would hang: both ranks must be {1 - core.index}", "deadlock")
+    _check_swap(core, src, dst, send_to_rank, recv_from_rank)
     dma_engine = member(names.dma_engine, dma_engine)
     if dma_engine is names.dma_engine.gpsimd_dma and row_length(src) > MAX_GPSIMD_ELEMENTS:
         refuse(
             f"gpsimd_dma moves up to {MAX_GPSIMD_ELEMENTS} elements a partition, not src ({src})"
         )
     core.issue("sendrecv", "dma", {"dst": dst}, {"src": src})
-    sent = elements(src).copy() if core.values else None
-    received, _ = core.machine.meet(core.index, f"sendrecv of {src} on pipe {pipe_id}", sent)
+    received = _swap(core, src, f"sendrecv of {src} on pipe {pipe_id}")
     if core.values:
         write(dst, received)
+
+
+def sendrecv_compute(
+    src: NkiTensor,
+    dst: NkiTensor,
+    send_to_rank: int,
+    recv_from_rank: int,
+    reduce_op: Operator,
+    name: str | None = None,
+) -> None:
+    """Combine a tile with the other core's, in float32."""
+    core = _paired()
+    require((SBUF, PRIVATE_HBM), src=src)
+    require((src.buffer,), dst=dst)
+    _check_swap(core, src, dst, send_to_rank, recv_from_rank)
+    combine = BINARY[operator_name("reduce_op", reduce_op, ("add", "maximum", "minimum"))]
+    core.issue("sendrecv_compute", "dma", {"dst": dst}, {"src": src})
+    received = _swap(core, src, f"sendrecv_compute of {src}")
+    if core.values:
+        result = rounded(combine(elements(src).astype(F32), received.astype(F32)), dst.dtype)
+        if dst.buffer is SBUF:
+            write(dst, result)
+        else:
+            coherence.store(core, dst, result)
 
 
 def core_barrier(
@@ -48,17 +71,23 @@ def core_barrier(
     name: str | None = None,
 ) -> None:
     """Wait until both cores have finished their writes to `data`."""
+    require(tuple(MemoryRegion), data=data)
+    ranks = np.ravel(cores).tolist()
+    if ranks == [0] and running().machine.lnc == 1:
+        breach("barrier-operand", "only cores=(0, 1) is documented: leave it out at LNC 1")
+        return
     core = _paired()
-    require((SHARED_HBM,), data=data)
-    if tuple(cores) != (0, 1):
+    if ranks != [0, 1]:
         refuse(f"cores must be (0, 1), not {cores}")
     core.issue("core_barrier", "gpsimd", {"data": data}, {"data": data})
     file, line = data.storage.allocation.site
     purpose = f"core_barrier on the tensor from {file}:{line}"
     other, came_last = core.machine.meet(core.index, purpose, data.storage)
-    if other is not data.storage:
+    if data.buffer is not SHARED_HBM:
+        breach("barrier-operand", f"data ({data}) should be in shared_hbm: it orders nothing else")
+    elif other is not data.storage:
         refuse(f"the cores would hang: they wait on different tensors as data ({data})", "deadlock")
-    if came_last:
+    elif came_last:
         coherence.settle(data.storage)
 
 
@@ -67,3 +96,19 @@ def _paired() -> Core:
     if core.machine.lnc != 2:
         refuse("it would hang at LNC 1, where there is no other core", "deadlock")
     return core
+
+
+def _check_swap(core: Core, src: NkiTensor, dst: NkiTensor, *ranks: int) -> None:
+    if src.shape != dst.shape or src.dtype != dst.dtype:
+        refuse(f"src ({src}) and dst ({dst}) must have one shape and dtype")
+    if set(ranks) != {1 - core.index}:
+        refuse(f"core {core.index} would hang: both ranks must be {1 - core.index}", "deadlock")
+
+
+def _swap(core: Core, src: NkiTensor, purpose: str) -> np.ndarray:
+    """Meet the other core, and give the values of its `src`."""
+    received, _ = core.machine.meet(
+        core.index, purpose, elements(src).copy() if core.values else None
+    )
+    core.swaps += 1
+    return received
