@@ -85,7 +85,7 @@ class Peers:
 
     def scratch_file(self, name: str, text: str) -> Path:
         """A temporary module with this text, in a folder of its own."""
-        path = _new_folder() / f"{name}.py"
+        path = new_folder() / f"{name}.py"
         path.write_text(text, encoding="utf-8")
         return path
 
@@ -126,7 +126,7 @@ def _git(clone: Path, *arguments: str) -> bytes:
 
 @cache
 def _exported(clone: Path, commit: str) -> Path:
-    folder = _new_folder()
+    folder = new_folder()
     with tarfile.open(fileobj=io.BytesIO(_git(clone, "archive", commit))) as archive:
         for member in archive:
             if member.isfile() and (file := archive.extractfile(member)):
@@ -135,7 +135,7 @@ def _exported(clone: Path, commit: str) -> Path:
     return folder
 
 
-def _new_folder() -> Path:
+def new_folder() -> Path:
     return Path(tempfile.mkdtemp(dir=_scratch().name))
 
 

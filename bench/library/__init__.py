@@ -1,0 +1,1 @@
+"""nki-library's kernels, launched and judged by its own tests."""
