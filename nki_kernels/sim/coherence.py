@@ -31,19 +31,14 @@ class _Read(NamedTuple):
 
 def load(core: Core, source: NkiTensor) -> np.ndarray:
     """The values of a direct view of HBM, as the given core reads them."""
-    storage, other = source.storage, 1 - core.index
+    storage = source.storage
     if core.machine.lnc == 2 and source.buffer is SHARED_HBM:
         layout = (source.dtype, source.shape, source.strides, source.offset)
         storage.reads.append(_Read(core.index, core.swaps, layout))
     if storage.marks is not None:
         marks = _marks(source)
-        if (theirs := _has(marks, _WRITTEN[other])).any():
-            unordered = "with no core_barrier between"
-            if _has(marks, _WRITTEN[core.index])[theirs].all():
-                problem = f"src ({source}) reads what both cores wrote alike, {unordered}"
-                breach("unordered-access", problem)
-            else:
-                breach("race", f"src ({source}) reads what core {other} wrote, {unordered}")
+        if _has(marks, _WRITTEN[1 - core.index]).any():
+            _judge_read(core, source)
         if not _has(marks, _ANY_WRITE).all():
             breach("unwritten-read", f"src ({source}) reads unwritten memory")
         _mark(marks, _READ[core.index])
@@ -57,7 +52,7 @@ def store(core: Core, target: NkiTensor, values: np.ndarray) -> None:
     marks, cells, other = _marks(target), elements(target), 1 - core.index
     if _has(marks, _WRITTEN[other] | _READ[other]).any():
         changed = cells.view(marks.dtype) != values.view(marks.dtype)
-        _judge_conflict(core, target, changed)
+        _judge_write(core, target, changed)
         marks[changed] &= ~marks.dtype.type(_in_every_byte(_WRITTEN[other], marks))
     _mark(marks, _WRITTEN[core.index])
     cells[...] = values
@@ -86,7 +81,20 @@ def _start_marking(argument: Storage) -> None:
         _mark(_marks(NkiTensor(argument, *read.layout)), _READ[read.core])
 
 
-def _judge_conflict(core: Core, target: NkiTensor, changed: np.ndarray) -> None:
+def _judge_read(core: Core, source: NkiTensor) -> None:
+    """A read meets a write of the other core. AWS's kernels rely on two kinds ending well."""
+    marks, other = _marks(source), 1 - core.index
+    only_theirs = _has(marks, _WRITTEN[other]) & ~_has(marks, _WRITTEN[core.index])
+    if elements(source).view(marks.dtype)[only_theirs].any():
+        rule, what = "race", f"what core {other} wrote"
+    elif only_theirs.any():
+        rule, what = "unordered-access", f"what core {other} zeroed"
+    else:
+        rule, what = "unordered-access", "what both cores wrote alike"
+    breach(rule, f"src ({source}) reads {what}, with no core_barrier between")
+
+
+def _judge_write(core: Core, target: NkiTensor, changed: np.ndarray) -> None:
     """A write meets an access of the other core. AWS's kernels rely on three kinds ending well."""
     marks, other = _marks(target), 1 - core.index
     over_write = changed & _has(marks, _WRITTEN[other])

@@ -106,6 +106,7 @@ def test_cores_that_do_not_divide_their_work_warn(pair):
     ("body", "message", "expected"),
     [
         ("t[...] = sb(1, 8); nl.load(t)", "reads what both cores wrote alike", 1),
+        (f"if core: nl.load(t)\nelse: t[...] = {ZEROS}", "reads what core 0 zeroed", 0),
         (f"t[...] = {MINE} if core else {ZEROS}", "core 0 must have zeroed it first", 2),
         (
             f"if core: t[...] = {ZEROS}\n{BARRIER}\nnl.load(t)\n{SYNC}\nif core: t[...] = {MINE}",
