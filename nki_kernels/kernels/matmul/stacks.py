@@ -46,8 +46,8 @@ def multiply_stacks(hbm: Tensors, stacks: list[Span], schedule: Schedule) -> Non
 
 
 def _fetch(hbm: Tensors, a: Operand, b: Operand, stack: Span, schedule: Schedule) -> None:
-    _fetch_operand(a, hbm.a, stack, schedule.block_k, schedule.block_m)
     _fetch_operand(b, hbm.b, stack, schedule.block_k, schedule.block_n)
+    _fetch_operand(a, hbm.a, stack, schedule.block_k, schedule.block_m)
 
 
 def _fetch_operand(
