@@ -27,7 +27,7 @@ def activation_backward(x: Array, d_out: Array, activation: str, *, out_dtype: A
 
     moved = x.nbytes + d_out.nbytes + x.size * as_dtype(dtype).itemsize
     note_work(flops=0, hbm_bytes=moved, dtype=dtype)
-    kernel = load("nki_kernels.kernels.activation_backward:activation_backward_kernel")
+    kernel = load("nki_kernels.kernels.rows.activation_backward:activation_backward_kernel")
     flat_x, flat_d_out = x.reshape(-1), d_out.reshape(-1)
     cuts = [slice(start, start + LAUNCH_ELEMENTS) for start in range(0, x.size, LAUNCH_ELEMENTS)]
     parts = [kernel(flat_x[cut], flat_d_out[cut], activation, dtype) for cut in cuts]

@@ -11,6 +11,7 @@ from nki_kernels.plan.activations import ACTIVATIONS
 from nki_kernels.plan.arithmetic import ceil_div
 from nki_kernels.plan.launch_limit import MAX_ELEMENTS, Tally
 from nki_kernels.plan.matmul_chain import MAX_SIZE, ChainPlan, ChainProblem, priced_plans
+from nki_kernels.plan.matmul_schedule import chain_schedule
 from nki_kernels.runtime.kernel import load
 from nki_kernels.runtime.launches import note_work
 from nki_kernels.runtime.settings import current
@@ -100,7 +101,8 @@ def _launch(operands: list[Array], plan: ChainPlan, tally: Tally) -> Array:
     blocks = math.prod(shape[:-1]) * ceil_div(shape[-1], plan.block_m)
     elements = max(math.prod(shape) * b1.shape[-1], *(x.size for x in operands))
     if blocks <= plan.most_blocks and elements <= MAX_ELEMENTS:
-        return load("nki_kernels.kernels.matmul.chain:chain_kernel")(*operands, plan)
+        schedule = chain_schedule(plan, current().chip, a.dtype.name, a.shape[-1], *b1.shape[-2:])
+        return load("nki_kernels.kernels.matmul.chain:chain_kernel")(*operands, schedule)
     axis = next(axis for axis, size in enumerate(shape) if size > 1)
     is_rows = axis == len(shape) - 1
     grain = plan.block_m if is_rows else 1

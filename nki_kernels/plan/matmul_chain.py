@@ -135,17 +135,15 @@ class _Layout:
             return ceil_div(rows, TILE) * round_up(columns * itemsize, 32)
 
         first, second, rotating = self.first, self.second, self.prefetch + 1
-        # The next block's first chunks arrive during the steps between, or else before them.
-        between = 0 if self.stagger else second.steps
-        a_chunks = max(rotating, first.chunks + max(0, self.prefetch - between))
-        a_chunks = (rotating if self.keeps == "nothing" else a_chunks) + 1
+        a_chunks = rotating if self.keeps == "nothing" else max(rotating, first.chunks)
+        a_chunks += rotating * (self.chip.generation < 3)
         a_bytes = max(
             block(first.chunk_depth, self.block_m), block(self.block_m, first.chunk_depth)
         )
         b0_bytes, b1_bytes = (block(p.chunk_depth, p.chunk_width) for p in (first, second))
-        weights = rotating * max(b0_bytes, b1_bytes)
+        weights = rotating * (b0_bytes + b1_bytes)
         if self.keeps == "all":
-            weights = first.steps * b0_bytes + second.steps * b1_bytes
+            weights = max(rotating, first.steps) * b0_bytes + max(rotating, second.steps) * b1_bytes
         return (
             a_chunks * a_bytes
             + weights

@@ -9,6 +9,7 @@ import numpy as np
 
 from nki_kernels.arrays import Array, as_dtype
 from nki_kernels.chips import MAX_INSTRUCTIONS, PARTITIONS
+from nki_kernels.kernels.matmul.schedule import SumSchedule
 from nki_kernels.plan.arithmetic import ceil_div
 from nki_kernels.runtime.kernel import load
 from nki_kernels.sharding.partition import split
@@ -17,15 +18,6 @@ BLOCK_ELEMENTS = 2048
 """A block's elements in one partition: transfers of 8 KiB, and room for every rotating buffer."""
 MAX_COLUMNS = 2**22
 """A tile of float32 rows this long spans 2 GiB of HBM. At 4 GiB its addresses would wrap."""
-
-
-@dataclass(frozen=True)
-class _SumPlan:
-    block_rows: int
-    block_columns: int
-    factor: float
-    activation: str
-    out_dtype: str
 
 
 @dataclass(frozen=True)
@@ -134,8 +126,8 @@ def _sum(stacked: Array, terms: list[Array], finish: tuple[float, str, str]) -> 
     else:
         width = min(columns, BLOCK_ELEMENTS)
         height = min(BLOCK_ELEMENTS // width, 16, ceil_div(tiles[-2], 2)) * PARTITIONS
-        kernel = load("nki_kernels.kernels.merge_sums:sum_kernel")
-        return kernel(stacked, *terms, _SumPlan(min(height, rows), width, *finish))
+        kernel = load("nki_kernels.kernels.rows.merge_sums:sum_kernel")
+        return kernel(stacked, *terms, SumSchedule(min(height, rows), width, *finish))
     halves = []
     for half in split(range(stacked.shape[1 + axis]), 2):
         index = (*[slice(None)] * axis, slice(half.start, half.stop))

@@ -62,7 +62,8 @@ def test_a_block_past_the_strides_is_refused():
 def test_the_kernel_refuses_a_schedule_with_too_few_buffers():
     problem = MatmulProblem(8, 1024, 8)
     plan = plan_matmul(problem, TRN2, 1, nk.MatmulPlan(block_k=128, prefetch=2)).plan
-    starved = replace(schedule(problem, TRN2, plan, 1.0), b_buffers=2)
+    fed = schedule(problem, TRN2, plan, 1.0)
+    starved = replace(fed, b=replace(fed.b, buffers=2))
     with pytest.raises((AssertionError, nk.KernelError), match="too few buffers"):
         nk.profile(nk.load(KERNEL), spec(1, 8, 1024), spec(1, 1024, 8), None, None, None, starved)
 

@@ -1,19 +1,17 @@
-"""The matmul kernel: `activation(scale * (a @ b) + bias) + residual`.
-
-partition.py says which blocks of the result are a core's, main_loop.py sums them, and results.py
-writes them through epilogue.py. A batch of small matrices takes the short cut of stacks.py.
-"""
+"""The matmul kernel: `activation(scale * (a @ b) + bias) + residual`. Start at main_loop.py."""
 
 from __future__ import annotations
 
 import nki
 import nki.language as nl
 
-from .main_loop import multiply_blocks
-from .partition import core_blocks, core_chunks, core_stacks
+from ..tiles import itemsize, new_block
+from .epilogue import Epilogue
+from .main_loop import Product, main_loop
+from .operands import Operand
+from .partition import broadcast_batch, core_blocks, core_chunks
+from .results import Exchange, Sink, StackWriter, Writer
 from .schedule import Schedule
-from .stacks import multiply_stacks
-from .tensors import Tensors
 
 
 @nki.jit
@@ -28,19 +26,22 @@ def matmul_kernel(
     """Multiply batches of matrices. The tensors have one rank, and leading dimensions broadcast."""
     cores = 1 if schedule.divide == "none" else 2
     assert nl.num_programs(0) == cores, "the schedule is for another number of cores"
-    shape = []
-    for axis in range(len(a.shape) - 2):
-        shape.append(max(a.shape[axis], b.shape[axis]))
-    shape.append(a.shape[-1] if schedule.transpose_a else a.shape[-2])
-    shape.append(b.shape[-2] if schedule.transpose_b else b.shape[-1])
-    depth = b.shape[-1] if schedule.transpose_b else b.shape[-2]
-    out = nl.ndarray(tuple(shape), dtype=schedule.out_dtype, buffer=nl.shared_hbm)
-    hbm = Tensors(a, b, scale, bias, residual, out)
+    m, k = a.shape[-2:] if schedule.a.k_last else (a.shape[-1], a.shape[-2])
+    n = b.shape[-2] if schedule.b.k_last else b.shape[-1]
+    shape = (*broadcast_batch(a, b), m, n)
+    out = nl.ndarray(shape, dtype=schedule.out.dtype, buffer=nl.shared_hbm)
+    blocks = core_blocks(out, b if schedule.resident == "b" else a, schedule)
+    chunks = core_chunks(k, schedule)
 
-    if schedule.block_items > 1:
-        multiply_stacks(hbm, core_stacks(out, schedule), schedule)
-    else:
-        blocks = core_blocks(a, b, out, schedule)
-        if len(blocks) > 0:
-            multiply_blocks(hbm, blocks, core_chunks(depth, schedule), schedule)
+    epilogue = Epilogue(schedule.factor, scale, bias, schedule.activation, residual)
+    sink: Sink = (StackWriter if schedule.block_items > 1 else Writer)(out, schedule.out, epilogue)
+    sums = None
+    if schedule.divide == "k":
+        sink = Exchange(sink, schedule.block_m, schedule.block_n, schedule.sum_dtype)
+        sums = sink.sums
+    elif len(chunks) > 1:
+        sums = new_block(schedule.block_m, schedule.block_n, schedule.sum_dtype)
+    double_row = itemsize(schedule.a.dtype) == itemsize(schedule.b.dtype) == 1
+    product = Product(Operand(a, schedule.a), Operand(b, schedule.b), sink, sums, double_row)
+    main_loop(list(product.steps(blocks, chunks)), schedule.a.prefetch)
     return out

@@ -2,54 +2,90 @@
 
 from __future__ import annotations
 
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import nki.language as nl
 
-from ..tiles import TILE, Span, ceil_div, share, span, spans
+from ..tiles import BANK, TILE, Span, ceil_div, share, span, spans
 from .schedule import Schedule
 
 
-@dataclass
-class Block(nl.NKIObject):
-    """`height` x `width` elements from (`top`, `left`) of matrix `item` of the batch."""
+class Tile(NamedTuple):
+    """At most a PSUM bank of a block, counted from the block's first matrix, row and column."""
 
+    matrix: int
+    rows: Span
+    columns: Span
+
+    def of(self, block_sbuf: nl.NkiTensor) -> nl.NkiTensor:
+        return block_sbuf[0 : self.rows.size, self.rows.start // TILE, self.columns.slice]
+
+
+@dataclass(frozen=True)
+class Block:
+    """Some rows and columns of matrix `item` of a result whose leading dimensions are `batch`.
+
+    Making the descriptors of a transfer takes longer than multiplying two small matrices. So a
+    block may be a *stack* of several whole `matrices`, which are loaded and stored together.
+    """
+
+    batch: tuple[int, ...]
     item: int
-    top: int
-    left: int
-    height: int
-    width: int
+    rows: Span
+    columns: Span
+    matrices: int = 1
+
+    def tiles(self, width: int = BANK) -> list[Tile]:
+        """Matrix by matrix, and row by row."""
+        downs, acrosses = spans(0, self.rows.size, TILE), spans(0, self.columns.size, width)
+        return [Tile(*each) for each in itertools.product(range(self.matrices), downs, acrosses)]
+
+    def items_of(self, tensor: nl.NkiTensor) -> Span:
+        """The matrices of a tensor, which has the result's rank, that broadcast to this block's."""
+        first = _broadcast_index(self.item, self.batch, tensor.shape[:-2])
+        return span(first, first + min(self.matrices, math.prod(tensor.shape[:-2])))
+
+    def of(self, tensor: nl.NkiTensor) -> nl.NkiTensor:
+        """This block of the result, or of a tensor that broadcasts to it, for one matrix."""
+        matrix = as_batch(tensor)[self.items_of(tensor).start]
+        matrix = matrix[self.rows.slice, :] if matrix.shape[0] > 1 else matrix
+        return matrix[:, self.columns.slice] if matrix.shape[1] > 1 else matrix
 
 
-def core_blocks(
-    a: nl.NkiTensor, b: nl.NkiTensor, out: nl.NkiTensor, schedule: Schedule
-) -> list[Block]:
-    """This core's blocks. Those that need the same panel of the outer operand are neighbours."""
-    items = _core_span(item_count(out), "batch", schedule)
-    rows = _core_span(out.shape[-2], "m", schedule)
-    columns = _core_span(out.shape[-1], "n", schedule)
-    downs = spans(rows.start, rows.stop, schedule.block_m)
-    acrosses = spans(columns.start, columns.stop, schedule.block_n)
-    rows_outer = schedule.outer == "m"
-    blocks = []
-    for sharers in _items_by_matrix(a if rows_outer else b, out, items):
-        for panel in downs if rows_outer else acrosses:
-            for item in sharers:
-                for inner in acrosses if rows_outer else downs:
-                    down, across = (panel, inner) if rows_outer else (inner, panel)
-                    blocks.append(Block(item, down.start, across.start, down.size, across.size))
-    return blocks
+def as_batch(tensor: nl.NkiTensor) -> nl.NkiTensor:
+    """A view with one leading dimension."""
+    return tensor.reshape((math.prod(tensor.shape[:-2]), *tensor.shape[-2:]))
 
 
-def core_stacks(out: nl.NkiTensor, schedule: Schedule) -> list[Span]:
-    """This core's matrices of the batch, `block_items` at a time."""
-    items = _core_span(item_count(out), "batch", schedule)
-    return spans(items.start, items.stop, schedule.block_items)
+def broadcast_batch(*tensors: nl.NkiTensor) -> tuple[int, ...]:
+    return tuple(map(max, *(tensor.shape[:-2] for tensor in tensors)))
+
+
+def core_blocks(out: nl.NkiTensor, outer: nl.NkiTensor, schedule: Schedule) -> Iterator[Block]:
+    """This core's blocks. Those that need the same panel of the `outer` operand are neighbours."""
+    batch, (m, n) = out.shape[:-2], out.shape[-2:]
+    downs = _core_spans(m, "m", schedule.block_m, schedule)
+    acrosses = _core_spans(n, "n", schedule.block_n, schedule)
+    sharing = defaultdict(list)
+    for items in _core_spans(math.prod(batch), "batch", schedule.block_items, schedule):
+        sharing[_broadcast_index(items.start, batch, outer.shape[:-2])].append(items)
+    for _, sharers in sorted(sharing.items()):
+        if schedule.resident == "b":
+            for columns, items, rows in itertools.product(acrosses, sharers, downs):
+                yield Block(batch, items.start, rows, columns, items.size)
+        else:
+            for rows, items, columns in itertools.product(downs, sharers, acrosses):
+                yield Block(batch, items.start, rows, columns, items.size)
 
 
 def core_chunks(depth: int, schedule: Schedule) -> list[Span]:
     """This core's parts of K, each cut into chunks. Parts are whole tiles, but for K's last."""
-    mine = _core_span(depth, "k", schedule)
+    (mine,) = _core_spans(depth, "k", depth, schedule)
     parts = schedule.split_k
     if schedule.divide == "k":
         parts = share(parts, 2, nl.program_id(0)).size
@@ -57,45 +93,22 @@ def core_chunks(depth: int, schedule: Schedule) -> list[Span]:
     for index in range(parts):
         tiles = share(ceil_div(mine.size, TILE), parts, index)
         start, stop = mine.start + tiles.start * TILE, mine.start + tiles.stop * TILE
-        chunks.extend(spans(start, min(stop, mine.stop), schedule.block_k))
+        chunks += spans(start, min(stop, mine.stop), schedule.a.depth)
     return chunks
 
 
-def item_count(tensor: nl.NkiTensor) -> int:
-    """The matrices in a batch of them."""
-    count = 1
-    for size in tensor.shape[:-2]:
-        count *= size
-    return count
-
-
-def matrix_index(tensor: nl.NkiTensor, out: nl.NkiTensor, item: int) -> int:
-    """Which of `tensor`'s matrices broadcasts to matrix `item` of `out`. Their ranks are equal."""
-    index, stride = 0, 1
-    for axis in range(len(out.shape) - 3, -1, -1):
-        index += item % out.shape[axis] % tensor.shape[axis] * stride
-        item = item // out.shape[axis]
-        stride *= tensor.shape[axis]
-    return index
-
-
-def matrix_for(tensor: nl.NkiTensor, out: nl.NkiTensor, item: int) -> nl.NkiTensor:
-    """That matrix, as a 2-D view."""
-    matrices = tensor.reshape((item_count(tensor), tensor.shape[-2], tensor.shape[-1]))
-    return matrices[matrix_index(tensor, out, item)]
-
-
-def _core_span(size: int, axis: str, schedule: Schedule) -> Span:
+def _core_spans(size: int, axis: str, step: int, schedule: Schedule) -> list[Span]:
     if schedule.divide != axis:
-        return span(0, size)
-    return span(0, schedule.core_cut) if nl.program_id(0) == 0 else span(schedule.core_cut, size)
+        return spans(0, size, step)
+    ends = (0, schedule.core_cut) if nl.program_id(0) == 0 else (schedule.core_cut, size)
+    return spans(*ends, step)
 
 
-def _items_by_matrix(operand: nl.NkiTensor, out: nl.NkiTensor, items: Span) -> list[list[int]]:
-    """For each matrix of `operand`, those of `items` that share it."""
-    groups: list[list[int]] = []
-    for _ in range(item_count(operand)):
-        groups.append([])
-    for item in range(items.start, items.stop):
-        groups[matrix_index(operand, out, item)].append(item)
-    return groups
+def _broadcast_index(item: int, batch: tuple[int, ...], own: tuple[int, ...]) -> int:
+    """Which matrix of a batch of shape `own` broadcasts to matrix `item` of one of `batch`."""
+    index, stride = 0, 1
+    for size, own_size in zip(reversed(batch), reversed(own), strict=True):
+        item, position = divmod(item, size)
+        index += position % own_size * stride
+        stride *= own_size
+    return index

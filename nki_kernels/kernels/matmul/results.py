@@ -1,80 +1,148 @@
-"""Adding up partial sums, and writing finished tiles to HBM through the epilogue."""
+"""Where finished sums go: through the epilogue to HBM, after a swap if two cores share K."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import itertools
+from dataclasses import replace
+from typing import Protocol
 
 import nki.isa as nisa
 import nki.language as nl
 
-from ..tiles import BANK, TILE, Span, copy_tile, slot, store_block
-from .epilogue import Epilogue, apply_epilogue, is_plain
+from .. import tiles
+from ..tiles import BANK, TILE, ceil_div, copy_tile, span, spans
+from .epilogue import Epilogue, add_exactly
+from .partition import Block, Tile
+from .schedule import Strips
 
 
-@dataclass
-class Writer(nl.NKIObject):
-    """Gathers finished tiles into strips of `strip_rows` rows, and stores a strip at a time."""
+class Sink(Protocol):
+    """Takes one block after another. Between `open` and `close` it gets the tiles in order."""
 
-    ring: list[nl.NkiTensor]
-    strip_rows: int
-    stored: list[int]  # the first row of every strip stored so far
+    def open(self, block: Block) -> None: ...
 
+    def write(self, tile: Tile, partial: nl.NkiTensor, earlier: nl.NkiTensor | None) -> None:
+        """The tile's total is `partial`, plus `earlier` in SBUF, which may be overwritten."""
 
-def add_tiles(dst_sbuf: nl.NkiTensor, partial: nl.NkiTensor, sum_sbuf: nl.NkiTensor) -> None:
-    """`dst = partial + sum`. An int32 sum is exact: `partial` holds integers, and GpSimd adds."""
-    if sum_sbuf.dtype != nl.int32:
-        nisa.tensor_tensor(dst=dst_sbuf, data1=partial, data2=sum_sbuf, op=nl.add)
-        return
-    if partial.dtype != nl.int32:
-        integers = nl.ndarray(partial.shape, dtype=nl.int32, buffer=nl.sbuf)
-        copy_tile(integers, partial)
-        partial = integers
-    nisa.tensor_tensor(
-        dst=dst_sbuf, data1=partial, data2=sum_sbuf, op=nl.add, engine=nisa.engine.gpsimd
-    )
+    def close(self) -> None: ...
 
 
-def write_tile(
-    writer: Writer,
-    block_hbm: nl.NkiTensor,
-    loaded: Epilogue,
-    rows: Span,
-    columns: Span,
-    partial: nl.NkiTensor,
-    sum_sbuf: nl.NkiTensor | None,
-) -> None:
-    """Finish a tile of a block whose total is `partial`, plus `sum_sbuf` unless that is None.
+class Writer:
+    """Finishes tiles into strips, and stores each strip once it is full."""
 
-    Tiles must come row by row. The one that completes a strip sends it to `block_hbm`.
+    def __init__(self, out: nl.NkiTensor, strips: Strips, epilogue: Epilogue) -> None:
+        self.out, self.epilogue, self.strip_rows = out, epilogue, strips.rows
+        ring = tiles.new_ring(strips.buffers, strips.rows, strips.columns, strips.dtype)
+        self.strips = itertools.cycle(ring)
+        self.strip = next(self.strips)
+
+    def open(self, block: Block) -> None:
+        self.block, self.terms = block, self.epilogue.load(block)
+
+    def write(self, tile: Tile, partial: nl.NkiTensor, earlier: nl.NkiTensor | None) -> None:
+        top = tile.rows.start - tile.rows.start % self.strip_rows
+        dst = tile._replace(rows=tile.rows.shifted(-top)).of(self.strip)
+        finish_tile(dst, tile, partial, earlier, self.terms)
+        bottom = min(top + self.strip_rows, self.block.rows.size)
+        if (tile.rows.stop, tile.columns.stop) == (bottom, self.block.columns.size):
+            tiles.store_block(self.block.of(self.out)[top:bottom, :], self.strip)
+            self.strip = next(self.strips)
+
+    def close(self) -> None:
+        pass
+
+
+class StackWriter(Writer):
+    """A strip holds a whole stack, side by side. The tensors have one leading dimension."""
+
+    loaded_item: int | None = None
+
+    def open(self, block: Block) -> None:
+        self.block = block
+
+    def write(self, tile: Tile, partial: nl.NkiTensor, earlier: nl.NkiTensor | None) -> None:
+        differ = any(term.shape[0] > 1 for term in self.epilogue.tensors.values())
+        item = self.block.item + tile.matrix if differ else 0
+        if item != self.loaded_item:
+            self.loaded_item, self.terms = item, self.epilogue.load(replace(self.block, item=item))
+        dst = tile.of(self.strip[:, :, tile.matrix * self.block.columns.size :])
+        finish_tile(dst, tile, partial, earlier, self.terms)
+
+    def close(self) -> None:
+        tiles.store_stack(self.out[self.block.items_of(self.out).slice], self.strip)
+        self.strip = next(self.strips)
+
+
+class Exchange:
+    """Split-K over an LNC pair: each core has summed the same block over its own parts of K.
+
+    The cores swap halves of their unrounded sums, and each writes the half that it then has whole.
+    So every element has one owner, one order of addition and one pass through the epilogue.
     """
-    strip = slot(writer.ring, len(writer.stored))
-    top = rows.start - rows.start % writer.strip_rows
-    dst = strip[0 : rows.size, (rows.start - top) // TILE, columns.start : columns.stop]
-    finish_tile(dst, partial, sum_sbuf, loaded, rows, columns, 0)
-    height, width = block_hbm.shape
-    if columns.stop == width and rows.stop == min(top + writer.strip_rows, height):
-        store_block(block_hbm[top : rows.stop, :], strip)
-        writer.stored.append(top)
+
+    def __init__(self, sink: Sink, rows: int, columns: int, dtype: str) -> None:
+        self.sink = sink
+        # The two ends of a swap must have one layout.
+        self.sums, self.inbox = tiles.new_ring(2, rows, columns, dtype)
+
+    def open(self, block: Block) -> None:
+        own = tiles.core_share(block.columns.size)
+        self.block, self.own = block, replace(block, columns=own.shifted(block.columns.start))
+        if own.size > 0:
+            self.sink.open(self.own)
+
+    def write(self, tile: Tile, partial: nl.NkiTensor, earlier: nl.NkiTensor | None) -> None:
+        add_tiles(tile.of(self.sums), partial, earlier)
+
+    def close(self) -> None:
+        """Both cores send as much, so an odd middle column goes too."""
+        width, other = self.block.columns.size, 1 - nl.program_id(0)
+        half = span(0, ceil_div(width, 2))
+        for rows in spans(0, self.block.rows.size, TILE):
+            nisa.sendrecv(
+                src=Tile(0, rows, half.shifted(other * (width - half.size))).of(self.sums),
+                dst=Tile(0, rows, half).of(self.inbox),
+                send_to_rank=other,
+                recv_from_rank=other,
+                pipe_id=0,
+            )
+        if self.own.columns.size > 0:
+            mine = self.sums[:, :, self.own.columns.start - self.block.columns.start :]
+            theirs = self.inbox[:, :, half.size - self.own.columns.size :]
+            for tile in self.own.tiles():
+                self.sink.write(tile, tile.of(theirs), tile.of(mine))
+            self.sink.close()
+
+
+def add_tiles(dst: nl.NkiTensor, partial: nl.NkiTensor, earlier: nl.NkiTensor | None) -> None:
+    """`dst = partial + earlier`. An int32 sum is exact, for `partial` then holds integers."""
+    if earlier is None:
+        copy_tile(dst, partial, "scalar")
+    elif earlier.dtype != nl.int32:
+        nisa.tensor_tensor(dst=dst, data1=partial, data2=earlier, op=nl.add)
+    elif partial.dtype == nl.int32:
+        add_exactly(dst, partial, earlier)
+    else:
+        integers = tiles.new_tile(partial.shape, nl.int32)
+        copy_tile(integers, partial)
+        add_exactly(dst, integers, earlier)
 
 
 def finish_tile(
     dst: nl.NkiTensor,
+    tile: Tile,
     partial: nl.NkiTensor,
-    sum_sbuf: nl.NkiTensor | None,
-    loaded: Epilogue,
-    rows: Span,
-    columns: Span,
-    turn: int,
+    earlier: nl.NkiTensor | None,
+    terms: Epilogue,
 ) -> None:
-    """Write to `dst` the result for the total of `partial`, and `sum_sbuf` unless that is None."""
-    if sum_sbuf == None and is_plain(loaded):
-        # With a short K one engine can't empty PSUM as fast as it fills, so two take turns.
-        odd = (turn + rows.start // TILE + columns.start // BANK) % 2 == 1
-        copy_tile(dst, partial, "scalar" if odd else "vector")
-    elif sum_sbuf == None:
-        apply_epilogue(dst, partial, loaded, rows, columns)
-    elif is_plain(loaded) and (sum_sbuf.dtype != nl.int32 or dst.dtype == nl.int32):
-        add_tiles(dst, partial, sum_sbuf)
+    """`dst = epilogue(partial + earlier)`, in as few passes as can be."""
+    if earlier is None and terms.is_plain:
+        position = tile.matrix + tile.rows.start // TILE + tile.columns.start // BANK
+        copy_tile(dst, partial, tiles.alternating(position))
+    elif earlier is None:
+        terms.apply(dst, partial, tile)
+    elif terms.is_plain and (earlier.dtype != nl.int32 or dst.dtype == nl.int32):
+        add_tiles(dst, partial, earlier)
     else:
-        add_tiles(sum_sbuf, partial, sum_sbuf)
-        apply_epilogue(dst, sum_sbuf, loaded, rows, columns)
+        add_tiles(earlier, partial, earlier)
+        terms.apply(dst, earlier, tile)

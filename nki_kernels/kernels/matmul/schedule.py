@@ -1,40 +1,99 @@
-"""What the host decided for one launch of the matmul kernel."""
-
-from __future__ import annotations
+"""What the host decided for a launch. This module imports no NKI, so the planners share it."""
 
 from dataclasses import dataclass
+from typing import Literal
 
-import nki.language as nl
+Route = Literal["copy", "copy pairs", "transpose", "convert", "unpair", "tensor", "vector"]
+"""How a chunk gets K along the partitions.
+
+The DMA alone can "copy" or "transpose" it. Otherwise the chunk lands in a buffer of its own, and
+an engine finishes it: it may "convert" the dtype of what the DMA has transposed, or the "tensor"
+or "vector" engine transposes it.
+
+The DMA transposes nothing narrower than two bytes, but it can take 8-bit elements in pairs. To
+"unpair" them leaves the even values of K in one tile and the odd ones in the next. The order of K
+is free if both operands share it, so then an operand that needs no transpose must "copy pairs".
+"""
 
 
-@dataclass
-class Schedule(nl.NKIObject):
-    """The kernel's copy of `nki_kernels.plan.matmul_schedule.Schedule`, which explains it."""
+@dataclass(frozen=True)
+class Stream:
+    """An operand's way to the tensor engine, which gets chunks of `depth` x `width` as `dtype`."""
 
-    # What is computed.
-    transpose_a: bool
-    transpose_b: bool
-    a_dtype: str
-    b_dtype: str
+    route: Route
+    stored_dtype: str
+    dtype: str
+    depth: int
+    width: int
+    buffers: int
+    prefetch: int
+
+    @property
+    def k_last(self) -> bool:
+        return self.route not in ("copy", "copy pairs")
+
+    @property
+    def landing(self) -> tuple[int, int, str] | None:
+        """The rows, columns and dtype of the `prefetch + 1` buffers in which chunks land."""
+        if self.route == "convert":
+            return self.depth, self.width, self.stored_dtype
+        if self.route == "unpair":
+            return self.depth // 2, self.width, "uint16" if "8" in self.stored_dtype else "uint32"
+        if self.route in ("tensor", "vector"):  # bfloat16 holds 8-bit elements exactly
+            return self.width, self.depth, "bfloat16" if "8" in self.dtype else self.dtype
+        return None
+
+
+@dataclass(frozen=True)
+class Strips:
+    """The rotating buffers in which finished tiles gather, to be stored by one instruction."""
+
+    buffers: int
+    rows: int
+    columns: int
+    dtype: str
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """One matmul. The fields that `MatmulPlan` also has mean what they do there."""
+
+    a: Stream
+    b: Stream
+    out: Strips
     sum_dtype: str
-    out_dtype: str
-    scale: float
-    activation: str
-    # Which blocks a core takes, and in what order.
+    factor: float
+    """The scale, when there is no tensor of scales."""
+    activation: str | None
     block_items: int
     block_m: int
     block_n: int
-    block_k: int
     split_k: int
+    resident: str
     divide: str
     core_cut: int
-    outer: str
-    # How they move and are multiplied.
-    prefetch: int
-    a_buffers: int
-    b_buffers: int
-    out_buffers: int
-    store_rows: int
-    double_row: bool
-    paired: bool
-    transpose_engine: str
+    """Where the second core's share of the divided axis begins."""
+
+
+@dataclass(frozen=True)
+class ChainSchedule:
+    """`activation(a @ b0) @ b1`. The fields that `ChainPlan` also has mean what they do there."""
+
+    a: Stream
+    b0: Stream
+    b1: Stream
+    out: Strips
+    activation: str | None
+    divide_hidden: bool
+    stagger: bool
+
+
+@dataclass(frozen=True)
+class SumSchedule:
+    """One sum of partial results: the size of a block, and the epilogue but for its tensors."""
+
+    block_rows: int
+    block_columns: int
+    factor: float
+    activation: str | None
+    out_dtype: str
