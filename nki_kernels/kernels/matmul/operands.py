@@ -97,8 +97,8 @@ class Operand:
             return [partial(_unpair, buffer, landing.view(self.hbm.dtype), depth // 2, width)]
         if route not in ("tensor", "vector"):
             return []
-        transpose = partial(tiles.transpose, finite=False)
-        runs = enumerate(tiles.transpose_runs(buffer, landing, width, depth, 1))
+        transpose = partial(tiles.transpose, finite=self.hbm.dtype == nl.int8)
+        runs = enumerate(tiles.transpose_runs(buffer, landing, width, depth))
         return [partial(transpose, *run, route, tiles.alternating(index)) for index, run in runs]
 
 
