@@ -17,7 +17,7 @@ from .backward_keys import Keys
 from .backward_queries import Queries
 from .backward_records import BackwardPlan, Operands
 from .backward_schedule import Rows, Strip, Visit
-from .backward_stacks import loaded, zeroed
+from .backward_stacks import loaded
 from .scores import add_bias, hide_masked, hide_outside_band, same_segment, squash
 
 
@@ -42,11 +42,10 @@ def cap_scores(
     scores: Scores, queries: Queries, keys: Keys, strips: list[Strip], plan: BackwardPlan
 ) -> None:
     """The softcap's tanh, for all the strips in a row, since going between it and exp is slow."""
-    zero = zeroed(float_tile((TILE, 1)))
     for strip in strips:
         tanh = float_tile((strip.size, strip.width))
         products_psum = product(queries.q_t, keys.k_t, strip, keys.k.shape[3])
-        squash(tanh, products_psum, plan.scale, plan.softcap, zero[0 : strip.size, :])
+        squash(tanh, products_psum, plan.scale, plan.softcap)
         scores.tanh.append(tanh)
 
 

@@ -8,7 +8,15 @@ from __future__ import annotations
 import nki.isa as nisa
 import nki.language as nl
 
-from ..tiles import TILE, can_dma_transpose, ceil_div, copy_tile, spans
+from ..tiles import (
+    TILE,
+    alternating,
+    can_dma_transpose,
+    copy_tile,
+    spans,
+    transpose,
+    transpose_block,
+)
 from .stacks import load_stack, load_stack_transposed, new_stacks, store_stack
 
 
@@ -56,27 +64,8 @@ def turned(stack: nl.NkiTensor, rows: int) -> nl.NkiTensor:
     heads, columns = stack.shape[1], stack.shape[3]
     result = new_stack(heads, columns, rows, stack.dtype)
     for head in range(heads):
-        for index in range(ceil_div(columns, TILE)):
-            turn_columns(result[:, head], stack[:, head], rows, index, head + index)
+        transpose_block(result[:, head], stack[:, head], rows, columns, finite=True)
     return result
-
-
-def turn_columns(dst: nl.NkiTensor, src: nl.NkiTensor, rows: int, index: int, turn: int) -> None:
-    """Fill tile `index` of block `dst` with the transpose of those columns of block `src`.
-
-    Up to 512 rows gather in one PSUM bank, so that one copy serves them, by engines in turns.
-    """
-    left, right = index * TILE, min((index + 1) * TILE, src.shape[2])
-    dtype = src.dtype if nisa.get_nc_version() >= nisa.nc_version.gen3 else nl.float32
-    turned_psum = nl.ndarray((right - left, rows), dtype=dtype, buffer=nl.psum)
-    for part in spans(0, rows, TILE):
-        nisa.nc_transpose(
-            dst=turned_psum[:, part.start : part.stop],
-            data=src[0 : part.size, part.start // TILE, left:right],
-            engine=nisa.engine.tensor,
-        )
-    copier = "vector" if turn % 2 == 1 else "scalar"
-    copy_tile(dst[0 : right - left, index, 0:rows], turned_psum, copier)
 
 
 def add_scaled(total: nl.NkiTensor, product_psum: nl.NkiTensor, scale: float, begins: bool) -> None:
@@ -116,9 +105,6 @@ def store_turned(gradients_hbm: nl.NkiTensor, totals: nl.NkiTensor) -> None:
     """Round finished (dim, length) sums, and store them as (length, dim)."""
     heads, length, dim = gradients_hbm.shape
     totals = rounded(totals, dim, gradients_hbm.dtype)
-    if not can_dma_transpose(totals.dtype):
-        store_stack(gradients_hbm, turned(totals, dim))
-        return
     result = new_stack(heads, length, dim, totals.dtype)
     for dims in spans(0, dim, TILE):
         start = 0
@@ -126,7 +112,7 @@ def store_turned(gradients_hbm: nl.NkiTensor, totals: nl.NkiTensor) -> None:
             width, tiles = target.shape[0], target.shape[2]
             source = totals[0 : dims.size, :, dims.start // TILE, start : start + tiles * width]
             source = source.reshape_dim(2, (tiles, width))
-            nisa.dma_transpose(dst=target, src=source, axes=(3, 1, 2, 0))
+            transpose(target, source, "dma", alternating, finite=True)
             start += tiles * width
     store_stack(gradients_hbm, result)
 

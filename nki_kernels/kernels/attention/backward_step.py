@@ -11,14 +11,23 @@ from dataclasses import dataclass
 import nki.isa as nisa
 import nki.language as nl
 
-from ..tiles import TILE, can_dma_transpose, ceil_div, copy_tile, new_accumulator, new_block, spans
+from ..tiles import (
+    TILE,
+    alternating,
+    ceil_div,
+    copy_tile,
+    new_accumulator,
+    new_block,
+    spans,
+    transpose,
+)
 from ..tiles.softmax import float_tile
 from .backward_keys import Keys
 from .backward_queries import Queries
 from .backward_records import BackwardPlan
 from .backward_schedule import Rows, Strip, Visit
 from .backward_scores import product, rows_of
-from .backward_stacks import add_scaled, turn_columns, zeroed
+from .backward_stacks import add_scaled, zeroed
 
 
 @dataclass
@@ -125,16 +134,8 @@ def turn_gradients(blocks: Blocks, strips: list[Strip]) -> None:
     height, width = blocks.d_products.shape[0], blocks.d_products_t.shape[0]
     source = blocks.d_products[:, first : first + len(strips), 0 : count * width]
     target = blocks.d_products_t[:, 0:count, first * TILE : first * TILE + len(strips) * height]
-    if can_dma_transpose(source.dtype):
-        target = target.reshape_dim(2, (len(strips), height)).permute((0, 2, 1, 3))
-        nisa.dma_transpose(dst=target, src=source.reshape_dim(2, (count, width)), axes=(3, 1, 2, 0))
-        return
-    for index in range(count):
-        # Strips come last first, so those that reach these keys end where the first does.
-        top = _first_reaching(strips, index * TILE)
-        rows = strips[0].offset + strips[0].size - top
-        source = blocks.d_products[:, top // TILE :, 0 : strips[0].width]
-        turn_columns(blocks.d_products_t[:, :, top:], source, rows, index, index)
+    target = target.reshape_dim(2, (len(strips), height)).permute((0, 2, 1, 3))
+    transpose(target, source.reshape_dim(2, (count, width)), "dma", alternating, finite=True)
 
 
 def add_to_queries(
@@ -167,8 +168,7 @@ def _first_reaching(strips: list[Strip], key: int) -> int:
 def _through_softcap(dst: nl.NkiTensor, d_scores: nl.NkiTensor, tanh: nl.NkiTensor) -> None:
     """dst = (1 - tanh ** 2) * d_scores."""
     square = float_tile(tanh.shape)
-    zero = zeroed(float_tile((tanh.shape[0], 1)))
-    nisa.activation(dst=square, op=nl.square, data=tanh, bias=zero)
+    nisa.activation(dst=square, op=nl.square, data=tanh)
     nisa.scalar_tensor_tensor(
         dst=dst,
         data=square,

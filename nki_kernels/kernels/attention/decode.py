@@ -98,7 +98,7 @@ def decode_kernel(
     out, lse = _new_results(q.shape[0], plan)
     steps = core_steps(lengths.shape[1], q.shape[0], plan)
     positions = load_positions(lengths, first_keys, plan)
-    constants = (_column(0.0), _column(1.0))
+    ones = _column(1.0)
     loads, made = Loads([], [], [], [], [], []), Partials([], [], [], [], [], [], [], [], [])
     finish_lag = SWAP_LAG if shares_keys(plan) else 3
     for turn in range(-4, len(steps) + finish_lag):
@@ -112,7 +112,7 @@ def decode_kernel(
             loads.sinks.append(_load_sinks(sinks, step))
         for i in due(turn + 2, len(steps)):
             loads.places.append(locate(steps[i], loads.pages[i], positions, k_cache.shape[0], plan))
-        _attend(turn, steps, loads, made, positions, constants, plan)
+        _attend(turn, steps, loads, made, positions, ones, plan)
         for i in due(turn - finish_lag, len(steps)):
             if steps[i].closes_unit and steps[i].owner == nl.program_id(0):
                 shift, sums, received = made.shifts[i], made.sums[i], made.received[i]
@@ -126,11 +126,10 @@ def _attend(
     loads: Loads,
     made: Partials,
     positions: Positions,
-    constants: tuple[nl.NkiTensor, nl.NkiTensor],
+    ones: nl.NkiTensor,
     plan: DecodePlan,
 ) -> None:
     """A turn's arithmetic: on its own step, and on the two before."""
-    zeros, ones = constants
     own, late, last = due(turn, len(steps)), due(turn - 1, len(steps)), due(turn - 2, len(steps))
     for i in late:
         old_shift = None if steps[i].opens_unit else made.shifts[i - 1]
@@ -138,7 +137,7 @@ def _attend(
     for i in own:
         made.seen.append(visibility(steps[i], positions, plan))
         turned = [loads.keys[i]] if plan.dma_turns else turn_keys(loads.keys[i], made.seen[i])
-        made.scores.append(score(loads.queries[i], turned, zeros, plan))
+        made.scores.append(score(loads.queries[i], turned, plan))
     for i in late:
         made.weights.append(weigh(made.scores[i], made.shifts[i], loads.values[i].dtype))
     for i in own:

@@ -10,7 +10,7 @@ from __future__ import annotations
 import nki.isa as nisa
 import nki.language as nl
 
-from ..tiles import BANK, TILE, copy_tile, itemsize, new_accumulator, spans
+from ..tiles import BANK, TILE, copy_tile, new_accumulator, spans, transpose, transpose_to_psum
 from ..tiles.softmax import HIDDEN, LOWEST, accumulate, float_tile, next_shift
 from .decode_cache import clear_unused
 from .decode_steps import DecodePlan
@@ -23,31 +23,24 @@ VECTOR_TURN = 3
 def turn_keys(keys: nl.NkiTensor, seen: nl.NkiTensor) -> list[nl.NkiTensor]:
     """From (lanes, key heads, run, dim), a (dims, key heads, run, lanes) for each 128 dims."""
     lanes, heads, run, dim = keys.shape
-    tiles, dtype = keys.flatten_dims(1, 2), keys.dtype
+    tiles = keys.flatten_dims(1, 2)
     if nisa.get_nc_version() < nisa.nc_version.gen3:
-        dtype = nl.float32
         clear_unused(keys, seen)  # trn1's transposes spread NaN
-    per_bank = BANK * 4 // (TILE * itemsize(dtype))
     turned = []
     for dims in spans(0, dim, TILE):
         result = nl.ndarray((dims.size, tiles.shape[1], lanes), dtype=keys.dtype, buffer=nl.sbuf)
-        for bank in spans(0, tiles.shape[1], per_bank):
-            bank_psum = nl.ndarray((dims.size, bank.size, TILE), dtype=dtype, buffer=nl.psum)
-            for index in range(bank.size):
-                nisa.nc_transpose(
-                    dst=bank_psum[:, index, 0:lanes],
-                    data=tiles[:, bank.start + index, dims.start : dims.stop],
-                    engine=nisa.engine.tensor,
-                )
-            engine = "vector" if bank.start // per_bank % VECTOR_TURN == 1 else "scalar"
-            copy_tile(result[:, bank.start : bank.stop, :], bank_psum[:, :, 0:lanes], engine)
+        transpose(
+            result,
+            tiles[:, :, dims.slice],
+            "tensor",
+            lambda bank: "vector" if bank % VECTOR_TURN == 1 else "scalar",
+            finite=True,
+        )
         turned.append(result.reshape_dim(1, (heads, run)))
     return turned
 
 
-def score(
-    queries: nl.NkiTensor, turned: list[nl.NkiTensor], zero: nl.NkiTensor, plan: DecodePlan
-) -> nl.NkiTensor:
+def score(queries: nl.NkiTensor, turned: list[nl.NkiTensor], plan: DecodePlan) -> nl.NkiTensor:
     """The scaled and capped scores. `queries` is a block of (dim, rows)."""
     _, _, run, lanes = turned[0].shape
     rows = queries.shape[2]
@@ -60,11 +53,11 @@ def score(
             part = scores[:, bank.start : bank.stop, :]
             if dims > 0:
                 nisa.tensor_tensor(dst=part, data1=part, data2=products_psum, op=nl.add)
-                _scale(part, part, zero[0:lanes, :], plan)
+                _scale(part, part, plan)
             elif len(turned) > 1:
                 copy_tile(part, products_psum, "scalar")
             else:
-                _scale(part, products_psum, zero[0:lanes, :], plan)
+                _scale(part, products_psum, plan)
     return scores
 
 
@@ -178,9 +171,9 @@ def _products(queries: nl.NkiTensor, turned: nl.NkiTensor) -> nl.NkiTensor:
     return products_psum
 
 
-def _scale(dst: nl.NkiTensor, src: nl.NkiTensor, zero: nl.NkiTensor, plan: DecodePlan) -> None:
+def _scale(dst: nl.NkiTensor, src: nl.NkiTensor, plan: DecodePlan) -> None:
     if plan.softcap > 0:
-        squash(dst, src, plan.scale, plan.softcap, zero)
+        squash(dst, src, plan.scale, plan.softcap)
         nisa.activation(dst=dst, op=nl.copy, data=dst, scale=plan.softcap)
     else:
         nisa.activation(dst=dst, op=nl.copy, data=src, scale=plan.scale)
@@ -188,6 +181,4 @@ def _scale(dst: nl.NkiTensor, src: nl.NkiTensor, zero: nl.NkiTensor, plan: Decod
 
 def _turn(tile: nl.NkiTensor) -> nl.NkiTensor:
     """The transpose of a float32 tile, in PSUM."""
-    turned_psum = new_accumulator(tile.shape[1], tile.shape[0])
-    nisa.nc_transpose(dst=turned_psum, data=tile, engine=nisa.engine.tensor)
-    return turned_psum
+    return transpose_to_psum(tile)

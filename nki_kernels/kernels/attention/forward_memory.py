@@ -53,7 +53,6 @@ class Buffers(nl.NKIObject):
     weights: list[nl.NkiTensor]  # by step: exp(scores + shift)
     turned: list[nl.NkiTensor]  # by step: the weights as a block of (keys, queries)
     edges: list[nl.NkiTensor]  # constants for `hide_edges`
-    zero: nl.NkiTensor
 
 
 def new_buffers(hbm: Tensors, plan: ForwardPlan) -> Buffers:
@@ -63,8 +62,6 @@ def new_buffers(hbm: Tensors, plan: ForwardPlan) -> Buffers:
     states = (TILE, 2 * max(min(LSE_LANES // lanes, LSE_JOBS), plan.lag + 1), lanes)
     streams = hbm.k.shape[2] > plan.key_block
     id_rings = 0 if hbm.k_ids == None else 2
-    zero = float_tile((TILE, 1))
-    nisa.memset(dst=zero, value=0.0, engine=nisa.engine.gpsimd)
     return Buffers(
         queries=new_stacks(2, heads, dim, plan.query_block, dtype),
         query_ids=new_stacks(id_rings, 1, plan.query_block, 1, nl.float32),
@@ -80,7 +77,6 @@ def new_buffers(hbm: Tensors, plan: ForwardPlan) -> Buffers:
         weights=_new_tiles(plan.lag - 1, (TILE, plan.step), dtype),
         turned=_new_tiles(plan.lag, (TILE, plan.step // TILE, TILE), dtype),
         edges=band_edges(),
-        zero=zero,
     )
 
 
@@ -101,13 +97,11 @@ def load_queries(hbm: Tensors, sbuf: Buffers, job: Box, turn: int) -> None:
 
 
 def load_keys(hbm: Tensors, sbuf: Buffers, chunk: Box, turn: int, plan: ForwardPlan) -> None:
-    # trn1's tensor engine would spread a masked key's NaN over its neighbours.
-    engine = "tensor" if hbm.mask == None else "vector"
     keys = _tokens(hbm.k, chunk)
     # Nothing hides the first load, so it comes in parts, and work starts on the first.
     for part in even_spans(0, chunk.size, plan.piece if turn == 0 else plan.key_block):
         stack = slot(sbuf.keys, turn)[:, :, :, part.start : part.stop]
-        load_stack_transposed(stack, keys[:, part.start : part.stop, :], engine)
+        load_stack_transposed(stack, keys[:, part.start : part.stop, :], "tensor")
     if hbm.k_ids != None:
         ids = slot(sbuf.key_ids, turn)[:, 0 : chunk.size]
         load_column_ids(hbm.k_ids, chunk.batch, TILE, chunk.start, chunk.size, ids)

@@ -61,7 +61,7 @@ def score_piece(
         key_ids = slot(sbuf.key_ids, step.chunk)[0 : rows.size, held.start : held.stop]
         keep = _both(same_segment(row_ids, key_ids), keep)
     origin = (rows.start, keys.start)
-    _score_with_options(scores, row_max, products, bias, keep, origin, sbuf.zero, plan)
+    _score_with_options(scores, row_max, products, bias, keep, origin, plan)
 
 
 def finish_scores(sbuf: Buffers, step: Step) -> None:
@@ -75,8 +75,7 @@ def finish_scores(sbuf: Buffers, step: Step) -> None:
             nisa.activation(dst=step.decays, op=nl.exp, data=old_maxima, bias=shifts)
         else:
             nisa.tensor_tensor(dst=step.decays, data1=old_maxima, data2=shifts, op=nl.add)
-            zero = sbuf.zero[0 : step.rows, :]
-            nisa.activation(dst=step.decays, op=nl.exp, data=step.decays, bias=zero)
+            nisa.activation(dst=step.decays, op=nl.exp, data=step.decays)
 
 
 def _products(q: nl.NkiTensor, k: nl.NkiTensor, dim: int) -> nl.NkiTensor:
@@ -117,7 +116,6 @@ def _score_with_options(
     bias: nl.NkiTensor | None,
     keep: nl.NkiTensor | None,
     origin: tuple[int, int],
-    zero: nl.NkiTensor,
     plan: ForwardPlan,
 ) -> None:
     """scores = softcap(scale * products) + bias, hidden off the band and where `keep` is 0."""
@@ -126,7 +124,7 @@ def _score_with_options(
     target = products_psum if selects else scores
     source, factor = products_psum, plan.scale
     if plan.softcap > 0:
-        squash(scores, products_psum, plan.scale, plan.softcap, zero[0 : scores.shape[0], :])
+        squash(scores, products_psum, plan.scale, plan.softcap)
         source, factor = scores, plan.softcap
     if bias != None:
         add_bias(target, source, factor, bias)

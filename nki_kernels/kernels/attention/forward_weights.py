@@ -6,7 +6,6 @@ import nki.isa as nisa
 import nki.language as nl
 
 from ..tiles import (
-    BANK,
     TILE,
     Span,
     block_matmul,
@@ -16,7 +15,7 @@ from ..tiles import (
     new_accumulator,
     slot,
     span,
-    spans,
+    transpose,
 )
 from ..tiles.softmax import accumulate, exponentiate, float_tile, inverse_total
 from .forward_memory import Buffers, Tensors, lane_columns
@@ -59,18 +58,7 @@ def transpose_tiles(sbuf: Buffers, step: Step, tiles: Span) -> None:
     weights = slot(sbuf.weights, step.turn)[0 : step.rows, tiles.start * TILE : tiles.stop * TILE]
     weights = weights.reshape_dim(1, (tiles.size, TILE))
     turned = slot(sbuf.turned, step.turn)[:, tiles.start : tiles.stop, 0 : step.rows]
-    if can_dma_transpose(weights.dtype):
-        nisa.dma_transpose(dst=turned, src=weights, axes=(2, 1, 0))
-        return
-    for bank in spans(0, tiles.size, BANK // TILE):
-        turned_psum = nl.ndarray((TILE, bank.size, step.rows), dtype=nl.float32, buffer=nl.psum)
-        for tile in range(bank.size):
-            nisa.nc_transpose(
-                dst=turned_psum[:, tile, :],
-                data=weights[:, bank.start + tile, :],
-                engine=nisa.engine.tensor,
-            )
-        copy_tile(turned[:, bank.start : bank.stop, :], turned_psum, "scalar")
+    transpose(turned, weights, "dma", "scalar", finite=True)
 
 
 def update_totals(sbuf: Buffers, step: Step) -> None:

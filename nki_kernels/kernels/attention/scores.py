@@ -58,19 +58,14 @@ def load_column_ids(
     return tile
 
 
-def squash(
-    dst: nl.NkiTensor, products: nl.NkiTensor, scale: float, softcap: float, zero: nl.NkiTensor
-) -> None:
-    """dst = tanh(scale * products / softcap): the capped scores, still to be multiplied by softcap.
-
-    `zero` is a (rows, 1) tile of zeros, since trn1 takes an activation's bias only as a tile.
-    """
+def squash(dst: nl.NkiTensor, products: nl.NkiTensor, scale: float, softcap: float) -> None:
+    """dst = tanh(scale * products / softcap): the capped scores, to be multiplied by softcap."""
     factor = scale / softcap
     if 0 < abs(factor) < SMALLEST_NORMAL:
         root = math.sqrt(abs(factor))
         nisa.activation(dst=dst, op=nl.copy, data=products, scale=factor / root)
         products, factor = dst, root
-    nisa.activation(dst=dst, op=nl.tanh, data=products, scale=factor, bias=zero)
+    nisa.activation(dst=dst, op=nl.tanh, data=products, scale=factor)
 
 
 def add_bias(dst: nl.NkiTensor, src: nl.NkiTensor, scale: float, bias: nl.NkiTensor) -> None:

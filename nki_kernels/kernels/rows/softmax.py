@@ -140,10 +140,8 @@ def _matching_parts(
 def _shift(tile: nl.NkiTensor) -> nl.NkiTensor:
     """The (lanes, stack) negated maxima, kept finite so that a row of -inf makes no NaN."""
     shift = float_tile((tile.shape[0], tile.shape[1]))
-    nisa.tensor_reduce(dst=shift, op=nl.maximum, data=tile, axis=2)
-    nisa.tensor_scalar(
-        dst=shift, data=shift, op0=nl.maximum, operand0=LOWEST, op1=nl.multiply, operand1=-1.0
-    )
+    nisa.tensor_reduce(dst=shift, op=nl.maximum, data=tile, axis=2, negate=True)
+    nisa.tensor_scalar(dst=shift, data=shift, op0=nl.minimum, operand0=-LOWEST)
     return shift
 
 

@@ -132,10 +132,8 @@ def log_sum_exp(shift: nl.NkiTensor, total: nl.NkiTensor) -> nl.NkiTensor:
 
     The log may cost a switch of activation tables, so gather many rows' states for one call.
     """
-    zero = float_tile((total.shape[0], 1))
-    nisa.memset(dst=zero, value=0.0, engine=nisa.engine.gpsimd)
     lse = float_tile(total.shape)
-    nisa.activation(dst=lse, op=nl.log, data=_above_zero(total), bias=zero)
+    nisa.activation(dst=lse, op=nl.log, data=_above_zero(total))
     nisa.tensor_tensor(dst=lse, data1=lse, data2=shift, op=nl.subtract)
     empty = nl.ndarray(total.shape, dtype=nl.uint8, buffer=nl.sbuf)
     nisa.tensor_scalar(dst=empty, data=total, op0=nl.equal, operand0=0.0)
