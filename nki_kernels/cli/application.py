@@ -13,6 +13,8 @@ from . import commands
 
 FAILURE = 2
 """The exit status when a command can't do its job. A wrong result or a finding gives 1."""
+EXPLAINED = (ValueError, TypeError, OSError, RuntimeError, MemoryError)
+"""The errors whose message says all that a user needs."""
 
 
 def application() -> typer.Typer:
@@ -40,6 +42,6 @@ def run(app: typer.Typer, arguments: Sequence[str] | None) -> None:
         warnings.showwarning = _show_warning
         try:
             app(arguments, prog_name="nki-kernels")
-        except (ValueError, TypeError, OSError, RuntimeError, MemoryError) as error:
+        except EXPLAINED as error:
             print(f"error: {str(error) or type(error).__name__}", file=sys.stderr)
             sys.exit(FAILURE)

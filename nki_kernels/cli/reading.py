@@ -4,7 +4,9 @@ import contextlib
 import difflib
 import io
 import json
+import operator
 import os
+import re
 import tokenize
 import zipfile
 import zlib
@@ -13,8 +15,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Literal
 
+import ml_dtypes
 import numpy as np
-import safetensors
 
 from nki_kernels.arrays import Spec, as_dtype
 
@@ -23,12 +25,23 @@ _SAFETENSORS_DTYPES = {
        for kind, name in (("I", "int"), ("U", "uint"))},
     "F16": "float16", "F32": "float32", "F64": "float64", "BF16": "bfloat16", "BOOL": "bool",
     "F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2",
+    "F8_E4M3FNUZ": "float8_e4m3fnuz", "F8_E5M2FNUZ": "float8_e5m2fnuz",
 }  # fmt: skip
 _DAMAGE = (
     *(OSError, ValueError, EOFError, SyntaxError, tokenize.TokenError, RuntimeError),
-    *(zipfile.BadZipFile, zlib.error, safetensors.SafetensorError),
+    *(zipfile.BadZipFile, zlib.error, LookupError, TypeError, AttributeError),
 )
-_MAX_HEADER_BYTES = 2**16
+_MAX_NPY_HEADER_BYTES = 2**16
+_MAX_JSON_BYTES = 100_000_000
+"""The limit of a .safetensors header, which serves for an index too."""
+_NARROW_DESCR = re.compile(
+    rb"""descr['"]: \s* (?P<descr>
+        ['"] [<|=]? (?P<name> bfloat16 | float8_\w+ ) ['"]
+      | \[\(' (?P<field> bfloat16 | (float8_)? e\dm\d\w* ) ', \s* '[<|][uV][12]' \)\]  # ONNX's
+      | '<f1'  # numpy's own for float8_e5m2, which it can't read back
+    )""",
+    re.VERBOSE,
+)
 _PICKLED = "holds pickled objects, which are never loaded: save it as .safetensors or plain .npy"
 
 
@@ -49,6 +62,11 @@ class _Refused(Exception):
 def open_tensor(text: str) -> Tensor:
     """The tensor that "file" or "file:name" stands for. The file's content decides its format."""
     path, name = _split(text)
+    if path.is_dir():
+        path = _checkpoint_in(path)
+    if path.suffix.lower() == ".json" and path.is_file():
+        with _explained(path):
+            path, name = _shard_of(path, name)
     with _explained(path):
         spec, read = _opener(path)(path, name)
 
@@ -71,6 +89,36 @@ def _split(text: str) -> tuple[Path, str | None]:
             if parts[0] and path.exists():
                 return path, ":".join(parts[count:]) or None
     raise FileNotFoundError(f"{parts[0]!r}: no such file")
+
+
+def _checkpoint_in(folder: Path) -> Path:
+    """A model's index or its one file of weights, as transformers and diffusers name them."""
+    for pattern in ("*model.safetensors.index.json", "*model.safetensors"):
+        if len(found := list(folder.glob(pattern))) == 1:
+            return found[0]
+    return folder
+
+
+def _shard_of(index: Path, name: str | None) -> tuple[Path, str]:
+    """The shard that holds a tensor. The others needn't have been downloaded."""
+    if index.stat().st_size > _MAX_JSON_BYTES:
+        raise _Refused(f"is over {_MAX_JSON_BYTES:,} bytes, too large for a checkpoint's index")
+    _refuse_pointer(content := index.read_bytes())
+    document = json.loads(content)
+    if not isinstance(document, dict) or "weight_map" not in document:
+        raise _Refused("has no weight_map: name a model.safetensors.index.json")
+    name = _choose(list(document["weight_map"]), name)
+    shard = Path(document["weight_map"][name])
+    if shard.is_absolute() or ".." in shard.parts:
+        raise _Refused(f"puts {name!r} outside its folder, in {str(shard)!r}: name that file")
+    if not (index.parent / shard).exists():
+        raise _Refused(f"puts {name!r} in {str(shard)!r}, which is not beside it: download that")
+    return index.parent / shard, name
+
+
+def _refuse_pointer(start: bytes) -> None:
+    if start.startswith(b"version https://git-lfs"):
+        raise _Refused("is a Git LFS pointer: fetch its content with `git lfs pull`")
 
 
 @contextlib.contextmanager
@@ -99,8 +147,7 @@ def _opener(path: Path) -> Callable[[Path, str | None], _Opened]:
         return _open_safetensors
     if not start:
         raise _Refused("is empty")
-    if start.startswith(b"version https://git-lfs"):
-        raise _Refused("is a Git LFS pointer: fetch its content with `git lfs pull`")
+    _refuse_pointer(start)
     if start[:1] == b"\x80" and start[1:2] in (b"\2", b"\3", b"\4", b"\5"):
         raise _Refused(_PICKLED)
     raise _Refused("is not a .npy, .npz or .safetensors file, or is truncated")
@@ -134,7 +181,8 @@ def _open_array(stream: Callable[[], IO[bytes]], size: int) -> _Opened:
         start = file.tell()
     if stored.hasobject:
         raise _Refused(_PICKLED)
-    if stored.names or (stored.kind not in "biuf" and stored.str not in ("|V1", "|V2")):
+    narrow = stored.type.__module__ == ml_dtypes.__name__
+    if stored.names or not (narrow or stored.kind in "biuf" or stored.str in ("|V1", "|V2")):
         raise _Refused(f"holds {stored} values, and not real numbers")
     spec = Spec(shape, "bfloat16" if stored.str == "|V2" else stored.newbyteorder("="))
     if (found := size - start) < spec.nbytes:
@@ -150,29 +198,44 @@ def _open_array(stream: Callable[[], IO[bytes]], size: int) -> _Opened:
 
 
 def _npy_header(file: IO[bytes]) -> tuple[tuple[int, ...], Literal["C", "F"], np.dtype]:
-    """Shape, order and dtype. numpy saves float8_e5m2 as "<f1", which it can't read back."""
+    """Shape, order and dtype, which may be one of ml_dtypes' in a spelling that numpy lacks."""
     npy = np.lib.format
     first = npy.read_magic(file)[0] == 1
     length = file.read(2 if first else 4)
-    text = file.read(min(int.from_bytes(length, "little"), _MAX_HEADER_BYTES))
+    text = file.read(min(int.from_bytes(length, "little"), _MAX_NPY_HEADER_BYTES))
     parse = npy.read_array_header_1_0 if first else npy.read_array_header_2_0
-    shape, fortran, dtype = parse(io.BytesIO(length + text.replace(b"'<f1'", b"'|V1'")))
-    return shape, "F" if fortran else "C", as_dtype("float8_e5m2") if b"'<f1'" in text else dtype
+    narrow = _NARROW_DESCR.search(text)
+    if narrow:
+        text = text.replace(narrow["descr"], b"'V1'".ljust(len(narrow["descr"])))
+    shape, fortran, dtype = parse(io.BytesIO(length + text))
+    if narrow:
+        name = (narrow["name"] or narrow["field"] or b"e5m2").decode()
+        dtype = as_dtype(name if "float" in name else f"float8_{name}")
+    return shape, "F" if fortran else "C", dtype
 
 
 def _open_safetensors(path: Path, name: str | None) -> _Opened:
-    with safetensors.safe_open(path, framework="numpy") as checked:
-        name = _choose(checked.keys(), name)
-    # The library has checked the header, but can't give numpy its fp8 tensors.
+    """Read by hand: the library maps the whole file, and can't give numpy its fp8 tensors."""
+    size = path.stat().st_size
     with path.open("rb") as file:
-        entry = json.loads(file.read(int.from_bytes(file.read(8), "little")))[name]
-        offset = file.tell() + entry["data_offsets"][0]
+        length = int.from_bytes(file.read(8), "little")
+        if length > min(size, _MAX_JSON_BYTES):
+            raise ValueError(f"its header claims {length:,} bytes")
+        entries = json.loads(file.read(length))
+    entries.pop("__metadata__", None)
+    name = _choose(sorted(entries), name)
+    entry, ends = entries[name], {0, *(each["data_offsets"][1] for each in entries.values())}
+    if size < (needed := 8 + length + max(ends)):
+        raise _Refused(f"is truncated: its tensors need {needed:,} bytes, and it has {size:,}")
     if entry["dtype"] not in _SAFETENSORS_DTYPES:
         raise _Refused(f"stores {name!r} as {entry['dtype']}, which the kernels don't take")
     spec = Spec(entry["shape"], as_dtype(_SAFETENSORS_DTYPES[entry["dtype"]]))
+    start, stop = map(operator.index, entry["data_offsets"])
+    if start not in ends or stop - start != spec.nbytes:  # Tensors lie end to end.
+        raise ValueError(f"{name!r} has the offsets {start} to {stop} for {spec.nbytes} bytes")
 
     def read() -> np.ndarray:
-        stored = np.fromfile(path, np.uint8, spec.nbytes, offset=offset)
+        stored = np.fromfile(path, np.uint8, spec.nbytes, offset=8 + length + start)
         return stored.view(spec.dtype).reshape(spec.shape)
 
     return spec, read

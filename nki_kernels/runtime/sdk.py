@@ -132,7 +132,7 @@ def as_argument(value: Any) -> Any:
     base = importlib.import_module("nki.language").NKIObject
     if not dataclasses.is_dataclass(type(value)) or isinstance(value, base):
         return value
-    record = object.__new__(_derived(type(value), base))  # type: ignore[arg-type]
+    record: Any = object.__new__(_derived(type(value), base))  # type: ignore[arg-type]
     for field in dataclasses.fields(value):
         object.__setattr__(record, field.name, as_argument(getattr(value, field.name)))
     return record

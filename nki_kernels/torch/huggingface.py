@@ -100,7 +100,7 @@ def make_mask(
         return eager_mask(local_size=local_size, **options)
     mask = sdpa_mask(local_size=local_size, **options)
     if mask is None and options.get("allow_is_causal_skip", True):
-        return _mask_for_blank_slots(options)
+        return _mask_for_blank_slots(**options)
     if mask is None or not has_values(mask) or not 1 < mask.shape[-2] == mask.shape[-1]:
         return mask
     low = None if local_size is None else 1 - local_size
@@ -111,13 +111,14 @@ def make_mask(
     return mask
 
 
-def _mask_for_blank_slots(options: dict[str, Any]) -> Tensor | None:
+def _mask_for_blank_slots(**options: Any) -> Tensor | None:
     """Without a mask the last query meets the last key, which is wrong for a half-empty cache."""
     if options.get("allow_is_bidirectional_skip") or options["q_length"] == options["kv_length"]:
         return None
     if options["q_length"] == 1 and options.get("q_offset", 0) != 0:
         return None
-    mask = sdpa_mask(**options | {"allow_is_causal_skip": False})
+    options["allow_is_causal_skip"] = False
+    mask = sdpa_mask(**options)
     if not torch.compiler.is_compiling():
         mask.nki_band = _CausalBand(None, None)  # type: ignore[union-attr]
     return mask

@@ -1,7 +1,10 @@
 """Reading and writing tensors, as `nki-kernels matmul` meets them."""
 
 import io
+import json
 import pickle
+import subprocess
+import sys
 import zipfile
 
 import ml_dtypes
@@ -69,6 +72,93 @@ def test_safetensors_keeps_narrow_dtypes(dtype):
     safetensors.numpy.save_file({"first": B, "x": A.astype(dtype)}, "x.safetensors")
     loaded = open_tensor("x.safetensors:x").load()
     assert (loaded.dtype.name, loaded.astype(np.float32).tolist()) == (dtype, A.tolist())
+
+
+@pytest.mark.parametrize(
+    ("descr", "dtype"),
+    [
+        *[(name, name) for name in ("bfloat16", "float8_e4m3", "float8_e4m3fn", "float8_e5m2")],
+        ("<bfloat16", "bfloat16"),
+        ("<V2", "bfloat16"),
+        ("|float8_e4m3fnuz", "float8_e4m3fnuz"),
+        ([("bfloat16", "<u2")], "bfloat16"),
+        ([("e4m3fn", "|u1")], "float8_e4m3fn"),
+    ],
+)
+@pytest.mark.parametrize("order", "CF")
+def test_a_npy_header_may_name_a_narrow_dtype(descr, dtype, order):
+    with open("a.npy", "wb") as file:
+        header = {"descr": descr, "fortran_order": order == "F", "shape": A.shape}
+        np.lib.format.write_array_header_1_0(file, header)
+        file.write(A.astype(dtype).tobytes(order))
+    with zipfile.ZipFile("a.npz", "w") as archive:
+        archive.write("a.npy")
+    assert open_tensor("a.npy").load().dtype.name == dtype
+    assert product("a.npz b.npy --dtype fp32") == PRODUCT
+
+
+INDEX = "model/model.safetensors.index.json"
+
+
+def save_sharded(folder, encoding="utf-8", **weight_map):
+    """As in the hub's cache: the shards are links to files with other names."""
+    (folder / "model").mkdir()
+    for name, array in {"a": A, "b": B}.items():
+        safetensors.numpy.save_file({name: array}, f"blob-{name}", {"format": "pt"})
+        (folder / f"model/{name}.safetensors").symlink_to(f"../blob-{name}")
+    weight_map |= {"a": "a.safetensors", "b": "b.safetensors", "c": "absent.safetensors"}
+    text = json.dumps({"metadata": {}, "weight_map": weight_map}, indent=2)
+    (folder / INDEX).write_text(text, encoding, newline="\r\n")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_sharded_checkpoint_is_read_by_its_index_or_its_folder(folder, encoding):
+    save_sharded(folder, encoding)
+    assert product(f"{INDEX}:a model/:b") == PRODUCT
+    assert "one of the inputs" in refusal(f"matmul {INDEX}:a b.npy -o model/a.safetensors")
+
+
+def test_a_folder_with_one_file_of_weights_is_read(folder):
+    safetensors.numpy.save_file({"a": A, "b": B}, "diffusion_pytorch_model.safetensors")
+    assert product(".:a .:b") == PRODUCT
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        (INDEX, "pick one with FILE:NAME"),
+        (f"{INDEX}:c", "'absent.safetensors', which is not beside it"),
+        (f"{INDEX}:outside", "outside its folder"),
+        (f"{INDEX}:moved", "a.safetensors' has no tensor 'moved'"),
+        (f"{INDEX}:pickled", "old.bin' holds pickled objects"),
+        (f"{INDEX}:number", "index.json' is damaged"),
+        ("config.json:a", "has no weight_map"),
+    ],
+)
+def test_a_wrong_index_is_refused(folder, name, message):
+    save_sharded(folder, outside="../blob-a", moved="a.safetensors", pickled="old.bin", number=1)
+    (folder / "model/old.bin").write_bytes(pickle.dumps(A))
+    (folder / "config.json").write_text("{}")
+    assert message in refusal("matmul", name, "b.npy")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs sparse files and a cap on memory")
+def test_one_tensor_of_a_shard_larger_than_memory_is_read():
+    large = 5 * 2**30
+    entries = {
+        "large": {"dtype": "U8", "shape": [large], "data_offsets": [0, large]},
+        "a": {"dtype": "F32", "shape": A.shape, "data_offsets": [large, large + A.nbytes]},
+    }
+    header = json.dumps(entries).encode()
+    with open("shard.safetensors", "wb") as file:
+        file.write(len(header).to_bytes(8, "little") + header)
+        file.seek(large, io.SEEK_CUR)
+        file.write(A.tobytes())
+    code = "import resource; resource.setrlimit(resource.RLIMIT_AS, (2**32, 2**32))\n"
+    code += "from nki_kernels.cli.main import main; main()"
+    line = "matmul shard.safetensors:a b.npy -o out.npy"
+    subprocess.run([sys.executable, "-c", code, *line.split()], check=True)
+    assert np.load("out.npy").tolist() == PRODUCT
 
 
 def test_fp8_in_npy_needs_its_type_named():

@@ -14,6 +14,7 @@ import typer
 
 import nki_kernels as nk
 from nki_kernels.cli import options
+from nki_kernels.cli.application import EXPLAINED
 from nki_kernels.runtime.storage import replacing
 from nki_kernels.runtime.timeline import Timeline, timeline
 
@@ -68,7 +69,9 @@ def _faults_in_one_line() -> Iterator[None]:
         yield
     except SyntaxError as error:
         raise ValueError(f"{error.filename}:{error.lineno}: SyntaxError: {error.msg}") from error
-    except (AssertionError, ImportError, NameError, AttributeError, LookupError) as error:
+    except EXPLAINED:
+        raise
+    except Exception as error:
         frames = traceback.extract_tb(error.__traceback__)
         theirs = [frame for frame in frames if not frame.filename.startswith((_OURS, "<"))]
         if not theirs:
