@@ -7,6 +7,8 @@ from functools import cache, cached_property
 from pathlib import Path
 from typing import NamedTuple
 
+from .source_text import parse_file
+
 Function = ast.FunctionDef | ast.AsyncFunctionDef
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Lambda)
 
@@ -82,11 +84,7 @@ class Sources:
         """Raises `SyntaxError` or `OSError`. Python's own rules decide the encoding."""
         key = path.resolve()
         if key not in self._read:
-            try:
-                tree = ast.parse(path.read_bytes(), str(path))
-            except (ValueError, RecursionError, MemoryError) as error:
-                raise SyntaxError(str(error) or "nested too deeply") from error
-            self._read[key] = Source(path, tree)
+            self._read[key] = Source(path, parse_file(path))
         return self._read[key]
 
     def _meaning(self, source: Source, parts: tuple[str, ...], hops: int = 0) -> Meaning:
