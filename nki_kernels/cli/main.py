@@ -24,6 +24,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         run(app, arguments)
     finally:
         if signal.signal(signal.SIGINT, _stop_at_once) is not _unwind:
+            print("interrupted", file=sys.stderr)
             sys.exit(INTERRUPTED)  # Whatever a library has made of the KeyboardInterrupt.
 
 
@@ -35,6 +36,5 @@ def _stop_at_once(*_: object) -> None:
 
 def _unwind(*_: object) -> None:
     """Let the command remove its drafts and end its children. A second Ctrl-C doesn't wait."""
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
-    os.write(2, b"interrupted\n")
+    signal.signal(signal.SIGINT, _stop_at_once)
     raise KeyboardInterrupt

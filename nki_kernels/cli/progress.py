@@ -9,8 +9,6 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, T
 
 from nki_kernels.cli.options import console
 
-LINE_EVERY_S = 5.0
-
 
 class Stages:
     """What a command is doing now, and how much of that is done."""
@@ -32,7 +30,7 @@ class Stages:
 
 
 @contextlib.contextmanager
-def showing_progress() -> Iterator[Stages]:
+def showing_progress(line_every_s: float = 5.0) -> Iterator[Stages]:
     """Show the stages until the block ends. A short run leaves no trace."""
     errors = console(stderr=True)
     columns = (TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn())
@@ -47,7 +45,7 @@ def showing_progress() -> Iterator[Stages]:
     done, started = threading.Event(), time.monotonic()
 
     def print_lines() -> None:
-        while not done.wait(LINE_EVERY_S):
+        while not done.wait(line_every_s):
             errors.print(f"[{time.monotonic() - started:.0f} s] {stages}")
 
     printer = threading.Thread(target=print_lines, daemon=True)

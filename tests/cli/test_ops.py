@@ -209,10 +209,9 @@ def test_checking_in_pieces_sees_each_element_once(monkeypatch, op, shapes, opti
     assert sum(shares) == pytest.approx(1)
 
 
-def test_a_long_run_tells_a_log_how_far_it_is(monkeypatch, capsys):
-    monkeypatch.setattr(progress, "LINE_EVERY_S", 0.01)
+def test_a_long_run_tells_a_log_how_far_it_is(capsys):
     log, deadline = "", time.monotonic() + 30
-    with progress.showing_progress() as stages:
+    with progress.showing_progress(line_every_s=0.01) as stages:
         stages.begin("simulating", 200)
         stages.advance(50)
         while "simulating, 25%" not in log and time.monotonic() < deadline:
