@@ -9,13 +9,14 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any, NoReturn
 
-from ..arrays import DTYPES
 from ..chips import chip_named
 from . import composites, isa, language, names, nl, numerics, records
 from .core import running
 from .faults import refuse
+from .indices import DynamicSlice
 from .isa.operands import REACH
 from .launch import launch
+from .nl import loops
 from .published import namespaces, suggestion
 from .tensor import NkiTensor
 
@@ -114,7 +115,7 @@ def _modules_of(package: ModuleType) -> list[ModuleType]:
 
 _OPERATORS = {
     *(*numerics.BINARY, *numerics.UNARY, *numerics.BITWISE, *numerics.ACTIVATIONS),
-    *(*numerics.REDUCTIONS, "sum", "prod", "average", "prelu", "divide", "mod", "fmod"),
+    *(*numerics.REDUCTIONS, "sum", "prod", "log1p", "average", "prelu", "divide", "mod", "fmod"),
 }
 
 # AWS's kernels also import the enums from this module.
@@ -125,7 +126,7 @@ _ISA = _module(
     | {f"{unit}_engine": names.engine[unit] for unit in (*REACH, "unknown")}
     | {"constants": _CONSTANTS},
 )
-_DTYPE_NAMES = {name.replace("bool", "bool_"): name for name in DTYPES}
+_DTYPE_NAMES = {name.replace("bool", "bool_"): name for name in numerics.DTYPES}
 _DTYPE = _module("nki.dtype", _DTYPE_NAMES)
 _LANGUAGE = _module(
     "nki.language",
@@ -133,7 +134,13 @@ _LANGUAGE = _module(
     | {name: composites.Function(name) for name in _OPERATORS}
     | _DTYPE_NAMES
     | {buffer.name: buffer for buffer in names.MemoryRegion}
-    | {"hbm": names.PRIVATE_HBM, "DType": str, "NkiTensor": NkiTensor},
+    | {
+        "hbm": names.PRIVATE_HBM,
+        "DType": str,
+        "range": loops.static_range,
+        "DynamicSlice": DynamicSlice,
+        "NkiTensor": NkiTensor,
+    },
 )
 _NKI = _module(
     "nki", {"jit": jit, "simulate": simulate, "isa": _ISA, "language": _LANGUAGE, "dtype": _DTYPE}

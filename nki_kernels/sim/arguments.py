@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 
 from ..arrays import Spec
-from ..chips import Chip
 from .assignment import AssignableTensor
 from .faults import Site, breach
 from .layouts import row_major
+from .machine import Machine
 from .memory import Allocation, Storage
 from .names import SHARED_HBM
 from .records import NKIObject
@@ -26,19 +26,19 @@ def site_of(kernel: Callable[..., Any]) -> Site:
     return kernel.__code__.co_filename, kernel.__code__.co_firstlineno
 
 
-def received(kernel: Callable[..., Any], name: str, value: Any, chip: Chip, values: bool) -> Any:
+def received(kernel: Callable[..., Any], name: str, value: Any, machine: Machine) -> Any:
     """Arrays become tensors in shared HBM, also inside tuples and records."""
     if isinstance(value, np.ndarray | Spec):
-        return _tensor(name, value, site_of(kernel), chip, values)
+        return _tensor(name, value, site_of(kernel), machine)
     if isinstance(value, enum.Enum):
         return _own_class(kernel, type(value))[value.name]
     if isinstance(value, tuple):
-        items = [received(kernel, name, item, chip, values) for item in value]
+        items = [received(kernel, name, item, machine) for item in value]
         return _own_class(kernel, type(value))(*items) if hasattr(value, "_fields") else (*items,)
     if fields := _fields(value):
         record = object.__new__(_own_class(kernel, type(value)))
         for field in fields:
-            item = received(kernel, f"{name}.{field}", getattr(value, field), chip, values)
+            item = received(kernel, f"{name}.{field}", getattr(value, field), machine)
             object.__setattr__(record, field, item)
         return record
     if isinstance(value, int) and not -(2**31) <= value < 2**32:
@@ -69,12 +69,20 @@ def _fields(value: Any) -> list[str]:
     return [field.name for field in dataclasses.fields(value)]  # type: ignore[arg-type]
 
 
-def _tensor(name: str, array: Any, site: Site, chip: Chip, values: bool) -> NkiTensor:
+def _tensor(name: str, array: Any, site: Site, machine: Machine) -> NkiTensor:
+    chip = machine.chip
     if array.dtype.name == "float8_e4m3fn" and chip.generation < 4:
         problem = f"{name} is float8_e4m3fn, which needs trn3, not {chip.name}: use float8_e4m3"
         breach("chip-generation", problem, (f"argument {name}", site))
-    data = np.ascontiguousarray(array).reshape(-1).view(np.uint8) if values else None
-    storage = Storage(Allocation(name, SHARED_HBM, site, 1, array.nbytes), data)
+    followed = machine.following and isinstance(array, np.ndarray) and array.dtype.kind in "iub"
+    data = (
+        np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+        if machine.values or followed
+        else None
+    )
+    storage = Storage(
+        Allocation(name, SHARED_HBM, site, 1, array.nbytes), data, hidden=data is None
+    )
     return AssignableTensor(storage, array.dtype.name, array.shape, row_major(array.shape))
 
 

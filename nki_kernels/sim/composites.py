@@ -14,7 +14,7 @@ from .isa.vector_engine import (
     tensor_tensor,
 )
 from .language import ndarray
-from .names import SBUF, MemoryRegion
+from .names import SBUF, MemoryRegion, engine
 from .numerics import ACTIVATIONS, BINARY, BITWISE, Operator
 from .tensor import NkiTensor
 
@@ -96,8 +96,15 @@ def sine(x: NkiTensor, dtype: str | None = None, ahead: float = 0.0) -> NkiTenso
     return result
 
 
+def _log1p(x: NkiTensor, dtype: str | None = None) -> NkiTensor:
+    result = empty_like(x, dtype)
+    activation(result, Operator("log1p"), x, engine=engine.gpsimd)
+    return result
+
+
 _SPECIAL: dict[str, Callable[..., NkiTensor]] = {
     "copy": copied,
+    "log1p": _log1p,
     "reciprocal": inverted,
     "sin": lambda x, dtype=None: sine(x, dtype),
     "rsqrt": lambda x, dtype=None: combined(Operator("rsqrt"), x, None, dtype),

@@ -8,8 +8,10 @@ from typing import Any
 import numpy as np
 
 from ..chips import PARTITIONS, PSUM_BANK_BYTES, PSUM_BANKS, Chip
-from .faults import Site, breach, caller, refuse
+from .faults import Place, Site, breach, caller, refuse
+from .following import Follower
 from .footprint import region_of
+from .iterations import Loops
 from .machine import Machine
 from .memory import FRESH, Allocation, Region, Space, Storage
 from .names import ON_CHIP, PSUM, SBUF, MemoryRegion
@@ -40,7 +42,9 @@ class Core:
         self.index = index
         self.chip = machine.chip
         self.values = machine.values
-        """Whether instructions compute, or only shapes are traced."""
+        """Whether the instruction that has just been issued computes, or is only traced."""
+        self.loops = Loops()
+        self._follower = Follower(self.loops.running, machine.assumptions)
         self.program = Program()
         self.capacity = {SBUF: self.chip.sbuf_bytes, PSUM: _psum_banks(self.chip) * PSUM_BANK_BYTES}
         self.accumulators: dict[str, np.ndarray] = {}
@@ -57,6 +61,7 @@ class Core:
         self.shared_allocations = 0
         self.swaps = 0
         """How many sendrecvs it has passed."""
+        self.open_regions: list[Place] = []
         self.in_order = False
         """Whether it is under `nl.no_reorder`."""
         self._memories: dict[MemoryRegion, tuple[Space, np.ndarray | None]] = {}
@@ -82,6 +87,8 @@ class Core:
                 f"the tile needs {start + tile.nbytes} bytes a partition, "
                 f"and {tile.buffer.name.upper()} on {self.chip.name} has {room}"
             )
+        if self.loops.running:
+            self.loops.born_in[tile] = self.loops.running[-1]
         if tile.address is None:
             return Storage(tile, self.fresh(tile.partitions * tile.nbytes), tile.nbytes)
         if tile.buffer not in self._memories:
@@ -99,14 +106,20 @@ class Core:
         tile: tuple[int, ...] | None = None,
     ) -> Instruction:
         """Add an instruction to the trace, and check what it reads. Operands come by name."""
-        now = len(self.program.instructions)
+        now, inputs = len(self.program.instructions), reads
         for role, tensor in (*reads.items(), *writes.items()):
-            if tensor.indirection:
-                reads = reads | {f"the offset of {role}": tensor.indirection.offsets}
-        read = tuple([self._read(role, tensor, now) for role, tensor in reads.items()])
+            for number, offsets in enumerate(
+                tensor.indirection.tiles if tensor.indirection else ()
+            ):
+                inputs = inputs | {f"{'another' if number else 'the'} offset of {role}": offsets}
+        read = tuple([self._read(role, tensor, now) for role, tensor in inputs.items()])
         written = tuple([self._write(name, tensor, now) for tensor in writes.values()])
         instruction = Instruction(name, engine, caller()[1], written, read, detail, tile)
         self.program.instructions.append(instruction)
+        if self.loops.begun:
+            self.loops.check(instruction.site, inputs | writes)
+        if self.machine.following:
+            self.values = self._follower.follows(instruction, [*writes.values()], [*reads.values()])
         if self.machine.uses is not None:
             self.machine.uses.setdefault(running_use(engine), instruction.site)
         if self.machine.progress and (now + 1) % PROGRESS_STEP == 0:

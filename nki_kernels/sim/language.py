@@ -74,12 +74,6 @@ def _in_hbm(core: Core, allocation: Allocation, shape: tuple[int, ...], dtype: s
     return tensor
 
 
-def ds(start: int, size: int) -> slice:
-    if not isinstance(start, int | np.integer):
-        refuse("the simulator lacks it at a run-time start: use select, or ap with a scalar_offset")
-    return slice(start, start + size)
-
-
 def program_id(axis: int = 0) -> int:
     return running().index
 

@@ -10,15 +10,18 @@ from typing import Any
 import numpy as np
 import threadpoolctl
 
-from ..arrays import DTYPES, Spec
+from ..arrays import Spec
 from ..chips import Chip
 from .arguments import received, site_of, tensors_in
 from .capacity import check_capacity
 from .coherence import never_written
 from .core import Core
 from .faults import breach, refuse, warnings_deferred
+from .following import ValuesNeeded
+from .iterations import check_pair
 from .machine import Machine
 from .names import PRIVATE_HBM, SHARED_HBM
+from .numerics import DTYPES
 from .tensor import NkiTensor
 from .trace import Trace
 from .values import elements
@@ -35,23 +38,41 @@ def launch(
 ) -> tuple[Any, Trace]:
     """Run `kernel`, which was imported against the simulator.
 
-    Without `values` only shapes are read and the outputs are `Spec`s. `progress` is told, now and
-    then, how many more instructions have run.
+    Without `values` the outputs are `Spec`s. Only shapes are read, unless a loop's count or a
+    skipped transfer hangs on values: then those of integer arrays are followed. `progress` is told,
+    now and then, how many more instructions have run.
     """
-    machine = Machine(chip, lnc, values, progress)
-    cores = [Core(machine, index) for index in range(lnc)]
-    with warnings_deferred():
-        given = {name: received(kernel, name, arguments[name], chip, values) for name in arguments}
-        with _BLAS.on_one_thread() if values else collector_paused():
-            returned = machine.run(lambda index: cores[index].run(lambda: kernel(**given)))
-        for core in cores:
-            check_capacity(core)
-            if core.shared_allocations != len(machine.shared):
-                problem = "the two cores must make the same allocations in shared_hbm"
-                refuse(problem, "shared-allocations", (kernel.__name__, site_of(kernel)))
-        operands = {each.storage.allocation: 0 for each in tensors_in([*given.values(), returned])}
-        trace = Trace(chip, [core.program for core in cores], list(operands))
-        return _output(returned, values, lnc), trace
+    with warnings_deferred(), _BLAS.on_one_thread() if values else collector_paused():
+        try:
+            return _run(kernel, arguments, Machine(chip, lnc, values, False, progress))
+        except ValuesNeeded:
+            pass
+        return _run(kernel, arguments, Machine(chip, lnc, values, True, progress))
+
+
+def _run(
+    kernel: Callable[..., Any], arguments: Mapping[str, Any], machine: Machine
+) -> tuple[Any, Trace]:
+    cores = [Core(machine, index) for index in range(machine.lnc)]
+    given = {name: received(kernel, name, value, machine) for name, value in arguments.items()}
+    returned = machine.run(lambda index: cores[index].run(lambda: kernel(**given)))
+    for core in cores:
+        check_capacity(core)
+        if core.open_regions:
+            refuse("the region is never closed", at=core.open_regions[-1])
+        if core.shared_allocations != len(machine.shared):
+            problem = "the two cores must make the same allocations in shared_hbm"
+            refuse(problem, "shared-allocations", (kernel.__name__, site_of(kernel)))
+    check_pair(cores[0].loops.begun, cores[-1].loops.begun)
+    tensors = tensors_in([*given.values(), returned])
+    trace = Trace(
+        machine.chip,
+        [core.program for core in cores],
+        list(dict.fromkeys(tensor.storage.allocation for tensor in tensors)),
+        [f"{file}:{line}: {text}" for (file, line), text in machine.assumptions.items()],
+        machine.following,
+    )
+    return _output(returned, machine.values, machine.lnc), trace
 
 
 def _output(returned: Any, values: bool, lnc: int) -> Any:

@@ -8,6 +8,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from .faults import refuse
+from .indices import DynamicSlice, Register
 from .names import ON_CHIP, MemoryRegion
 
 Layout = tuple[tuple[int, ...], tuple[int, ...], int]
@@ -31,25 +32,42 @@ def row_major(shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(strides)
 
 
-def indexed(tensor: View, key: Any) -> Layout:
-    """The layout of `tensor[key]`. Unrolled loops repeat a few of these, so they are remembered."""
+def indexed(tensor: View, key: Any) -> Layout | None:
+    """The layout of `tensor[key]`, or None if an index is known only at run time.
+
+    Unrolled loops repeat a few of these, so they are remembered.
+    """
     # Slices can't be hashed before Python 3.12, and their text also tells 1 from 1.0.
     question = (tensor.shape, tensor.strides, tensor.buffer, repr(key))
     layout = _KNOWN.get(question)
     if layout is None:
+        keys = spelled_out(tensor, key)
+        if any(map(is_run_time, keys)):
+            return None
         if len(_KNOWN) >= _MOST_KNOWN:
             _KNOWN.clear()
-        layout = _KNOWN[question] = _indexed(tensor, key if type(key) is tuple else (key,))
+        layout = _KNOWN[question] = _indexed(tensor, keys)
     return layout
 
 
-def _indexed(tensor: View, keys: tuple) -> Layout:
-    rank, on_chip = len(tensor.shape), tensor.buffer in ON_CHIP
-    if ... in keys:
-        at = keys.index(...)
-        keys = keys[:at] + (slice(None),) * (rank - len(keys) + 1) + keys[at + 1 :]
+def is_run_time(index: Any) -> bool:
+    return isinstance(index, Register | DynamicSlice) or hasattr(index, "storage")
+
+
+def spelled_out(tensor: View, key: Any) -> tuple:
+    """The indices in `key`, with slices for an ellipsis."""
+    keys, rank = key if type(key) is tuple else (key,), len(tensor.shape)
+    for at, item in enumerate(keys):
+        if item is ...:
+            keys = keys[:at] + (slice(None),) * (rank - len(keys) + 1) + keys[at + 1 :]
+            break
     if len(keys) > rank:
         refuse(f"{len(keys)} indices into {tensor}")
+    return keys
+
+
+def _indexed(tensor: View, keys: tuple) -> Layout:
+    on_chip = tensor.buffer in ON_CHIP
     shape, strides, offset = [], [], 0
     for dim, item in enumerate(keys):
         size, stride = tensor.shape[dim], tensor.strides[dim]
@@ -81,7 +99,7 @@ def _indexed(tensor: View, keys: tuple) -> Layout:
 def _integer(index: Any, default: int | None = None) -> int:
     index = default if index is None else index
     if not isinstance(index, int | np.integer):
-        refuse(f"an index must be a compile-time integer or a slice, not {index!r}: see select")
+        refuse(f"an index must be a compile-time integer or a slice, not {index!r}: see nl.ds")
     return operator.index(index)
 
 

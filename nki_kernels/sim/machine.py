@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from ..chips import Chip
-from .faults import refuse
+from .faults import Site, refuse
+from .following import ValuesNeeded
 from .inexact import chip_errors_chosen
 from .tensor import NkiTensor
 from .uses import RECORDED
@@ -20,10 +21,18 @@ class _Abandoned(BaseException):
 
 class Machine:
     def __init__(
-        self, chip: Chip, lnc: int, values: bool, progress: Callable[[int], None] | None
+        self,
+        chip: Chip,
+        lnc: int,
+        values: bool,
+        following: bool,
+        progress: Callable[[int], None] | None,
     ) -> None:
         self.chip = chip
         self.values = values
+        self.following = following
+        """Without values: whether it still follows those that it can know."""
+        self.assumptions: dict[Site, str] = {}
         self.progress = progress
         self.lnc = lnc
         self.inexact = chip_errors_chosen()
@@ -54,6 +63,10 @@ class Machine:
         if self._failure:
             raise self._failure
         return self._results[0]
+
+    def need_values(self) -> None:
+        if not self.values and not self.following:
+            raise ValuesNeeded
 
     def meet(self, core: int, purpose: str, gift: Any = None) -> tuple[Any, bool]:
         """Wait for the other core to come with the same purpose.

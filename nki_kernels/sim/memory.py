@@ -75,6 +75,8 @@ class Storage:
     """Bytes from one partition to the next in `data`."""
     marks: np.ndarray | None = None
     """For HBM that the kernel writes: which core has written and read each byte."""
+    hidden: np.ndarray | bool = False
+    """In a trace that follows values: whether its bytes, or which of them, are unknown."""
     reads: list[tuple] = field(default_factory=list)
     """For shared HBM: each read since the last barrier."""
 

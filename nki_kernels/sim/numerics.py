@@ -7,12 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from ..arrays import DTYPES
+from .. import arrays
 
+DTYPES = arrays.DTYPES | {"int64": np.dtype("int64")}
+"""Only DMA and scalars take int64."""
 F32 = np.float32
 ITEMSIZE = {name: dtype.itemsize for name, dtype in DTYPES.items()}
-INTEGERS = frozenset(name for name, dtype in DTYPES.items() if dtype.kind in "iub")
-FLOATS = frozenset(DTYPES) - INTEGERS
+INTEGERS = frozenset(name for name, dtype in DTYPES.items() if dtype.kind in "iub") - {"int64"}
+FLOATS = frozenset(arrays.DTYPES) - INTEGERS
 FLOAT8 = frozenset(name for name in DTYPES if name.startswith("float8"))
 
 
@@ -21,7 +23,7 @@ def rounded(values: Any, dtype: str) -> np.ndarray:
     values, target = np.asarray(values), DTYPES[dtype]
     if dtype == "tfloat32":
         return _to_tfloat32(values.astype(F32))
-    if values.dtype == target or target.kind not in "iu":
+    if values.dtype == target or target.kind not in "iu" or np.can_cast(values.dtype, target):
         return values.astype(target, copy=False)
     if values.dtype.kind not in "iub":
         values = np.rint(np.nan_to_num(values.astype(np.float64)))
@@ -115,6 +117,12 @@ ACTIVATIONS: dict[str, Callable] = {
     "erf_dx": lambda x: 2 / math.sqrt(math.pi) * np.exp(-x * x),
 }
 """The scalar engine's functions."""
+
+GPSIMD_ACTIVATIONS: dict[str, Callable] = {"log1p": np.log1p} | {
+    name: ACTIVATIONS[name]
+    for name in ("exp", "log", "sqrt", "rsqrt", "sigmoid", "silu", "softplus")
+}
+"""GpSimd's, from trn3. They hold everywhere, to float32's precision."""
 
 VALID_RANGE = {
     "log": (2.0**-64, 2.0**64),

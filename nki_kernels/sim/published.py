@@ -1,4 +1,4 @@
-"""The names and parameters that AWS publishes for NKI 0.6.
+"""The names and parameters that AWS publishes for NKI 0.7.
 
 `nki_api.json` maps each namespace to its names. Names that share a signature share a line, a
 slash separates the required parameters from the optional ones, and null marks a value or a class.

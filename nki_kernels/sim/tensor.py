@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .faults import breach, refuse
-from .layouts import indexed, restrided, row_major
+from .indices import DynamicSlice, Register
+from .layouts import indexed, is_run_time, restrided, row_major, spelled_out
 from .memory import Storage, pattern_extent
 from .names import ON_CHIP, SBUF, MemoryRegion
 from .numerics import ITEMSIZE
@@ -16,12 +17,17 @@ MAX_DIMS = 5
 
 
 class Indirection(NamedTuple):
-    """An offset that is read from a tile at run time, in steps of `stride` elements."""
+    """An offset that is known only at run time, in steps of `stride` elements."""
 
-    offsets: "NkiTensor"
+    offsets: Any
+    """A tile or a register."""
     stride: int
     limit: int
     per_partition: bool
+
+    @property
+    def tiles(self) -> tuple["NkiTensor", ...]:
+        return self.offsets.tiles if isinstance(self.offsets, Register) else (self.offsets,)
 
     @property
     def kind(self) -> str:
@@ -61,6 +67,11 @@ class NkiTensor:
         return self.storage.allocation.name
 
     @property
+    def data(self) -> "NkiTensor":
+        """Itself, so that a tensor can stand in for a grid."""
+        return self
+
+    @property
     def ndim(self) -> int:
         return len(self.shape)
 
@@ -83,7 +94,10 @@ class NkiTensor:
         return [[stride, size] for stride, size in zip(self.strides, self.shape, strict=True)]
 
     def __getitem__(self, key: Any) -> "NkiTensor":
-        shape, strides, offset = indexed(self, key)
+        layout = indexed(self, key)
+        if layout is None:
+            return self._at_run_time(spelled_out(self, key))
+        shape, strides, offset = layout
         if self.indirection and self._pinned() and shape[0] != self.shape[0]:
             refuse("the indirect dimension of a view can't be sliced")
         if 0 in shape:
@@ -100,13 +114,9 @@ class NkiTensor:
         return self[(slice(None),) * self._dim(dim) + (slice(start, end, step),)]
 
     def select(self, dim: int, index: Any) -> "NkiTensor":
-        dim, static = self._dim(dim), isinstance(index, int | np.integer)
-        if static and index < 0:
+        if isinstance(index, int | np.integer) and index < 0:
             refuse(f"index can't be negative: {index}")
-        chosen = self[(slice(None),) * dim + (index if static else 0,)]
-        if not static:
-            chosen.indirection = self._indirect(self._free_dim(dim), index, per_partition=False)
-        return chosen
+        return self[(slice(None),) * self._dim(dim) + (index,)]
 
     def vector_select(self, dim: int, vector_offset: "NkiTensor") -> "NkiTensor":
         if dim != 0 or self.buffer in ON_CHIP:
@@ -187,12 +197,14 @@ class NkiTensor:
         self,
         pattern: Sequence[Sequence[int]],
         offset: int | None = None,
-        scalar_offset: "NkiTensor | None" = None,
+        scalar_offset: "NkiTensor | Register | None" = None,
         vector_offset: "NkiTensor | None" = None,
         indirect_dim: int = 0,
         dtype: str | None = None,
     ) -> "NkiTensor":
         strides, shape = zip(*pattern, strict=True)
+        if any(map(is_run_time, strides + shape)):
+            refuse("the simulator lacks run-time strides and counts", "not-simulated")
         result = self._with(shape, strides)
         result.dtype = dtype or self.dtype
         width = itemsize(result.dtype)
@@ -255,11 +267,24 @@ class NkiTensor:
             refuse(f"{tuple(shape)} doesn't hold the {count} elements of {self}")
         return sizes
 
-    def _indirect(self, dim: int, offset: Any, per_partition: bool) -> Indirection:
-        index: Any = getattr(offset, "tile", offset)  # That of a register.
-        if getattr(index, "buffer", None) is not SBUF or index.dtype not in ("int32", "uint32"):
+    def _at_run_time(self, keys: tuple) -> "NkiTensor":
+        dim, *others = (dim for dim, item in enumerate(keys) if is_run_time(item))
+        if others:
+            refuse("a view can have one run-time offset only")
+        item = keys[dim]
+        start, size = (item.start, item.size) if type(item) is DynamicSlice else (item, None)
+        view = self[(*keys[:dim], 0 if size is None else slice(0, size), *keys[dim + 1 :])]
+        found = self._indirect(self._free_dim(dim), start, per_partition=False)
+        view.indirection = found._replace(limit=found.limit - (size or 1) + 1)
+        return view
+
+    def _indirect(self, dim: int, index: Any, per_partition: bool) -> Indirection:
+        if isinstance(index, Register) and not per_partition:
+            if index.dtype != "int32" and (index.dtype != "int64" or self.buffer in ON_CHIP):
+                refuse(f"an offset must be int32, or int64 into HBM, not {index} into {self}")
+        elif getattr(index, "buffer", None) is not SBUF or index.dtype not in ("int32", "uint32"):
             refuse(f"a run-time offset must be int32 or uint32 in SBUF, not {index!r}")
-        if index.size > 1 and not per_partition:
+        elif not per_partition and math.prod(getattr(index, "shape", ())) > 1:
             refuse(f"a scalar offset has one element, unlike {index}")
         if self.indirection:
             refuse("a view can have one run-time offset only")

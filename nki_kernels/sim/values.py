@@ -4,11 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from ..arrays import DTYPES
 from .faults import refuse
+from .indices import Register
 from .memory import pattern_extent
 from .names import ON_CHIP
-from .numerics import F32, ITEMSIZE, rounded
+from .numerics import DTYPES, F32, ITEMSIZE, rounded
 from .tensor import NkiTensor
 
 
@@ -53,6 +53,18 @@ def write(tile: NkiTensor, values: Any) -> None:
     elements(tile)[...] = values.reshape(tile.shape) if values.ndim else values
 
 
+def offsets_of(tensor: NkiTensor) -> tuple[np.ndarray, np.ndarray]:
+    """An indirect view's run-time offsets, and which of them keep it within its tensor."""
+    assert tensor.indirection
+    index, stride, limit, per_partition = tensor.indirection
+    shape, count = ((1, *tensor.shape[1:]), tensor.shape[0]) if per_partition else (tensor.shape, 1)
+    given = [index.value] if isinstance(index, Register) else rows(index).T.reshape(-1)[:count]
+    offsets, allocation = np.array(given, np.int64), tensor.storage.allocation
+    end = pattern_extent(shape, tensor.strides)[1] + tensor.offset
+    size = allocation.partitions * allocation.nbytes // ITEMSIZE[tensor.dtype]
+    return offsets, (offsets >= 0) & (offsets < limit) & (end + offsets * stride <= size)
+
+
 def resolved(tensor: NkiTensor, skip: bool) -> list[tuple[slice, NkiTensor]]:
     """Direct views for an indirect one, each with the part of dimension 0 that it stands for.
 
@@ -60,23 +72,17 @@ def resolved(tensor: NkiTensor, skip: bool) -> list[tuple[slice, NkiTensor]]:
     """
     if not tensor.indirection:
         return [(slice(None), tensor)]
-    index, stride, limit, per_partition = tensor.indirection
+    _, stride, limit, per_partition = tensor.indirection
     shape = (1, *tensor.shape[1:]) if per_partition else tensor.shape
-    offsets = rows(index).T.reshape(-1)[: tensor.shape[0] if per_partition else 1].tolist()
-    end = pattern_extent(shape, tensor.strides)[1] + tensor.offset
-    allocation = tensor.storage.allocation
-    size = allocation.partitions * allocation.nbytes // ITEMSIZE[tensor.dtype]
+    offsets, inside = offsets_of(tensor)
+    if not skip and not inside.all():
+        problem = f"run-time offset {offsets[~inside][0]} leads outside {tensor}"
+        refuse(f"{problem}, whose dimension has room for {limit}", "out-of-bounds")
     views = []
-    for row, step in enumerate(offsets):
-        if 0 <= step < limit and end + step * stride <= size:
-            offset = tensor.offset + step * stride
-            view = NkiTensor(tensor.storage, tensor.dtype, shape, tensor.strides, offset)
-            views.append((slice(row, row + 1) if per_partition else slice(None), view))
-        elif not skip:
-            refuse(
-                f"run-time offset {step} leads outside {tensor}, whose dimension has {limit}",
-                "out-of-bounds",
-            )
+    for row in np.flatnonzero(inside).tolist():
+        offset = tensor.offset + int(offsets[row]) * stride
+        view = NkiTensor(tensor.storage, tensor.dtype, shape, tensor.strides, offset)
+        views.append((slice(row, row + 1) if per_partition else slice(None), view))
     return views
 
 

@@ -62,7 +62,7 @@ def test_operators_take_their_published_keywords(run):
         f"nl.{name}({', '.join(f'{key}={values[key]}' for key in signature.parameters)})"
         for name, signature in namespaces()["nki.language"].items()
         if signature and isinstance(vars(MODULES["nki.language"]).get(name), Operator)
-        if name not in ("divide", "mod", "fmod", "abs_max", "abs_min")
+        if name not in ("divide", "mod", "fmod", "abs_max", "abs_min", "log1p")
     ]
     results = run(f"t = sb(2, 2, dtype=uint8); return [r.dtype for r in ({', '.join(calls)})]")
     assert len(results) > 45

@@ -14,6 +14,7 @@ pytestmark = pytest.mark.simulator_only
 ALL, TRN1, BEFORE_TRN3, FROM_TRN2 = TARGETS, TARGETS[:1], TARGETS[:2], TARGETS[1:]
 BF16, FP8, I32, U32 = "dtype=bfloat16", "dtype=float8_e4m3", "dtype=int32", "dtype=uint32"
 MM, ONES = "nisa.nc_matmul", "sb(8, 8), sb(8, 8)"
+SUM = "nisa.activation(t, nl.tanh, t, reduce_op=nl.add, reduce_cmd=reduce_cmd."
 GATHER = f"hbm(8, 8).vector_select(0, sb(8, 1, {I32}))"
 
 # fmt: off
@@ -117,7 +118,11 @@ ERRORS = [
     (ALL, "nisa.bn_stats(sb(8, 6), sb(8, 513))", "more than 512"),
     (ALL, "nisa.max8(sb(8, 8), sb(8, 7))", "8 to 16384"),
     (ALL, f"nisa.nc_n_gather(sb(8, 1), sb(8, 1), sb(8, 1, {U32}))", "outside a row"),
-    (ALL, "for i in nl.dynamic_range(2): nisa.register_move(i, 0)", "from register_alloc"),
+    (ALL, "nisa.tensor_copy(sb(8, 8), nl.ndarray((8, 8), nl.int64))", "only DMA and scalars"),
+    (ALL, "nisa.activation(sb(8, 8), nl.log1p, sb(8, 8))", "op can't be nl.log1p"),
+    (BEFORE_TRN3, "nl.log1p(sb(8, 8))", "an activation on GpSimd needs trn3"),
+    (ALL, "nl.profiler_region_open('a')", "never closed"),
+    (ALL, "nl.profiler_region_close()", "no profiler region is open"),
     # What earlier chips lack
     (TRN1, f"nisa.range_select({ONES}, nl.less, nl.less, sb(8, 1), sb(8, 1))", "needs trn2"),
     (TRN1, f"nisa.tensor_copy({ONES}, engine.scalar)", "scalar engine needs trn2"),
@@ -146,6 +151,14 @@ ERRORS = [
 ]
 
 WARNINGS = [
+    (ALL, f"t = ps(8, 1024); [{MM}(t[:, i:i + 8], {ONES}) for i in (0, 0, 512)]", "another accum"),
+    (ALL, f"t = ps(8, 16); [{MM}(t[:, i:i + 8], {ONES}, accumulate=False) for i in (0, 8)]",
+     "may clear the rest of the bank"),
+    (ALL, f"t = nl.full((8, 8), 2.0**127, bfloat16); {MM}(ps(8, 8), t, t)", "overflows on a const"),
+    (ALL, "nisa.activation(sb(8, 8), nl.copy, sb(8, 8), sb(8, 1))", "lose a bias"),
+    (ALL, f"t = sb(8, 8, {I32}); nisa.tensor_tensor(t, t, t, nl.maximum)", "lack nl.maximum"),
+    (ALL, f"t = sb(8, 8); {SUM}reset_reduce); sb(8, 8); {SUM}reduce)", "carried across"),
+    (ALL, "hbm(8, 8)[2:2]", "leaves nothing"),
     (ALL, "for tile in [product() for _ in range(9)]: nl.copy(tile)", "it has 8 banks"),
     (BEFORE_TRN3, f"t = nl.zeros((8, 8), float32, nl.psum); {MM}(t, {ONES}, accumulate=True)",
      "holds values from memset"),
@@ -178,6 +191,12 @@ WARNINGS = [
 ]
 
 ALLOWED = [
+    f"t = sb(8, 8); {SUM}reset_reduce); {SUM}reduce)",
+    f"with nl.no_reorder(): t = sb(8, 8); {SUM}reset_reduce); sb(8, 8); {SUM}reduce)",
+    f"t = ps(8, 1024); [{MM}(t[:, i:i + 8], {ONES}, accumulate=False) for i in (0, 512)]",
+    f"t = nl.multiply(nl.load(hbm(8, 8)), 2.0**127); {MM}(ps(8, 8), t, t)",
+    f"t = sb(8, 8, {I32}); nisa.tensor_tensor(t, t, t, nl.maximum, engine.vector)",
+    "nl.profiler_region_open('a'); nl.profiler_region_close()",
     "nl.copy(sb(8, 8)[:, 4:].ap([[8, 8], [1, 4]], 0))",
     "nl.ndarray((128, 180_224), uint8); ps(128, 4096)",
     "for tile in [product() for _ in range(8)]: nl.copy(tile)",
@@ -241,6 +260,21 @@ def test_a_live_tile_overwritten_through_another(run):
     run(body.format(":7"))
     with pytest.raises(nk.KernelError, match=r"src .* was overwritten while live, through the"):
         run(body.format(":"))
+
+
+@pytest.mark.parametrize(("dtype", "target"), [("float32", "trn2"), ("bfloat16", "trn3")])
+@pytest.mark.parametrize("address", ["None", "(0, 2048)"])
+def test_a_matmul_overwrites_what_its_tile_has_not_written(run, address, dtype, target):
+    body = f"""
+        old, new = (nl.ndarray((64, 8), nl.{dtype}, nl.psum, address={address}) for _ in range(2))
+        {MM}(old, sb(5, 64), sb(5, 8))
+        {MM}(new[:32, :4], sb(2, 32), sb(2, 4))
+        {MM}(new, sb(1, 64), sb(1, 8))
+        return out(new)
+    """
+    expected = np.ones((64, 8))
+    expected[:32, :4] = 3
+    np.testing.assert_array_equal(run(body, target=target), expected)
 
 
 def test_too_many_matmuls_into_one_tile(load):

@@ -90,8 +90,14 @@ INSTRUCTIONS = {
     "d = nl.load(a.ap([[24, 4], [2, 3]], 1, scalar_offset=picks[1]))": X[5:9, 1:7:2],
     "d = nl.load(a.ap([[48, 1], [1, 48]], scalar_offset=picks[1], dtype=bfloat16)).view(float32)":
         X[5:6],
-    "for i in nl.dynamic_range(1, 6, 2): d = nl.add(d, nl.load(a.select(0, i).expand_dim(0)"
-    ".broadcast(0, 16)))": np.broadcast_to(1 + X[1:6:2].sum(0), X.shape),
+    "nl.fori_loop(1, 6, lambda i: nisa.tensor_tensor(d, d, nl.load(a.select(0, i).expand_dim(0)"
+    ".broadcast(0, 16)), nl.add), 2)": np.broadcast_to(1 + X[1:6:2].sum(0), X.shape),
+    "for cmd in (reduce_cmd.reset_reduce, reduce_cmd.reduce): nisa.scalar_tensor_tensor("
+    "d, x, nl.add, c, nl.multiply, y, reduce_cmd=cmd, reduce_op=nl.add, reduce_res=r)\nd = r":
+        2 * ((X + C) * Y).sum(1, keepdims=True),
+    "nisa.activation(d, nl.log, nl.abs(x), scale=2.0**80, engine=engine.gpsimd)":
+        np.log(abs(X) * 2.0**80),
+    "d = nl.log1p(nl.abs(x))": np.log1p(abs(X)),
     "n = nisa.register_alloc(); nisa.register_load(n, nl.load(out(picks)[1:2]));"
     "nl.fori_loop(2, n, lambda i: nisa.tensor_tensor(d, d, x, nl.add))": 1 + 3 * X,
 }
@@ -223,23 +229,6 @@ def test_a_kernel_that_writes_its_argument_leaves_the_callers_array(run):
     x = np.zeros((4, 4), np.float32)
     assert run("a[:1] = sb(1, 4); return a", x).sum() == 4
     assert not x.any()
-
-
-def test_a_loop_on_data_runs_but_cannot_be_profiled(run, load):
-    body = """
-        left, turns, register = nl.load(a), sb(1, 1), nisa.register_alloc(1)
-        def turn(register):
-            turns[...] = nl.multiply(turns, 2.0)
-            left[...] = nl.subtract(left, 1)
-            nisa.register_load(register, left)
-            return register
-        with nl.no_reorder():
-            nl.while_loop(register, turn)
-        return out(turns)
-    """
-    assert run(body, np.array([[3]], np.int32)) == 8
-    with pytest.raises(nk.KernelError, match="a profile reads only shapes"):
-        nk.profile(load(body), nk.Spec((1, 1), "int32"))
 
 
 @pytest.mark.parametrize("body", [body for body in INSTRUCTIONS if "register_load" not in body])

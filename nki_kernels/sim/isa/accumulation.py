@@ -20,13 +20,12 @@ def _banks(region: Region) -> int:
 
 @dataclass(slots=True)
 class Groups:
-    """The accumulation groups of one PSUM tile. Each field but the counts has a bit per bank."""
+    """The accumulation groups of one PSUM tile. `started` and `read` have a bit for each bank."""
 
     matmuls: int = 0
     count: int = 0
+    added_to: bool = False
     started: int = 0
-    started_twice: int = 0
-    added_to: int = 0
     read: int = 0
 
     def note_read(self, region: Region) -> None:
@@ -89,21 +88,13 @@ def _check_group(groups: Groups, dst: NkiTensor, banks: int, adds: bool, restart
             f"more than {MAX_MATMULS_PER_TILE} matmuls into one tile, dst ({dst}), run slowly",
         )
     if adds:
-        groups.added_to |= banks
+        groups.added_to = True
         if groups.read & banks:
             breach("open-group-read", f"dst ({dst}) was read while its accumulation group was open")
     else:
         groups.count += 1
-        groups.started_twice |= groups.started & banks
         groups.started |= banks
         groups.read &= ~banks
-    if restarts or groups.started_twice & groups.added_to & banks:
-        breach(
-            "accumulation-groups",
-            f"dst ({dst}) shares its tile with another accumulation group: allocate a fresh one",
-        )
-    elif groups.count > 1 and groups.added_to:
-        breach(
-            "packed-groups",
-            f"the tile of dst ({dst}) holds several accumulation groups: allocate one for each",
-        )
+    if restarts or (groups.count > 1 and groups.added_to):
+        problem = f"dst ({dst}) shares its tile with another accumulation group"
+        breach("accumulation-groups", f"{problem}: allocate a tile for each")

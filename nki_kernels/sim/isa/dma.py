@@ -51,6 +51,8 @@ def dma_copy(
             breach("operand-dtype", f"hwdge can't convert src ({src}) to dst ({dst})")
     elif member(names.engine, engine) is not names.engine.unknown:
         refuse(f"engine={engine} needs dge_mode.hwdge")
+    if dst.indirection or src.indirection:
+        _check_batching(dst, src)
     core.issue("dma_copy", "dma", {"dst": dst}, {"src": src}, _DETAILS[dge_mode])
     if core.values:
         _transfer(core, dst, src, None, oob_mode is names.oob_mode.skip)
@@ -164,14 +166,37 @@ def _check_transfer(
         if tensor.buffer is SBUF and skips_partitions(tensor):
             breach("dma-partitions", f"{role} ({tensor}) should use consecutive partitions")
         if tensor.indirection:
+            if tensor.buffer is SBUF:
+                problem = (
+                    f"a run-time offset is reported to fail on a DMA's {role} in SBUF ({tensor})"
+                )
+                breach("offset-operand", f"{problem}: go through tensor_copy")
             gathers = tensor.indirection.per_partition
             member(names.dge_mode, dge_mode, "unknown", "swdge", *(() if gathers else ("hwdge",)))
             if gathers and tensor.indirection.offsets.size < tensor.shape[0]:
                 refuse(
                     f"{role} ({tensor}) has more rows than offsets ({tensor.indirection.offsets})"
                 )
-    if oob_mode is names.oob_mode.skip and not any(end.indirection for end in ends.values()):
-        refuse("oob_mode.skip needs an operand with a run-time offset")
+    if oob_mode is names.oob_mode.skip:
+        if not any(end.indirection for end in ends.values()):
+            refuse("oob_mode.skip needs an operand with a run-time offset")
+        running().machine.need_values()
+
+
+def _is_batched(tensor: NkiTensor) -> bool:
+    """Whether it takes its rows from more than one column of offsets."""
+    index = tensor.indirection
+    return bool(index and index.per_partition and tensor.shape[0] > index.offsets.shape[0])
+
+
+def _check_batching(dst: NkiTensor, src: NkiTensor) -> None:
+    if _is_batched(dst):
+        breach("batched-gather", f"only src can have several columns of offsets, not dst ({dst})")
+    elif src.indirection and _is_batched(src):
+        offsets = src.indirection.offsets
+        if offsets.shape[0] != PARTITIONS or not (dst.is_contiguous() and src.is_contiguous()):
+            problem = f"several columns of offsets ({offsets}) need {PARTITIONS} partitions"
+            breach("batched-gather", f"{problem}, and dst ({dst}) and src ({src}) contiguous")
 
 
 def _transfer(

@@ -36,7 +36,7 @@ def since(generation: int, what: str = "it") -> Core:
 
 def member(kind: type[_Enum], value: Any, *allowed: str) -> _Enum:
     """An argument as a member of its enum, which must be one of those `allowed`, if any are."""
-    if type(value) is kind and not allowed:
+    if type(value) is kind and (not allowed or value._name_ in allowed):
         return value
     owner = f"{'nl' if kind is MemoryRegion else 'nisa'}.{kind.__name__}"
     if type(value) in (str, int):
@@ -142,7 +142,8 @@ def compute(
     """Issue an instruction on a compute engine, whose operands it must be able to reach."""
     instruction, reach = core.issue(name, unit, writes, reads, detail, tile), REACH[unit]
     for region in instruction.writes + instruction.reads:
-        if region.buffer not in reach or region.partition_bits != (1 << region.partitions) - 1:
+        from_zero = region.partition_bits == (1 << region.partitions) - 1
+        if region.buffer not in reach or not from_zero or region.dtype == "int64":
             _check_places(instruction, writes, reads)
             break
     return instruction
@@ -154,6 +155,8 @@ def _check_places(
     for role, tile in (written | read).items():
         if tile.buffer not in REACH[instruction.engine]:
             breach("engine-reach", f"the {instruction.engine} engine can't reach {role} ({tile})")
+        if tile.dtype == "int64":
+            breach("operand-dtype", f"only DMA and scalars take {role} ({tile})")
         if skips_partitions(tile):
             breach("partition-start", f"{role} ({tile}) must use consecutive partitions")
     inputs = list(zip(read, instruction.reads, strict=False))

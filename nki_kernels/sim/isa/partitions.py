@@ -81,7 +81,7 @@ def tensor_partition_reduce(
 ) -> None:
     core = running()
     require((SBUF,), dst=dst, data=data)
-    fold = operator_name("op", op, _ACROSS, ("bitwise_or", "bitwise_and"))
+    fold = operator_name("op", op, _ACROSS, BITWISE_REDUCTIONS)
     if fold not in _ACROSS:
         of_dtype(INTEGERS, dst=dst, data=data)
     if dst.shape[0] != 1 or dst.size != data.size // data.shape[0]:

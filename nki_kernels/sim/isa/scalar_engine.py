@@ -1,12 +1,14 @@
 """The scalar engine: a function from a table, between a scale and bias and a sum."""
 
+from typing import Any
+
 import numpy as np
 
 from .. import names
 from ..core import running
 from ..faults import breach, refuse
 from ..inexact import EXACT_FUNCTIONS, from_table
-from ..numerics import ACTIVATIONS, BINARY, F32, ITEMSIZE, VALID_RANGE, Operator
+from ..numerics import ACTIVATIONS, BINARY, F32, GPSIMD_ACTIVATIONS, ITEMSIZE, VALID_RANGE, Operator
 from ..tensor import NkiTensor
 from ..values import read, write
 from .accumulators import WITHOUT_LOAD, reduce_into
@@ -29,12 +31,13 @@ def activation(
     reduce_op: Operator | None = None,
     reduce_res: NkiTensor | None = None,
     reduce_cmd: names.reduce_cmd = names.reduce_cmd.idle,
+    engine: names.engine = names.engine.scalar,
     name: str | None = None,
 ) -> None:
     """op(data * scale + bias), whose rows can be summed into the scalar engine's accumulator."""
     core = running()
     same_size(dst, data=data)
-    function = operator_name("op", op, ACTIVATIONS)
+    unit, function = _placed(op, engine, reduce_cmd, reduce_res)
     if reduce_op is not None:
         operator_name("reduce_op", reduce_op, ("add",))
     if bias is not None and not isinstance(bias, NkiTensor):
@@ -49,12 +52,24 @@ def activation(
     inputs = {"data": data} | per_row(data, FLOAT32, scale=scale)
     inputs |= per_row(data, _BIAS_DTYPES, bias=bias)
     outputs = {"dst": dst} | per_row(data, None, reduce_res=reduce_res)
-    compute(core, "activation", "scalar", outputs, inputs, function)
+    compute(core, "activation", unit, outputs, inputs, function)
     if not core.values:
         return
-    result = _evaluate(function, _scaled(read(data), scale, bias))
+    result = _evaluate(unit, function, _scaled(read(data), scale, bias))
     write(dst, result)
     reduce_into(core, "scalar", result, "add", reduce_cmd, reduce_res)
+
+
+def _placed(
+    op: Operator, engine: names.engine, command: Any, result: NkiTensor | None, *more: str
+) -> tuple[str, str]:
+    """The engine and the name of the function. The scalar engine also has `more`."""
+    if member(names.engine, engine, "scalar", "gpsimd") is names.engine.scalar:
+        return "scalar", operator_name("op", op, ACTIVATIONS, more)
+    since(4, "an activation on GpSimd")
+    if command is not names.reduce_cmd.idle or result is not None:
+        refuse("only the scalar engine has an accumulator")
+    return "gpsimd", operator_name("op", op, GPSIMD_ACTIVATIONS)
 
 
 def _scaled(x: np.ndarray, scale: NkiTensor | float, bias: NkiTensor | float | None) -> np.ndarray:
@@ -63,7 +78,9 @@ def _scaled(x: np.ndarray, scale: NkiTensor | float, bias: NkiTensor | float | N
     return x if bias is None else x + read(bias)
 
 
-def _evaluate(function: str, x: np.ndarray) -> np.ndarray:
+def _evaluate(unit: str, function: str, x: np.ndarray) -> np.ndarray:
+    if unit == "gpsimd":
+        return GPSIMD_ACTIVATIONS[function](x).astype(F32, copy=False)
     result = ACTIVATIONS[function](x).astype(F32, copy=False)
     if running().machine.inexact and function not in EXACT_FUNCTIONS:
         result = from_table(x, result)
@@ -107,12 +124,13 @@ def activate2(
     reduce_op: Operator | None = None,
     reduce_res: NkiTensor | None = None,
     reduce_cmd: names.reduce_cmd = names.reduce_cmd.idle,
+    engine: names.engine = names.engine.scalar,
     name: str | None = None,
 ) -> None:
     """op((data op0 imm0) op1 imm1), whose rows can be reduced."""
     core = since(4)
     same_size(dst, data=data)
-    function = operator_name("op", op, ACTIVATIONS, ("prelu",))
+    unit, function = _placed(op, engine, reduce_cmd, reduce_res, "prelu")
     steps = (operator_name("op0", op0, BINARY), operator_name("op1", op1, BINARY))
     if steps not in _STEPS:
         refuse(f"op0 and op1 can't be {op0} and {op1}: it multiplies, then adds or subtracts")
@@ -120,7 +138,7 @@ def activate2(
     reduce_cmd = member(names.reduce_cmd, reduce_cmd, *WITHOUT_LOAD)
     inputs = {"data": data} | per_row(data, None, imm0=imm0, imm1=imm1, relu_param=relu_param)
     outputs = {"dst": dst} | per_row(data, None, reduce_res=reduce_res)
-    compute(core, "activate2", "scalar", outputs, inputs, function)
+    compute(core, "activate2", unit, outputs, inputs, function)
     if not core.values:
         return
     x = read(data)
@@ -128,6 +146,6 @@ def activate2(
         if step != "bypass":
             x = BINARY[step](read(operand), x) if reverse else BINARY[step](x, read(operand))
     is_prelu = function == "prelu"
-    result = np.where(x < 0, x * read(relu_param), x) if is_prelu else _evaluate(function, x)
+    result = np.where(x < 0, x * read(relu_param), x) if is_prelu else _evaluate(unit, function, x)
     write(dst, result)
     reduce_into(core, "scalar", result, fold, reduce_cmd, reduce_res)

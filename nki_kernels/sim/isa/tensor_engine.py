@@ -45,6 +45,9 @@ def nc_matmul(
         _check_dtypes(core, dst, stationary, moving, pairs, is_transpose)
         _check_shapes(dst, stationary, moving, pairs)
         core.legal_matmuls.add((kind, perf_mode, is_transpose))
+    if stationary.indirection or moving.indirection:
+        problem = "a run-time offset is reported to fail on a matmul's input"
+        breach("offset-operand", f"{problem}: go through tensor_copy")
     if tile_size or tile_position:
         _check_tiling(stationary, pairs, tile_position, tile_size)
     region = region_of(dst)

@@ -208,18 +208,28 @@ def scalar_tensor_tensor(
     operand1: NkiTensor,
     reverse0: bool = False,
     reverse1: bool = False,
+    reduce_cmd: names.reduce_cmd = names.reduce_cmd.reset_reduce,
+    reduce_op: Operator | None = None,
+    reduce_res: NkiTensor | None = None,
     name: str | None = None,
 ) -> None:
-    """(data op0 operand0) op1 operand1, where operand1 is a whole tile."""
+    """(data op0 operand0) op1 operand1, where operand1 is a whole tile. Its rows can be summed."""
     core = running()
     same_size(dst, data=data, operand1=operand1)
     not_both_in_psum(data=data, operand1=operand1)
     first, second = _step(0, op0, operand0, BINARY), _step(1, op1, operand1, BINARY)
     inputs = {"data": data, "operand1": operand1} | per_row(data, None, operand0=operand0)
-    compute(core, "scalar_tensor_tensor", "vector", {"dst": dst}, inputs)
+    reduce_cmd = member(names.reduce_cmd, reduce_cmd, "reset_reduce", "reduce")
+    if reduce_op is not None:
+        operator_name("reduce_op", reduce_op, ("add",))
+    outputs = {"dst": dst} | per_row(data, None, reduce_res=reduce_res)
+    compute(core, "scalar_tensor_tensor", "vector", outputs, inputs)
     if core.values:
         partial = _apply(first, read(data), read(operand0), reverse0)
-        write(dst, _apply(second, partial, read(operand1), reverse1))
+        result = _apply(second, partial, read(operand1), reverse1)
+        write(dst, result)
+        if reduce_op or reduce_res or reduce_cmd is names.reduce_cmd.reduce:
+            reduce_into(core, "vector", result, "add", reduce_cmd, reduce_res)
 
 
 def tensor_scalar_reduce(

@@ -1,14 +1,17 @@
-"""The loops of `nki.language`."""
+"""The loops of `nki.language`, and its other marks on a stretch of instructions."""
 
 import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from ..core import running
-from ..faults import refuse
-from ..isa.registers import VirtualRegister, register_alloc
+from ..faults import breach, caller, refuse
+from ..indices import DynamicSlice, Register
+from ..isa.registers import NkiScalar, VirtualRegister
+from ..looping import iterations
+from ..tensor import NkiTensor
 
-Bound = VirtualRegister | int
+Bound = Register | int
 
 
 def static_range(start: int, stop: int | None = None, step: int = 1) -> range:
@@ -18,27 +21,54 @@ def static_range(start: int, stop: int | None = None, step: int = 1) -> range:
 affine_range = sequential_range = static_range
 
 
-def dynamic_range(
-    start: Bound, stop: Bound | None = None, step: int = 1
-) -> Iterator[VirtualRegister]:
-    """The trace holds every turn of the loop, as if it were unrolled."""
-    if not isinstance(step, int) or step < 1:
-        refuse(f"step must be a positive compile-time integer, not {step!r}")
-    bounds = (0, start) if stop is None else (start, stop)
-    first, end = (b.value() if isinstance(b, VirtualRegister) else b for b in bounds)
-    return (
-        VirtualRegister(register_alloc(turn).tile, turn, frozen=True)
-        for turn in range(first, end, step)
-    )
+def ds(start: Bound | NkiTensor, size: int) -> slice | DynamicSlice:
+    if isinstance(start, Register | NkiTensor):
+        return DynamicSlice(start, size)
+    return slice(start, start + size)
 
 
 def fori_loop(lower: Bound, upper: Bound, body_fun: Callable[..., Any], step: int = 1) -> None:
-    for counter in dynamic_range(lower, upper, step):
-        body_fun(counter)
+    in_register = any(isinstance(bound, VirtualRegister) for bound in (lower, upper))
+    for index in _indices(lower, upper, step, traced=True):
+        body_fun(VirtualRegister(index, frozen=True) if in_register else NkiScalar(index))
+
+
+def dynamic_range(
+    start: Bound, stop: Bound | None = None, step: int = 1
+) -> Iterator[VirtualRegister]:
+    breach("old-loop", "NKI 0.7 has it only with NKI_COMPILER_FRONTEND=custom: use nl.fori_loop")
+    lower, upper = (0, start) if stop is None else (start, stop)
+    indices = _indices(lower, upper, step, traced=False)
+    return (VirtualRegister(index, frozen=True) for index in indices)
+
+
+def _indices(lower: Bound, upper: Bound, step: int, traced: bool) -> Iterator[int]:
+    if not isinstance(step, int) or step < 1:
+        refuse(f"step must be a positive compile-time integer, not {step!r}")
+    first, end, at = _bound(lower), _bound(upper), caller()
+    if first is None:
+        running().machine.need_values()
+        running().machine.assumptions[at[1]] = "it starts at 0, since its start is not known"
+    start = first or 0
+    counts = iterations(at, lambda n: None if end is None else start + n * step < end, traced)
+    return (start + count * step for count in counts)
+
+
+def _bound(bound: Bound) -> int | None:
+    if isinstance(bound, Register) and bound.dtype == "int32":
+        return bound.value
+    if not isinstance(bound, int):
+        refuse(f"a bound must be an integer, a register or an int32 scalar, not {bound!r}")
+    return bound
 
 
 def while_loop(init: VirtualRegister, body_fun: Callable[..., VirtualRegister]) -> None:
-    while init:
+    def goes_on(count: int) -> bool | None:
+        if not isinstance(init, VirtualRegister):
+            refuse(f"init, and what body_fun returns, must be a register, not {init!r}")
+        return init.is_set()
+
+    for _ in iterations(caller(), goes_on, traced=True):
         init = body_fun(init)
 
 
@@ -52,3 +82,13 @@ def no_reorder() -> Iterator[None]:
         core.in_order = outer
     if not outer:
         core.program.in_order.append((first, len(core.program.instructions)))
+
+
+def profiler_region_open(label: str, color: str = "") -> None:
+    running().open_regions.append(caller())
+
+
+def profiler_region_close() -> None:
+    if not running().open_regions:
+        refuse("no profiler region is open")
+    running().open_regions.pop()

@@ -1,0 +1,61 @@
+"""Running a run-time loop, which the trace holds as if it were unrolled."""
+
+from collections.abc import Callable, Iterator
+
+from .core import Core, running
+from .faults import Place, breach
+from .iterations import Iteration, Loop, check_progress, check_repeats
+
+
+def iterations(at: Place, goes_on: Callable[[int], bool | None], traced: bool) -> Iterator[int]:
+    """Count a loop's iterations, for as long as `goes_on` says of the next one.
+
+    Where it can't tell, the loop goes on until one of its offsets would leave a tensor.
+    """
+    core, loop = running(), Loop(at, traced)
+    if core.in_order:
+        breach("loop-in-no-reorder", "put nl.no_reorder inside the loop's body, not around it", at)
+    core.loops.begun.append(loop)
+    program, outer = core.program, list(core.loops.running)
+    seen: set[tuple[int, ...]] = set()
+    while (verdict := goes_on(loop.count)) is not False:
+        if verdict is None:
+            core.machine.need_values()
+            loop.assumed = True
+        iteration, start, counted = Iteration(loop), len(program.instructions), program.iterations
+        core.loops.running.append(iteration)
+        program.loop_marks.append(start)
+        yield loop.count
+        core.loops.running[:] = outer
+        if iteration.overran:
+            _undo(core, start, counted)
+            break
+        check_repeats(iteration)
+        if loop.assumed:
+            check_progress(iteration, seen)
+        loop.count += 1
+        program.iterations += 1
+    program.loop_marks.append(len(program.instructions))
+    if loop.assumed:
+        _note_assumption(core, loop, [each for each in outer if each.loop.assumed])
+
+
+def _note_assumption(core: Core, loop: Loop, assumed_outer: list[Iteration]) -> None:
+    if loop.count == 0 and assumed_outer:
+        assumed_outer[-1].overran = True
+    else:
+        most = f"{loop.count} iterations, the most that keep its offsets within their tensors"
+        core.machine.assumptions.setdefault(loop.at[1], most)
+
+
+def _undo(core: Core, start: int, iterations: int) -> None:
+    """Take the instructions from `start` on out of the trace."""
+    program = core.program
+    program.iterations = iterations
+    del program.instructions[start:]
+    program.loop_marks[:] = [mark for mark in program.loop_marks if mark < start]
+    program.in_order[:] = [span for span in program.in_order if span[0] < start]
+    while program.tiles and program.tiles[-1].first >= start:
+        program.tiles.pop().first = -1
+    for tile in program.tiles:
+        tile.last = min(tile.last, start - 1)
