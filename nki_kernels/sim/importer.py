@@ -17,6 +17,7 @@ from types import CodeType, ModuleType
 from typing import Any
 
 from .api import module_named
+from .source_text import parse_file
 
 PREFIX = "_nki_simulated_"
 DOT = "\N{MIDDLE DOT}"
@@ -77,7 +78,7 @@ class _Finder:
 class _Loader(importlib.machinery.SourceFileLoader):
     def get_code(self, fullname: str) -> CodeType:
         # No bytecode cache: it misses an edit within the same second, and litters a checkout.
-        return self.source_to_code(self.get_data(self.path), self.path)
+        return self.source_to_code(parse_file(self.path), self.path)
 
     def exec_module(self, module: ModuleType) -> None:
         root = sys.modules[module.__name__.partition(".")[0]].__path__[0]
