@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .core import Core
-from .faults import breach
+from .faults import breach, caller
 from .memory import Storage
 from .names import SHARED_HBM
 from .numerics import ITEMSIZE
@@ -49,13 +49,27 @@ def store(core: Core, target: NkiTensor, values: np.ndarray) -> None:
     """Write `values`, in the target's dtype and shape, to a direct view of HBM."""
     if target.storage.marks is None:
         _start_marking(target.storage)
-    marks, cells, other = _marks(target), elements(target), 1 - core.index
+    marks, other = _marks(target), 1 - core.index
     if _has(marks, _WRITTEN[other] | _READ[other]).any():
-        changed = cells.view(marks.dtype) != values.view(marks.dtype)
-        _judge_write(core, target, changed)
-        marks[changed] &= ~marks.dtype.type(_in_every_byte(_WRITTEN[other], marks))
+        _judge_write(core, target, values)
     _mark(marks, _WRITTEN[core.index])
-    cells[...] = values
+    elements(target)[...] = values
+
+
+def check_fills(core: Core, storage: Storage | None = None) -> None:
+    """At a barrier on `storage`, or at the end: has the core written again what it zeroed?
+
+    Two cores that both zero a tensor and then write the same results do no harm.
+    """
+    for target, where, theirs, place in core.fills:
+        if storage in (None, target.storage):
+            if (elements(target).view(theirs.dtype)[where] == theirs).all():
+                breach(
+                    "duplicate-write", f"{_race_on(target)}; both end with the same values", place
+                )
+            else:
+                breach("race", f"{_race_on(target)}; core {core.index} zeroes a result", place)
+    core.fills = [fill for fill in core.fills if storage not in (None, fill[0].storage)]
 
 
 def settle(storage: Storage, all_written: bool = False) -> None:
@@ -94,22 +108,30 @@ def _judge_read(core: Core, source: NkiTensor) -> None:
     breach(rule, f"src ({source}) reads {what}, with no core_barrier between")
 
 
-def _judge_write(core: Core, target: NkiTensor, changed: np.ndarray) -> None:
-    """A write meets an access of the other core. AWS's kernels rely on three kinds ending well."""
+def _judge_write(core: Core, target: NkiTensor, values: np.ndarray) -> None:
+    """A write meets an access of the other core. AWS's kernels rely on some kinds ending well."""
     marks, other = _marks(target), 1 - core.index
-    over_write = changed & _has(marks, _WRITTEN[other])
-    over_read = changed & _has(marks, _READ[other])
-    race = f"cores 0 and 1 race on dst ({target}), with no core_barrier between them"
-    if elements(target).view(marks.dtype)[over_write].any() or (
+    old, new = elements(target).view(marks.dtype), values.view(marks.dtype)
+    over_write = (old != new) & _has(marks, _WRITTEN[other])
+    over_read = (old != new) & _has(marks, _READ[other])
+    if (old[over_write].any() and new.any()) or (
         over_read.any() and any(np.shares_memory(marks, r) for r in _late_reads(core, target))
     ):
-        breach("race", race)
+        breach("race", _race_on(target))
+    elif old[over_write].any():
+        core.fills.append((target, over_write, old[over_write], caller()))
     elif over_write.any():
-        breach("unordered-access", f"{race}; core {other} must have zeroed it first")
+        breach("unordered-access", f"{_race_on(target)}; core {other} must have zeroed it first")
     elif over_read.any():
-        breach("unordered-access", f"{race}; only a sendrecv follows core {other}'s read")
+        problem = f"{_race_on(target)}; only a sendrecv follows core {other}'s read"
+        breach("unordered-access", problem)
     else:
-        breach("duplicate-write", f"{race}; both write the same values")
+        breach("duplicate-write", f"{_race_on(target)}; both write the same values")
+    marks[over_write] &= ~marks.dtype.type(_in_every_byte(_WRITTEN[other], marks))
+
+
+def _race_on(target: NkiTensor) -> str:
+    return f"cores 0 and 1 race on dst ({target}), with no core_barrier between them"
 
 
 def _late_reads(core: Core, target: NkiTensor) -> Iterator[np.ndarray]:

@@ -59,6 +59,8 @@ class Core:
         self.overflowed: set[Site] = set()
         """The matmuls whose overflow has been looked into."""
         self.shared_allocations = 0
+        self.fills: list[tuple] = []
+        """Where it has zeroed what the other core wrote, since the last barrier there."""
         self.swaps = 0
         """How many sendrecvs it has passed."""
         self.open_regions: list[Place] = []

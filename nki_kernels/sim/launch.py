@@ -14,7 +14,7 @@ from ..arrays import Spec
 from ..chips import Chip
 from .arguments import received, site_of, tensors_in
 from .capacity import check_capacity
-from .coherence import never_written
+from .coherence import check_fills, never_written
 from .core import Core
 from .faults import breach, refuse, warnings_deferred
 from .following import ValuesNeeded
@@ -57,6 +57,7 @@ def _run(
     given = {name: received(kernel, name, value, machine) for name, value in arguments.items()}
     returned = machine.run(lambda index: cores[index].run(lambda: kernel(**given)))
     for core in cores:
+        check_fills(core)
         check_capacity(core)
         if core.open_regions:
             refuse("the region is never closed", at=core.open_regions[-1])

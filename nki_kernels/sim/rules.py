@@ -25,6 +25,7 @@ FATAL = (
 
 DEFAULTS = {
     # Memory
+    "ap-on-slice": "warn",
     "empty-view": "warn",
     "hbm-span": "warn",
     "integer-argument": "warn",

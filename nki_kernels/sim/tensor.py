@@ -211,7 +211,12 @@ class NkiTensor:
         result.offset = self.offset * ITEMSIZE[self.dtype] // width + (offset or 0)
         if self.buffer in ON_CHIP:
             row = self.storage.allocation.nbytes // width
-            if shape[0] > 1 and (strides[0] <= 0 or strides[0] % row):
+            if shape[0] > 1 and strides[0] % row and self._is_sliced_to(strides[0] * width):
+                breach("ap-on-slice", f"the first stride is the slice's row, not the tile's {row}")
+                down, across = divmod(offset or 0, strides[0])
+                result.offset += down * row + across - (offset or 0)
+                result.strides = (row, *strides[1:])
+            elif shape[0] > 1 and (strides[0] <= 0 or strides[0] % row):
                 refuse(f"the first stride, {strides[0]}, must be the tile's row of {row} elements")
         if vector_offset is not None and (
             indirect_dim or self.buffer in ON_CHIP or scalar_offset is not None
@@ -239,6 +244,12 @@ class NkiTensor:
         return self._with(
             (*self.shape[:dim], *sizes, *self.shape[dim + count :]),
             (*self.strides[:dim], *strides, *self.strides[dim + count :]),
+        )
+
+    def _is_sliced_to(self, row_bytes: int) -> bool:
+        """Whether this view is one run of so many bytes in each partition."""
+        return (
+            self.is_contiguous() and self.size * ITEMSIZE[self.dtype] == self.shape[0] * row_bytes
         )
 
     def _pinned(self) -> bool:

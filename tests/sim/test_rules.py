@@ -106,7 +106,7 @@ ERRORS = [
     (ALL, f"nisa.tensor_scalar({ONES}, nl.abs, 1.0)", "is unary"),
     (ALL, f"nisa.tensor_scalar({ONES}, nl.add, 1.0, op1=nl.add)", "needs operand1"),
     (ALL, f"nisa.tensor_scalar({ONES}, nl.add, 1.0, operand1=1.0)", "None without op1"),
-    (ALL, f"nisa.memset(sb(8, 8, {I32}), 2.0)", "must be an integer"),
+    (ALL, f"nisa.memset(sb(8, 8, {I32}), 2.5)", "must be an integer"),
     (ALL, "nl.sum(sb(8, 8), 0)", "last free dimensions"),
     (ALL, "nl.sum(sb(8, 8), 3)", "last free dimensions"),
     (ALL, "nl.sum(sb(8, 4, 4), 1)", "last free dimensions"),

@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 import nki_kernels as nk
-from nki_kernels.sim.rules import rules
 
 pytestmark = pytest.mark.simulator_only
 
@@ -85,7 +84,8 @@ def test_sendrecv_swaps_tiles_again_and_again(pair):
             "nisa.sendrecv_compute(sb(1, 8), hbm(1, 8), 1, 1, nl.add)",
             "dst must be a tensor in sbuf",
         ),
-        (f"t = shared(1, 8); t[...] = {ZEROS} if core else {MINE}", "race on dst"),
+        (f"t = shared(1, 8); t[...] = {ZEROS} if core else {MINE}", "core 1 zeroes a result"),
+        (f"t = shared(1, 8); t[...] = {ZEROS}; t[...] = {MINE}; {BARRIER}", "zeroes a result"),
         (f"t = shared(1, 8); {SYNC}\nif core: nl.load(t)\nelse: t[...] = {MINE}", "race on dst"),
         ("shared(1, 8 + core)", "allocate alike"),
         ("if core: shared(1, 8)", "same allocations"),
@@ -107,6 +107,7 @@ def test_cores_that_do_not_divide_their_work_warn(pair):
     [
         ("t[...] = sb(1, 8); nl.load(t)", "reads what both cores wrote alike", 1),
         (f"if core: nl.load(t)\nelse: t[...] = {ZEROS}", "reads what core 0 zeroed", 0),
+        (f"t[...] = {ZEROS}; t[...] = sb(1, 8)", "both end with the same values", 1),
         (f"t[...] = {MINE} if core else {ZEROS}", "core 0 must have zeroed it first", 2),
         (
             f"if core: t[...] = {ZEROS}\n{BARRIER}\nnl.load(t)\n{SYNC}\nif core: t[...] = {MINE}",
@@ -118,8 +119,10 @@ def test_cores_that_do_not_divide_their_work_warn(pair):
     ],
 )
 def test_what_the_kernels_of_aws_rely_on_warns(pair, body, message, expected):
-    with pytest.warns(nk.KernelWarning, match=message), rules(ignore="duplicate-write"):
-        assert (pair(f"t = shared(1, 8)\n{body}\nreturn t") == expected).all()
+    with pytest.warns(nk.KernelWarning) as caught:
+        result = pair(f"t = shared(1, 8)\n{body}\nreturn t")
+    assert (result == expected).all()
+    assert any(message in str(warning.message) for warning in caught)
 
 
 def test_a_shared_fill_does_not_excuse_reading_the_other_cores_result(pair):

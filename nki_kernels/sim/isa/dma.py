@@ -139,7 +139,7 @@ def _check_alignment(dst: NkiTensor, region: Region) -> None:
 def _check_transposing_descriptors(src: NkiTensor, dge_mode: names.dge_mode) -> None:
     rows, narrow = src.shape[0], ITEMSIZE[src.dtype] == 2 and src.shape[-1] <= PARTITIONS
     if not (src.indirection and src.indirection.per_partition):
-        member(names.dge_mode, dge_mode, "unknown", "hwdge")
+        member(names.dge_mode, dge_mode, "unknown", "hwdge", "none")
         sixteens = rows == 16 if src.ndim == 2 else 16 % rows == rows * src.shape[-2] % 16 == 0
         if dge_mode is names.dge_mode.hwdge and not (narrow and sixteens):
             refuse(f"hwdge transposes 2-byte elements in groups of 16 rows, not src ({src})")

@@ -80,6 +80,7 @@ def core_barrier(
     if ranks != [0, 1]:
         refuse(f"cores must be (0, 1), not {cores}")
     core.issue("core_barrier", "gpsimd", {"data": data}, {"data": data})
+    coherence.check_fills(core, data.storage)
     file, line = data.storage.allocation.site
     purpose = f"core_barrier on the tensor from {file}:{line}"
     other, came_last = core.machine.meet(core.index, purpose, data.storage)

@@ -106,7 +106,7 @@ def memset(
     unit = engine_name(engine, "vector", "gpsimd")
     if not isinstance(value, int | float | np.number):
         refuse(f"value must be a compile-time number, not {value!r}")
-    if dst.dtype in INTEGERS and not isinstance(value, int | np.integer):
+    if dst.dtype in INTEGERS and not float(value).is_integer():
         breach("operand-dtype", f"value must be an integer for dst ({dst}), not {value!r}")
     compute(core, "memset", unit, {"dst": dst}, {}, _choice(engine))
     if core.values:
