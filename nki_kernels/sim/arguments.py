@@ -74,15 +74,13 @@ def _tensor(name: str, array: Any, site: Site, machine: Machine) -> NkiTensor:
     if array.dtype.name == "float8_e4m3fn" and chip.generation < 4:
         problem = f"{name} is float8_e4m3fn, which needs trn3, not {chip.name}: use float8_e4m3"
         breach("chip-generation", problem, (f"argument {name}", site))
-    followed = machine.following and isinstance(array, np.ndarray) and array.dtype.kind in "iub"
-    data = (
-        np.ascontiguousarray(array).reshape(-1).view(np.uint8)
-        if machine.values or followed
-        else None
-    )
-    storage = Storage(
-        Allocation(name, SHARED_HBM, site, 1, array.nbytes), data, hidden=data is None
-    )
+    storage = Storage(Allocation(name, SHARED_HBM, site, 1, array.nbytes), None)
+    if machine.values:
+        storage.data = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+    elif machine.following and isinstance(array, np.ndarray) and array.dtype.kind in "iub":
+        storage.data = array.flatten().view(np.uint8)
+    else:
+        storage.hidden = True
     return AssignableTensor(storage, array.dtype.name, array.shape, row_major(array.shape))
 
 

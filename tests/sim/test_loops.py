@@ -254,3 +254,9 @@ def test_skipped_rows_do_not_count_where_they_are_known(launched):
 def test_a_kernel_without_such_loops_follows_nothing(launched):
     _, trace = launched("nl.fori_loop(0, 3, lambda n: nl.load(a[n]))", nk.Spec.of(X), number(1))
     assert (trace.followed, trace.programs[0].loop_marks) == (False, [0, 1, 2, 3])
+
+
+def test_following_leaves_the_callers_array(launched):
+    count = number(2)
+    _, trace = launched(f"b[...] = sb(1, 1, dtype=int32); {I}; nl.fori_loop(0, i, id)", X, count)
+    assert (trace.programs[0].iterations, count.item()) == (1, 2)

@@ -1,5 +1,6 @@
 """The DMA engines."""
 
+import functools
 from collections.abc import Sequence
 
 import numpy as np
@@ -215,7 +216,7 @@ def _transfer(
 
 def _scatter(core: Core, dst: NkiTensor, values: np.ndarray, skip: bool) -> None:
     for part, view in resolved(dst, skip):
-        if view.buffer is SBUF:
+        if view.buffer is SBUF or not core.machine.values:
             elements(view)[...] = values[part]
         else:
             coherence.store(core, view, values[part])
@@ -223,9 +224,11 @@ def _scatter(core: Core, dst: NkiTensor, values: np.ndarray, skip: bool) -> None
 
 def _gather(core: Core, src: NkiTensor, skip: bool) -> tuple[np.ndarray, np.ndarray | None]:
     """The source's values, and, if any were skipped, which are real."""
+    # A trace that follows only some values can't judge races.
+    load = functools.partial(coherence.load, core) if core.machine.values else elements
     if not src.indirection:
-        return coherence.load(core, src), None
+        return load(src), None
     values, kept = rounded(np.zeros(src.shape, F32), src.dtype), np.zeros(src.shape, bool)
     for part, view in resolved(src, skip):
-        values[part], kept[part] = coherence.load(core, view), True
+        values[part], kept[part] = load(view), True
     return values, None if kept.all() else kept
