@@ -117,6 +117,8 @@ def shared_constant(constant: np.ndarray | str) -> NkiTensor:
     if running().machine.values:
         write(tensor, array)
         settle(tensor.storage, all_written=True)
+    elif running().machine.following:
+        tensor.storage.data = array.flatten().view(np.uint8)
     return tensor
 
 

@@ -223,6 +223,7 @@ def test_a_loop_that_nothing_limits_asks_for_the_array(launched):
         ("t[:, :1] = nl.load(a[:1, :1])", False),
         ("t[:, :1] = nl.load(a[:1, :1]); t[:, :1] = 2", True),
         ("t[...] = nl.load(a[:1, :2]); nisa.tensor_copy_predicated(t, 2, ZERO)", False),
+        ("import numpy; t[:, :1] = nl.shared_constant(numpy.int32([[2]]))", True),
         ("t[:, :1] = nl.matmul(sb(2, 1), sb(2, 1), True)", True),
         ("nisa.activation_reduce(sb(1, 2), nl.copy, sb(1, 2), nl.add, t[:, :1])", True),
         (
