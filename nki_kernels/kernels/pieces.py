@@ -24,4 +24,4 @@ def pieces(start: int, stop: int, run: int, whole_runs: bool = False) -> list[tu
 
 def due(index: int, count: int) -> list[int]:
     """`[index]` if it is one of `count` steps, and nothing while a pipeline fills or drains."""
-    return [index] if 0 <= index and index < count else []
+    return [index] if 0 <= index < count else []
