@@ -1,9 +1,6 @@
 """Decoding, beside the roofline and nki-library's `attention_tkg`."""
 
-import contextlib
-import io
 import sys
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,6 +9,7 @@ import numpy as np
 import nki_kernels as nk
 from bench.harness import Plot, Section, Table, Target, as_peer, bars
 from bench.peers import Peers
+from nki_kernels.runtime.kernel import Kernel
 from nki_kernels.runtime.report import Report
 
 
@@ -94,20 +92,17 @@ def theirs(shape: Shape, peers: Peers, transposed_keys: bool = False) -> Report:
         "rope_pos_ids": nk.Spec((batch, tokens), "float32"),
         "active_blocks_table": nk.Spec((batch, pages), "uint32") if paged else None,
     }
-    chatter = contextlib.redirect_stdout(io.StringIO())
-    with _importable(peers.path("nki-library", "src/nkilib_src")), as_peer(), chatter:
-        kernel = nk.load(f"{Path(__file__).with_name('tkg_entry.py')}:decode")
-        with nk.using(target="trn2", lnc=2):
-            return nk.profile(kernel, cfg=config, **arguments)
+    with as_peer(), nk.using(target="trn2", lnc=2):
+        return nk.profile(tkg_kernel(peers), cfg=config, **arguments)
 
 
-@contextlib.contextmanager
-def _importable(folder: Path) -> Iterator[None]:
-    sys.path.insert(0, str(folder))
+def tkg_kernel(peers: Peers) -> Kernel:
+    library = str(peers.path("nki-library", "src/nkilib_src"))
+    sys.path.insert(0, library)
     try:
-        yield
+        return nk.load(f"{Path(__file__).with_name('tkg_entry.py')}:decode")
     finally:
-        sys.path.remove(str(folder))
+        sys.path.remove(library)
 
 
 def _targets() -> list[Target]:

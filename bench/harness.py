@@ -1,6 +1,7 @@
 """What a benchmark gives back: tables, plots, and its figures against their targets."""
 
 import contextlib
+import io
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -57,8 +58,8 @@ class Section:
 
 @contextlib.contextmanager
 def as_peer() -> Iterator[None]:
-    """Peers may do what the simulator only warns of."""
-    with warnings.catch_warnings():
+    """Peers may do what the simulator only warns of, and print as they are traced."""
+    with warnings.catch_warnings(), contextlib.redirect_stdout(io.StringIO()):
         warnings.simplefilter("ignore", nk.KernelWarning)
         yield
 

@@ -43,6 +43,10 @@ class Case:
     tile_down: bool = True
     down_layout: bool = False
 
+    @property
+    def work(self) -> int:
+        return self.batch * self.seqlen * self.hidden * self.intermediate
+
 
 def tabulated(peers: Peers) -> list[Point]:
     """One point for each distinct case. A time that several cases share was measured on one of

@@ -1,66 +1,58 @@
-"""Other people's kernels with published times, and how to run each from its checkout."""
+"""How to run each published point's kernel from its checkout."""
 
 import ast
-import json
 import re
 import textwrap
-from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import nki_kernels as nk
 from nki_kernels.runtime.kernel import Kernel
 
-from .harness import as_peer
-from .peers import Peers
+from . import library_mlp
+from .decode import tkg_kernel
+from .peers import LIBRARY_MAIN, Peers
+from .points import Point
 
-_IMPORTS = "import nki\nimport nki.isa as nisa\nimport nki.language as nl\n\n"
+_PRELUDE = """
+import functools
+from typing import *
+import nki
+import nki.isa as nisa
+import nki.language as nl
 
+div_ceil = lambda a, b: -(-a // b)
+kernel_assert = lambda *_: None
 
-@dataclass(frozen=True)
-class Point:
-    """One entry of measurements.json."""
-
-    id: str
-    kind: str
-    """A "measurement", a "further" one found after calibration, or a test's upper "bound"."""
-    repo: str
-    commit: str
-    path: str
-    function: str
-    args: dict[str, Any]
-    dtype: str
-    target: str
-    lnc: int
-    published_us: float
-    compiler_flags: list[str] | None
-    confidence: str
-    note: str
-    block: int = 0
-    """In a tutorial page, which of the code blocks that define the function."""
-    edits: dict[str, str] = field(default_factory=dict)
-    """The replacements that give the variant that was measured."""
+"""
+"""What the files import, with two helpers from nki-library."""
 
 
-def points() -> list[Point]:
-    text = Path(__file__).with_name("measurements.json").read_text(encoding="utf-8")
-    return [Point(**entry) for entry in json.loads(text)]
-
-
-def modelled(point: Point, peers: Peers) -> nk.Report:
-    with as_peer(), nk.using(target=point.target, lnc=point.lnc):
-        return nk.profile(_kernel(point, peers), **_arguments(point))
+def launch_of(point: Point, peers: Peers) -> tuple[Kernel, dict[str, Any]]:
+    """The kernel, and its arguments by name."""
+    kernel = _kernel(point, peers)
+    if point.function == "mlp":
+        module = kernel.source.imported(simulated=True)
+        return kernel, library_mlp.arguments(library_mlp.Case(**point.args), module)
+    given = _attention_cte(**point.args) if point.function == "attention_cte" else point.args
+    return kernel, {
+        name: nk.Spec(value, point.dtypes.get(name, point.dtype)) if type(value) is list else value
+        for name, value in given.items()
+    }
 
 
 def _kernel(point: Point, peers: Peers) -> Kernel:
     checkout = point.repo.partition("/")[2]
+    if point.function == "attention_tkg":
+        return tkg_kernel(peers)
     if checkout == "nki-library":
-        return nk.load(f"{peers.path(checkout, point.path)}:{point.function}")
+        at_head = point.commit == LIBRARY_MAIN
+        tree = peers.path(checkout) if at_head else peers.tree_at(checkout, point.commit)
+        return nk.load(f"{tree / point.path}:{point.function}")
     text = peers.text_at(checkout, point.commit, point.path)
     if point.path.endswith(".rst"):
         blocks = re.findall(r"^\.\. code-block:: python\n((?:[ \t]+.*\n|\n)+)", text, re.MULTILINE)
         text = textwrap.dedent([b for b in blocks if f"def {point.function}(" in b][point.block])
-    text = _IMPORTS + _functions_of(text)
+    text = _PRELUDE + _device_code(text)
     for old, new in point.edits.items():
         if old not in text:
             raise ValueError(f"{point.id}: {point.path} has no {old!r} to replace")
@@ -68,26 +60,32 @@ def _kernel(point: Point, peers: Peers) -> Kernel:
     return nk.load(f"{peers.scratch_file(point.id, text)}:{point.function}")
 
 
-def _functions_of(text: str) -> str:
-    """A file's functions, without the host code that would time them."""
-    kept = [
-        node
-        for node in ast.parse(text).body
-        if isinstance(node, ast.FunctionDef)
-        or (isinstance(node, ast.ImportFrom) and node.module == "typing")
-    ]
+def _device_code(text: str) -> str:
+    """A file's functions and constants, without the host code that would time them."""
+    kept: list[ast.stmt] = []
+    for node in ast.parse(text).body:
+        if isinstance(node, ast.FunctionDef):
+            node.args.defaults = [
+                d if _is_plain(d) else ast.Constant(None) for d in node.args.defaults
+            ]
+            kept.append(node)
+        elif isinstance(node, ast.Assign) and _is_plain(node):
+            kept.append(node)
     return "\n\n".join(ast.unparse(node) for node in kept)
 
 
-def _arguments(point: Point) -> dict[str, Any]:
-    if point.function != "attention_cte":
-        return {name: nk.Spec(shape, point.dtype) for name, shape in point.args.items()}
-    options = dict(point.args)
-    heads, queries, keys, dim = (options.pop(name) for name in ("bs", "seqlen_q", "seqlen_kv", "d"))
-    key_heads = options.pop("bs_kv", heads)
-    shapes = {
-        "q": (heads, queries, dim) if options.get("tp_q", True) else (heads, dim, queries),
-        "k": (key_heads, keys, dim) if options.get("tp_k", False) else (key_heads, dim, keys),
-        "v": (key_heads, keys, dim),
+def _is_plain(code: ast.AST) -> bool:
+    """Whether it is made of literals and NKI's own names."""
+    names = [node for node in ast.walk(code) if isinstance(node, ast.Name)]
+    return all(name.id in ("nl", "nisa") for name in names if isinstance(name.ctx, ast.Load))
+
+
+def _attention_cte(
+    bs: int, seqlen_q: int, seqlen_kv: int, d: int, bs_kv: int = 0, **options: Any
+) -> dict[str, Any]:
+    keys = [bs_kv or bs, seqlen_kv, d]
+    return options | {
+        "q": [bs, seqlen_q, d] if options.get("tp_q", True) else [bs, d, seqlen_q],
+        "k": keys if options.get("tp_k", False) else [keys[0], d, seqlen_kv],
+        "v": keys,
     }
-    return {name: nk.Spec(shape, point.dtype) for name, shape in shapes.items()} | options

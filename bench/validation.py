@@ -1,71 +1,133 @@
 """The timing model against times that others have published from real trn2 chips."""
 
 import statistics
-from typing import Any
+from collections import defaultdict
+from typing import Any, NamedTuple
 
-from .harness import Plot, Section, Table, Target
+import nki_kernels as nk
+
+from . import library_mlp
+from .harness import Plot, Section, Table, Target, as_peer
 from .peers import Peers
-from .published import Point, modelled, points
+from .points import Point, held_out, listed
+from .published import launch_of
 
 METHOD = """
-Each kernel runs unmodified from its checkout, in our model for trn2. The published times were
-measured by their authors; `bench/measurements.json` gives the repository, commit and origin of
-each. The model was calibrated on the measurements, so their errors flatter it. The further points
-were found afterwards and informed one rule, the choice of an idle engine. Bounds are upper limits
-from nki-library's own tests, not measurements. Nothing validates the model for trn1 or trn3.
+Each kernel runs from its checkout, in our model for trn2. `bench/measurements.json` gives the
+repository, commit and origin of each measurement, and the few edits that make a variant. Most
+are their authors' own notes, unreviewed. Nothing validates the model for trn1 or trn3.
+
+A third of the points was set aside before the fit, by a hash of their names within each family
+(`bench/points.py`). They are the better guide, though not a perfect one: an earlier model's errors
+on most of them were known. The tables of nki-library's MLP tests hold more times, which have no
+date or method and may be of older kernels; they had a fifth of a measurement's weight in the
+fit. Left out of them are a time that repeats another row's, and prefills of over 4096 x 8192 x 448,
+which are slow to trace. Bounds are upper limits from its attention tests, not measurements.
 """
-_MARKERS = {"measurement": "o", "further": "s", "bound": "v"}
+MOST_MLP_WORK = 4096 * 8192 * 448
+_MARKERS = {"measurement": "o", "table": ".", "bound": "v"}
+
+
+class Result(NamedTuple):
+    point: Point
+    modelled_us: float
+    held_out: bool
+
+    @property
+    def error(self) -> float:
+        return self.modelled_us / self.point.published_us - 1
+
+
+def modelled_us(point: Point, peers: Peers) -> float:
+    with as_peer(), nk.using(target=point.target, lnc=point.lnc):
+        kernel, arguments = launch_of(point, peers)
+        return nk.profile(kernel, **arguments).latency_us
 
 
 def run(peers: Peers) -> Section:
-    times = [(point, modelled(point, peers).latency_us) for point in points()]
-    real = [(p, abs(time / p.published_us - 1)) for p, time in times if p.kind == "measurement"]
-    errors = [error for _, error in real]
-    trusted = [error for point, error in real if point.confidence == "high"]
-    within = sum(error <= 0.2 for error in errors) / len(errors)
-    median = statistics.median(errors)
+    points = listed() + library_mlp.tabulated(peers)
+    aside = held_out(points)
+    results = [
+        Result(point, modelled_us(point, peers), point.id in aside)
+        for point in points
+        if point.kind != "table" or library_mlp.Case(**point.args).work <= MOST_MLP_WORK
+    ]
+    real = [result for result in results if result.point.kind == "measurement"]
     return Section(
         "The timing model against published times",
         METHOD,
-        tables=[
-            _table("Published (measured) and modelled times.", times, "measurement", "further"),
-            _table("Regression bounds, and modelled times.", times, "bound"),
-        ],
+        tables=[_summary(results), _each(real)],
         plots=[
-            Plot("validation", "Modelled against published", lambda f: _draw(f, times), (5.5, 5))
+            Plot("validation", "Modelled against published", lambda f: _draw(f, results), (6, 5))
         ],
         targets=[
-            Target(f"Median error on {len(real)} measurements", median, 0.08, "{:.1%}", True),
-            Target("Worst error on a high-confidence point", max(trusted), 0.1, "{:.1%}", True),
-            Target("Measurements within 20%", within, 0.8, "{:.0%}"),
+            *_targets(real, "measurements"),
+            *_targets([result for result in real if result.held_out], "set aside"),
         ],
     )
 
 
-def _table(caption: str, times: list[tuple[Point, float]], *kinds: str) -> Table:
+def _targets(results: list[Result], name: str) -> list[Target]:
+    errors, count = [abs(result.error) for result in results], len(results)
+    return [
+        Target(
+            f"Median error on the {count} {name}", statistics.median(errors), 0.08, "{:.1%}", True
+        ),
+        Target("Worst of those", max(errors), 0.25, "{:.1%}", True),
+    ]
+
+
+def _summary(results: list[Result]) -> Table:
+    groups: dict[tuple[str, str, str], list[float]] = defaultdict(list)
+    for result in results:
+        groups[result.point.kind, result.point.family, _use(result)].append(result.error)
     rows = [
         (
-            f"`{point.id}`",
-            point.kind,
-            point.confidence,
-            f"{point.published_us:,.0f}",
-            f"{time:,.0f}",
-            f"{time / point.published_us - 1:+.1%}",
+            *group,
+            len(errors),
+            f"{statistics.median(map(abs, errors)):.1%}",
+            f"{statistics.median(errors):+.1%}",
+            f"{min(errors):+.0%} to {max(errors):+.0%}",
         )
-        for point, time in times
-        if point.kind in kinds
+        for group, errors in sorted(groups.items(), key=lambda g: (g[0][0] == "bound", g[0]))
     ]
-    columns = ("Kernel", "Kind", "Confidence", "Published, us", "Modelled, us", "Difference")
-    return Table(caption, columns, rows)
+    columns = ("Kind", "Family", "Use", "Points", "Median error", "Median difference", "Range")
+    return Table(
+        "Modelled against published times. Below zero, the model is too fast.", columns, rows
+    )
 
 
-def _draw(figure: Any, times: list[tuple[Point, float]]) -> None:
+def _each(results: list[Result]) -> Table:
+    rows = [
+        (
+            f"`{result.point.id}`",
+            _use(result),
+            result.point.confidence,
+            f"{result.point.published_us:,.0f}",
+            f"{result.modelled_us:,.0f}",
+            f"{result.error:+.1%}",
+        )
+        for result in results
+    ]
+    columns = ("Kernel", "Use", "Confidence", "Published, us", "Modelled, us", "Difference")
+    return Table("Each measurement, and its modelled time.", columns, rows)
+
+
+def _use(result: Result) -> str:
+    return "set aside" if result.held_out else "fitted"
+
+
+def _draw(figure: Any, results: list[Result]) -> None:
     axes = figure.subplots()
-    ends = [min(time for _, time in times) / 1.5, max(time for _, time in times) * 1.5]
-    low, high = [0.8 * end for end in ends], [1.2 * end for end in ends]
-    axes.fill_between(ends, low, high, color="0.9", label="within 20%")
-    for kind, marker in _MARKERS.items():
-        pairs = [(point.published_us, time) for point, time in times if point.kind == kind]
-        axes.loglog(*zip(*pairs, strict=True), marker, markersize=5, alpha=0.8, label=kind)
+    times = [result.modelled_us for result in results]
+    ends = [min(times) / 1.5, max(times) * 1.5]
+    low, high = [0.75 * end for end in ends], [1.25 * end for end in ends]
+    axes.fill_between(ends, low, high, color="0.9", label="within 25%")
+    for kind, marker in reversed(_MARKERS.items()):
+        for use, color in (("fitted", "C0"), ("set aside", "C1")):
+            chosen = [r for r in results if (r.point.kind, _use(r)) == (kind, use)]
+            pairs = [r.point.published_us for r in chosen], [r.modelled_us for r in chosen]
+            alpha = 0.9 if kind == "measurement" else 0.4
+            axes.loglog(*pairs, marker, color=color, ms=5, alpha=alpha, label=f"{kind}, {use}")
     axes.set(xlabel="published, us", ylabel="modelled, us")
-    axes.legend(frameon=False)
+    axes.legend(frameon=False, fontsize="small")

@@ -15,24 +15,60 @@ MAX_STATIONARY = 128
 MAX_INSTRUCTIONS = 100_000
 """What one of our launches may unroll to, per core: far larger graphs have failed to compile."""
 
-# Fixed costs that the timing model charges and the planners price.
-LAUNCH_NS = 15_000.0
-"""Starting a kernel and seeing it finish, as users report it."""
+# Costs that the timing model charges and the planners price. Where the sources leave one open,
+# `sim/timing/constants.py` has its range.
+LAUNCH_NS = 18_000.0
+"""Starting a kernel and seeing it finish. Fitted, within what users report."""
+LOOP_ITERATION_NS = 10_000.0
+"""Reported: each iteration of a run-time loop. Besides, iterations don't overlap."""
+REORDER_WINDOW = 32
+"""Fitted: how many of an engine's next instructions the compiler chooses from."""
+SIGNAL_NS = 100.0
+"""Fitted: from an engine's result until another engine starts on it."""
+
 STATIONARY_LOAD_CYCLES = 64
-"""AWS: a matmul lasts at least until the next stationary tile is loaded."""
+"""A matmul lasts at least until the next stationary tile is loaded."""
+FLOAT32_PASSES = 4
+MATMUL_GAP_CYCLES = {128: 16, 256: 8, 512: 4}
+"""Reported: matmuls of so many moving columns issue every 60, 110 and 215 ns at 2.4 GHz."""
+MATMUL_DRAIN_CYCLES = 2 * PARTITIONS
+"""Inferred: the last column crosses the array's rows and columns, while the next matmul runs."""
 WARM_UP_NS = 3_000.0
-"""AWS: the tensor engine runs at half rate until it has been half busy for this long."""
+"""The tensor engine runs at half rate until it has been half busy for this long."""
+
+VECTOR_SETUP_CYCLES = 70
+"""Fitted: what an instruction keeps the vector engine busy for, beyond its elements."""
+VECTOR_LATENCY_CYCLES = 146
+"""Reported: its result is there this long after its elements' time; 685 ns for 512 on trn2."""
+SCALAR_SETUP_CYCLES = 120
+"""Fitted: the same as for the vector engine."""
+SCALAR_LATENCY_CYCLES = 204
+"""Reported: 170 ns at 1.2 GHz."""
+VECTOR_ACCUMULATOR_CYCLES = 64
+"""Storing what the vector engine has reduced alongside another result."""
+SCALAR_ACCUMULATOR_CYCLES = 336
+"""Reported: the same takes the scalar engine 280 ns. AWS says 64 cycles, for trn1."""
 TABLE_LOAD_NS = 1_300.0
-"""Reported: loading another activation function's table into the scalar engine."""
-DMA_LATENCY_NS = 1_300.0
-"""From triggering a transfer until its completion is seen, beyond the time that it moves bytes."""
+"""Reported: loading another set of activation functions into the scalar engine."""
+GPSIMD_SETUP_CYCLES = 150
+RUN_TIME_OFFSET_CYCLES = 600
+"""The least that a compute instruction takes if an operand has a run-time offset."""
+
+DMA_LATENCY_NS = 2_000.0
+"""Fitted: from issuing a transfer until it is seen to be done, beyond the time it moves bytes."""
+NOMINAL_DMA_LATENCY_NS = 1_300.0
+"""AWS's figure, without the making of descriptors. The model's compiler plans with it."""
 DMA_ISSUE_NS = 600.0
 """A DMA queue makes the descriptors of one instruction in this time, whatever its size."""
+GATHER_ISSUE_NS = 560.0
+"""Reported: the same on GpSimd, which makes them for every gather and scatter, and is busy then."""
+GATHER_DESCRIPTOR_NS = 0.74
+"""Reported: what each contiguous run adds to that."""
 DMA_RUN_NS = 6.0
-"""What a DMA engine spends on each contiguous run: half the rate at 140 bytes, 94% at 2 KiB."""
+"""What a DMA engine spends on each contiguous run: half the rate at 160 bytes, 93% at 2 KiB."""
 DMA_TRANSPOSE_FROM_HBM = 0.9
 """Share of the DMA rate that a transposing transfer reaches from HBM."""
-DMA_TRANSPOSE_ON_CHIP = 0.68
+DMA_TRANSPOSE_ON_CHIP = 0.57
 """The same within SBUF. AWS says 50%; a user measured 250 GB/s on trn2, which this is."""
 
 
@@ -48,6 +84,7 @@ class Chip:
     sbuf_bytes: int
     """Usable bytes per partition."""
     dma_gbps: float
+    """For trn2, AWS's 3.5 TB/s a chip. Its DMA guide says 368, which published times exceed."""
     pair_gbps: float
     """What the two cores of an LNC pair get from HBM together (reported by users for trn2)."""
     link_gbps: float
@@ -85,9 +122,9 @@ TRN1 = Chip(
 )  # fmt: skip
 TRN2 = Chip(
     "trn2", generation=3, tensor_ghz=2.4, vector_ghz=0.96, scalar_ghz=1.2, sbuf_bytes=212_984,
-    dma_gbps=368, pair_gbps=660, link_gbps=1280, cores_per_chip=8, cores_per_host=128, max_lnc=2,
+    dma_gbps=437, pair_gbps=660, link_gbps=1280, cores_per_chip=8, cores_per_host=128, max_lnc=2,
 )  # fmt: skip
-# No figure is published for a trn3 pair: it is trn2's, scaled by the DMA rate.
+# No figure is published for a trn3 pair: it is trn2's, scaled by the rates of AWS's DMA guide.
 TRN3 = Chip(
     "trn3", generation=4, tensor_ghz=2.4, vector_ghz=1.2, scalar_ghz=1.2, sbuf_bytes=245_752,
     dma_gbps=528, pair_gbps=947, link_gbps=2560, cores_per_chip=8, cores_per_host=128, max_lnc=2,

@@ -18,12 +18,6 @@ from nki_kernels.kernels.spans import ceil_div, round_up
 Grid: TypeAlias = Any
 """A number, or an array with one for each plan."""
 
-FLOAT32_PASSES = 4
-MATMUL_GAP_CYCLES = {128: 16, 256: 8, 512: 4}
-VECTOR_SETUP_CYCLES = {"sbuf": 100, "psum": 146}
-SCALAR_SETUP_CYCLES = 204
-GPSIMD_SETUP_CYCLES = 150
-
 
 def itemsize(dtype: str) -> int:
     return DTYPES[dtype].itemsize
@@ -36,23 +30,22 @@ def block_bytes(rows: Grid, columns: Grid, dtype: str) -> Grid:
 
 def matmul_ns(chip: Chip, dtype: str, stationary: Grid, moving: Grid) -> Grid:
     """One matmul instruction, by the columns of its operands, with the gap before the next."""
-    gap = np.interp(moving, list(MATMUL_GAP_CYCLES), list(MATMUL_GAP_CYCLES.values()))
+    gap = np.interp(moving, list(chips.MATMUL_GAP_CYCLES), list(chips.MATMUL_GAP_CYCLES.values()))
     cycles = np.maximum(np.minimum(stationary, chips.STATIONARY_LOAD_CYCLES), moving) + gap
-    return cycles * (FLOAT32_PASSES if dtype == "float32" else 1) / chip.tensor_ghz
+    return cycles * (chips.FLOAT32_PASSES if dtype == "float32" else 1) / chip.tensor_ghz
 
 
-def vector_ns(chip: Chip, elements: Grid, instructions: Grid = 1, psum: bool = True) -> Grid:
+def vector_ns(chip: Chip, elements: Grid, instructions: Grid = 1) -> Grid:
     """Passes over so many `elements` of each partition in all."""
-    setup = VECTOR_SETUP_CYCLES["psum" if psum else "sbuf"]
-    return (elements + instructions * setup) / chip.vector_ghz
+    return (elements + instructions * chips.VECTOR_SETUP_CYCLES) / chip.vector_ghz
 
 
 def scalar_ns(chip: Chip, elements: Grid, instructions: Grid = 1) -> Grid:
-    return (elements + instructions * SCALAR_SETUP_CYCLES) / chip.scalar_ghz
+    return (elements + instructions * chips.SCALAR_SETUP_CYCLES) / chip.scalar_ghz
 
 
 def gpsimd_ns(chip: Chip, elements: Grid, instructions: Grid = 1) -> Grid:
-    return (elements + instructions * GPSIMD_SETUP_CYCLES) / chip.scalar_ghz
+    return (elements + instructions * chips.GPSIMD_SETUP_CYCLES) / chip.scalar_ghz
 
 
 class TransposeCost(NamedTuple):
@@ -70,7 +63,7 @@ def transpose_cost(
 ) -> TransposeCost:
     """`tiles.transpose` of so many squares of 128. `carrier` is None for finite values."""
     if engine == "vector":
-        return TransposeCost(0, 16 * tiles * vector_ns(chip, 32, psum=False), 0, 17 * tiles)
+        return TransposeCost(0, 16 * tiles * vector_ns(chip, 32), 0, 17 * tiles)
     columns, each_ns = tiles * PARTITIONS, matmul_ns(chip, dtype, PARTITIONS, PARTITIONS)
     if chip.generation >= 3 or carrier is None:
         return TransposeCost(tiles * each_ns, vector_ns(chip, columns, tiles / 4), 0, 2 * tiles)

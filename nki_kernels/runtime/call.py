@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import hashlib
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -13,6 +14,10 @@ from ..arrays import DTYPES, Spec
 from ..chips import Chip
 from ..sim.records import NKIObject
 from .source import Source
+
+MAX_FOLLOWED = 2**22
+MAX_FOLLOWED_BYTES = 2**12
+"""The most elements of an integer array whose values a profile follows, and of an 8-bit one."""
 
 
 @dataclass(frozen=True)
@@ -31,6 +36,8 @@ class Call:
     chip: Chip
     lnc: int
     device: int
+    integers: dict[str, Any] = dataclasses.field(default_factory=dict)
+    """Of a recorded call: the arguments with integer arrays, whose values a profile follows."""
 
     @functools.cached_property
     def key(self) -> tuple:
@@ -42,7 +49,26 @@ class Call:
     def shapes(self) -> "Call":
         """This call with a `Spec` for each array."""
         arguments = {name: _without_values(value) for name, value in self.arguments.items()}
-        return dataclasses.replace(self, arguments=arguments)
+        return dataclasses.replace(self, arguments=arguments, integers={})
+
+    def recorded(self) -> "Call":
+        """As `shapes`, but with a copy of what may be lengths and indices."""
+        integers = {
+            name: _with_integers(value)
+            for name, value in self.arguments.items()
+            if any(map(_is_followed, _leaves(value)))
+        }
+        return dataclasses.replace(self.shapes(), integers=self.integers or integers)
+
+    @functools.cached_property
+    def digest(self) -> bytes:
+        """Of the values in `integers`."""
+        digest = hashlib.blake2b()
+        for name, value in self.integers.items():
+            for place, leaf in enumerate(_leaves(value)):
+                if _is_followed(leaf):
+                    digest.update(f"{name} {place}".encode() + leaf.tobytes())
+        return digest.digest()
 
     def bound(self, function: Callable[..., Any]) -> dict[str, Any]:
         """The keyword arguments for one import of the kernel, with records as its own classes."""
@@ -62,6 +88,25 @@ def _without_values(value: Any) -> Any:
     if type(value) is tuple:
         return tuple(_without_values(item) for item in value)
     return Spec.of(value) if is_array(value) else value
+
+
+def _leaves(value: Any) -> list[Any]:
+    return [leaf for item in value for leaf in _leaves(item)] if type(value) is tuple else [value]
+
+
+def _is_followed(value: Any) -> bool:
+    """Large arrays of integers are data, such as quantized weights."""
+    if not isinstance(value, np.ndarray) or value.dtype.kind not in "iu":
+        return False
+    return value.size <= (MAX_FOLLOWED_BYTES if value.itemsize == 1 else MAX_FOLLOWED)
+
+
+def _with_integers(value: Any) -> Any:
+    if type(value) is tuple:
+        return tuple(_with_integers(item) for item in value)
+    if _is_followed(value):
+        return np.array(value, value.dtype.newbyteorder("="), order="C")
+    return _without_values(value)
 
 
 def _scope(function: Callable[..., Any], source: Source) -> Mapping[str, Any]:
@@ -118,7 +163,7 @@ def _plain(name: str, value: Any) -> Any:
         return tuple(_plain(name, item) for item in value)
     if not is_array(value):
         return value
-    if value.dtype.name not in DTYPES:
+    if value.dtype.name not in (*DTYPES, "int64"):
         raise TypeError(f"{name} is {value.dtype}, which the chip lacks: convert it first")
     if value.ndim == 0 or value.size == 0:
         raise ValueError(f"{name} has shape {value.shape}: a kernel takes no empty or 0-d array")

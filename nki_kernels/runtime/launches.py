@@ -19,7 +19,7 @@ class Cancelled(Exception):
 
 @dataclass
 class Recording:
-    """What ran within a `recording` block. Its calls hold shapes, not values."""
+    """What ran within a `recording` block. Its calls hold no values but those of integers."""
 
     phases: list[list[Call]] = field(default_factory=lambda: [[]])
     """Within a phase, devices run side by side. A phase waits for the one before it."""
@@ -112,5 +112,5 @@ def begin(call: Call) -> Callable[[Call], Any] | None:
     """Announce a launch, and give the executor that intercepts it, if any does."""
     note_progress(0)
     for record in _RECORDINGS.get():
-        record.phases[-1].append(call.shapes())
+        record.phases[-1].append(call.recorded())
     return _EXECUTOR.get()

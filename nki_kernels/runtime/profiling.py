@@ -1,4 +1,4 @@
-"""Modelled times, from shapes alone."""
+"""Modelled times, from shapes and from the values of integer arrays."""
 
 import threading
 from collections import Counter, OrderedDict
@@ -6,9 +6,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ..arrays import Spec
 from ..sim.launch import collector_paused, launch
-from ..sim.timing.dependencies import Event
+from ..sim.rules import chosen_levels
+from ..sim.timing.constants import FITTED, Constants
+from ..sim.timing.dependencies import Graph, graph_of
+from ..sim.timing.events import Event
 from ..sim.timing.schedule import schedule
 from ..sim.timing.summary import ENGINES, Summary, summarise
 from ..sim.trace import Trace
@@ -17,14 +19,14 @@ from .launches import Recording, intercepting, recording
 from .report import Line, Report
 from .settings import current
 
-_KEPT = 1024
+_KEPT = 2048
 
 
 @dataclass(frozen=True)
 class _Modelled:
     outputs: Any
     summary: Summary
-    total_instructions: int
+    depends_on_values: bool
 
 
 _MODELLED: OrderedDict[tuple, _Modelled] = OrderedDict()
@@ -34,7 +36,9 @@ _MODELLING = threading.RLock()
 def profile(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Report:
     """The modelled report of an op, a loaded kernel, or any function that calls them.
 
-    No value is read or computed, so a `Spec` serves in place of an array.
+    A `Spec` serves in place of any array. Only integer arrays are read, for the trip counts of
+    run-time loops and the rows that a gather skips. Where a `Spec` decides those, it is taken at
+    its worst case, and the report's `assumptions` say so.
     """
     return report_of(launches_of(fn, *args, **kwargs))
 
@@ -48,33 +52,74 @@ def launches_of(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Recording:
 
 def outputs_of(call: Call) -> Any:
     """The `Spec` of a launch's output, or a tuple of them."""
-    return _modelled(call).outputs
+    with _MODELLING:
+        known = _MODELLED.get(_key(call))
+        return (known or _modelled(call.recorded())).outputs
 
 
 def summary_of(call: Call) -> Summary:
-    return _modelled(call).summary
+    return _modelled(call.recorded()).summary
 
 
 def timeline_of(call: Call) -> list[Event]:
     """Each instruction of a launch, with its modelled start and end."""
-    return schedule(_traced(call)[1])
+    with collector_paused():
+        graph = graph_of(_traced(call.recorded())[1])
+        schedule(graph)
+    return graph.events
+
+
+class Replay:
+    """A call that is traced once, to be timed under other constants than the fitted ones."""
+
+    def __init__(self, fn: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+        self._launches: dict[tuple, tuple[Any, Graph]] = {}
+        with recording(alone=True) as self._record, intercepting(self._outputs_of):
+            fn(*args, **kwargs)
+
+    def latency_us(self, constants: Constants = FITTED) -> float:
+        times = {key: schedule(graph, constants) for key, (_, graph) in self._launches.items()}
+        calls = self._record.calls
+        return _latency(self._record, [times[call.key, call.digest] / 1e3 for call in calls])
+
+    def _outputs_of(self, call: Call) -> Any:
+        call = call.recorded()
+        if (call.key, call.digest) not in self._launches:
+            with collector_paused():
+                outputs, trace = _traced(call)
+                self._launches[call.key, call.digest] = outputs, graph_of(trace)
+        return self._launches[call.key, call.digest][0]
 
 
 def _traced(call: Call) -> tuple[Any, Trace]:
     function = call.source.function(simulated=True)
-    return launch(function, call.shapes().bound(function), call.chip, call.lnc, values=False)
+    arguments = call.bound(function) | call.integers
+    return launch(function, arguments, call.chip, call.lnc, values=False)
+
+
+def _key(call: Call) -> tuple:
+    return call.key, *sorted(chosen_levels().items())
 
 
 def _modelled(call: Call) -> _Modelled:
+    """Of a recorded call. Most kernels take the same time whatever their integers are."""
     with _MODELLING:
-        if call.key not in _MODELLED:
-            with collector_paused():
-                outputs, trace = _traced(call)
-                events = schedule(trace)
-                _MODELLED[call.key] = _Modelled(outputs, summarise(trace, events), len(events))
-            if len(_MODELLED) > _KEPT:
+        any_values, these_values = _key(call), (*_key(call), call.digest)
+        modelled = _MODELLED.get(any_values)
+        if modelled is None or modelled.depends_on_values:
+            if these_values not in _MODELLED:
+                _MODELLED[these_values] = _model(call)
+            modelled = _MODELLED[any_values] = _MODELLED[these_values]
+            while len(_MODELLED) > _KEPT:
                 _MODELLED.popitem(last=False)
-        return _MODELLED[call.key]
+        return modelled
+
+
+def _model(call: Call) -> _Modelled:
+    with collector_paused():
+        outputs, trace = _traced(call)
+        summary = summarise(trace, graph_of(trace))
+    return _Modelled(outputs, summary, trace.followed or bool(trace.assumptions))
 
 
 def report_of(record: Recording, latencies_us: Sequence[float] | None = None) -> Report:
@@ -104,12 +149,14 @@ def report_of(record: Recording, latencies_us: Sequence[float] | None = None) ->
         peak_sbuf_bytes=max((summary.peak_sbuf_bytes for summary in summaries), default=0),
         peak_psum_bytes=max((summary.peak_psum_bytes for summary in summaries), default=0),
         instructions=max((summary.instructions for summary in summaries), default=0),
-        total_instructions=sum(_modelled(call).total_instructions for call in calls),
+        total_instructions=sum(summary.total_instructions for summary in summaries),
         launches=len(calls),
         lines=_lines(critical),
         devices_us=tuple(devices[device] for device in sorted(devices)),
         transfer_bytes=record.transfer_bytes,
         transfer_us=record.transfer_us,
+        iterations=sum(summary.iterations for summary in critical),
+        assumptions=tuple(dict.fromkeys(each for s in summaries for each in s.assumptions)),
     )
 
 
@@ -132,15 +179,8 @@ def _work(record: Recording, summaries: list[Summary]) -> tuple[float, float, st
     """FLOPs, least bytes and dtype: as the ops stated them, or else as the kernels show them."""
     if record.dtype is not None:
         return record.flops, record.hbm_bytes, record.dtype
-    ends = [(*call.arguments.values(), outputs_of(call)) for call in record.calls]
     dtype = max(summaries, key=lambda s: s.flops).matmul_dtype if summaries else "bfloat16"
-    return sum(summary.flops for summary in summaries), _nbytes(tuple(ends)), dtype
-
-
-def _nbytes(value: Any) -> int:
-    if isinstance(value, tuple):
-        return sum(map(_nbytes, value))
-    return value.nbytes if isinstance(value, Spec) else 0
+    return sum(s.flops for s in summaries), sum(s.touched_bytes for s in summaries), dtype
 
 
 def _lines(summaries: list[Summary]) -> tuple[Line, ...]:

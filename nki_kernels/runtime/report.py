@@ -47,7 +47,7 @@ class Report:
     hbm_bytes: int
     """What the kernels move to and from HBM."""
     least_hbm_bytes: float
-    """The operands and results, once each."""
+    """The operands and results, once each; of those that a kernel gathers from, what it reads."""
     roofline_us: float
     busy_us: dict[str, float]
     """By engine, on the slowest device."""
@@ -66,6 +66,10 @@ class Report:
     transfer_us: float = 0.0
     """Modelled traffic between the devices of a mesh, which `latency_us` leaves out."""
     timing: Timing | None = None
+    iterations: int = 0
+    """Of run-time loops, on the slowest device."""
+    assumptions: tuple[str, ...] = ()
+    """What the model took at its worst case, having a `Spec` where values decide."""
 
     @property
     def with_transfers_us(self) -> float:
@@ -118,6 +122,9 @@ class Report:
             ("SBUF, PSUM", f"{self.peak_sbuf_bytes:,}, {self.peak_psum_bytes:,} bytes a partition"),
             ("instructions", f"{self.instructions:,} a core{launches}"),
         ]
+        if self.iterations:
+            rows.append(("loops", f"{self.iterations:,} run-time iterations"))
+        rows += [("worst case", assumption) for assumption in self.assumptions]
         if len(self.devices_us) > 1:
             times = f"{min(self.devices_us):,.1f} to {max(self.devices_us):,.1f} us"
             moved = f"{self.transfer_bytes / 2**20:,.1f} MiB"

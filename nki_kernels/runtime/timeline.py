@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ..chips import chip_named
-from ..sim.timing.dependencies import Event
+from ..sim.timing.events import Event
 from .profiling import launches_of, report_of, summary_of, timeline_of
 from .report import Report
 

@@ -1,5 +1,7 @@
 """Small kernels that each show one trait of the timing model."""
 
+import contextlib
+
 import nki
 import nki.isa as nisa
 import nki.language as nl
@@ -51,10 +53,10 @@ def load_rows(x):
 
 
 @nki.jit
-def functions(x, alternate):
+def functions(x, other):
     tile = loaded(x)
     for i in range(10):
-        nisa.activation(tile, nl.tanh if alternate and i % 2 else nl.exp, tile)
+        nisa.activation(tile, getattr(nl, other) if i % 2 else nl.exp, tile)
     return stored(tile)
 
 
@@ -82,3 +84,40 @@ def late_partner(x, delay):
     nisa.sendrecv(tile, theirs, other, other, 0)
     for _ in range(delay * other):
         nisa.activation(theirs, nl.square, theirs)
+
+
+@nki.jit
+def scalings(x, count, chained):
+    tile = loaded(x)
+    for _ in range(count):
+        result = tile if chained else nl.ndarray(x.shape, x.dtype)
+        nisa.tensor_scalar(result, tile, nl.multiply, 2.0, engine=nisa.vector_engine)
+
+
+@nki.jit
+def behind_a_load(x, count, forbid):
+    """The vector engine's first instruction waits for a long load, and its others for nothing."""
+    with nl.no_reorder() if forbid else contextlib.nullcontext():
+        tile = loaded(x)
+        nisa.tensor_copy(tile[:, 0:1], tile[:, 1:2], engine=nisa.vector_engine)
+        for _ in range(count):
+            nisa.memset(nl.ndarray((128, 512), nl.uint8), 0, engine=nisa.vector_engine)
+
+
+@nki.jit
+def tiled(x, count, tiles):
+    """Matmuls of 32 columns, which take turns at so many tiles of the array."""
+    tile = loaded(x)
+    sums = nl.ndarray(x.shape, nl.float32, buffer=nl.psum)
+    for i in range(count):
+        column = i % tiles * 32
+        part = sums[column : column + 32]
+        nisa.nc_matmul(part, tile[:, 0:32], tile, tile_position=(0, column), tile_size=(128, 32))
+
+
+@nki.jit
+def overwritten(x):
+    tile = loaded(x)
+    for _ in range(20):
+        nisa.activation(nl.ndarray(x.shape, x.dtype), nl.square, tile)
+    nisa.memset(tile[:, 100:101], 0, engine=nisa.vector_engine)

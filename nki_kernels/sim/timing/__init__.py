@@ -1,5 +1,5 @@
 """The timing model. It reads a trace and nothing else, so it treats every kernel alike.
 
-`costs` prices one instruction, `dependencies` finds what each must wait for, and `schedule` plays
-them on the engines.
+`compiler` makes the changes that AWS's compiler would, `dependencies` finds what each instruction
+must wait for, `costs` prices one, and `schedule` plays them all on the `engines`.
 """

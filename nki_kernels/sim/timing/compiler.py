@@ -1,18 +1,29 @@
-"""What the model lets the compiler change in a kernel.
-
-The real compiler can reorder far more, but the best published kernels turn that off. These three
-liberties are the least that the published times require.
-"""
+"""What the model lets the compiler change in a kernel, besides the order of its instructions."""
 
 import itertools
+import math
 from collections import defaultdict
 
 from ...chips import Chip
 from ..memory import Region
 from ..names import PSUM, SBUF
 from ..trace import Instruction
-from .costs import compute_ns
-from .dependencies import Event
+from .constants import FITTED
+from .costs import TABLE_LOAD, compute_cost
+from .events import Event
+
+_WITH_TANH = ("exp", "gelu_apprx_tanh", "gelu_apprx_sigmoid", "gelu_apprx_sigmoid_dx")
+SHARED_TABLES = (
+    {"exp", "log"},
+    {"sigmoid", "erf", "arctan", "tanh"},
+    {"gelu", "gelu_dx", "tanh"},
+    {"silu", "sin", "tanh"},
+    {"silu_dx", "sin", "tanh"},
+    {"sin", "arctan"},
+    *({function, "tanh"} for function in _WITH_TANH),
+)
+"""Reported: the activation functions that the scalar engine can hold together."""
+IN_EVERY_TABLE = frozenset(("", "copy", "relu", "prelu", "abs", "square", "sign"))
 
 
 def compiled(instructions: list[Instruction], chip: Chip) -> list[tuple[int, Instruction]]:
@@ -23,7 +34,7 @@ def compiled(instructions: list[Instruction], chip: Chip) -> list[tuple[int, Ins
     work: dict[str, float] = defaultdict(float)
     for _, instruction in kept if free else ():
         if instruction.engine in ("vector", "scalar", "gpsimd"):
-            work[instruction.engine] += compute_ns(instruction, chip)
+            work[instruction.engine] += compute_cost(instruction, chip, FITTED).busy
     # AWS: where a kernel names no engine, the compiler chooses one by workload.
     idle = {engine for engine in ("scalar", "gpsimd") if work[engine] < work["vector"] / 2}
     for place in free:
@@ -57,17 +68,37 @@ def _dead_memsets(instructions: list[Instruction]) -> set[int]:
     return dead
 
 
+def with_table_loads(events: list[Event]) -> list[Event]:
+    """Add a load wherever an activation's function shares no table with those since the last."""
+    result: list[Event] = []
+    functions: set[str] = set()
+    users: list[Event] = []
+    for event in events:
+        function = event.instruction.detail
+        if event.instruction.name.startswith("activat") and function not in IN_EVERY_TABLE:
+            if function not in functions:
+                functions.add(function)
+                if not users or not any(functions <= table for table in SHARED_TABLES):
+                    site = event.instruction.site
+                    loading = Instruction(TABLE_LOAD, "scalar", site, (), (), function)
+                    result.append(Event(event.core, "scalar", loading, event.index))
+                    result[-1].follow(users)
+                    functions, users = {function}, [result[-1]]
+            event.follow(users[:1])
+            users.append(event)
+        result.append(event)
+    return result
+
+
 def loads_in_order_of_need(events: list[Event]) -> list[Event]:
     """Sort each run of loads, with no other instruction between them, by first use."""
-    needed: dict[Event, int] = {}
-    for index in reversed(range(len(events))):
-        event = events[index]
-        # A load that only a later load waits for is needed when that one is.
-        when = needed.get(event, len(events)) if event.queue == "dma load" else index
-        for wait in event.waits:
-            if wait.queue == "dma load":
-                needed[wait] = min(when, needed.get(wait, when))
+    needed: dict[Event, float] = {}
+    for event in reversed(events):
+        if event.queue == "dma load":
+            # A load that a later load waits for is needed when that one is.
+            later = (needed.get(other, other.index) for other in event.waiters + event.followers)
+            needed[event] = min(later, default=math.inf)
     ordered: list[Event] = []
     for _, run in itertools.groupby(events, lambda event: event.queue == "dma load"):
-        ordered += sorted(run, key=lambda event: needed.get(event, len(events)))
+        ordered += sorted(run, key=lambda event: needed.get(event, 0))
     return ordered

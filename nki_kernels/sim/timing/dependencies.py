@@ -1,36 +1,44 @@
 """What each instruction must wait for: the data that it reads, and the space that it writes."""
 
-import heapq
 from collections import deque
-from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import TypeAlias
 
-from ...chips import PSUM_BANK_BYTES, PSUM_BANKS, Chip
+from ...chips import Chip
 from ..memory import Allocation, Region
 from ..names import HBM, PSUM
-from ..trace import Instruction, Program
+from ..trace import Instruction, Program, Trace
+from .allocator import Allocator
+from .compiler import compiled, loads_in_order_of_need, with_table_loads
+from .costs import Forms
+from .events import ITERATION, JOIN, Event, joined
+
+_MEETINGS = ("sendrecv", "sendrecv_compute", "core_barrier")
 
 
-@dataclass(slots=True, eq=False)
-class Event:
-    """One instruction on the timeline. Times are nanoseconds after the kernel begins."""
+@dataclass
+class Graph:
+    """A launch, ready to be played under any constants."""
 
-    core: int
-    queue: str
-    instruction: Instruction
-    waits: list["Event"] = field(default_factory=list)
-    banks: tuple[int, ...] = ()
-    """The PSUM banks that it touches, if it runs on the vector or scalar engine."""
-    start: float = 0.0
-    end: float = 0.0
-    """Its engine is busy from `start` to `end`."""
-    done: float | None = None
-    """When other queues can see its result."""
+    chip: Chip
+    cores: int
+    events: list[Event] = field(default_factory=list)
+    """Each core's, in program order."""
+    joins: list[Event] = field(default_factory=list)
+    forms: Forms = field(default_factory=Forms)
 
 
-Users: TypeAlias = dict[str, Event]
-"""By queue, the last to use something. Queues keep their order, so the others needn't be kept."""
+def graph_of(trace: Trace) -> Graph:
+    graph, meetings = Graph(trace.chip, len(trace.programs)), []
+    for core, program in enumerate(trace.programs):
+        linker = _Linker(core, program, trace.chip, graph.joins)
+        graph.events += loads_in_order_of_need(with_table_loads(linker.linked()))
+        meetings.append(linker.meetings)
+    for pair in zip(*meetings, strict=True):
+        for _, event in pair:
+            event.wait_for(arrival for arrival, _ in pair)
+    for event in graph.events:
+        event.form = graph.forms.number(event.instruction)
+    return graph
 
 
 def queue_of(instruction: Instruction) -> str:
@@ -42,107 +50,122 @@ def queue_of(instruction: Instruction) -> str:
     return "dma load" if instruction.reads[0].buffer in HBM else "dma on chip"
 
 
-class _Allocator:
-    """Gives a new tile the space that has been dead longest, as a compiler would try to."""
+@dataclass(slots=True)
+class _History:
+    """Of one region on chip: its last write and the reads since, by their places in the program."""
 
-    def __init__(self, sbuf_bytes: int) -> None:
-        self.users: dict[Allocation, Users] = {}
-        self.inherited: dict[Allocation, list[Event]] = {}
-        """What a tile's first writes wait for: the last uses of the tiles that were there."""
-        self.banks: dict[Allocation, list[int]] = {}
-        self._live: list[tuple[int, int, Allocation]] = []
-        self._free_banks: deque[tuple[int, Users]] = deque((b, {}) for b in range(PSUM_BANKS))
-        self._free_bytes: deque[tuple[int, Users]] = deque([(sbuf_bytes, {})])
-
-    def admit(self, tile: Allocation) -> None:
-        while self._live and self._live[0][0] < tile.first:
-            self._release(heapq.heappop(self._live)[2])
-        heapq.heappush(self._live, (tile.last, len(self.inherited), tile))
-        self.users[tile] = {}
-        if tile.buffer is PSUM:
-            taken = [self._free_banks.popleft() for _ in range(tile.banks)]
-            self.banks[tile] = [bank for bank, _ in taken]
-        else:
-            taken = self._take_bytes(tile.nbytes)
-        self.inherited[tile] = [event for _, users in taken for event in users.values()]
-
-    def _take_bytes(self, needed: int) -> list[tuple[int, Users]]:
-        taken = []
-        while needed > 0:
-            taken.append(self._free_bytes.popleft())
-            needed -= taken[-1][0]
-        if needed < 0:
-            self._free_bytes.appendleft((-needed, taken[-1][1]))
-        return taken
-
-    def _release(self, tile: Allocation) -> None:
-        users = self.users.pop(tile)
-        if tile.buffer is PSUM:
-            self._free_banks.extend((bank, users) for bank in self.banks[tile])
-        else:
-            self._free_bytes.append((tile.nbytes, users))
-
-    def banks_of(self, region: Region) -> list[int]:
-        first, last = region.low // PSUM_BANK_BYTES, (region.high - 1) // PSUM_BANK_BYTES + 1
-        return self.banks[region.home][first:last] if region.home else list(range(first, last))
+    writer: Event | None = None
+    written: int = -1
+    readers: list[Event] = field(default_factory=list)
+    used: int = -1
 
 
-class _Memory:
-    """Who last wrote and used each region, as one core's program is read in order."""
+class _Linker:
+    """Reads one core's program in order, and knows who last wrote and read each region."""
 
-    def __init__(self, sbuf_bytes: int) -> None:
-        self.allocator = _Allocator(sbuf_bytes)
-        self._writer: dict[Region, Event] = {}
-        self._users: dict[Region, Users] = {}
+    def __init__(self, core: int, program: Program, chip: Chip, joins: list[Event]) -> None:
+        self.meetings: list[tuple[Event, Event]] = []
+        """Each instruction that both cores must reach, after a join of what it waits for."""
+        self._core, self._program, self._chip, self._joins = core, program, chip, joins
+        self._allocator = Allocator(program, chip, joins)
+        self._histories: dict[Region, _History] = {}
         self._stores: dict[Allocation | None, list[tuple[Region, Event]]] = {}
 
-    def read(self, region: Region, event: Event) -> None:
-        if region.buffer not in HBM:
-            writer = self._writer
-            event.waits += [writer[r] for r in (region, *region.overlaps) if r in writer]
-            return
-        for stored, store in reversed(self._stores.get(region.home, ())):
-            if stored.low < region.high and region.low < stored.high:
-                event.waits.append(store)
-                return
+    def linked(self) -> list[Event]:
+        events = {}
+        for index, instruction in compiled(self._program.instructions, self._chip):
+            self._allocator.advance(index)
+            events[index] = self._link(index, instruction)
+        _keep_order(events, self._program.in_order)
+        _separate_iterations(events, self._program, self._joins)
+        return list(events.values())
 
-    def write(self, region: Region, event: Event) -> None:
-        if region.buffer in HBM:
-            self._stores.setdefault(region.home, []).append((region, event))
-            return
-        for each in (region, *region.overlaps):
-            if each in self._users:
-                event.waits += self._users[each].values()
-        if region.home and region not in self._writer:
-            event.waits += self.allocator.inherited[region.home]
-        self._writer[region], self._users[region] = event, {}
-
-    def use(self, region: Region, event: Event) -> None:
-        self._users.setdefault(region, {})[event.queue] = event
-        if region.home:
-            self.allocator.users[region.home][event.queue] = event
-        if region.buffer is PSUM and event.queue != "tensor":
-            event.banks += tuple(self.allocator.banks_of(region))
-
-
-def linked(
-    core: int, instructions: Iterable[tuple[int, Instruction]], program: Program, chip: Chip
-) -> list[Event]:
-    """An event for each instruction of a core, with the events that it waits for."""
-    # Where the live tiles overflow SBUF, the compiler spills idle ones until it can prefetch.
-    fits = program.peak_sbuf_bytes <= chip.sbuf_bytes
-    memory, events = _Memory(chip.sbuf_bytes if fits else 2 * program.peak_sbuf_bytes), []
-    arrivals = deque(tile for tile in program.tiles if not tile.address)
-    for index, instruction in instructions:
-        while arrivals and arrivals[0].first <= index:
-            memory.allocator.admit(arrivals.popleft())
-        event = Event(core, queue_of(instruction), instruction)
+    def _link(self, index: int, instruction: Instruction) -> Event:
+        queue = queue_of(instruction)
+        event = Event(self._core, queue, instruction, index)
+        sources: set[Event] = set()
+        earlier_users: set[Event] = set()
         for region in instruction.reads:
-            memory.read(region, event)
+            self._find_sources(region, sources)
         for region in instruction.writes:
-            memory.write(region, event)
+            self._write(region, event, index, earlier_users)
         for region in instruction.reads + instruction.writes:
             if region.buffer not in HBM:
-                memory.use(region, event)
-        events.append(event)
-    return events
+                self._use(region, event, index)
+        earlier_users -= sources | {event}
+        if queue != "dma on chip":
+            event.follow(other for other in earlier_users if other.queue == queue)
+            earlier_users = {other for other in earlier_users if other.queue != queue}
+        if instruction.name in _MEETINGS:
+            self.meetings.append((joined([*sources, *earlier_users], self._joins), event))
+        else:
+            event.wait_for(sources | earlier_users)
+        return event
+
+    def _find_sources(self, region: Region, sources: set[Event]) -> None:
+        if region.buffer in HBM:
+            for stored, store in reversed(self._stores.get(region.home, ())):
+                if stored.low < region.high and region.low < stored.high:
+                    sources.add(store)
+                    break
+            return
+        own = self._histories.get(region)
+        since = own.written if own else -1  # That write has waited for all before it.
+        for history in (own, *map(self._histories.get, region.overlaps)):
+            if history and history.writer and history.written >= since:
+                sources.add(history.writer)
+
+    def _write(self, region: Region, event: Event, index: int, users: set[Event]) -> None:
+        if region.buffer in HBM:
+            stores = self._stores.setdefault(region.home, [])
+            users.update(store for _, store in stores[-1:])
+            stores.append((region, event))
+            return
+        own = self._histories.get(region)
+        since = own.written if own else -1
+        for history in (own, *map(self._histories.get, region.overlaps)):
+            if history and history.used >= since:
+                if len(history.readers) > 8 and history is not own:
+                    history.readers = [joined(history.readers, self._joins)]
+                users.update(history.readers)
+                if history.writer:
+                    users.add(history.writer)
+        if region.home and since < 0:
+            users.update(self._allocator.inherited[region.home])
+        self._histories[region] = _History(event, index, [], index)
+
+    def _use(self, region: Region, event: Event, index: int) -> None:
+        history = self._histories.get(region) or self._histories.setdefault(region, _History())
+        if history.writer is not event:
+            history.readers.append(event)
+            history.used = index
+        if region.home:
+            self._allocator.users[region.home].append(event)
+        if region.buffer is PSUM and event.queue != "tensor":
+            event.banks += tuple(self._allocator.banks_of(region))
+
+
+def _keep_order(events: dict[int, Event], spans: list[tuple[int, int]]) -> None:
+    """Within `nl.no_reorder`, each queue takes its instructions as they were written."""
+    for first, end in spans:
+        last: dict[str, Event] = {}
+        for event in filter(None, map(events.get, range(first, end))):
+            if event.queue in last:
+                event.follow([last[event.queue]])
+            last[event.queue] = event
+
+
+def _separate_iterations(events: dict[int, Event], program: Program, joins: list[Event]) -> None:
+    """Every engine finishes before an iteration of a run-time loop begins, and after the last."""
+    marks, barrier = deque(program.loop_marks), []
+    unpaid = program.iterations
+    since: list[Event] = []
+    for index, event in (*events.items(), (len(program.instructions), None)) if marks else ():
+        while marks and marks[0] <= index:
+            marks.popleft()
+            # There is a mark for each exit too. All engines wait at each, so any may bear the cost.
+            barrier, since = [joined(since + barrier, joins, ITERATION if unpaid > 0 else JOIN)], []
+            unpaid -= 1
+        if event:
+            event.wait_for(barrier)
+            since.append(event)

@@ -1,133 +1,135 @@
-"""Plays a trace in time: each queue in order, and shared resources to whoever is ready first."""
+"""Plays a launch in time.
 
-import heapq
-from collections import defaultdict
+The model's compiler orders each queue as a list scheduler does: a free engine takes the first
+instruction that is ready, among the next few. It can't know how late a transfer will really be.
+The engines then keep to that order, whatever comes.
+"""
+
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from heapq import heappop, heappush
 
 from ... import chips
-from ...chips import Chip
-from ..names import PSUM, SBUF
-from ..trace import Trace
-from . import costs
-from .compiler import compiled, loads_in_order_of_need
-from .dependencies import Event, linked
-
-_MEETINGS = ("sendrecv", "core_barrier")
+from .constants import FITTED, Constants
+from .costs import Cost
+from .dependencies import Graph
+from .engines import Engines, Hbm
+from .events import ITERATION, Event
 
 
-class _Core:
-    """The state of one core's engines, and of what they share."""
-
-    def __init__(self, chip: Chip, hbm_free: list[float]) -> None:
-        self.chip = chip
-        self.hbm_free = hbm_free
-        """One clock for both cores of a pair."""
-        self.dma_free = [0.0] * chips.DMA_ENGINES
-        self.port_free: dict[object, float] = defaultdict(float)
-        self.table = ""
-        self.warm = False
-        self.window_start, self.window_busy = -2 * chips.WARM_UP_NS, 0.0
-
-    def run(self, event: Event, ready: float, queue_free: float) -> float:
-        """Give the event its times, and say when its queue can take the next."""
-        engine = event.instruction.engine
-        if engine == "dma":
-            return self._transfer(event, ready)
-        busy = costs.compute_ns(event.instruction, self.chip)
-        if engine == "tensor":
-            event.start, event.end = ready, ready + self._throttled(ready, busy)
-            event.done = event.end
-            return event.end
-        function = event.instruction.detail if engine == "scalar" else ""
-        if function != self.table and function not in costs.IN_EVERY_TABLE:
-            self.table, ready = function, max(ready, queue_free + chips.TABLE_LOAD_NS)
-        ports = self._ports(event)
-        for port in ports:
-            ready = max(ready, self.port_free[port])
-        event.start, event.end = ready, ready + busy
-        for port in ports:
-            self.port_free[port] = event.end
-        event.done = event.end
-        return event.end
-
-    def _ports(self, event: Event) -> tuple[object, ...]:
-        """What only one engine can use at a time: a PSUM bank, or on trn1 a memory's port."""
-        if self.chip.generation >= 3:
-            return event.banks
-        return (PSUM,) * bool(event.banks) + (SBUF,) * (event.queue != "scalar")
-
-    def _throttled(self, start: float, busy: float) -> float:
-        """The tensor engine's rate follows how busy it was in the last whole window."""
-        windows = (start - self.window_start) // chips.WARM_UP_NS
-        if windows >= 1:
-            self.warm = windows == 1 and self.window_busy >= chips.WARM_UP_NS / 2
-            self.window_start = self.window_start + chips.WARM_UP_NS if windows == 1 else start
-            self.window_busy = 0.0
-        busy = busy if self.warm else 2 * busy
-        self.window_busy += busy
-        return busy
-
-    def _transfer(self, event: Event, issued: float) -> float:
-        busy, first, last = costs.transfer(event.instruction, self.chip)
-        event.start = max(issued, *self.dma_free[first:last])
-        event.end = event.start + busy
-        if self.hbm_free and (nbytes := costs.hbm_bytes(event.instruction)):
-            self.hbm_free[0] = max(self.hbm_free[0], issued) + nbytes / self.chip.pair_gbps
-            event.end = max(event.end, self.hbm_free[0])
-        self.dma_free[first:last] = [event.end] * (last - first)
-        event.done = event.end + chips.DMA_LATENCY_NS
-        # The engines serve the queues in turn, so a queue books only one transfer ahead.
-        return max(issued + chips.DMA_ISSUE_NS, event.start)
+@dataclass(slots=True, eq=False)
+class _Queue:
+    run: Callable[[Event, Cost, float], float]
+    events: list[Event | None] = field(default_factory=list)
+    """With None for those that have run."""
+    head: int = 0
+    arriving: list[tuple[float, int]] = field(default_factory=list)
+    """A heap of the places of events, by the time at which they will be ready."""
+    ready: list[int] = field(default_factory=list)
+    """A heap of places."""
+    free: float = 0.0
+    alarm: float | None = None
+    """When it next looks for something to run."""
 
 
-def _events(trace: Trace) -> list[list[Event]]:
-    """Each core's events in program order, linked to those that they wait for."""
-    cores = [
-        loads_in_order_of_need(
-            linked(core, compiled(program.instructions, trace.chip), program, trace.chip)
-        )
-        for core, program in enumerate(trace.programs)
-    ]
-    meetings = [[e for e in events if e.instruction.name in _MEETINGS] for events in cores]
-    for pair in zip(*meetings, strict=True):
-        both = [wait for event in pair for wait in event.waits]
-        for event in pair:
-            event.waits = both
-    return cores
+def schedule(graph: Graph, constants: Constants = FITTED) -> float:
+    """Give each event its times, and say how many nanoseconds the launch takes."""
+    planned = replace(constants, dma_latency_ns=chips.NOMINAL_DMA_LATENCY_NS)
+    order = _Player(graph, graph.events, planned).play()
+    _Player(graph, order, replace(constants, reorder_window=1)).play()
+    done = max((event.done for event in itertools.chain(graph.events, graph.joins)), default=0.0)
+    return constants.launch_ns + done
 
 
-def schedule(trace: Trace) -> list[Event]:
-    """Every instruction of the trace, with its modelled times."""
-    events = [event for core in _events(trace) for event in core]
-    by_queue: dict[tuple[int, str], list[Event]] = defaultdict(list)
-    for event in reversed(events):
-        by_queue[event.core, event.queue].append(event)
-    queues = list(by_queue.values())
-    hbm_free = [0.0] if len(trace.programs) > 1 else []
-    cores = [_Core(trace.chip, hbm_free) for _ in trace.programs]
-    free = [0.0] * len(queues)
-    blocked: dict[Event, list[int]] = {}
-    ready: list[tuple[float, int]] = []
+class _Player:
+    def __init__(self, graph: Graph, order: list[Event], constants: Constants) -> None:
+        self._graph, self._constants = graph, constants
+        self._costs = graph.forms.costs(graph.chip, constants)
+        self._alarms: list[tuple[float, int, str]] = []
+        self._issued: list[Event] = []
+        self._queues: list[dict[str, _Queue]] = []
+        hbm = Hbm(graph.chip.pair_gbps) if graph.cores > 1 else None
+        for _ in range(graph.cores):
+            engines = Engines(graph.chip, hbm)
+            self._queues.append(
+                {"tensor": _Queue(engines.multiply)}
+                | {name: _Queue(engines.compute) for name in ("vector", "scalar", "gpsimd")}
+                | {f"dma {way}": _Queue(engines.transfer) for way in ("load", "store", "on chip")}
+            )
+        for event in order:
+            events = self._queues[event.core][event.queue].events
+            event.place = len(events)
+            events.append(event)
 
-    def offer(queue: int) -> None:
-        head, time = queues[queue][-1], free[queue]
-        for wait in head.waits:
-            if wait.done is None:
-                blocked.setdefault(wait, []).append(queue)
-                return
-            # An engine sees its own results at once, and a DMA queue keeps the order of its writes.
-            if wait.done > time and (wait.queue != head.queue or head.queue == "dma on chip"):
-                time = wait.done
-        heapq.heappush(ready, (time, queue))
+    def play(self) -> list[Event]:
+        """Run every event, and list them in the order in which they were issued."""
+        everything = self._graph.events + self._graph.joins
+        for event in everything:
+            event.missing, event.ready = event.needs, 0.0
+        self._release([event for event in everything if not event.needs])
+        while self._alarms:
+            now, core, name = heappop(self._alarms)
+            queue = self._queues[core][name]
+            if queue.alarm == now:
+                queue.alarm = None
+                self._step(queue, now, core, name)
+        assert not any(event.missing for event in everything), "the dependencies form a cycle"
+        return self._issued
 
-    for queue in range(len(queues)):
-        offer(queue)
-    while ready:
-        time, queue = heapq.heappop(ready)
-        event = queues[queue].pop()
-        free[queue] = cores[event.core].run(event, time, free[queue])
-        event.waits = []
-        if queues[queue]:
-            offer(queue)
-        for waiting in blocked.pop(event, ()):
-            offer(waiting)
-    return events
+    def _step(self, queue: _Queue, now: float, core: int, name: str) -> None:
+        arriving, ready, events = queue.arriving, queue.ready, queue.events
+        while arriving and arriving[0][0] <= now:
+            heappush(ready, heappop(arriving)[1])
+        if not ready or ready[0] >= queue.head + self._constants.reorder_window:
+            if arriving:
+                self._wake(queue, arriving[0][0], core, name)
+            return
+        event = events[heappop(ready)]
+        assert event
+        self._issued.append(event)
+        events[event.place] = None
+        while queue.head < len(events) and events[queue.head] is None:
+            queue.head += 1
+        cost = self._costs[event.form]
+        queue.free = queue.run(event, cost, now)
+        event.done = event.end + cost.latency
+        if ready or arriving:
+            self._wake(queue, now if ready else arriving[0][0], core, name)
+        self._release(self._freed_by(event, self._constants.signal_ns))
+
+    def _freed_by(self, event: Event, signal_ns: float) -> list[Event]:
+        """The events for which this was the last need."""
+        freed = []
+        for other in event.waiters:
+            seen = event.done if other.queue == event.queue else event.done + signal_ns
+            if seen > other.ready:
+                other.ready = seen
+            other.missing -= 1
+            if not other.missing:
+                freed.append(other)
+        for other in event.followers:
+            other.missing -= 1
+            if not other.missing:
+                freed.append(other)
+        return freed
+
+    def _release(self, events: list[Event]) -> None:
+        while events:
+            event = events.pop()
+            if event.queue:
+                queue = self._queues[event.core][event.queue]
+                heappush(queue.arriving, (event.ready, event.place))
+                self._wake(queue, event.ready, event.core, event.queue)
+            else:
+                event.done = event.ready + chips.LOOP_ITERATION_NS * (
+                    event.instruction is ITERATION
+                )
+                events += self._freed_by(event, 0.0)
+
+    def _wake(self, queue: _Queue, time: float, core: int, name: str) -> None:
+        if time < queue.free:
+            time = queue.free
+        if queue.alarm is None or time < queue.alarm:
+            queue.alarm = time
+            heappush(self._alarms, (time, core, name))

@@ -5,9 +5,13 @@ from dataclasses import dataclass
 
 from ... import chips
 from ..faults import Site
+from ..memory import Allocation
+from ..names import HBM
 from ..trace import Trace
-from . import costs
-from .dependencies import Event
+from .constants import FITTED
+from .costs import region_bytes
+from .dependencies import Graph
+from .schedule import schedule
 
 ENGINES = ("tensor", "vector", "scalar", "gpsimd", "dma")
 
@@ -24,43 +28,79 @@ class Summary:
     """Of every matmul, padding and masked work included."""
     matmul_dtype: str
     hbm_bytes: int
+    touched_bytes: int
+    """What it reads and writes of its arguments and results, and at most all of each."""
     instructions: int
     """Of the core with the most."""
+    total_instructions: int
     peak_sbuf_bytes: int
     peak_psum_bytes: int
+    iterations: int
+    """Of run-time loops, on one core."""
+    assumptions: tuple[str, ...]
 
 
-def summarise(trace: Trace, events: list[Event]) -> Summary:
-    cores = len(trace.programs)
-    busy = [dict.fromkeys(ENGINES, 0.0) for _ in range(cores)]
-    lines: dict[tuple[Site, str], float] = {}
-    flops: Counter[str] = Counter()
-    transfers: Counter[tuple[int, str]] = Counter()
-    hbm_bytes = 0
-    for event in events:
-        instruction, time = event.instruction, event.end - event.start
-        if instruction.engine == "dma":
-            transfers[event.core, event.queue] += 1
-            hbm_bytes += costs.hbm_bytes(instruction)
-            _, first, last = costs.transfer(instruction, trace.chip)
-            time = time * (last - first) / chips.DMA_ENGINES
-        elif instruction.name == "nc_matmul" and not instruction.detail:
-            moving, result = instruction.reads[0], instruction.writes[0]
-            flops[moving.dtype] += 2 * moving.partitions * moving.elements * result.partitions
-        busy[event.core][instruction.engine] += time
-        line = (instruction.site, instruction.engine)
-        lines[line] = lines.get(line, 0.0) + time / cores
-    # Small transfers are bound by the making of their descriptors.
-    for (core, _), count in transfers.items():
-        busy[core]["dma"] = max(busy[core]["dma"], count * chips.DMA_ISSUE_NS)
+def summarise(trace: Trace, graph: Graph) -> Summary:
+    latency_ns = schedule(graph)
+    busy, lines = _busy(graph)
+    flops, moved = _flops(graph), _moved(graph)
+    lengths = [len(program.instructions) for program in trace.programs]
     return Summary(
-        latency_ns=chips.LAUNCH_NS + max((event.done or 0.0 for event in events), default=0.0),
+        latency_ns=latency_ns,
         busy_ns={engine: max(totals[engine] for totals in busy) for engine in ENGINES},
         lines=lines,
         flops=flops.total(),
         matmul_dtype=flops.most_common(1)[0][0] if flops else "bfloat16",
-        hbm_bytes=hbm_bytes,
-        instructions=max(len(program.instructions) for program in trace.programs),
+        hbm_bytes=moved.total(),
+        touched_bytes=sum(min(moved[tensor], tensor.nbytes) for tensor in trace.operands),
+        instructions=max(lengths),
+        total_instructions=sum(lengths),
         peak_sbuf_bytes=max(program.peak_sbuf_bytes for program in trace.programs),
         peak_psum_bytes=max(program.peak_psum_bytes for program in trace.programs),
+        iterations=max(program.iterations for program in trace.programs),
+        assumptions=tuple(trace.assumptions),
     )
+
+
+def _busy(graph: Graph) -> tuple[list[dict[str, float]], dict[tuple[Site, str], float]]:
+    """For each core, the busy time of its engines; and that of each line."""
+    costs = graph.forms.costs(graph.chip, FITTED)
+    busy = [dict.fromkeys(ENGINES, 0.0) for _ in range(graph.cores)]
+    lines: dict[tuple[Site, str], float] = {}
+    issuing: dict[tuple[int, str], float] = {}
+    for event in graph.events:
+        engine, cost, time = event.instruction.engine, costs[event.form], event.end - event.start
+        if cost.units:  # It takes a share of the 16 DMA engines, or of the array's 16 tiles.
+            time *= len(cost.units) / chips.DMA_ENGINES
+        if engine == "dma":
+            queue = (event.core, event.queue)
+            issuing[queue] = issuing.get(queue, 0.0) + cost.issue
+            busy[event.core]["gpsimd"] += cost.issue * cost.on_gpsimd
+        busy[event.core][engine] += time
+        line = (event.instruction.site, engine)
+        lines[line] = lines.get(line, 0.0) + time / graph.cores
+    # Small transfers are bound by the making of their descriptors.
+    for (core, _), time in issuing.items():
+        busy[core]["dma"] = max(busy[core]["dma"], time)
+    return busy, lines
+
+
+def _flops(graph: Graph) -> Counter[str]:
+    flops: Counter[str] = Counter()
+    for event in graph.events:
+        instruction = event.instruction
+        if instruction.name == "nc_matmul" and not instruction.detail:
+            moving, result = instruction.reads[0], instruction.writes[0]
+            flops[moving.dtype] += 2 * moving.partitions * moving.elements * result.partitions
+    return flops
+
+
+def _moved(graph: Graph) -> Counter[Allocation | None]:
+    """The bytes that DMA reads and writes of each tensor in HBM."""
+    moved: Counter[Allocation | None] = Counter()
+    for event in graph.events:
+        if event.instruction.engine == "dma":
+            for region in event.instruction.reads + event.instruction.writes:
+                if region.buffer in HBM:
+                    moved[region.home] += region_bytes(region)
+    return moved
