@@ -108,11 +108,12 @@ def behind_a_load(x, count, forbid):
 def tiled(x, count, tiles):
     """Matmuls of 32 columns, which take turns at so many tiles of the array."""
     tile = loaded(x)
-    sums = nl.ndarray(x.shape, nl.float32, buffer=nl.psum)
     for i in range(count):
+        sums = nl.ndarray(x.shape, nl.float32, buffer=nl.psum)
         column = i % tiles * 32
         part = sums[column : column + 32]
-        nisa.nc_matmul(part, tile[:, 0:32], tile, tile_position=(0, column), tile_size=(128, 32))
+        place = {"tile_position": (0, column), "tile_size": (128, 32)}
+        nisa.nc_matmul(part, tile[:, 0:32], tile, accumulate=False, **place)
 
 
 @nki.jit

@@ -101,7 +101,7 @@ def test_ready_work_overtakes_a_waiting_instruction_unless_the_kernel_forbids_it
 
 
 def test_an_instruction_overtakes_only_so_many():
-    x = nk.Spec((128, 98304), "bfloat16")
+    x = nk.Spec((128, 49152), "float32")
     gain = us("behind_a_load", x, 80, True) - us("behind_a_load", x, 80, False)
     assert gain == pytest.approx((chips.REORDER_WINDOW - 1) * 0.606, rel=0.02)
 

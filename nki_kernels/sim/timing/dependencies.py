@@ -157,7 +157,8 @@ def _keep_order(events: dict[int, Event], spans: list[tuple[int, int]]) -> None:
 
 def _separate_iterations(events: dict[int, Event], program: Program, joins: list[Event]) -> None:
     """Every engine finishes before an iteration of a run-time loop begins, and after the last."""
-    marks, barrier = deque(program.loop_marks), []
+    marks = deque(program.loop_marks)
+    barrier: list[Event] = []
     unpaid = program.iterations
     since: list[Event] = []
     for index, event in (*events.items(), (len(program.instructions), None)) if marks else ():
