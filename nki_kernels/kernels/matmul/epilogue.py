@@ -91,9 +91,10 @@ class Epilogue:
             add_exactly(dst, dst, self.bias)
         if self.activation == "relu":
             # GpSimd has no maximum. The vector engine rounds, but that keeps the sign.
-            negative = new_tile(dst.shape, nl.uint8)
+            zeros, negative = new_tile(dst.shape, nl.int32), new_tile(dst.shape, nl.uint8)
+            nisa.memset(dst=zeros, value=0)
             nisa.tensor_scalar(dst=negative, data=dst, op0=nl.less, operand0=0.0)
-            nisa.tensor_copy_predicated(dst=dst, src=0, predicate=negative)
+            nisa.tensor_copy_predicated(dst=dst, src=zeros, predicate=negative)
         if self.residual is not None:
             add_exactly(dst, dst, self.residual)
 

@@ -72,11 +72,10 @@ def main_loop(steps: list[Step], prefetch: int) -> None:
 
         tiles, in_psum = block.tiles(), product.sums is None
         for index, tile in enumerate(tiles):
-            resumes = in_psum and not is_first
-            if not resumes:
+            if is_first or not in_psum:
                 open_sums[tile] = new_accumulator(tile.rows.size, tile.columns.size)
             operands = a.columns(tile.matrix, tile.rows), b.columns(tile.matrix, tile.columns)
-            block_matmul(open_sums[tile], *operands, depth.size, resumes, product.double_row)
+            block_matmul(open_sums[tile], *operands, depth.size, None, product.double_row)
             _finish_next(loaded, index, len(tiles))
             earlier = None if in_psum or is_first else tile.of(product.sums)
             if is_last:

@@ -103,5 +103,7 @@ class Operand:
 
 
 def _unpair(buffer: nl.NkiTensor, pairs: nl.NkiTensor, rows: int, columns: int) -> None:
+    if buffer.dtype == pairs.dtype and tiles.itemsize(pairs.dtype) == 1:
+        buffer, pairs = buffer.view(nl.uint8), pairs.view(nl.uint8)  # No conversion is needed.
     tiles.copy_block(buffer[:, 0::2, :], pairs[:, :, 0::2], rows, columns, "scalar")
     tiles.copy_block(buffer[:, 1::2, :], pairs[:, :, 1::2], rows, columns, "vector")

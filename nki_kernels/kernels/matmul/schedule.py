@@ -38,7 +38,7 @@ class Stream:
         if self.route == "convert":
             return self.depth, self.width, self.stored_dtype
         if self.route == "unpair":
-            return self.depth // 2, self.width, "uint16" if "8" in self.stored_dtype else "uint32"
+            return self.depth // 2, self.width, "uint16" if "8" in self.stored_dtype else "int32"
         if self.route in ("tensor", "vector"):  # bfloat16 holds 8-bit elements exactly
             return self.width, self.depth, "bfloat16" if "8" in self.dtype else self.dtype
         return None

@@ -5,7 +5,7 @@ from __future__ import annotations
 import nki.isa as nisa
 import nki.language as nl
 
-from .spans import TILE
+from ..spans import TILE, spans
 
 
 def new_accumulator(rows: int, columns: int) -> nl.NkiTensor:
@@ -18,29 +18,24 @@ def block_matmul(
     stationary: nl.NkiTensor,
     moving: nl.NkiTensor,
     depth: int,
-    accumulate: bool = False,
+    accumulate: bool | None = False,
     double_row: bool = False,
 ) -> None:
     """`sum_psum = stationary.T @ moving` over the first `depth` rows of two blocks.
 
     Slice the blocks to the columns wanted, as `block[:, :, start:stop]`: up to 128 of
     `stationary` and 512 of `moving`. With `accumulate` the product is added to a sum that an
-    earlier call began. With `double_row` (fp8, from trn2) an instruction takes two whole tiles.
+    earlier call began. None leaves that to the compiler, as AWS's kernels do: only a tile's first
+    matmul overwrites it. With `double_row` (fp8, from trn2) an instruction takes two whole tiles.
     """
-    pairs = depth // (2 * TILE) if double_row else 0
-    for pair in range(pairs):
+    paired = depth // (2 * TILE) * 2 * TILE if double_row else 0
+    for rows in [*spans(0, paired, 2 * TILE), *spans(paired, depth, TILE)]:
+        tile, is_pair = rows.start // TILE, rows.size > TILE
+        part = (slice(None), slice(tile, tile + 2)) if is_pair else (slice(0, rows.size), tile)
         nisa.nc_matmul(
             dst=sum_psum,
-            stationary=stationary[:, 2 * pair : 2 * pair + 2, :],
-            moving=moving[:, 2 * pair : 2 * pair + 2, :],
-            accumulate=accumulate or pair > 0,
-            perf_mode=nisa.matmul_perf_mode.double_row,
-        )
-    for start in range(2 * TILE * pairs, depth, TILE):
-        rows = min(TILE, depth - start)
-        nisa.nc_matmul(
-            dst=sum_psum,
-            stationary=stationary[0:rows, start // TILE, :],
-            moving=moving[0:rows, start // TILE, :],
-            accumulate=accumulate or start > 0,
+            stationary=stationary[part],
+            moving=moving[part],
+            accumulate=None if accumulate is None else accumulate or tile > 0,
+            perf_mode=nisa.matmul_perf_mode.double_row if is_pair else nisa.matmul_perf_mode.none,
         )

@@ -19,8 +19,6 @@ from .blocks import copy_block, copy_tile, itemsize, load_block, new_block, new_
 
 # The vector engine transposes squares of this size.
 VECTOR_SQUARE = 32
-# By the rank of the source: its first and last axes swap.
-DMA_AXES = {2: (1, 0), 3: (2, 1, 0), 4: (3, 1, 2, 0)}
 
 
 def can_dma_transpose(dtype: str) -> bool:
@@ -47,7 +45,7 @@ def transpose(
     bfloat16, which spares the tensor engine, or as 16 bits in float32, which spares the copier.
     """
     if engine == "dma" and can_dma_transpose(src.dtype):
-        nisa.dma_transpose(dst=dst, src=src, axes=DMA_AXES[len(src.shape)])
+        nisa.dma_transpose(dst=dst, src=src)
         return
     carried = _is_trn1() and not finite
     if dst.dtype != src.dtype and (carried or engine == "vector"):
