@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+from nki_kernels.sim.rules import rules
 from nki_kernels.sim.trace import Trace
 
 from ..peers import LIBRARY_MAIN, Peers
@@ -17,7 +18,8 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Case:
-    kernel: str
+    kernels: tuple[str, ...]
+    """Those that it runs, the most specific first."""
     label: str
     test: str
     """A file under test/integration/nkilib, and a test in it."""
@@ -28,12 +30,12 @@ class Case:
     """What replaces arguments of the kernel."""
     commit: str = LIBRARY_MAIN
     target: str = "trn2"
-    also: tuple[str, ...] = ()
-    """The other kernels that it runs."""
+    tolerated: tuple[str, ...] = ()
+    """The simulator's rules that it breaks, though it gives the right result."""
 
     @property
     def name(self) -> str:
-        return f"{self.kernel}, {self.label}" if self.label else self.kernel
+        return f"{self.kernels[0]}, {self.label}"
 
     def trace(self, peers: Peers) -> Trace:
         """The instructions that it runs."""
@@ -52,9 +54,11 @@ class Case:
             request.kernel_input = request.kernel_input | self.arguments
             results.append(action(Trial(suite, request)))
 
-        suite.run(test, self._resized(arguments), self.target, execute)
-        (result,) = results
-        return result
+        with rules(warn=self.tolerated):
+            suite.run(test, self._resized(arguments), self.target, execute)
+        if not results:
+            raise NotExpectedToPass(f"row {self.row} of {self.test}")
+        return results[0]
 
     def _resized(self, arguments: dict[str, Any]) -> dict[str, Any]:
         if not self.sizes:

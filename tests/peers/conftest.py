@@ -25,6 +25,11 @@ def library():
 
 
 @pytest.fixture
+def peers(library):
+    return Peers.from_environment()
+
+
+@pytest.fixture
 def attention_module(library):
     """Imports a module of nki-library's attention folder. Even the references import nki."""
     pytest.importorskip("torch")
