@@ -61,7 +61,9 @@ _ATTENTION = [
         sizes={"seq_len": 512},
     ),
     *_cases("attention_tkg", "core/attention/test_attention_tkg:test_attn_tkg_fast", {"flat": 1}),
-    *_cases("gen_mask_tkg", f"{_MASKS}:test_swa_mask_generation", {"window": 0}, commit=LIBRARY_2_29),
+    *_cases(
+        "gen_mask_tkg", f"{_MASKS}:test_swa_mask_generation", {"window": 0}, commit=LIBRARY_2_29
+    ),
     *_cases("gen_mask_tkg_hbm", f"{_MASKS}:test_block_kv", {"paged": 5}),
     *_cases(
         "attention_block_tkg",

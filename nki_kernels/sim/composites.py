@@ -14,17 +14,11 @@ from .isa.vector_engine import (
     tensor_tensor,
 )
 from .language import ndarray
-from .names import SBUF, MemoryRegion, engine
+from .names import SBUF, engine
 from .numerics import ACTIVATIONS, BINARY, BITWISE, Operator
 from .tensor import NkiTensor
 
 _REDUCERS = {"sum": "add", "prod": "multiply", "max": "maximum", "min": "minimum"}
-
-
-def empty_like(
-    x: NkiTensor, dtype: str | None = None, buffer: MemoryRegion | None = None, name: str = ""
-) -> NkiTensor:
-    return ndarray(x.shape, dtype or x.dtype, buffer or SBUF, name)
 
 
 class Function(Operator):
@@ -47,8 +41,12 @@ def apply_operator(op: Operator, x: Any, *args: Any, **kwargs: Any) -> NkiTensor
     refuse(f"the simulator lacks {op!r} as a function: use the instructions of nki.isa")
 
 
+def tile_like(x: NkiTensor, dtype: str | None = None) -> NkiTensor:
+    return ndarray(x.shape, dtype or x.dtype, SBUF)
+
+
 def activated(op: Operator, x: NkiTensor, dtype: str | None = None) -> NkiTensor:
-    result = empty_like(x, dtype)
+    result = tile_like(x, dtype)
     activation(result, op, x)
     return result
 
@@ -75,29 +73,29 @@ def reduced(
 
 
 def copied(x: NkiTensor, dtype: str | None = None) -> NkiTensor:
-    result = empty_like(x, dtype)
+    result = tile_like(x, dtype)
     tensor_copy(result, x)
     return result
 
 
 def inverted(x: NkiTensor, dtype: str | None = None) -> NkiTensor:
-    result = empty_like(x, dtype)
+    result = tile_like(x, dtype)
     reciprocal(result, x)
     return result
 
 
 def sine(x: NkiTensor, dtype: str | None = None, ahead: float = 0.0) -> NkiTensor:
     """Unlike the instruction, it first brings `x`, plus `ahead` turns, to within pi of zero."""
-    turns = empty_like(x, "float32")
+    turns = tile_like(x, "float32")
     tensor_scalar(turns, x, Operator("multiply"), 1 / math.tau, op1=Operator("add"), operand1=ahead)
     fraction = combined(Operator("subtract"), turns, copied(turns, "int32"))
-    result = empty_like(x, dtype)
+    result = tile_like(x, dtype)
     activation(result, Operator("sin"), fraction, scale=math.tau)
     return result
 
 
 def _log1p(x: NkiTensor, dtype: str | None = None) -> NkiTensor:
-    result = empty_like(x, dtype)
+    result = tile_like(x, dtype)
     activation(result, Operator("log1p"), x, engine=engine.gpsimd)
     return result
 

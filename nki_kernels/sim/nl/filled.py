@@ -6,7 +6,7 @@ import ml_dtypes
 
 from ...arrays import DTYPES
 from ..assignment import assign
-from ..composites import combined, copied, empty_like
+from ..composites import combined, copied, tile_like
 from ..faults import refuse
 from ..isa import generators
 from ..isa.partitions import affine_select
@@ -69,6 +69,6 @@ def random_seed(seed: NkiTensor) -> None:
 
 
 def dropout(x: NkiTensor, rate: float | NkiTensor, dtype: str | None = None) -> NkiTensor:
-    result = empty_like(x)
+    result = tile_like(x)
     generators.dropout(result, x, rate)
     return result if dtype in (None, x.dtype) else copied(result, dtype)

@@ -3,7 +3,7 @@
 from typing import Any
 
 from ..assignment import assign
-from ..composites import activated, combined, copied, empty_like, inverted, reduced, sine
+from ..composites import activated, combined, copied, inverted, reduced, sine, tile_like
 from ..faults import refuse
 from ..isa.scalar_engine import activation, activation_reduce
 from ..isa.selections import tensor_copy_predicated
@@ -27,7 +27,7 @@ def matmul(x: NkiTensor, y: NkiTensor, transpose_x: bool = False) -> NkiTensor:
 
 
 def where(condition: NkiTensor, x: Any, y: Any, dtype: str | None = None) -> NkiTensor:
-    result = empty_like(condition, dtype or x.dtype)
+    result = tile_like(condition, dtype or x.dtype)
     assign(result, y)
     chosen = combined(Operator("not_equal"), condition, 0.0, "uint8")
     tensor_copy_predicated(result, copied(x, result.dtype), chosen)
@@ -45,7 +45,7 @@ def mean(x: NkiTensor, axis: Any, dtype: str | None = None, keepdims: bool = Fal
 
 def softmax(x: NkiTensor, axis: Any = -1, dtype: str | None = None) -> NkiTensor:
     shift = negative(reduced(Operator("maximum"), x, axis, "float32"))
-    weights, total, result = empty_like(x, "float32"), empty_like(shift), empty_like(x, dtype)
+    weights, total, result = tile_like(x, "float32"), tile_like(shift), tile_like(x, dtype)
     activation_reduce(weights, Operator("exp"), x, Operator("add"), total, bias=shift)
     tensor_scalar(result, weights, Operator("multiply"), inverted(total))
     return result

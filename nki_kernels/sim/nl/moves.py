@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from ..composites import copied, empty_like
+from ..composites import copied, tile_like
 from ..core import running
 from ..faults import refuse
 from ..isa.dma import dma_copy
@@ -67,6 +67,6 @@ def gather_flattened(
     require(ON_CHIP, data=data, indices=indices)
     if axis != 0:
         refuse("the simulator lacks any axis but the default, as AWS's page doesn't define one")
-    result = empty_like(indices, data.dtype)
+    result = tile_like(indices, data.dtype)
     nc_n_gather(result, data, indices)
     return result if dtype in (None, data.dtype) else copied(result, dtype)
