@@ -12,8 +12,8 @@ from threadpoolctl import threadpool_limits
 import nki_kernels as nk
 from nki_kernels.arrays import DTYPES
 from nki_kernels.chips import TRN2
-from nki_kernels.plan.matmul import plan_matmul
-from nki_kernels.plan.matmul_problem import MatmulProblem
+from nki_kernels.ops.matmul.plan import plans
+from nki_kernels.ops.matmul.problem import MatmulProblem
 from nki_kernels.runtime.report import Report
 
 from .harness import Plot, Section, Table, Target, bars
@@ -99,7 +99,8 @@ def _host_targets() -> list[Target]:
     unseen = [Workload(4096, 4096, 4096 - 32 * (1 + index)) for index in range(3)]
     profiling = _seconds(lambda index: unseen[index].profile())
     rate = unseen[0].profile().total_instructions / profiling
-    planning = _seconds(lambda i: plan_matmul(MatmulProblem(8000 + i, 8000, 8000), TRN2, 2)) * 1e3
+    problems = [MatmulProblem(8000 + index, 8000, 8000) for index in range(3)]
+    planning = _seconds(lambda i: next(plans(problems[i], TRN2, 2, nk.MatmulPlan()))) * 1e3
     measured: dict[str, Any] = {"source": "measured", "at_most": True}
     return [
         Target("Simulating 4096-cube, over numpy's time", slowdown, 4, "{:.1f}x", **measured),

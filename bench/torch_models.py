@@ -18,7 +18,7 @@ REPEATS = 3
 
 def preparations() -> int:
     """How often, so far, a planner or the kernel loader has missed its cache."""
-    homes = ("nki_kernels.plan.", "nki_kernels.runtime.source")
+    homes = ("nki_kernels.core.plans", "nki_kernels.runtime.source")
     modules = [module for name, module in sys.modules.items() if name.startswith(homes)]
     caches = {x for module in modules for x in vars(module).values() if hasattr(x, "cache_info")}
     return sum(cache.cache_info().misses for cache in caches)

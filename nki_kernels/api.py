@@ -2,16 +2,15 @@
 
 from .arrays import Spec
 from .errors import KernelError, KernelWarning
-from .ops.attention import attention
-from .ops.attention_backward import Gradients, attention_backward
-from .ops.decode_attention import decode_attention
-from .ops.matmul import matmul
-from .ops.matmul_chain import matmul_chain
-from .ops.softmax import softmax
-from .ops.tune import tune
-from .plan.attention import AttentionPlan
-from .plan.attention_backward import AttentionBackwardPlan
-from .plan.matmul import MatmulPlan
+from .ops.attention.backward import Gradients, attention_backward
+from .ops.attention.backward_plan import AttentionBackwardPlan
+from .ops.attention.decode import decode_attention
+from .ops.attention.forward import attention
+from .ops.attention.forward_plan import AttentionPlan
+from .ops.matmul.chain import matmul_chain
+from .ops.matmul.plan import MatmulPlan
+from .ops.matmul.product import matmul
+from .ops.rows.softmax import softmax
 from .runtime.benchmarking import benchmark
 from .runtime.kernel import load
 from .runtime.modes import baremetal, simulate
@@ -19,13 +18,14 @@ from .runtime.profiling import profile
 from .runtime.report import Report
 from .runtime.settings import using
 from .runtime.timeline import timeline
-from .sharding.describe import layout
 from .sharding.dispatch import ShardError
 from .sharding.layout import Layout
 from .sharding.mesh import Mesh
+from .sharding.run import layout
 from .sim.inexact import chip_errors
 from .sim.rules import rules
 from .tuning.cache import TuningWarning
+from .tuning.tune import tune
 
 __all__ = [
     "AttentionBackwardPlan",

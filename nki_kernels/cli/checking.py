@@ -4,19 +4,21 @@ import dataclasses
 import importlib
 import inspect
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import ml_dtypes
 import numpy as np
 
+from nki_kernels.core.axes import dimension_of, followed
+from nki_kernels.core.op import Op
+from nki_kernels.core.partition import split
+from nki_kernels.ops.registry import OPS
 from nki_kernels.runtime.settings import current
 from nki_kernels.sim.inexact import chip_errors_chosen
 
-PIECE_ELEMENTS = 1 << 22
-"""A large problem is checked in pieces with about this many results, to bound time and memory."""
-
+ALL = slice(None)
 _COMPARED_AT_ONCE = 1 << 16
 _SPEED_ONLY = ("plan", "mesh", "split_k", "splits")
 
@@ -85,11 +87,15 @@ def check(
     arguments: dict[str, Any],
     results: Sequence[np.ndarray],
     advance: Callable[[float], None] = lambda share: None,
+    piece_elements: int = 1 << 22,
 ) -> list[Agreement]:
-    """Check what the named op gave for `arguments`. `advance` is told each share done."""
+    """Check what the named op gave for `arguments`. `advance` is told each share done.
+
+    A large problem is checked in pieces of about so many results, to bound time and memory.
+    """
     arguments = {name: value for name, value in arguments.items() if name not in _SPEED_ONLY}
     agreements = [Agreement()] * len(results)
-    for share, part, parts in _pieces(op, arguments, results):
+    for share, part, parts in _pieces(OPS[op], arguments, results, piece_elements):
         found = _check_piece(op, part, parts)
         agreements = [total + each for total, each in zip(agreements, found, strict=True)]
         advance(share)
@@ -100,13 +106,16 @@ def _check_piece(
     op: str, arguments: dict[str, Any], results: Sequence[np.ndarray]
 ) -> list[Agreement]:
     """Where our simulator computes exactly what a chip approximates, the bounds are tighter."""
-    module = importlib.import_module(f"nki_kernels_reference.{op}")
-    expected, tolerance = getattr(module, op)(**arguments), getattr(module, f"{op}_tolerance")
+    expected, tolerance = formula(op)(**arguments), formula(op, "_tolerance")
     known = {"expected": expected} if "expected" in inspect.signature(tolerance).parameters else {}
     chip_errors = current().mode != "simulator" or chip_errors_chosen()
     allowed = tolerance(**arguments, **known, chip_errors=chip_errors)
     triples = zip(results, as_results(expected), as_results(allowed), strict=True)
     return [compare(*triple) for triple in triples]
+
+
+def formula(op: str, suffix: str = "") -> Callable[..., Any]:
+    return getattr(importlib.import_module(f"nki_kernels_reference.{op}"), op + suffix)
 
 
 def as_results(returned: Any) -> tuple[Any, ...]:
@@ -115,71 +124,45 @@ def as_results(returned: Any) -> tuple[Any, ...]:
     return tuple(result for result in several if result is not None)
 
 
-@dataclass(frozen=True)
-class _Cut:
-    """An axis of the results along which a problem falls into `units` independent ones."""
-
-    axis: int = 0
-    units: int = 1
-    input_axes: dict[str, int] = dataclasses.field(default_factory=dict)
-    """The same axis in each input that may have it, counted from the end."""
-    weight: int = 1
-    """Intermediate values for each element of the result."""
-
-
 def _pieces(
-    op: str, arguments: dict[str, Any], results: Sequence[np.ndarray]
+    op: Op, arguments: dict[str, Any], results: Sequence[np.ndarray], piece_elements: int
 ) -> Iterator[tuple[float, dict[str, Any], list[np.ndarray]]]:
-    cut = _CUTS[op](arguments, results[0].shape) if op in _CUTS and results[0].size else _Cut()
-    count = min(cut.units, math.ceil(results[0].size * cut.weight / PIECE_ELEMENTS))
-    if count <= 1:
+    """Shares of a problem along its longest axis whose parts are problems of their own."""
+    count = math.ceil(sum(result.size for result in results) / piece_elements)
+    units, names, result_axes = _independent(op, arguments, results) if count > 1 else (1, (), [])
+    if (count := min(count, units)) <= 1:
         yield 1.0, arguments, list(results)
         return
-    for index in range(count):
-        span = (index * cut.units // count, (index + 1) * cut.units // count, cut.units)
-        sliced = {
-            name: _slice(arguments[name], axis, *span)
-            for name, axis in cut.input_axes.items()
-            if np.ndim(arguments.get(name, 0)) >= -axis and arguments[name].shape[axis] > 1
-        }
-        yield 1 / count, arguments | sliced, [_slice(result, cut.axis, *span) for result in results]
+    operand_axes = op.axes_of(arguments)
+
+    def cut(array: np.ndarray, axes: Sequence[str | None], span: range) -> np.ndarray:
+        index = [
+            slice(span.start * size // units, span.stop * size // units) if axis in names else ALL
+            for axis, size in zip(axes, array.shape, strict=True)
+        ]
+        return array[tuple(index)]
+
+    for span in split(range(units), count):
+        part = {name: cut(arguments[name], axes, span) for name, axes in operand_axes.items()}
+        made = [cut(result, axes, span) for result, axes in zip(results, result_axes, strict=True)]
+        yield 1 / count, arguments | part, made
 
 
-def _slice(array: np.ndarray, axis: int, start: int, stop: int, units: int) -> np.ndarray:
-    each = array.shape[axis] // units
-    return array[(slice(None),) * (axis % array.ndim) + (slice(start * each, stop * each),)]
-
-
-def _cut_matmul(arguments: dict[str, Any], shape: tuple[int, ...]) -> _Cut:
-    if min(arguments["a"].ndim, arguments["b"].ndim) < 2:
-        return _Cut()
-    axis = int(np.argmax(shape)) - len(shape)
-    operands = {"a": axis, "b": axis}
-    if axis == -2:
-        operands = {"a": -1 if arguments.get("transpose_a") else -2}
-    elif axis == -1:
-        operands = {"b": -2 if arguments.get("transpose_b") else -1}
-    return _Cut(axis, shape[axis], operands | dict.fromkeys(("scale", "bias", "residual"), axis))
-
-
-def _cut_attention(arguments: dict[str, Any], shape: tuple[int, ...]) -> _Cut:
-    batch, kv_heads, keys, _ = arguments["k"].shape
-    if isinstance(arguments.get("segment_ids"), tuple):
-        return _Cut()
-    weight = max(1, keys // shape[3])
-    arrays = ("q", "k", "v", "bias", "mask")
-    if batch >= kv_heads:
-        return _Cut(0, batch, dict.fromkeys(arrays, -4) | {"segment_ids": -2}, weight)
-    return _Cut(1, kv_heads, dict.fromkeys(arrays, -3) | {"sinks": -1}, weight)
-
-
-def _cut_rows(name: str) -> Callable[[dict[str, Any], tuple[int, ...]], _Cut]:
-    return lambda _, shape: _Cut(-2, shape[-2], {name: -2}) if len(shape) > 1 else _Cut()
-
-
-_CUTS = {
-    "matmul": _cut_matmul,
-    "attention": _cut_attention,
-    "softmax": _cut_rows("x"),
-    "matmul_chain": _cut_rows("a"),
-}
+def _independent(
+    op: Op, arguments: dict[str, Any], results: Sequence[np.ndarray]
+) -> tuple[int, Collection[str], list[tuple[str | None, ...]]]:
+    """How many parts that axis has at most, its names, and the axes of the results."""
+    wanted = op.wanted(arguments)[: len(results)]
+    is_listed = any(
+        isinstance(arguments.get(name), list | tuple) for name in op.operands(arguments)
+    )
+    if is_listed or [op.shape_of(name, arguments) for name in wanted] != [x.shape for x in results]:
+        return 1, (), []
+    sizes, names = op.sizes_of(arguments), op.results(arguments)
+    axes = [followed(x.shape, names[name]) for name, x in zip(wanted, results, strict=True)]
+    found: list[tuple[int, Collection[str]]] = [(1, ())]
+    for axis in sizes.keys() - set(op.positions.axes if op.positions else ()):
+        counter = op.groups.get(axis, axis)
+        if dimension_of(axis) in op.mesh and all({axis, counter} & set(each) for each in axes):
+            found.append((sizes[counter], (axis, counter)))
+    return *max(found), axes

@@ -1,8 +1,8 @@
 """What the commands that run one op share: limits, the run, the check, the file and the report."""
 
 import dataclasses
+import math
 import sys
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -17,33 +17,40 @@ from nki_kernels.cli.options import to_json
 from nki_kernels.cli.progress import Stages, showing_progress
 from nki_kernels.cli.reading import Tensor
 from nki_kernels.cli.writing import check_output, write_tensors
+from nki_kernels.core.op import Call
+from nki_kernels.core.split import estimate
+from nki_kernels.ops.registry import OPS
 from nki_kernels.runtime.benchmarking import benchmark
-from nki_kernels.runtime.call import Record
-from nki_kernels.runtime.launches import Recording, reporting_progress
+from nki_kernels.runtime.launches import reporting_progress
 from nki_kernels.runtime.modes import require_mode
-from nki_kernels.runtime.profiling import launches_of, report_of
+from nki_kernels.runtime.profiling import profile
 from nki_kernels.runtime.report import Report
 from nki_kernels.runtime.settings import current
+from nki_kernels.sharding.run import call_of
+from nki_kernels.tuning.lookup import noting
 
-MAX_BYTES = 2 << 30
-"""Of the inputs and the result together, with the result counted as float32."""
-MAX_INSTRUCTIONS = 2_000_000
-"""Over all launches and cores: minutes of simulation."""
+_REMEDY = "use smaller shapes, nk.profile for the time alone, or --no-limits"
+
+
+@dataclass(frozen=True)
+class Limits:
+    nbytes: float = 2 << 30
+    """Of the inputs and the result together, with the result counted as float32."""
+    instructions: float = 2_000_000
+    """Over all launches and cores: minutes of simulation."""
+
+    @classmethod
+    def unless(cls, lifted: bool) -> "Limits":
+        return cls(math.inf, math.inf) if lifted else cls()
 
 
 @dataclass(frozen=True)
 class Job:
-    """One call of `nk.<op>`, and its size as far as unchecked shapes tell it."""
+    """One call of `nk.<op>`."""
 
     op: str
     inputs: dict[str, Tensor]
     options: dict[str, Any]
-    result_elements: int
-    instructions: int
-    """A low estimate, which refuses a huge problem before it is even planned."""
-    result_names: tuple[str, ...] = ("out",)
-    planner: Callable[..., Any] | None = None
-    """Gives the plan in the form that users pin. Without it the first launch's is shown."""
 
     @property
     def shapes(self) -> dict[str, Any]:
@@ -66,43 +73,55 @@ class _Outcome:
         return not any(agreement.wrong for agreement in self.agreements.values())
 
 
-def run_job(job: Job, output: Path | None, limits: bool, as_json: bool) -> None:
+def run_job(job: Job, output: Path | None, limits: Limits, as_json: bool) -> None:
     """Run, check, write and print. Exits with 1, writing nothing, if a result is wrong."""
-    if limits:
-        _check_limits(job, job.instructions)
+    call = call_of(OPS[job.op].function, **job.shapes)
+    if call:
+        _check_size(call, limits)
+    names = list(call.results) if call else ["out"]
     if output is not None:
         sources = [tensor.path for tensor in job.inputs.values() if tensor.path]
-        check_output(output, job.result_names, sources)
+        check_output(output, names, sources)
     require_mode()
     with showing_progress() as stages:
-        outcome = _execute(job, output, limits, stages)
+        outcome = _execute(job, names, output, limits, stages)
     print(to_json(_as_dict(outcome)) if as_json else _as_text(outcome))
     if not outcome.ok:
         raise typer.Exit(1)
 
 
-def _check_limits(job: Job, instructions: int) -> None:
-    nbytes = sum(tensor.spec.nbytes for tensor in job.inputs.values()) + 4 * job.result_elements
-    remedy = "use smaller shapes, nk.profile for the time alone, or --no-limits"
-    if nbytes > MAX_BYTES:
+def _check_size(call: Call, limits: Limits) -> None:
+    """Refuse a huge problem from its shapes, before its kernels are traced."""
+    nbytes = sum(tensor.nbytes for tensor in call.operands.values())
+    nbytes += 4 * math.prod(call.results["out"].shape)
+    if nbytes > limits.nbytes:
         raise ValueError(
             f"the inputs and the result take {nbytes / 2**30:,.2f} GiB of memory, "
-            f"and the limit is {MAX_BYTES / 2**30:g} GiB: {remedy}"
+            f"and the limit is {limits.nbytes / 2**30:g} GiB: {_REMEDY}"
         )
-    if instructions > MAX_INSTRUCTIONS:
+    # The planner's count is an upper bound for one core, and seldom twice the true one.
+    if call.has_results and (most := estimate(call).instructions) > 2 * limits.instructions:
+        _check_instructions(most * current().lnc, limits)
+
+
+def _check_instructions(instructions: int, limits: Limits) -> None:
+    if instructions > limits.instructions:
         raise ValueError(
-            f"the problem takes at least {instructions:,} instructions, "
-            f"and the limit is {MAX_INSTRUCTIONS:,}: {remedy}"
+            f"the problem takes about {instructions:,} instructions, "
+            f"and the limit is {limits.instructions:,}: {_REMEDY}"
         )
 
 
-def _execute(job: Job, output: Path | None, limits: bool, stages: Stages) -> _Outcome:
+def _execute(
+    job: Job, names: list[str], output: Path | None, limits: Limits, stages: Stages
+) -> _Outcome:
     op, mode = getattr(nk, job.op), current().mode
     stages.begin("planning and modelling")
-    record = launches_of(op, **job.shapes)
-    report, plan = report_of(record), _plan(job, record)
-    if limits:
-        _check_limits(job, report.total_instructions)
+    plans: list[Any] = []
+    with noting(plans):
+        report = profile(op, **job.shapes)
+    plan = dataclasses.asdict(plans[0]) if plans else {}
+    _check_instructions(report.total_instructions, limits)
 
     stages.begin("reading the inputs")
     arguments = job.options | {name: tensor.load() for name, tensor in job.inputs.items()}
@@ -118,22 +137,13 @@ def _execute(job: Job, output: Path | None, limits: bool, stages: Stages) -> _Ou
 
     stages.begin("checking against the reference", 1)
     agreements = check(job.op, arguments, arrays, stages.advance)
-    results = dict(zip(job.result_names, arrays, strict=True))
+    results = dict(zip(names, arrays, strict=True))
     specs = {name: Spec.of(array) for name, array in results.items()}
     outcome = _Outcome(job, plan, report, specs, dict(zip(specs, agreements, strict=True)), output)
     if output is None or not outcome.ok:
         return outcome
     stages.begin("writing")
     return dataclasses.replace(outcome, stored=write_tensors(output, results))
-
-
-def _plan(job: Job, record: Recording) -> dict[str, Any]:
-    if not record.calls:
-        return {}
-    if job.planner is not None and "mesh" not in job.options:
-        return dataclasses.asdict(job.planner(**job.shapes))
-    records = [value for value in record.calls[0].arguments.values() if isinstance(value, Record)]
-    return dict(records[0].fields) if records else {}
 
 
 def _described(spec: Spec) -> dict[str, Any]:

@@ -10,8 +10,8 @@ import numpy as np
 import typer
 from rich.console import Console
 
+from nki_kernels import checks
 from nki_kernels.arrays import DTYPES
-from nki_kernels.ops import checks
 from nki_kernels.sharding.mesh import Mesh
 
 _WHERE = "Where it runs"

@@ -1,1 +1,1 @@
-"""What every op shares."""
+"""What all ops share: their description, the splitter, the plan chooser and the costs."""

@@ -1,1 +1,1 @@
-"""The public functions: each validates, plans and launches."""
+"""The ops: for each, its public function, its description and its planner."""

@@ -1,4 +1,4 @@
-"""Where kernels run: the mode, the chip and the LNC degree, per thread and task."""
+"""Where kernels run and within what limits, per thread and task."""
 
 import contextlib
 import os
@@ -7,7 +7,8 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from ..chips import TRN2, Chip, chip_named
+from .. import checks
+from ..chips import MAX_INSTRUCTIONS, TRN2, Chip, chip_named
 from . import machine
 
 MODES = ("simulator", "sdk-simulator", "baremetal")
@@ -22,6 +23,17 @@ class Settings:
     lnc: int
     device: int
     """Which logical core of a mesh runs the launch."""
+    max_instructions: int = MAX_INSTRUCTIONS
+    """What one of our launches may unroll to, per core."""
+    max_launches: int = 4096
+    """Of one call, on each device."""
+    small_partial_bytes: int = 4 * 2**20
+    """Partial results of this size are never worth a further round on a mesh."""
+    max_loaded: int = 128
+    """Kernels that stay loaded on one core. Beyond that, the one longest unused makes room."""
+
+
+LIMITS = ("max_instructions", "max_launches", "small_partial_bytes", "max_loaded")
 
 
 _CHOSEN: ContextVar[dict[str, Any]] = ContextVar("settings")
@@ -43,7 +55,8 @@ def current() -> Settings:
         lnc = chip.max_lnc
     if lnc > chip.max_lnc:
         raise ValueError(f"lnc={lnc} is not possible on {chip.name}, which has no pairs: use lnc=1")
-    return Settings(mode, chip, lnc, chosen.get("device", 0))
+    limits = {name: chosen[name] for name in LIMITS if name in chosen}
+    return Settings(mode, chip, lnc, chosen.get("device", 0), **limits)
 
 
 @contextlib.contextmanager
@@ -53,14 +66,24 @@ def using(
     lnc: int | None = None,
     *,
     device: int | None = None,
+    max_instructions: int | None = None,
+    max_launches: int | None = None,
+    small_partial_bytes: int | None = None,
+    max_loaded: int | None = None,
 ) -> Iterator[Settings]:
-    """Within the block, run kernels in this mode, for this chip, at this LNC degree."""
+    """Within the block, run kernels in this mode, for this chip, at this LNC degree.
+
+    The limits are those of `Settings`. Lower ones make more launches, which compile sooner.
+    """
     changes: dict[str, Any] = {
         "mode": None if mode is None else _mode(mode),
         "chip": None if target is None else chip_named(target),
         "lnc": None if lnc is None else _lnc(lnc),
         "device": device,
     }
+    values = (max_instructions, max_launches, small_partial_bytes, max_loaded)
+    limits = zip(LIMITS, values, strict=True)
+    changes |= {name: checks.integer(name, value) for name, value in limits if value is not None}
     chosen = _CHOSEN.get({}) | {name: value for name, value in changes.items() if value is not None}
     if lnc is None and target is not None and chosen.get("lnc", 1) > chosen["chip"].max_lnc:
         del chosen["lnc"]

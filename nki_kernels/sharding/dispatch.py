@@ -15,8 +15,6 @@ from nki_kernels.runtime.settings import current, using
 
 Result = TypeVar("Result")
 
-GRACE_SECONDS = 5.0
-"""How long a failed call waits for launches that can't be interrupted, before it leaves them."""
 SIMULATED_AT_ONCE = 2
 """Each simulated device holds its own SBUF and trace, and all share one Python interpreter."""
 
@@ -25,21 +23,24 @@ class ShardError(RuntimeError):
     """A device of a mesh failed, and the call gave no result. The cause is in `__cause__`."""
 
 
-def run_on_devices(jobs: Sequence[tuple[int, Callable[[], Result]]]) -> list[Result]:
+def run_on_devices(
+    jobs: Sequence[tuple[int, Callable[[], Result]]], grace_seconds: float = 5.0
+) -> list[Result]:
     """The results of (device, job) pairs. A device runs its jobs in order, on its own thread.
 
-    The first failure stops the other devices and is raised with its device named.
+    The first failure stops the other devices and is raised with its device named. Launches that
+    can't be interrupted are waited for, but for no longer than `grace_seconds`.
     """
     by_device = defaultdict(list)
     for index, (device, _) in enumerate(jobs):
         by_device[device].append(index)
     results: dict[int, Result] = {}
     endings: queue.SimpleQueue[tuple[int, BaseException | None]] = queue.SimpleQueue()
-    stop, turns = threading.Event(), _turns()
+    stop, permits = threading.Event(), _permits()
 
     def work(device: int) -> None:
         try:
-            with turns, using(device=device), cancellable(stop):
+            with permits, using(device=device), cancellable(stop):
                 for index in by_device[device]:
                     if not stop.is_set():
                         results[index] = jobs[index][1]()
@@ -63,13 +64,13 @@ def run_on_devices(jobs: Sequence[tuple[int, Callable[[], Result]]]) -> list[Res
                 raise _naming(device, error) from error
     finally:
         stop.set()
-        deadline = time.monotonic() + GRACE_SECONDS
+        deadline = time.monotonic() + grace_seconds
         for thread in threads:
             thread.join(max(0.0, deadline - time.monotonic()))
     return [results.pop(index) for index in range(len(jobs))]
 
 
-def _turns() -> contextlib.AbstractContextManager:
+def _permits() -> contextlib.AbstractContextManager:
     if current().mode == "simulator":
         return threading.Semaphore(SIMULATED_AT_ONCE)
     return contextlib.nullcontext()

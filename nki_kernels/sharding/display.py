@@ -4,22 +4,22 @@ import io
 import os
 from collections import defaultdict
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Any, TypeAlias
 
 from rich.console import Console
 from rich.table import Table
 
-from nki_kernels.plan.arithmetic import ceil_div
+from nki_kernels.core.partition import Box, cells, shape_of, volume
+from nki_kernels.kernels.spans import ceil_div
 from nki_kernels.runtime.timeline import new_figure
-from nki_kernels.sharding.partition import Box, cells, shape_of, volume
 
-if TYPE_CHECKING:
-    from nki_kernels.sharding.layout import Layout
+Layout: TypeAlias = Any
+"""A `sharding.layout.Layout`, which prints and draws itself through this module."""
 
 PANELS_IN_ROW = 4
 
 
-def describe(layout: "Layout") -> str:
+def describe(layout: Layout) -> str:
     """The whole problem's shapes, then each shard's slices and shapes, then the merges."""
     lines = [f"{layout.op} on {layout.mesh}: {len(layout.devices)} of {layout.mesh.size} devices"]
     lines.append(_table([name, str(t.shape), t.dtype.name] for name, t in layout.tensors.items()))
@@ -49,7 +49,7 @@ def describe(layout: "Layout") -> str:
     return "\n".join(lines)
 
 
-def draw(layout: "Layout", path: str | os.PathLike | None) -> Any:
+def draw(layout: Layout, path: str | os.PathLike | None) -> Any:
     """One panel for each array, along the two axes that are cut most, with the devices named."""
     names = list(layout.tensors)
     columns, rows = min(len(names), PANELS_IN_ROW), ceil_div(len(names), PANELS_IN_ROW)
@@ -62,7 +62,7 @@ def draw(layout: "Layout", path: str | os.PathLike | None) -> Any:
     return figure
 
 
-def _panel(axes: Any, layout: "Layout", name: str) -> None:
+def _panel(axes: Any, layout: Layout, name: str) -> None:
     tensor = layout.tensors[name]
     held = [
         (shard.device, (layout.inputs(shard) | layout.outputs(shard))) for shard in layout.shards
@@ -99,7 +99,7 @@ def _filled_box(region: list[Box]) -> Box | None:
     return box if volume(box) == sum(map(volume, region)) else None
 
 
-def _part(layout: "Layout", name: str, box: Box | None) -> str:
+def _part(layout: Layout, name: str, box: Box | None) -> str:
     """Such as "a[0:64, :] (64, 256)"."""
     if box is None:
         return ""

@@ -1,23 +1,21 @@
 """A problem laid out on a mesh: which slice of each array goes to which device, and what returns.
 
-Everything here is arithmetic on shapes. A problem has named dimensions, each axis of an array
-follows one of them or is taken whole, and a shard is a range along every dimension.
+Everything here is arithmetic on shapes. A shard is a range along every axis that can be cut.
 """
 
 import itertools
 import math
 import os
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
-import numpy as np
-
-from nki_kernels.arrays import Array, as_dtype
+from nki_kernels.core.axes import Spans, Tensor
+from nki_kernels.core.partition import Box, cells, index_of, shape_of, split, volume
+from nki_kernels.sharding import display
 from nki_kernels.sharding.mesh import Mesh
-from nki_kernels.sharding.partition import Box, cells, index_of, shape_of, split, volume
 
 PARTIAL_ITEMSIZE = 4
 """Results that are still to be merged travel as float32, or as int32."""
@@ -28,40 +26,11 @@ SMALLEST_MERGE = LAUNCH_ELEMENTS // 8
 
 
 @dataclass(frozen=True)
-class Tensor:
-    """An operand or a result. `axes` names each axis's dimension, or None if it is never cut."""
-
-    shape: tuple[int, ...]
-    dtype: np.dtype
-    axes: tuple[str | None, ...]
-
-    @classmethod
-    def of(cls, array: Array, axes: Sequence[str | None]) -> "Tensor":
-        """`array`, aligned with the last of `axes`. As in numpy, axes of size 1 broadcast."""
-        names = zip(axes[len(axes) - array.ndim :], array.shape, strict=True)
-        followed = tuple(name if size > 1 else None for name, size in names)
-        return cls(tuple(array.shape), as_dtype(array.dtype), followed)
-
-    @property
-    def nbytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
-
-    def box(self, spans: Mapping[str, range]) -> Box:
-        """The part of the array that belongs to these ranges of the problem."""
-        pairs = zip(self.axes, self.shape, strict=True)
-        return tuple(range(size) if axis is None else spans[axis] for axis, size in pairs)
-
-    def spans(self, box: Box) -> dict[str, range]:
-        """The reverse of `box`."""
-        return {axis: span for axis, span in zip(self.axes, box, strict=True) if axis is not None}
-
-
-@dataclass(frozen=True)
 class Shard:
     """One call of the plain op on one device. Shards of a later round start after earlier ones."""
 
     device: int
-    spans: dict[str, range] = field(hash=False)
+    spans: Spans = field(hash=False)
     round: int = 0
     without: tuple[str, ...] = ()
     """Operands and results that it leaves to another shard, as they must count only once."""
@@ -175,14 +144,10 @@ class Layout:
 
     def draw(self, path: str | os.PathLike | None = None) -> Any:
         """A matplotlib figure of every array and its devices, also saved if `path` is given."""
-        from nki_kernels.sharding.display import draw
-
-        return draw(self, path)
+        return display.draw(self, path)
 
     def __str__(self) -> str:
-        from nki_kernels.sharding.display import describe
-
-        return describe(self)
+        return display.describe(self)
 
     def _boxes(self, shard: Shard) -> dict[str, Box]:
         return self.inputs(shard) | self.outputs(shard)

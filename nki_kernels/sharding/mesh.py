@@ -2,29 +2,23 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral
 from typing import Any
 
+from nki_kernels.core.op import Op
 from nki_kernels.runtime.machine import chips_present, logical_cores
 from nki_kernels.runtime.settings import current
 
-DIMENSIONS = ("batch", "m", "n", "k", "heads", "keys")
-DIMENSIONS_OF = {
-    "matmul": ("batch", "m", "n", "k"),
-    "attention": ("batch", "heads", "keys"),
-    "attention_backward": ("batch", "heads", "keys"),
-    "decode_attention": ("batch", "heads", "keys"),
-}
+DIMENSIONS = ("batch", "m", "n", "k", "heads", "keys", "hidden")
 
 
 @dataclass(frozen=True, init=False, repr=False)
 class Mesh:
     """Devices per named dimension, as in `Mesh(m=4, n=2)`. A device is one logical NeuronCore.
 
-    A matmul has the dimensions batch, m, n and k; attention has batch, heads and keys. Devices
-    are numbered with the later of those names changing fastest.
+    Each op has some of the dimensions. Devices are numbered with the later ones changing fastest.
     """
 
     batch: int
@@ -33,6 +27,7 @@ class Mesh:
     k: int
     heads: int
     keys: int
+    hidden: int
 
     def __init__(self, *positional: Any, **factors: int) -> None:
         if positional:
@@ -65,16 +60,16 @@ class Mesh:
         return f"Mesh({', '.join(f'{name}={count}' for name, count in self.factors.items())})"
 
 
-def check_mesh(mesh: Any, op: str) -> None:
+def check_mesh(mesh: Any, op: Op) -> None:
     """Refuse a `mesh` argument that `op` can't use on this machine."""
     if mesh is None:
         return
     if isinstance(mesh, Mesh):
         for name in mesh.factors:
-            if name not in DIMENSIONS_OF[op]:
+            if name not in op.mesh:
                 raise ValueError(
-                    f"mesh={mesh} shards {name}, a dimension that {op} lacks: "
-                    f"use {', '.join(DIMENSIONS_OF[op])}"
+                    f"mesh={mesh} shards {name}, a dimension that {op.name} lacks: "
+                    f"use {', '.join(op.mesh)}"
                 )
     elif not isinstance(mesh, Integral):
         raise TypeError(f"mesh={mesh!r} must be an nk.Mesh or a number of devices")
@@ -86,16 +81,15 @@ def device_count(mesh: Mesh | int) -> int:
     return mesh.size if isinstance(mesh, Mesh) else _count("mesh", mesh)
 
 
-def meshes_of(devices: int, dimensions: Sequence[str]) -> Iterator[Mesh]:
-    """Every mesh of exactly that many devices, those that shard the earlier dimensions first."""
-    first, *rest = dimensions
-    if not rest:
-        yield Mesh(**{first: devices})
+def meshes_within(devices: int, counts: Mapping[str, Sequence[int]]) -> Iterator[Mesh]:
+    """Every mesh of at most that many devices that takes one of `counts` for each dimension."""
+    if not counts:
+        yield Mesh()
         return
-    for count in range(devices, 0, -1):
-        if devices % count == 0:
-            for mesh in meshes_of(devices // count, rest):
-                yield Mesh(**{first: count}, **mesh.factors)
+    first, *rest = counts
+    for count in (count for count in counts[first] if count <= devices):
+        for mesh in meshes_within(devices // count, {name: counts[name] for name in rest}):
+            yield Mesh(**{first: count}, **mesh.factors)
 
 
 def _count(what: str, value: Any) -> int:

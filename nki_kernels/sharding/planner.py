@@ -1,77 +1,111 @@
-"""Choosing the factors of a mesh when the caller gives only a number of devices."""
+"""Choosing the fastest mesh when the caller gives only a number of devices.
 
-from collections import defaultdict
-from collections.abc import Sequence
+Every mesh that fits is judged by the roofline of its largest share. The best few are then laid
+out, and their shards priced by the op's own planner.
+"""
+
+import math
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
 from functools import lru_cache
-from typing import Protocol
 
-from nki_kernels.chips import LAUNCH_NS, PARTITIONS, Chip
-from nki_kernels.plan.arithmetic import round_up
-from nki_kernels.sharding.layout import PARTIAL_ITEMSIZE, Layout, Merge, Shard
-from nki_kernels.sharding.mesh import DIMENSIONS_OF, Mesh, meshes_of
-from nki_kernels.sharding.partition import volume
-from nki_kernels.sharding.rounds import in_rounds, rounds_needed
-from nki_kernels.sharding.transfers import STEP_US, transfers
+from nki_kernels.chips import PARTITIONS
+from nki_kernels.core.axes import dimension_of
+from nki_kernels.core.op import Call, Planner, Work
+from nki_kernels.core.partition import volume
+from nki_kernels.core.split import estimate
+from nki_kernels.kernels.spans import ceil_div
+from nki_kernels.runtime.settings import Settings, current
+from nki_kernels.sharding.layout import PARTIAL_ITEMSIZE, Layout, Merge
+from nki_kernels.sharding.mesh import Mesh, meshes_within
+from nki_kernels.sharding.shards import axes_along, layout_on
+from nki_kernels.sharding.transfers import transfers
 
-
-class Problem(Protocol):
-    """An op's call, as far as laying it out goes. It is hashable."""
-
-    @property
-    def op(self) -> str: ...
-
-    @property
-    def compute_dtype(self) -> str: ...
-
-    def layout(self, mesh: Mesh) -> Layout:
-        """The layout on `mesh`, in a single round."""
-        ...
-
-    def flops(self, shard: Shard) -> float:
-        """The tensor engine's work on a shard, idle rows of ragged tiles included."""
-        ...
-
-    def __hash__(self) -> int: ...
+FINALISTS = 12
+LEVEL = 1.02
+"""Layouts this close to the fastest count as level, and the one that moves the least wins."""
 
 
-def whole_tiles(size: int) -> int:
-    """`size` rounded up to the tiles that it occupies."""
-    return round_up(size, PARTITIONS)
+@dataclass(frozen=True)
+class _Question:
+    key: tuple
+    settings: Settings
+    call: Call = field(compare=False)
+
+
+def fastest_mesh(call: Call, devices: int) -> Mesh:
+    """The mesh of at most so many devices on which the call takes the least time."""
+    call = call.without_values()
+    problem = call.problem if isinstance(call.op.plans, Planner) else None
+    tensors = tuple((call.operands | call.results).items())
+    return _fastest(_Question((call.op, tensors, problem, call.pins), current(), call), devices)
 
 
 @lru_cache(maxsize=256)
-def plan_layout(problem: Problem, mesh: Mesh | int, chip: Chip, lnc: int) -> Layout:
-    """The layout on `mesh`, or for a number the cheapest of those that idle the fewest devices."""
-    if isinstance(mesh, Mesh):
-        return in_rounds(problem.layout(mesh))
-    layouts = [problem.layout(each) for each in meshes_of(mesh, DIMENSIONS_OF[problem.op])]
-    busy = max(len(layout.devices) for layout in layouts)
-    fullest = (layout for layout in layouts if len(layout.devices) == busy)
-    return in_rounds(min(fullest, key=lambda layout: _price(problem, layout, chip, lnc)))
+def _fastest(question: _Question, devices: int) -> Mesh:
+    call, settings = question.call, question.settings
+    work = call.op.work(call) or Work(0, "float32")
+    lengths = {name: math.prod(axes_along(call, name).values()) for name in call.op.mesh}
+    counts = {name: _useful_counts(length, devices) for name, length in lengths.items()}
+    meshes = sorted(meshes_within(devices, counts), key=lambda m: _rough_us(call, work, lengths, m))
+    layouts = [layout_on(call, mesh) for mesh in dict.fromkeys([*meshes[:FINALISTS], Mesh()])]
+    times = [_layout_us(call, layout) for layout in layouts]
+    level = [layout for layout, us in zip(layouts, times, strict=True) if us <= LEVEL * min(times)]
+    return min(
+        level,
+        key=lambda layout: sum(
+            t.microseconds(settings.chip, settings.lnc) for t in transfers(layout)
+        ),
+    ).mesh
 
 
-def _price(problem: Problem, layout: Layout, chip: Chip, lnc: int) -> tuple[float, int]:
-    """The time of the whole call, and to break a tie the bytes that it moves."""
-    steps = transfers(layout)
-    total_us = sum(step.microseconds(chip, lnc) for step in steps)
-    for tasks in (layout.shards, layout.merges):
-        total_us += _slowest_us(problem, layout, tasks, chip, lnc)
-    # Each further round launches the shards and the merges again, with an exchange between.
-    total_us += (rounds_needed(layout) - 1) * (2 * LAUNCH_NS / 1e3 + STEP_US)
-    return total_us, sum(step.nbytes for step in steps)
+def _useful_counts(length: int, devices: int) -> list[int]:
+    """Those that leave a smaller largest share than fewer devices do, the most first."""
+    return sorted({ceil_div(length, ceil_div(length, n)) for n in range(1, devices + 1)})[::-1]
 
 
-def _slowest_us(
-    problem: Problem, layout: Layout, tasks: Sequence[Shard | Merge], chip: Chip, lnc: int
-) -> float:
-    """The time of the device that takes longest over `tasks`, each at its roofline."""
-    busy_us: dict[int, float] = defaultdict(float)
-    for task in tasks:
-        boxes = layout.inputs(task) | layout.finished(task)
-        nbytes = sum(layout.nbytes(name, box) for name, box in boxes.items())
-        partials = [box for name, box in layout.outputs(task).items() if name in layout.partials]
-        copies = len(task.shards) if isinstance(task, Merge) else 1
-        nbytes += copies * PARTIAL_ITEMSIZE * sum(map(volume, partials))
-        flops = problem.flops(task) if isinstance(task, Shard) else 0.0
-        busy_us[task.device] += chip.roofline_us(flops, nbytes, problem.compute_dtype, lnc)
-    return max(busy_us.values(), default=0.0)
+def _rough_us(call: Call, work: Work, lengths: dict[str, int], mesh: Mesh) -> float:
+    op, chip, lnc = call.op, current().chip, current().lnc
+    flops, shares = work.flops, {}
+    for name, length in lengths.items():
+        share = ceil_div(length, getattr(mesh, name))
+        shares[name] = share / length
+        grain = min(PARTITIONS, max(cut.get(name, 1) for cut in op.cuts))
+        flops *= ceil_div(share, grain) / ceil_div(length, grain)
+    for name, counter in op.groups.items():
+        shares[counter] = ceil_div(call.sizes[counter], getattr(mesh, name)) / call.sizes[counter]
+
+    nbytes = merged = 0.0
+    for name, tensor in (call.operands | call.results).items():
+        dimensions = {dimension_of(axis) for axis in tensor.axes if axis}
+        share_of_it = math.prod(shares.get(each, 1) for each in dimensions)
+        if name in call.results and share_of_it > math.prod(shares[each] for each in lengths):
+            partial = PARTIAL_ITEMSIZE * math.prod(tensor.shape) * share_of_it
+            nbytes, merged = nbytes + partial, merged + partial
+        else:
+            nbytes += tensor.nbytes * share_of_it
+    merge_us = chip.roofline_us(0, merged, work.dtype, lnc) if merged else 0
+    return chip.roofline_us(flops, nbytes, work.dtype, lnc) + merge_us
+
+
+def _layout_us(call: Call, layout: Layout) -> float:
+    """In each round, the slowest device's shards and then the slowest device's merges."""
+    each = call.in_terms(layout.partials)
+    phases: dict[tuple[int, type], Counter[int]] = defaultdict(Counter)
+    for task in layout.tasks:
+        try:
+            if isinstance(task, Merge):
+                ns = _merge_ns(layout, task)
+            else:
+                ns = estimate(each.part(task.spans, task.without)).ns
+        except ValueError:  # The shard is past a limit.
+            return math.inf
+        phases[task.round, type(task)][task.device] += round(ns)
+    return sum(max(busy.values()) for busy in phases.values()) / 1e3
+
+
+def _merge_ns(layout: Layout, merge: Merge) -> float:
+    terms = PARTIAL_ITEMSIZE * len(merge.shards) * sum(map(volume, layout.outputs(merge).values()))
+    others = (layout.inputs(merge) | layout.outputs(merge)).items()
+    nbytes = terms + sum(layout.nbytes(name, box) for name, box in others)
+    return 1e3 * current().chip.roofline_us(0, nbytes, "float32", current().lnc)

@@ -7,17 +7,16 @@ result. Each round takes a part of every shard, and merges it before the next ro
 import itertools
 from dataclasses import replace
 
-from nki_kernels.plan.arithmetic import ceil_div
+from nki_kernels.core.partition import split
+from nki_kernels.kernels.spans import ceil_div
+from nki_kernels.runtime.settings import current
 from nki_kernels.sharding.layout import Layout, Shard
-from nki_kernels.sharding.partition import split
-
-SMALL_BYTES = 4 * 2**20
-"""Partials of this size are never worth the further launches of another round."""
 
 
 def rounds_needed(layout: Layout) -> int:
     """How many rounds keep the partials of each within half of the operands and results."""
-    allowed = max(SMALL_BYTES, sum(tensor.nbytes for tensor in layout.tensors.values()) // 2)
+    nbytes = sum(tensor.nbytes for tensor in layout.tensors.values())
+    allowed = max(current().small_partial_bytes, nbytes // 2)
     length = _longest(layout)[0]
     count = max(1, min(ceil_div(layout.partial_bytes, allowed), length))
     # A count that divides the shards, if one is near, leaves a single shape to compile.
@@ -27,6 +26,8 @@ def rounds_needed(layout: Layout) -> int:
 def in_rounds(layout: Layout) -> Layout:
     """A layout of one round, cut into as many as it needs."""
     count, names = rounds_needed(layout), _longest(layout)[1]
+    if count == 1:
+        return layout
     shards = [part for shard in layout.shards for part in _cut(shard, names, count)]
     return replace(layout, shards=tuple(sorted(shards, key=lambda shard: shard.round)))
 
@@ -34,16 +35,17 @@ def in_rounds(layout: Layout) -> Layout:
 def _longest(layout: Layout) -> tuple[int, tuple[str, ...]]:
     """The length of the shards along the dimension to cut, and its names."""
     choices = itertools.product(layout.round_along, layout.shards)
-    return max(((len(s.spans[names[0]]), names) for names, s in choices), key=lambda pair: pair[0])
+    lengths = ((len(shard.spans[names[0]]), names) for names, shard in choices)
+    return max(lengths, key=lambda pair: pair[0], default=(1, ()))
 
 
 def _cut(shard: Shard, names: tuple[str, ...], count: int) -> list[Shard]:
     length = len(shard.spans[names[0]])
     parts = []
-    for turn, part in enumerate(filter(None, split(range(length), count))):
+    for index, part in enumerate(filter(None, split(range(length), count))):
         spans = dict(shard.spans)
         for name in names:
             ratio = len(spans[name]) // length
             spans[name] = spans[name][part.start * ratio : part.stop * ratio]
-        parts.append(replace(shard, spans=spans, round=turn))
+        parts.append(replace(shard, spans=spans, round=index))
     return parts

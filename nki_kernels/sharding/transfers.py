@@ -9,8 +9,8 @@ from collections import Counter
 from dataclasses import dataclass
 
 from nki_kernels.chips import Chip
+from nki_kernels.core.partition import volume
 from nki_kernels.sharding.layout import PARTIAL_ITEMSIZE, Layout
-from nki_kernels.sharding.partition import volume
 
 HOME = 0
 STEP_US = 10.0
@@ -38,7 +38,7 @@ def device_link_gbps(chip: Chip, lnc: int) -> float:
 
 def transfers(layout: Layout) -> list[Transfer]:
     """The steps of a call that move any bytes, in order."""
-    exchanges = [_exchange(layout, turn) for turn in range(layout.rounds)]
+    exchanges = [_exchange(layout, round_) for round_ in range(layout.rounds)]
     return [step for step in (_scatter(layout), *exchanges, _gather(layout)) if step.nbytes]
 
 
@@ -56,10 +56,10 @@ def _scatter(layout: Layout) -> Transfer:
     return Transfer("scatter", received.total(), sent)
 
 
-def _exchange(layout: Layout, turn: int) -> Transfer:
+def _exchange(layout: Layout, round_: int) -> Transfer:
     sent: Counter[int] = Counter()
     received: Counter[int] = Counter()
-    for merge in (merge for merge in layout.merges if merge.round == turn):
+    for merge in (merge for merge in layout.merges if merge.round == round_):
         nbytes = PARTIAL_ITEMSIZE * sum(map(volume, layout.outputs(merge).values()))
         for holder in (layout.shards[index].device for index in merge.shards):
             if holder != merge.device:

@@ -10,7 +10,14 @@ except ModuleNotFoundError as error:
         "nki_kernels.torch needs PyTorch: pip install 'nki-kernels[torch]'", name="torch"
     ) from error
 
-from nki_kernels.torch.functional import attention, decode_attention, linear, matmul
+from nki_kernels.torch.functional import (
+    attention,
+    decode_attention,
+    linear,
+    matmul,
+    matmul_chain,
+    softmax,
+)
 from nki_kernels.torch.modules import Linear, register_attention, replace_linears, use_kernels
 from nki_kernels.torch.profiling import ModelProfile, profile
 from nki_kernels.torch.sdpa import scaled_dot_product_attention
@@ -22,10 +29,12 @@ __all__ = [
     "decode_attention",
     "linear",
     "matmul",
+    "matmul_chain",
     "profile",
     "register_attention",
     "replace_linears",
     "scaled_dot_product_attention",
+    "softmax",
     "use_kernels",
 ]
 

@@ -1,47 +1,28 @@
 """The decode custom op. Its backward is the attention backward on the slots that it read."""
 
+import dataclasses
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from nki_kernels.ops import attention_backward as backward_op
-from nki_kernels.ops import decode_attention as decode_op
-from nki_kernels.sharding.merge import sum_partials
-from nki_kernels.torch.attention_ops import empty_gradients, fake_attention
+from nki_kernels.core.axes import Axes
+from nki_kernels.ops.attention.backward import attention_backward
+from nki_kernels.ops.attention.decode import BACKWARD_SCHEMA, DECODE_ATTENTION
+from nki_kernels.ops.rows.sums import SUM, sum_partials
+from nki_kernels.torch.autograd import by_backward_op, differentiate
 from nki_kernels.torch.launch import run
-from nki_kernels.torch.library import as_in_forward, define, note_settings
-from nki_kernels.torch.tensors import check_floats, numpy_dtype
+from nki_kernels.torch.library import Arguments, custom_op
+from nki_kernels.torch.sums import rounded
 
 
-@define(fake_attention, autocast=("q", "k_cache", "v_cache"))
-def decode_attention(
-    q: Tensor,
-    k_cache: Tensor,
-    v_cache: Tensor,
-    lengths: Tensor,
-    block_table: Tensor | None = None,
-    sinks: Tensor | None = None,
-    window: int | None = None,
-    scale: float | None = None,
-    softcap: float | None = None,
-) -> tuple[Tensor, Tensor]:
-    """The output and log-sum-exp of `nki_kernels.decode_attention`."""
-    check_floats(q=q, k_cache=k_cache, v_cache=v_cache, sinks=sinks)
-    return run(
-        decode_op.decode_attention,
-        *(q, k_cache, v_cache, lengths),
-        block_table=block_table,
-        sinks=sinks,
-        window=None if window is None else int(window),
-        scale=scale,
-        softcap=softcap,
-        return_lse=True,
-    )
+def _forward(arguments: Arguments) -> tuple[Tensor, Tensor]:
+    window = None if arguments["window"] is None else int(arguments["window"])
+    return run(DECODE_ATTENTION.function, return_lse=True, **arguments | {"window": window})
 
 
-@define(lambda q, k, v, lengths, block_table, sinks, *others: empty_gradients(q, k, v, sinks))
 def decode_attention_backward(
     q: Tensor,
     k_cache: Tensor,
@@ -49,38 +30,31 @@ def decode_attention_backward(
     lengths: Tensor,
     block_table: Tensor | None,
     sinks: Tensor | None,
-    out: Tensor,
-    lse: Tensor,
-    d_out: Tensor,
-    d_lse: Tensor | None,
     window: int | None,
-    scale: float | None,
-    softcap: float | None,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The gradients of q, the caches and sinks. Without sinks the last is an empty tensor."""
+    **others: Any,
+) -> tuple[Tensor | None, ...]:
+    """The gradients of q, the caches and sinks. `attention_backward` takes `others` as they are."""
     window = None if window is None else int(window)
     reach = math.inf if window is None else window + q.shape[2] - 1
     rows, used = _last_rows(k_cache, lengths, block_table, reach)
     k, v = (_with_spare_row(_rows_of(x))[rows].transpose(1, 2) for x in (k_cache, v_cache))
     shared = block_table is not None and block_table.numel() > 1
     d_q, d_k, d_v, _, d_sinks = run(
-        backward_op.attention_backward,
-        *(q, k, v, out, lse, d_out),
-        d_lse=d_lse,
+        attention_backward,
+        *(q, k, v),
         causal=True,
         window=window,
         mask=used[:, None, None],
         sinks=sinks,
-        scale=scale,
-        softcap=softcap,
         grad_dtype="float32" if shared else None,
+        **others,
     )
     rows, d_k, d_v = rows.flatten(), _rows_of(d_k), _rows_of(d_v)
     if block_table is not None and shared:
         spare = k_cache.shape[0] * k_cache.shape[2]
         rows, (d_k, d_v) = _sum_repeats(rows, [d_k, d_v], block_table.numel(), spare)
-    d_sinks = q.new_empty(0) if sinks is None else _rounded(d_sinks, sinks)
-    return _rounded(d_q, q), _as_cache(d_k, rows, k_cache), _as_cache(d_v, rows, v_cache), d_sinks
+    d_sinks = None if sinks is None else rounded(d_sinks, sinks)
+    return rounded(d_q, q), _as_cache(d_k, rows, k_cache), _as_cache(d_v, rows, v_cache), d_sinks
 
 
 def _rows_of(cache: Tensor) -> Tensor:
@@ -127,36 +101,31 @@ def _sum_repeats(
     return rows.where((own == 0) | (rows.roll(1) != rows), spare), gradients
 
 
-def _rounded(gradient: Tensor, like: Tensor) -> Tensor:
-    if gradient.dtype == like.dtype:
-        return gradient
-    return run(sum_partials, [gradient], out_dtype=numpy_dtype(like.dtype))
-
-
 def _as_cache(gradient: Tensor, rows: Tensor, cache: Tensor) -> Tensor:
     """The gradients of some rows in the cache's layout, with zeros for all others."""
     pages, heads, page_size, dim = cache.shape
     whole = cache.new_zeros((pages * page_size + 1, heads, dim))
-    whole = whole.index_put((rows,), _rounded(gradient, cache))
+    whole = whole.index_put((rows,), rounded(gradient, cache))
     by_page = whole[:-1].unflatten(0, (pages, page_size)).transpose(1, 2)
     return by_page.clone(memory_format=torch.contiguous_format)
 
 
-def _save(ctx: Any, inputs: tuple, output: tuple[Tensor, Tensor]) -> None:
-    ctx.save_for_backward(*inputs[:6], *output)
-    ctx.numbers = inputs[6:]
-    ctx.set_materialize_grads(False)
-    note_settings(ctx)
+def _operands(arguments: Mapping[str, Any]) -> Axes:
+    rows = DECODE_ATTENTION.results({})
+    return {**DECODE_ATTENTION.operands(arguments), **rows, **{f"d_{n}": rows[n] for n in rows}}
 
 
-@as_in_forward
-def _backward(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> tuple[Tensor | None, ...]:
-    *inputs, sinks, out, lse = ctx.saved_tensors
-    d_out = torch.zeros_like(out) if d_out is None else d_out
-    *d_qkv, d_sinks = decode_attention_backward(
-        *inputs, sinks, out, lse, d_out, d_lse, *ctx.numbers
-    )
-    return (*d_qkv, None, None, None if sinks is None else d_sinks, None, None, None)
+_BACKWARD = dataclasses.replace(
+    DECODE_ATTENTION,
+    function=decode_attention_backward,
+    operands=_operands,
+    results=lambda arguments: {
+        f"d{name}": _operands(arguments)[name] for name in ("q", "k_cache", "v_cache", "sinks")
+    },
+    reduction=SUM,
+    schema=BACKWARD_SCHEMA,
+)
 
-
-decode_attention.register_autograd(_backward, setup_context=_save)
+decode_attention = custom_op(DECODE_ATTENTION, _forward)
+custom_op(_BACKWARD, lambda arguments: decode_attention_backward(**arguments))
+differentiate(DECODE_ATTENTION, by_backward_op(_BACKWARD))

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nki_kernels.ops import checks
-from nki_kernels.ops.attention_options import check_window
-from nki_kernels.torch import attention_ops, decode_ops
+from nki_kernels import checks
+from nki_kernels.ops.attention.options import check_window
+from nki_kernels.torch import attention_ops, decode_ops, matmul_ops, ops  # noqa: F401 (registers)
 from nki_kernels.torch.arguments import (
     check_broadcasts,
     check_numbers,
@@ -96,6 +96,19 @@ def _linear(x: Tensor, w: Tensor, bias: Tensor | None, activation: str | None) -
     return add(sums, broadcast(bias, shape), autocast_input(x).dtype)
 
 
+def matmul_chain(a: Tensor, b0: Tensor, b1: Tensor, *, activation: str | None = None) -> Tensor:
+    """`nki_kernels.matmul_chain` on tensors. Its backward computes the middle again."""
+    check_rank(1, a=a)
+    check_rank(2, b0=b0, b1=b1)
+    return matmul_ops.matmul_chain(a, b0, b1, activation=activation)
+
+
+def softmax(x: Tensor) -> Tensor:
+    """`nki_kernels.softmax` on a tensor: over its last axis, with a gradient."""
+    check_rank(1, x=x)
+    return torch.ops.nki_kernels.softmax(x)
+
+
 def _window_sides(window: Any) -> list[int | None]:
     """An op's integers have 64 bits, so a side such as `sys.maxsize` becomes no limit."""
     return [None if side is None or side >= 2**62 else side for side in check_window(window)]
@@ -127,8 +140,10 @@ def attention(
     own = k.shape[2] - q.shape[2]  # query i's own key is key i + own
     low = None if left is None else own - left
     high = own if checks.flag("causal", causal) else None if right is None else own + right
-    tensors = (q, k, v, bias, mask, segment_ids, sinks)
-    out, lse = attention_ops.attention(*tensors, low, high, scale, softcap)
+    out, lse = attention_ops.attention(
+        q, k, v, bias=bias, mask=mask, segment_ids=segment_ids, sinks=sinks, low=low, high=high,
+        scale=scale, softcap=softcap,
+    )  # fmt: skip
     return (out, lse) if return_lse else out
 
 
@@ -152,6 +167,8 @@ def decode_attention(
     check_numbers(scale=scale, softcap=softcap)
     left, _ = _window_sides(window)  # new tokens are causal, so the right side hides nothing more
     window = None if left is None else left + 1
-    tensors = (q, k_cache, v_cache, lengths, block_table, sinks)
-    out, lse = decode_ops.decode_attention(*tensors, window, scale, softcap)
+    out, lse = decode_ops.decode_attention(
+        q, k_cache, v_cache, lengths, block_table=block_table, sinks=sinks, window=window,
+        scale=scale, softcap=softcap,
+    )  # fmt: skip
     return (out, lse) if return_lse else out

@@ -18,7 +18,7 @@ from nki_kernels.runtime.launches import intercepting
 from nki_kernels.runtime.sdk import as_argument, kernel_of
 from nki_kernels.runtime.settings import chosen_mode, using
 from nki_kernels.torch.profiling import watching
-from nki_kernels.torch.tensors import DeviceArray, from_numpy, to_numpy, torch_dtype
+from nki_kernels.torch.tensors import DeviceArray, from_numpy, numpy_dtype, to_numpy, torch_dtype
 
 _ARRAYS = (np.ndarray, DeviceArray, Spec)
 
@@ -34,6 +34,7 @@ def run(op: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         as_array = _stand_in
         executor = intercepting(functools.partial(_launch, device))
     args, kwargs = tree_map_only(Tensor, as_array, (args, kwargs))
+    kwargs = tree_map_only(torch.dtype, numpy_dtype, kwargs)
     with executor, contextlib.nullcontext() if traced else watching(op.__name__, tensors):
         results = op(*args, **kwargs)
     return tree_map_only(_ARRAYS, functools.partial(_as_tensor, device), results)

@@ -1,10 +1,8 @@
-"""What every custom op shares: its name, checks, autocast, settings, and inlining."""
+"""Custom ops from schemas and descriptions: their checks, fakes, autocast and inlining."""
 
-import contextvars
 import functools
-import inspect
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
@@ -12,49 +10,102 @@ from torch._subclasses.functional_tensor import FunctionalTensorMode
 from torch.autograd import forward_ad
 from torch.library import CustomOpDef
 
-from nki_kernels.runtime.settings import chosen_mode, current, using
-from nki_kernels.torch.tensors import FLOATS, common_device
+from nki_kernels.core.op import Op
+from nki_kernels.torch.launch import run
+from nki_kernels.torch.tensors import FLOATS, check_floats, common_device
 
-Backward = TypeVar("Backward", bound=Callable)
+Arguments: TypeAlias = dict[str, Any]
+"""All of an op's, by name."""
+Body: TypeAlias = Callable[[Arguments], Any]
 
+DESCRIBED: dict[Op, CustomOpDef] = {}
 _LIBRARY = torch.library.Library("nki_kernels", "FRAGMENT")
 _AUTOCAST_KEYS = ("AutocastCPU", "AutocastXLA", "AutocastPrivateUse1")  # the last is "neuron"
 
 
-def define(fake: Callable, *, autocast: tuple[str, ...] = ()) -> Callable[[Callable], CustomOpDef]:
-    """Register a function as `torch.ops.nki_kernels.<its name>`, for every device.
+def custom_op(
+    op: Op, body: Body | None = None, check: Callable[[Arguments], None] = lambda arguments: None
+) -> CustomOpDef:
+    """`torch.ops.nki_kernels.<name>` of a description. By default it runs the op's function."""
+    assert op.schema is not None
 
-    `fake` takes the same arguments, checks them and returns empty outputs. `autocast` names the
-    arguments that `torch.autocast` lowers.
-    """
+    def checked(function: Body, arguments: Arguments) -> Any:
+        tensors = {name: x for name, x in arguments.items() if isinstance(x, Tensor)}
+        inexact = {name: x for name, x in tensors.items() if x.is_floating_point()}
+        check_floats(**dict([next(iter(tensors.items()))]) | inexact)
+        check(arguments)
+        return function(arguments)
 
-    def register(body: Callable) -> CustomOpDef:
-        signature = inspect.signature(body)
+    def real(arguments: Arguments) -> Any:
+        made = body(arguments) if body else run(op.function, **arguments)
+        return made if isinstance(made, Tensor) else _filled(arguments, made)
 
-        def checked(function: Callable) -> Callable:
-            @functools.wraps(body)
-            def call(*args: Any) -> Any:
-                _refuse_forward_mode()
-                bound = signature.bind(*args)
-                bound.apply_defaults()
-                common_device(**{n: x for n, x in bound.arguments.items() if isinstance(x, Tensor)})
-                return function(*bound.args)
+    fake = functools.partial(_fake, op)
+    is_forward = "d_out" not in parameters(op.schema)
+    bodies = functools.partial(checked, real), functools.partial(checked, fake)
+    DESCRIBED[op] = define(op.name, op.schema, *bodies, autocast=is_forward)
+    return DESCRIBED[op]
 
-            return call
 
-        op = torch.library.custom_op(
-            f"nki_kernels::{body.__name__}", checked(body), mutates_args=()
+def define(name: str, schema: str, body: Body, fake: Body, autocast: bool = False) -> CustomOpDef:
+    """Register an op for every device. `autocast` lowers the tensors that it can't do without."""
+
+    def by_position(function: Body) -> Callable[..., Any]:
+        def call(*args: Any) -> Any:
+            _refuse_forward_mode()
+            arguments = named(schema, args)
+            common_device(**{n: x for n, x in arguments.items() if isinstance(x, Tensor)})
+            return function(arguments)
+
+        return call
+
+    op = torch.library.custom_op(
+        f"nki_kernels::{name}", by_position(body), mutates_args=(), schema=schema
+    )
+    op.register_fake(by_position(fake))
+    op.register_autograd(functools.partial(_refuse_derivative, name))  # until it gets its own
+    op.register_torch_dispatch(FunctionalTensorMode, functools.partial(_inline, by_position(body)))
+    for key in _AUTOCAST_KEYS if autocast else ():
+        lowered = [str(each.type) == "Tensor" for each in parameters(schema).values()]
+        _LIBRARY.impl(name, functools.partial(_under_autocast, op, lowered), key)
+    return op
+
+
+@functools.cache
+def parameters(schema: str) -> dict[str, torch.Argument]:
+    return {each.name: each for each in torch._C.parse_schema(f"op{schema}").arguments}
+
+
+def named(schema: str, args: tuple) -> Arguments:
+    """The dispatcher passes arguments by position, and leaves out the defaults at the end."""
+    defaults = {name: each.default_value for name, each in parameters(schema).items()}
+    return defaults | dict(zip(defaults, args, strict=False))
+
+
+def result_dtype(op: Op, result: str, arguments: Arguments, dtype_of: Callable) -> torch.dtype:
+    if op.reduction and result in op.reduction.merged_with.values():
+        return torch.float32
+    like = op.source_of(result, arguments) or next(iter(arguments))
+    return arguments.get("out_dtype") or dtype_of(arguments[like])
+
+
+def _fake(op: Op, arguments: Arguments) -> Any:
+    first, wanted = next(iter(arguments.values())), op.wanted(arguments)
+    results = [
+        first.new_empty(
+            op.shape_of(name, arguments), dtype=result_dtype(op, name, arguments, lambda x: x.dtype)
         )
-        op.register_fake(checked(fake))
-        op.register_autograd(_refuse_second_derivative)  # until the op registers its own
-        op.register_torch_dispatch(FunctionalTensorMode, functools.partial(_inline, checked(body)))
-        if autocast:
-            lowered = [name in autocast for name in signature.parameters]
-            for key in _AUTOCAST_KEYS:
-                _LIBRARY.impl(body.__name__, functools.partial(_under_autocast, op, lowered), key)
-        return op
+        if name in wanted
+        else None
+        for name in op.results(arguments)
+    ]
+    return results[0] if len(results) == 1 else _filled(arguments, results)
 
-    return register
+
+def _filled(arguments: Arguments, results: list[Tensor | None]) -> tuple[Tensor, ...]:
+    """An op can't return None, so an absent result has no elements."""
+    first = next(iter(arguments.values()))
+    return tuple(first.new_empty(0) if result is None else result for result in results)
 
 
 def autocast_input(value: Any) -> Any:
@@ -67,42 +118,10 @@ def autocast_input(value: Any) -> Any:
     )
 
 
-def note_settings(ctx: Any) -> None:
-    """Keep what `nk.using` has chosen for this forward pass, for `as_in_forward`."""
-    ctx.settings = {} if torch.compiler.is_compiling() else _chosen_settings()
-
-
-def as_in_forward(backward: Backward) -> Backward:
-    """Have `backward` run with its forward's settings, unless an `nk.using` around it has others.
-
-    Settings belong to a thread, and autograd runs a device's backward on a thread of its own.
-    """
-
-    @functools.wraps(backward)
-    def call(ctx: Any, *gradients: Any) -> Any:
-        if not ctx.settings or _chosen_settings():
-            return backward(ctx, *gradients)
-        with using(**ctx.settings):
-            return backward(ctx, *gradients)
-
-    return cast(Backward, call)
-
-
-def _chosen_settings() -> dict[str, Any]:
-    """The arguments of `using` for the settings in force, or none if these are the defaults."""
-
-    def in_force() -> dict[str, Any]:
-        settings = current()
-        return {"mode": chosen_mode(), "target": settings.chip.name, "lnc": settings.lnc}
-
-    here = in_force()
-    return {} if here == contextvars.Context().run(in_force) else here
-
-
-def _refuse_second_derivative(ctx: Any, *gradients: Any) -> None:
+def _refuse_derivative(name: str, ctx: Any, *gradients: Any) -> None:
     raise NotImplementedError(
-        "the kernels have no second derivative of attention or of a fused activation: "
-        "compute that part with PyTorch's own functions"
+        f"the kernels have no derivative of {name}, and so no second derivative of attention, "
+        "softmax or a fused activation: compute that part with PyTorch's own functions"
     )
 
 

@@ -1,22 +1,23 @@
-"""The matmul custom op, and its gradients as further matmuls."""
+"""The custom ops of matmul and the chain, and their gradients as further matmuls."""
 
 import math
-from typing import Any
+from collections.abc import Collection
 
 import torch
 from torch import Tensor
 
-from nki_kernels.ops import activation_backward as activation_op
-from nki_kernels.ops import matmul as matmul_op
-from nki_kernels.sharding.merge import sum_partials
+from nki_kernels.ops.matmul.chain import MATMUL_CHAIN
+from nki_kernels.ops.matmul.product import MATMUL
+from nki_kernels.ops.rows.activation_backward import ACTIVATION_BACKWARD
+from nki_kernels.ops.rows.sums import sum_partials
+from nki_kernels.torch.autograd import autograd_functions, differentiate
 from nki_kernels.torch.launch import run
-from nki_kernels.torch.library import as_in_forward, autocast_input, define, note_settings
-from nki_kernels.torch.tensors import check_floats, numpy_dtype, with_rank
-
-Gradients = tuple[Tensor | None, ...]
+from nki_kernels.torch.library import Arguments, autocast_input, custom_op, define
+from nki_kernels.torch.tensors import check_floats, with_rank
 
 
-def _check(a: Tensor, b: Tensor, bias: Tensor | None) -> None:
+def _check(arguments: Arguments) -> None:
+    a, b, bias = arguments["a"], arguments["b"], arguments["bias"]
     check_floats(a=a, b=b, bias=bias)
     if a.dtype != b.dtype:
         raise TypeError(
@@ -29,70 +30,37 @@ def _check(a: Tensor, b: Tensor, bias: Tensor | None) -> None:
         raise ValueError(f"bias has shape {tuple(bias.shape)}: give it one value for each column")
 
 
-def _fake_matmul(
-    a: Tensor,
-    b: Tensor,
-    bias: Tensor | None,
-    out_dtype: torch.dtype | None,
-    transpose_a: bool,
-    transpose_b: bool,
-    activation: str | None,
-) -> Tensor:
-    _check(a, b, bias)
-    batch = torch.broadcast_shapes(a.shape[:-2], b.shape[:-2])
-    m, n = a.shape[-1 if transpose_a else -2], b.shape[-2 if transpose_b else -1]
-    return a.new_empty((*batch, m, n), dtype=out_dtype)
+def _matmul(arguments: Arguments) -> Tensor:
+    keywords = dict(arguments)
+    for name in "ab":
+        # Undo a view such as `weight.T`: the kernel reads either layout without a copy.
+        if not keywords[name].is_contiguous() and keywords[name].mT.is_contiguous():
+            keywords[name] = keywords[name].mT
+            keywords[f"transpose_{name}"] = not keywords[f"transpose_{name}"]
+    return run(MATMUL.function, **keywords)
 
 
-@define(_fake_matmul, autocast=("a", "b"))
-def matmul(
-    a: Tensor,
-    b: Tensor,
-    bias: Tensor | None = None,
-    out_dtype: torch.dtype | None = None,
-    transpose_a: bool = False,
-    transpose_b: bool = False,
-    activation: str | None = None,
-) -> Tensor:
-    """`activation(a @ b + bias)`, with the meanings of `nki_kernels.matmul`."""
-    _check(a, b, bias)
-    a, transpose_a = _as_stored(a, transpose_a)
-    b, transpose_b = _as_stored(b, transpose_b)
-    return run(
-        matmul_op.matmul,
-        a,
-        b,
-        bias=bias,
-        transpose_a=transpose_a,
-        transpose_b=transpose_b,
-        activation=activation,
-        out_dtype=numpy_dtype(out_dtype or a.dtype),
-    )
-
-
-def _as_stored(x: Tensor, transposed: bool) -> tuple[Tensor, bool]:
-    """Undo a view such as `weight.T`: the kernel reads either layout without a copy."""
-    if x.ndim >= 2 and not x.is_contiguous() and x.mT.is_contiguous():
-        return x.mT, not transposed
-    return x, transposed
-
-
-@define(lambda sums, bias, out_dtype, activation: sums.new_empty(sums.shape, dtype=out_dtype))
-def epilogue(
-    sums: Tensor, bias: Tensor | None, out_dtype: torch.dtype, activation: str | None
-) -> Tensor:
+def _epilogue(arguments: Arguments) -> Tensor:
     """`activation(sums + bias)` of a float32 product that was summed across devices."""
-    dtype = numpy_dtype(out_dtype)
-    return run(sum_partials, [sums], bias=bias, activation=activation, out_dtype=dtype)
+    keywords = dict(arguments)
+    return run(sum_partials, [keywords.pop("sums")], **keywords)
 
 
-@define(lambda x, d_out, out_dtype, activation: x.new_empty(x.shape, dtype=out_dtype))
-def activation_backward(
-    x: Tensor, d_out: Tensor, out_dtype: torch.dtype, activation: str
-) -> Tensor:
-    """`d_out` times the activation's slope at `x`."""
-    dtype = numpy_dtype(out_dtype)
-    return run(activation_op.activation_backward, x, d_out, activation, out_dtype=dtype)
+def like_first(arguments: Arguments) -> Tensor:
+    """The fake of an elementwise op."""
+    first = next(iter(arguments.values()))
+    return first.new_empty(first.shape, dtype=arguments["out_dtype"])
+
+
+matmul = custom_op(MATMUL, _matmul, _check)
+matmul_chain = custom_op(MATMUL_CHAIN)
+activation_backward = custom_op(ACTIVATION_BACKWARD)
+epilogue = define(
+    "epilogue",
+    "(Tensor sums, Tensor? bias, ScalarType out_dtype, str? activation) -> Tensor",
+    _epilogue,
+    like_first,
+)
 
 
 def product(
@@ -121,32 +89,39 @@ def _sharded_on(x: Tensor, axis: int) -> bool:
     return any(getattr(place, "dim", None) in (axis, x.ndim + axis) for place in placements)
 
 
-def _save(ctx: Any, inputs: tuple, output: Tensor) -> None:
-    a, b, bias, _, ctx.transpose_a, ctx.transpose_b, ctx.activation = inputs
-    ctx.save_for_backward(a, b, bias)
-    note_settings(ctx)
-
-
-@as_in_forward
-def _backward(ctx: Any, d_out: Tensor) -> Gradients:
-    a, b, bias = ctx.saved_tensors
-    flip_a, flip_b = ctx.transpose_a, ctx.transpose_b
-    if ctx.activation is not None:
+def _gradients(saved: Arguments, wanted: Collection[str]) -> dict[str, Tensor]:
+    a, b, bias, d_out = saved["a"], saved["b"], saved.get("bias"), saved["d_out"]
+    flip_a, flip_b = saved.get("transpose_a", False), saved.get("transpose_b", False)
+    if saved.get("activation") is not None:
         # The fused forward never stored the activation's input, so it is computed again.
         sums = product(a, b, bias, torch.float32, flip_a, flip_b)
-        d_out = activation_backward(sums, d_out, a.dtype, ctx.activation)
+        d_out = activation_backward(sums, d_out, a.dtype, saved["activation"])
     d_out = d_out.to(a.dtype)
 
-    d_a = d_b = d_bias = None
-    if ctx.needs_input_grad[0]:
+    found = {}
+    if "a" in wanted:
         terms = (b, d_out, flip_b, True) if flip_a else (d_out, b, False, not flip_b)
-        d_a = _gradient(a, *terms)
-    if ctx.needs_input_grad[1]:
+        found["a"] = _gradient(a, *terms)
+    if "b" in wanted:
         terms = (d_out, a, True, flip_a) if flip_b else (a, d_out, not flip_a, False)
-        d_b = _gradient(b, *terms)
-    if bias is not None and ctx.needs_input_grad[2]:
-        d_bias = column_sums(d_out.flatten(0, -2), bias.dtype).reshape(bias.shape)
-    return (d_a, d_b, d_bias, None, None, None, None)
+        found["b"] = _gradient(b, *terms)
+    if bias is not None and "bias" in wanted:
+        found["bias"] = column_sums(d_out.flatten(0, -2), bias.dtype).reshape(bias.shape)
+    return found
+
+
+def _chain_gradients(saved: Arguments, wanted: Collection[str]) -> dict[str, Tensor]:
+    """Those of two matmuls, whose middle is computed again."""
+    a, activation, d_out = saved["a"], saved["activation"], saved["d_out"]
+    rows, d_out = (a, d_out) if a.ndim > 1 else (a[None], d_out.unsqueeze(-2))
+    first = ["a"] * ("a" in wanted) + ["b"] * ("b0" in wanted)
+    second = ["a"] * bool(first) + ["b"] * ("b1" in wanted)
+    middle = product(rows, saved["b0"], activation=activation)
+    outer = _gradients({"a": middle, "b": saved["b1"], "d_out": d_out}, second)
+    inner = {"a": rows, "b": saved["b0"], "activation": activation, "d_out": outer.get("a")}
+    inner = _gradients(inner, first) if first else {}
+    found = {"a": inner.get("a"), "b0": inner.get("b"), "b1": outer.get("b")}
+    return {name: x.reshape(saved[name].shape) for name, x in found.items() if x is not None}
 
 
 def _gradient(of: Tensor, x: Tensor, y: Tensor, transpose_x: bool, transpose_y: bool) -> Tensor:
@@ -172,7 +147,8 @@ def _fold(x: Tensor, axes: list[int], k_first: bool) -> Tensor:
     return x.permute(kept + rows + columns).reshape([x.shape[axis] for axis in kept] + matrix)
 
 
-matmul.register_autograd(_backward, setup_context=_save)
+differentiate(MATMUL, _gradients, keeps_results=False)
+differentiate(MATMUL_CHAIN, _chain_gradients, keeps_results=False)
 
 
 class _ProductAcrossDevices(torch.autograd.Function):
@@ -194,5 +170,4 @@ class _ProductAcrossDevices(torch.autograd.Function):
             return sums
         return epilogue(sums, bias, out_dtype, activation)
 
-    setup_context = staticmethod(_save)
-    backward = staticmethod(_backward)
+    setup_context, backward = map(staticmethod, autograd_functions(MATMUL, _gradients, False))

@@ -8,8 +8,8 @@ from typing import TypeVar
 import torch
 from torch import Tensor, nn
 
-from nki_kernels.ops import checks
-from nki_kernels.plan.activations import ACTIVATIONS
+from nki_kernels import checks
+from nki_kernels.ops.rows.activation_backward import ACTIVATIONS
 from nki_kernels.torch.functional import linear
 
 torch.fx.wrap("linear")  # one node in a symbolic trace, as F.linear is

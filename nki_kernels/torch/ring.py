@@ -10,16 +10,18 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
-from nki_kernels.ops.attention import run_attention
-from nki_kernels.ops.attention_backward import attention_backward
-from nki_kernels.ops.attention_call import check_attention
-from nki_kernels.ops.attention_options import check_band
-from nki_kernels.plan.attention_problem import Band
-from nki_kernels.sharding.merge import merge_attention, sum_partials
-from nki_kernels.sharding.partition import between, split
+from nki_kernels.core.partition import between, split
+from nki_kernels.ops.attention.backward import attention_backward
+from nki_kernels.ops.attention.forward import partial_attention
+from nki_kernels.ops.attention.merge import merge_attention
+from nki_kernels.ops.attention.options import check_attention, check_band
+from nki_kernels.ops.attention.problem import Band
+from nki_kernels.ops.rows.sums import sum_partials
+from nki_kernels.torch.autograd import as_in_forward, note_settings
 from nki_kernels.torch.launch import run
-from nki_kernels.torch.library import as_in_forward, autocast_input, note_settings
-from nki_kernels.torch.tensors import check_floats, common_device, numpy_dtype
+from nki_kernels.torch.library import autocast_input
+from nki_kernels.torch.sums import rounded
+from nki_kernels.torch.tensors import check_floats, common_device
 
 TOKENS = 2
 """The axis that the ranks share out."""
@@ -65,7 +67,7 @@ def ring_attention(
     q, k, v = map(autocast_input, (q, k, v))
     check_floats(q=q, k=k, v=v)
     common_device(q=q, k=k, v=v)
-    run(check_attention, q, k, v, causal=causal, window=window, **options)
+    run(check_attention, {"q": q, "k": k, "v": v, "causal": causal, "window": window} | options)
     ring = _Ring(group or dist.group.WORLD)
     queries, keys = ring.token_ranges(q, k, v, zigzag)
     totals = (sum(len(span) for spans in held for span in spans) for held in (queries, keys))
@@ -194,11 +196,6 @@ class _Blocks:
                 yield i, j, {"window": band, **self.options}
 
 
-def _partial_attention(q: Any, k: Any, v: Any, **options: Any) -> Any:
-    """The float32 output over some keys, and each row's maximum and sum."""
-    return run_attention(check_attention(q, k, v, **options), None, "float32", "row_stats")
-
-
 def _cut(x: Tensor, spans: list[range]) -> list[Tensor]:
     return list(x.split([len(span) for span in spans], TOKENS))
 
@@ -208,7 +205,7 @@ def _zeros(x: Tensor) -> Tensor:
 
 
 def _rounded(parts: list[Tensor], like: Tensor) -> Tensor:
-    return run(sum_partials, [torch.cat(parts, TOKENS)], out_dtype=numpy_dtype(like.dtype))
+    return rounded(torch.cat(parts, TOKENS), like)
 
 
 class _RingAttention(torch.autograd.Function):
@@ -224,7 +221,7 @@ class _RingAttention(torch.autograd.Function):
         for owner, *visiting in ring.visits(k, v, blocks.key_counts):
             ks, vs = (_cut(x, blocks.keys[owner]) for x in visiting)
             for i, j, options in blocks.visible(owner):
-                out, lse = run(_partial_attention, qs[i], ks[j], vs[j], **options)
+                out, lse = run(partial_attention, qs[i], ks[j], vs[j], **options)
                 parts = [outs[i], out], [lses[i], lse]
                 outs[i], lses[i] = run(merge_attention, *parts, statistics="row_stats")
         out = _rounded(outs, q)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.attention.bias import CausalBias, CausalVariant
 
-from nki_kernels.ops import checks
+from nki_kernels import checks
 from nki_kernels.torch import attention_ops
 from nki_kernels.torch.arguments import (
     check_broadcasts,

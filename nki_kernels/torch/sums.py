@@ -7,11 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nki_kernels.sharding.merge import sum_partials
+from nki_kernels.ops.rows.sums import sum_partials
+from nki_kernels.torch.autograd import as_in_forward, note_settings
 from nki_kernels.torch.launch import run
-from nki_kernels.torch.library import as_in_forward, define, note_settings
-from nki_kernels.torch.matmul_ops import column_sums
-from nki_kernels.torch.tensors import check_floats, numpy_dtype
+from nki_kernels.torch.library import Arguments, define
+from nki_kernels.torch.matmul_ops import column_sums, like_first
+from nki_kernels.torch.tensors import check_floats
 
 
 def broadcast(x: Tensor, shape: Sequence[int]) -> Tensor:
@@ -47,17 +48,23 @@ class _Broadcast(torch.autograd.Function):
         return d_out.reshape(ctx.shape), None
 
 
-@define(lambda x, y, out_dtype: x.new_empty(x.shape, dtype=out_dtype))
-def add(x: Tensor, y: Tensor, out_dtype: torch.dtype) -> Tensor:
+def rounded(x: Tensor, like: Tensor) -> Tensor:
+    """`x` in the dtype of `like`."""
+    return x if x.dtype == like.dtype else run(sum_partials, [x], out_dtype=like.dtype)
+
+
+def _add(arguments: Arguments) -> Tensor:
     """`x + y` in float32, rounded once. They have one shape, and any float dtypes."""
+    x, y = arguments["x"], arguments["y"]
     check_floats(x=x, y=y)
     if x.shape != y.shape:
         raise ValueError(f"x has shape {tuple(x.shape)} and y {tuple(y.shape)}: make them equal")
     x_rows, y_rows = (term[None, None].flatten(0, -2) for term in (x, y))
-    total = run(sum_partials, [x_rows], residual=y_rows, out_dtype=numpy_dtype(out_dtype))
+    total = run(sum_partials, [x_rows], residual=y_rows, out_dtype=arguments["out_dtype"])
     return total.reshape(x.shape)
 
 
+add = define("add", "(Tensor x, Tensor y, ScalarType out_dtype) -> Tensor", _add, like_first)
 add.register_autograd(lambda ctx, d_out: (d_out, d_out, None))
 
 

@@ -1,12 +1,12 @@
 """The file of tuned plans. Whatever is wrong with it costs a warning and nothing else."""
 
 import functools
-import hashlib
+import itertools
 import json
 import os
+import shutil
 import stat
 import warnings
-from collections import defaultdict
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,6 @@ from filelock import FileLock
 from nki_kernels.runtime.storage import cache_folder, replacing
 
 FORMAT = 1
-LOCK_SECONDS = 10.0
 MAX_BYTES = 64 * 2**20
 
 
@@ -45,42 +44,42 @@ class Entry:
     latency_us: float
 
 
+@dataclass(frozen=True, eq=False)
+class Contents:
+    """One reading of the file."""
+
+    entries: tuple[Entry, ...]
+
+
 def cache_file() -> Path:
     """Where tuned plans are kept. It may not exist yet."""
     return cache_folder() / "tuning.json"
 
 
-@functools.cache
-def kernel_version() -> str:
-    """A digest of the kernels and planners: when either changes, an old winner proves nothing."""
-    package = Path(__file__).parents[1]
-    digest = hashlib.sha256()
-    for path in sorted([*package.glob("kernels/**/*.py"), *package.glob("plan/**/*.py")]):
-        digest.update(path.read_bytes())
-    return digest.hexdigest()[:16]
-
-
-def entries_for(key: Key) -> list[Entry]:
-    """Every entry for `key`, whatever its version and source. The file is read when it changes."""
+def contents() -> Contents | None:
+    """What the file holds, if there is one. It is read again when it changes."""
     path = cache_file()
     try:
         status = path.stat()
     except OSError:
-        return []
-    return _index(path, (status.st_ino, status.st_mtime_ns, status.st_size)).get(key, [])
+        return None
+    return _contents(path, (status.st_ino, status.st_mtime_ns, status.st_size))
 
 
-def store(entry: Entry) -> bool:
-    """Add `entry`, keeping what other processes add meanwhile. Says whether it was written."""
+def store(entry: Entry, lock_seconds: float = 10.0) -> bool:
+    """Add `entry`, keeping all else, and what other processes add. Says whether it was written."""
     path = cache_file()
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(path.with_suffix(".lock"), timeout=LOCK_SECONDS):
+        with FileLock(path.with_suffix(".lock"), timeout=lock_seconds):
             _require_writable(path)
-            kept = [old for old in _read(path) if _identity(old) != _identity(entry)]
-            entries = [asdict(each) for each in (*kept, entry)]
+            listed = _read(path)
+            if listed is None:
+                _set_aside(path)
+            kept = [old for old in listed or () if not _is_replaced(_parse(old), entry)]
+            document = {"format": FORMAT, "entries": [*kept, asdict(entry)]}
             with replacing(path) as draft:
-                draft.write_text(json.dumps({"format": FORMAT, "entries": entries}, indent=1))
+                draft.write_text(json.dumps(document, indent=1))
     except OSError as error:
         warn(f"can't be written ({error}), so later calls will not use this result")
         return False
@@ -92,8 +91,15 @@ def warn(trouble: str) -> None:
     warnings.warn(f"the tuning cache {cache_file()} {trouble}", TuningWarning, stacklevel=2)
 
 
-def _identity(entry: Entry) -> tuple[Key, str, str]:
-    return entry.key, entry.kernel_version, entry.source
+def _is_replaced(old: Entry | None, new: Entry) -> bool:
+    same = ("key", "kernel_version", "source")
+    return old is not None and all(getattr(old, name) == getattr(new, name) for name in same)
+
+
+def _set_aside(path: Path) -> None:
+    """Keep a file that can't be read, for its owner to mend."""
+    names = (path.with_suffix(f".damaged-{count}.json") for count in itertools.count(1))
+    shutil.copyfile(path, next(name for name in names if not name.exists()))
 
 
 def _require_writable(path: Path) -> None:
@@ -103,31 +109,46 @@ def _require_writable(path: Path) -> None:
 
 
 @functools.lru_cache(maxsize=4)
-def _index(path: Path, stamp: tuple[int, ...]) -> dict[Key, list[Entry]]:
-    index = defaultdict(list)
-    for entry in _read(path):
-        index[entry.key].append(entry)
-    return dict(index)
+def _contents(path: Path, stamp: tuple[int, ...]) -> Contents:
+    entries = [_parse(fields) for fields in _read(path) or ()]
+    if None in entries:
+        warn(
+            f"has {entries.count(None)} malformed entries, the first at index "
+            f"{entries.index(None)}. They are passed over, and kept: mend or delete them"
+        )
+    return Contents(tuple(filter(None, entries)))
 
 
-def _read(path: Path) -> list[Entry]:
+def _read(path: Path) -> list[Any] | None:
+    """The entries as JSON gives them, or None if the file as a whole is of no use."""
     try:
         status = path.stat()
         if not stat.S_ISREG(status.st_mode) or status.st_size > MAX_BYTES:
             raise ValueError(f"it is not a file of at most {MAX_BYTES // 2**20} MiB")
         document = json.loads(path.read_bytes())
-        if document["format"] == FORMAT:
-            return [_parse(fields) for fields in document["entries"]]
-        trouble = f"is stale: it has format {document['format']!r}, and this version reads {FORMAT}"
+        if document["format"] != FORMAT:
+            raise ValueError(
+                f"it has format {document['format']!r}, and this version reads {FORMAT}"
+            )
+        if not isinstance(document["entries"], list):
+            raise TypeError("its entries are not a list")
+        return document["entries"]
     except FileNotFoundError:
         return []
     except (OSError, ValueError, LookupError, TypeError, RecursionError) as error:
-        trouble = f"is damaged or unreadable ({type(error).__name__}: {error})"
-    warn(f"{trouble}. The planner chooses instead; tuning again replaces the file")
-    return []
+        warn(
+            f"is damaged or unreadable ({type(error).__name__}: {error}). "
+            "The planner chooses instead; tuning again sets the file aside"
+        )
+        return None
 
 
-def _parse(fields: dict[str, Any]) -> Entry:
-    entry = Entry(**{**fields, "key": Key(**fields["key"])})
-    hash(_identity(entry))  # Raises TypeError if a list or an object stands where a name should.
-    return entry
+def _parse(fields: Any) -> Entry | None:
+    try:
+        key = Key(**fields["key"])
+        entry = Entry(key, *(fields[name] for name in list(Entry.__annotations__)[1:]))
+    except (TypeError, KeyError):
+        return None
+    texts = (key.op, key.problem, key.chip, entry.kernel_version, entry.source)
+    is_sound = all(isinstance(text, str) for text in texts) and isinstance(entry.plan, dict)
+    return entry if is_sound else None

@@ -116,7 +116,7 @@ def search(
     first = next(iter(legal))
     trials = sorted(itertools.starmap(Trial, times[first].items()), key=lambda t: t.latency_us)
     return Tuning(
-        op=first.key.op,
+        op=first.op,
         plan=chosen[first],
         report=best,
         planner_plan=first.planned,
@@ -149,7 +149,5 @@ def _worth_trying(plans: Sequence[Any], times: dict[Any, float], budget: int) ->
 
 
 def _store(choice: Choice, plan: Any, report: Report) -> bool:
-    version = cache.kernel_version()
-    return cache.store(
-        cache.Entry(choice.key, version, report.source, asdict(plan), report.latency_us)
-    )
+    entry = cache.Entry(choice.key, choice.version, report.source, asdict(plan), report.latency_us)
+    return cache.store(entry)

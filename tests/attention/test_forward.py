@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import nki_kernels as nk
-from nki_kernels.plan.attention_problem import Band
+from nki_kernels.ops.attention.problem import Band
 from nki_kernels_reference import attention as reference
 from tests.attention.helpers import (
     BF16,

@@ -1,7 +1,6 @@
 """The planner's bounds against what the kernel really takes, and problems over one launch."""
 
 from dataclasses import asdict
-from unittest import mock
 
 import numpy as np
 import pytest
@@ -11,12 +10,12 @@ from hypothesis import strategies as st
 import nki_kernels as nk
 from nki_kernels.chips import CHIPS, MAX_INSTRUCTIONS
 from nki_kernels.kernels.attention import geometry
-from nki_kernels.ops import attention as op
-from nki_kernels.ops.attention_call import check_attention
-from nki_kernels.plan import attention_cost, attention_launches
-from nki_kernels.plan.attention import blocking, legal_plans
-from nki_kernels.plan.attention_problem import Band
+from nki_kernels.ops.attention import forward_cost, forward_plan
+from nki_kernels.ops.attention.forward_plan import blocking
+from nki_kernels.ops.attention.problem import Band
+from nki_kernels.sharding.run import call_of
 from tests.attention.helpers import TARGETS, assert_matches_reference, calls, operands, plans
+from tests.core.helpers import launches
 
 
 def specs(heads, kv_heads, length, dim=128, dtype="bfloat16", queries=None):
@@ -24,26 +23,19 @@ def specs(heads, kv_heads, length, dim=128, dtype="bfloat16", queries=None):
     return nk.Spec((1, heads, queries or length, dim), dtype), kv, kv
 
 
-@pytest.fixture
-def launches(monkeypatch):
+def problems(*arrays, **options):
     """The problem of each launch."""
-    problems, launch = [], op._launch
-    monkeypatch.setattr(
-        op, "_launch", lambda call, *rest: problems.append(call.problem) or launch(call, *rest)
-    )
-    return problems
+    return [call.problem for call, _ in launches(nk.attention, *arrays, **options)]
 
 
 def check_bounds(q, k, v, options, pins, target):
     chip, lnc = CHIPS[target[0]], target[1]
-    spy = mock.patch.object(op, "_launch", wraps=op._launch)
-    with nk.using(target=chip.name, lnc=lnc), spy as launch:
-        report = nk.profile(
-            nk.attention, q, k, v, plan=pins, return_lse=True, out_dtype="float32", **options
-        )
-    problem, plan = launch.call_args.args[0].problem, blocking(launch.call_args.args[1])
-    assert report.instructions <= attention_cost.instructions(problem, chip, lnc, plan)
-    assert report.peak_sbuf_bytes <= attention_cost.sbuf_bytes(problem, chip, plan)
+    options = options | {"plan": pins, "return_lse": True, "out_dtype": "float32"}
+    with nk.using(target=chip.name, lnc=lnc):
+        report = nk.profile(nk.attention, q, k, v, **options)
+        ((call, plan),) = launches(nk.attention, q, k, v, **options)
+    assert report.instructions <= forward_cost.instructions(call.problem, chip, lnc, blocking(plan))
+    assert report.peak_sbuf_bytes <= forward_cost.sbuf_bytes(call.problem, chip, blocking(plan))
 
 
 @given(st.integers(-9, 9), st.integers(-9, 9), st.integers(1, 6), st.integers(1, 6))
@@ -58,7 +50,7 @@ def test_geometry_agrees_with_the_mask(low, high, rows, columns):
     assert [*range(*geometry.cut_on_left(low, rows, 0, columns))] == where(ahead < low)
     assert [*range(*geometry.cut_on_right(high, 0, 0, columns))] == where(ahead > high)
     assert geometry.has_empty_rows(low, high, rows, columns) == (not seen.any(axis=1).all())
-    call = check_attention(*specs(1, 1, columns, queries=rows), window=Band(low, high))
+    call = call_of(nk.attention, *specs(1, 1, columns, queries=rows), window=Band(low, high))
     assert call.problem.visible_pairs == seen.sum()
 
 
@@ -87,10 +79,11 @@ def test_the_hungriest_options_fit(target):
 
 
 def test_pins_are_kept_and_the_rest_is_chosen():
-    problem = check_attention(*specs(8, 2, 4096)).problem
-    priced = legal_plans(problem, CHIPS["trn2"], 1, nk.AttentionPlan(key_block=640, piece=512))
-    assert [price for _, price in priced] == sorted(price for _, price in priced)
-    for plan, _ in priced:
+    problem = call_of(nk.attention, *specs(8, 2, 4096)).problem
+    pins = nk.AttentionPlan(key_block=640, piece=512)
+    priced = list(forward_plan.plans(problem, CHIPS["trn2"], 1, pins))
+    assert [each.ns for each in priced] == sorted(each.ns for each in priced)
+    for plan, *_ in priced:
         assert (plan.key_block, plan.piece) == (640, 512)
         assert None not in asdict(plan).values()
 
@@ -100,9 +93,11 @@ def test_sbuf_does_not_grow_with_length(heads, kv_heads):
     """Of every legal plan, since which of them is cheapest may change with the length."""
 
     def planned_bytes(length):
-        problem = check_attention(*specs(heads, kv_heads, length), causal=True).problem
-        plans = [plan for plan, _ in legal_plans(problem, CHIPS["trn2"], 2)]
-        return {p: attention_cost.sbuf_bytes(problem, CHIPS["trn2"], blocking(p)) for p in plans}
+        problem = call_of(nk.attention, *specs(heads, kv_heads, length), causal=True).problem
+        plans = [
+            each.plan for each in forward_plan.plans(problem, CHIPS["trn2"], 2, nk.AttentionPlan())
+        ]
+        return {p: forward_cost.sbuf_bytes(problem, CHIPS["trn2"], blocking(p)) for p in plans}
 
     assert planned_bytes(2**20) == planned_bytes(2**14)
 
@@ -121,10 +116,11 @@ def test_a_group_loads_its_keys_once():
     assert nk.profile(nk.attention, q, k, v).hbm_bytes == 2 * q.nbytes + k.nbytes + v.nbytes
 
 
-def test_a_broadcast_bias_is_not_copied_out(launches):
+def test_a_broadcast_bias_is_not_copied_out():
     q, k, v = operands(6, 9, heads=3)
-    assert_matches_reference(q, k, v, bias=np.broadcast_to(k[..., 0], (1, 3, 6, 9)))
-    assert launches[0].bias_shape == (1, 1, 1, 9)
+    bias = np.broadcast_to(k[..., 0], (1, 3, 6, 9))
+    assert_matches_reference(q, k, v, bias=bias)
+    assert problems(q, k, v, bias=bias)[0].bias_shape == (1, 1, 1, 9)
 
 
 def test_two_cores_share_one_causal_head_evenly():
@@ -139,50 +135,49 @@ def test_two_cores_share_one_causal_head_evenly():
 @pytest.mark.parametrize(
     ("batch", "heads", "kv_heads", "length"), [(7, 1, 1, 200), (1, 10, 5, 200), (1, 3, 1, 900)]
 )
-def test_launches_join_to_the_whole(monkeypatch, launches, options, batch, heads, kv_heads, length):
-    monkeypatch.setattr(attention_launches, "MAX_INSTRUCTIONS", 200)
+def test_launches_join_to_the_whole(options, batch, heads, kv_heads, length):
     q, k, v = operands(length, length, 8, batch=batch, heads=heads, kv_heads=kv_heads)
-    rng = np.random.default_rng(0)
-    bias = rng.standard_normal((batch, heads, 1, length), np.float32)
-    assert_matches_reference(q, k, v, bias=bias, sinks=bias[0, :, 0, 0], **options)
-    assert len(launches) > 1
-    assert options or len(set(launches)) == 1
+    bias = np.random.default_rng(0).standard_normal((batch, heads, 1, length), np.float32)
+    terms = {"bias": bias, "sinks": bias[0, :, 0, 0]}
+    with nk.using(max_instructions=200):
+        assert_matches_reference(q, k, v, **terms, **options)
+        launched = problems(q, k, v, **terms, **options)
+    assert len(launched) > 1
+    assert options or len(set(launched)) == 1
 
 
-def test_rows_too_long_for_a_launch_are_merged(monkeypatch, launches):
-    monkeypatch.setattr(attention_launches, "MAX_INSTRUCTIONS", 120)
-    assert_matches_reference(*operands(3, 9000, 8), causal=True, sinks=np.array([7], np.float32))
-    assert sum(problem.keys for problem in launches) == 9000 > launches[0].keys
+def test_rows_too_long_for_a_launch_are_merged():
+    options = {"causal": True, "sinks": np.array([7], np.float32)}
+    with nk.using(max_instructions=120):
+        assert_matches_reference(*operands(3, 9000, 8), **options)
+        launched = problems(*operands(3, 9000, 8), **options)
+    assert sum(problem.keys for problem in launched) == 9000 > launched[0].keys
 
 
-def test_a_bias_whose_rows_span_4_gib_is_cut(launches):
+def test_a_bias_whose_rows_span_4_gib_is_cut():
     bias = nk.Spec((128, 2**23 + 1024), "float32")
-    nk.profile(nk.attention, *specs(1, 1, bias.shape[1], queries=128), bias=bias, window=256)
-    assert max(problem.keys for problem in launches) <= 512
+    launched = problems(*specs(1, 1, bias.shape[1], queries=128), bias=bias, window=256)
+    assert max(problem.keys for problem in launched) <= 512
 
 
 @pytest.mark.parametrize("causal", [False, True])
 @pytest.mark.parametrize("target", TARGETS)
-def test_32_heads_of_32k_are_planned_under_the_cap(monkeypatch, target, causal):
-    chip, counts = CHIPS[target[0]], {}
-
-    def count(call, plan, *_):
-        counts[call.problem] = attention_cost.instructions(
-            call.problem, chip, target[1], blocking(plan)
-        )
-        return (call.q,)
-
-    monkeypatch.setattr(op, "_launch", count)
-    with nk.using(target=chip.name, lnc=target[1]):
-        assert nk.attention(*specs(32, 8, 32768), causal=causal).shape == (1, 32, 32768, 128)
+def test_32_heads_of_32k_are_planned_under_the_cap(target, causal):
+    chip, lnc = CHIPS[target[0]], target[1]
+    with nk.using(target=chip.name, lnc=lnc):
+        launched = launches(nk.attention, *specs(32, 8, 32768), causal=causal)
+    counts = {
+        call.problem: forward_cost.instructions(call.problem, chip, lnc, blocking(plan))
+        for call, plan in launched
+    }
     assert max(counts.values()) <= MAX_INSTRUCTIONS
     assert len(counts) == 1 or (causal and chip.name == "trn1")
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("target", TARGETS[:3])
-def test_32_heads_of_32k_unroll_under_the_cap(launches, target):
+def test_32_heads_of_32k_unroll_under_the_cap(target):
     with nk.using(target=target[0], lnc=target[1]):
         report = nk.profile(nk.attention, *specs(32, 32, 32768), causal=True)
-    assert len(launches) > 1
+    assert report.launches > 1
     assert report.instructions <= MAX_INSTRUCTIONS

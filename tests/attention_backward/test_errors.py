@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import nki_kernels as nk
-from nki_kernels.plan.attention_backward import AttentionBackwardPlan
+from nki_kernels.ops.attention.backward_plan import AttentionBackwardPlan
 from tests.attention_backward.helpers import arguments, operands, specs
 
 NAMES = ("q", "k", "v", "out", "lse", "d_out")
@@ -77,7 +77,7 @@ def test_a_stack_of_heads_that_are_not_one_step(length, pins):
         ((1, 1, 1, 10**7, 10**7), {"causal": True}),
         ((10**9, 1, 1, 128, 128), {}),
         ((1, 1, 1, 10**10, 10**10), {"window": 128}),
-        ((1, 1, 1, 1, 10**13), {"window": 128}),
+        ((1, 1, 1, 1, 10**13), {}),
     ],
 )
 def test_work_past_the_launch_limit_is_refused(sizes, options):

@@ -6,9 +6,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import nki_kernels as nk
-from nki_kernels.ops.attention_backward_run import run_attention_backward
-from nki_kernels.ops.attention_call import check_attention
-from nki_kernels.plan.attention_backward import AttentionBackwardPlan
+from nki_kernels.core.run import run
+from nki_kernels.ops.attention.backward_plan import AttentionBackwardPlan
+from nki_kernels.sharding.run import call_of
 from nki_kernels_reference.attention_backward import (
     attention_backward,
     attention_backward_tolerance,
@@ -181,8 +181,8 @@ def test_out_may_be_float32():
 
 def test_some_gradients_can_be_left_unrounded():
     q, k, v, out, lse, d_out = arguments(*operands(1, 1, 1, 40, 50, 8, dtype="bfloat16"))
-    call = check_attention(q, k, v)
-    mixed = run_attention_backward(call, out=out, lse=lse, d_out=d_out, unrounded=("dq", "dv"))
+    call = call_of(nk.attention_backward, q, k, v, out, lse, d_out)
+    mixed = list(run(call.in_terms(["dq", "dv"])).values())
     assert [x.dtype.name for x in mixed[:3]] == ["float32", "bfloat16", "float32"]
     for ours, rounded in zip(
         mixed[:3], nk.attention_backward(q, k, v, out, lse, d_out)[:3], strict=True

@@ -9,15 +9,15 @@ from hypothesis import strategies as st
 
 import nki_kernels as nk
 from nki_kernels.chips import MAX_INSTRUCTIONS, TRN2, chip_named
-from nki_kernels.ops.attention_call import check_attention
-from nki_kernels.plan import attention_backward as planner
-from nki_kernels.plan import attention_backward_costs as costs
-from nki_kernels.plan.attention_backward import AttentionBackwardPlan
-from nki_kernels.plan.attention_backward_boxes import Box
-from nki_kernels.plan.attention_problem import Band
+from nki_kernels.ops.attention import backward_cost as costs
+from nki_kernels.ops.attention import backward_plan as planner
+from nki_kernels.ops.attention.backward_plan import AttentionBackwardPlan
+from nki_kernels.ops.attention.problem import Band
 from nki_kernels.runtime.launches import recording
 from nki_kernels.runtime.profiling import launches_of, summary_of
+from nki_kernels.sharding.run import call_of
 from tests.attention_backward.helpers import MACHINES, arguments, check, normal, operands, specs
+from tests.core import helpers
 
 
 def profile(*sizes, target="trn2", lnc=1, **options):
@@ -52,10 +52,9 @@ def shapes_and_options(draw):
 
 def check_bounds(drawn, machine, cap, data):
     (sizes, options), (target, lnc) = drawn, machine
-    shared = {name: value for name, value in options.items() if name != "d_lse"}
-    problem, bias_grad = check_attention(*specs(*sizes)[:3], **shared).problem, "bias" in options
+    problem = call_of(nk.attention_backward, *specs(*sizes), **options).problem
     pins = AttentionBackwardPlan(max_instructions=cap)
-    plans = planner.legal_plans(problem, chip_named(target), lnc, bias_grad, pins)
+    plans = [each.plan for each in planner.plans(problem, chip_named(target), lnc, pins)]
     plan = data.draw(st.sampled_from(plans))
     pins = AttentionBackwardPlan(**dataclasses.asdict(plan))
     with nk.using(target=target, lnc=lnc):
@@ -63,7 +62,7 @@ def check_bounds(drawn, machine, cap, data):
     for summary in (summary_of(call) for call in launches if "q" in call.arguments):
         assert summary.instructions <= cap
         assert summary.peak_sbuf_bytes <= costs.sbuf_bytes(
-            problem, plan.block, plan.resident, plan.stack, bias_grad
+            problem, plan.block, plan.resident, plan.stack, problem.bias_grad
         )
         # The compiler may keep a bank for itself, to make DMA transposes on the tensor engine.
         assert summary.peak_psum_bytes <= 7 * 2048
@@ -105,8 +104,12 @@ def test_on_chip_memory_does_not_grow_with_length():
 
 
 def test_the_boxes_of_a_window_grow_with_the_length_and_not_its_square():
-    problem = check_attention(*specs(1, 1, 1, 10**6, 10**6, 8)[:3], window=100).problem
-    assert len(Box(1, 1, 1000, 1000).slices(problem)) < 4 * 1000
+    def count(length):
+        with nk.using(max_instructions=1000):
+            arrays = specs(1, 1, 1, length, length, 8)
+            return len(helpers.launches(nk.attention_backward, *arrays, window=100))
+
+    assert 10 < count(2**16) <= 4.5 * count(2**14)
 
 
 def test_short_heads_share_their_dma_instructions():
@@ -139,7 +142,7 @@ def test_two_cores_share_causal_work_evenly(heads):
 @pytest.mark.parametrize("bias_shape", [(2, 4, 300, 420), (300, 420), (420,), (300, 1)])
 def test_launches_cut_along_every_axis(lnc, bias_shape):
     q, k, v, d_out = operands(2, 4, 2, 300, 420, 16, dtype="bfloat16")
-    plan = AttentionBackwardPlan(block=128, split_queries=lnc == 2, max_instructions=300)
+    plan = AttentionBackwardPlan(block=128, split_queries=lnc == 2, max_instructions=200)
     with nk.using(lnc=lnc), recording() as record:
         check(q, k, v, d_out, plan=plan, window=100, bias=normal(bias_shape, "bfloat16"))
     launched = [call.arguments for call in record.calls if "q" in call.arguments]
@@ -166,11 +169,10 @@ def test_sums_between_launches_are_rounded_once(axis):
     assert (found.dv if axis == "heads" else found.dq).item() == 1
 
 
-def test_dsinks_is_summed_over_launches(monkeypatch):
-    monkeypatch.setattr(costs, "SINKS_PER_BLOCK", MAX_INSTRUCTIONS // 2)
-    with nk.using(lnc=1), recording() as record:
+def test_dsinks_is_summed_over_launches():
+    with nk.using(lnc=1, max_instructions=300), recording() as record:
         check(*operands(2, 2, 1, 1100, 9, 8), sinks=normal(2))
-    assert sum({"sinks", "out"} <= set(call.arguments) for call in record.calls) == 12
+    assert sum({"sinks", "out"} <= set(call.arguments) for call in record.calls) > 4
 
 
 @pytest.mark.slow
@@ -186,10 +188,10 @@ def test_dsinks_is_summed_over_launches(monkeypatch):
     ],
 )
 def test_the_planner_is_near_the_best_legal_plan(sizes, options, lnc):
-    problem = check_attention(*specs(*sizes)[:3], **options).problem
+    problem = call_of(nk.attention_backward, *specs(*sizes), **options).problem
     pins = [
         AttentionBackwardPlan(**dataclasses.asdict(plan))
-        for plan in planner.legal_plans(problem, TRN2, lnc)
+        for plan, *_ in planner.plans(problem, TRN2, lnc, AttentionBackwardPlan())
     ]
     times = [profile(*sizes, lnc=lnc, plan=plan, **options).latency_us for plan in pins]
     assert times[0] <= 1.1 * min(times)

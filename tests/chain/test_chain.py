@@ -1,7 +1,5 @@
 """`nk.matmul_chain` against the reference."""
 
-from dataclasses import replace
-
 import numpy as np
 import pytest
 from hypothesis import given
@@ -10,7 +8,7 @@ from hypothesis.extra.numpy import mutually_broadcastable_shapes
 
 import nki_kernels as nk
 from nki_kernels.chips import CHIPS, MAX_INSTRUCTIONS
-from nki_kernels.plan.activations import ACTIVATIONS
+from nki_kernels.ops.rows.activation_backward import ACTIVATIONS
 from nki_kernels.runtime.launches import recording
 from nki_kernels.tuning.lookup import choosing
 from tests.attention.helpers import BF16, DTYPES, TARGETS
@@ -54,14 +52,11 @@ def test_any_shape_and_legal_plan(shape, dtype, activation, target, pick):
 @given(
     mutually_broadcastable_shapes(num_shapes=3, max_dims=2, max_side=3),
     st.sampled_from((1, 70, 130)),
-    st.sampled_from((1, 2, 1000)),
+    st.sampled_from((60, 120, 1000)),
     st.sampled_from(TARGETS),
 )
 def test_leading_dimensions_broadcast_over_any_number_of_launches(batches, m, most, target):
-    def few_blocks(choice):
-        return replace(choice.planned, most_blocks=most)
-
-    with nk.using(target=target[0], lnc=target[1]), choosing(few_blocks):
+    with nk.using(target=target[0], lnc=target[1], max_instructions=most):
         assert_matches_reference(operands(m, 20, 150, 9, np.float32, batches.input_shapes), "tanh")
 
 

@@ -7,8 +7,10 @@ import numpy as np
 import pytest
 
 import nki_kernels as nk
-from nki_kernels.cli import checking, progress
+from nki_kernels.cli import progress
 from nki_kernels.cli.checking import check, compare
+from nki_kernels.cli.jobs import Job, Limits, run_job
+from nki_kernels.cli.operands import Operands
 from tests.cli.running import refusal, run
 
 
@@ -132,11 +134,12 @@ def test_bad_options_and_sizes_past_the_limits_get_one_line(line, message):
     assert message in refusal(line)
 
 
-@pytest.mark.parametrize("limit", ["MAX_BYTES", "MAX_INSTRUCTIONS"])
-def test_no_limits_lifts_the_limits(monkeypatch, limit):
-    monkeypatch.setattr(f"nki_kernels.cli.jobs.{limit}", 2)
-    assert "--no-limits" in refusal("matmul --shape 2x2x2")
-    assert run("matmul --shape 2x2x2 --no-limits").status == 0
+@pytest.mark.parametrize("limits", [Limits(nbytes=2), Limits(instructions=2)])
+def test_no_limits_lifts_the_limits(limits):
+    job = Job("softmax", {"x": Operands().random("x", nk.Spec((2, 2), "float32"))}, {})
+    with pytest.raises(ValueError, match="--no-limits"):
+        run_job(job, None, limits, as_json=False)
+    run_job(job, None, Limits.unless(True), as_json=False)
 
 
 def test_a_mismatch_is_shown_and_exits_with_1(monkeypatch):
@@ -196,14 +199,13 @@ def test_nan_and_infinity_are_right_only_where_they_belong(got, expected, tolera
         ),
     ],
 )
-def test_checking_in_pieces_sees_each_element_once(monkeypatch, op, shapes, options):
+def test_checking_in_pieces_sees_each_element_once(op, shapes, options):
     generator = np.random.default_rng(0)
     arguments = {name: generator.standard_normal(shape, "f4") for name, shape in shapes.items()}
     out = np.array(getattr(nk, op)(**arguments, **options))
     out.flat[-1] += 1
-    monkeypatch.setattr(checking, "PIECE_ELEMENTS", 10)
     shares = []
-    (agreement,) = check(op, arguments | options, [out], shares.append)
+    (agreement,) = check(op, arguments | options, [out], shares.append, piece_elements=10)
     assert (agreement.elements, agreement.wrong) == (out.size, 1)
     assert len(shares) > 1
     assert sum(shares) == pytest.approx(1)

@@ -51,7 +51,7 @@ LONG = nk.Spec((2, 2, 2**22 + 1, 8), "float16")
         (PAGED | {"block_table": [[2**32, 0], [1, 2]]}, ValueError, "is 4294967296"),
         (PAGED | {"block_table": [0, 1]}, ValueError, "a row of pages for each sequence"),
         (PAGED | {"block_table": ones(2, 2)}, TypeError, "block_table has dtype float16"),
-        ({"k_cache": HUGE, "v_cache": HUGE, "block_table": [[0], [1]]}, ValueError, "4 GiB"),
+        ({"k_cache": HUGE, "v_cache": HUGE, "block_table": [[0, 1], [2, 3]]}, ValueError, "4 GiB"),
         ({"splits": 0}, ValueError, "splits=0"),
         ({"splits": 2.0}, TypeError, "splits=2.0"),
         ({"window": 0}, ValueError, "window"),

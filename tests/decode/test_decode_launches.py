@@ -9,10 +9,11 @@ from hypothesis import strategies as st
 
 import nki_kernels as nk
 from nki_kernels.chips import CHIPS, MAX_INSTRUCTIONS
-from nki_kernels.ops.decode_launch import DecodeCall, run_decode
-from nki_kernels.plan import decode as planner
+from nki_kernels.core.run import run
+from nki_kernels.ops.attention import decode_plan as planner
 from nki_kernels.runtime.launches import recording
 from nki_kernels.runtime.profiling import launches_of
+from nki_kernels.sharding.run import call_of
 from nki_kernels.tuning.lookup import choosing
 from tests.attention.helpers import DTYPES, TARGETS
 from tests.decode.helpers import assert_matches_reference, step
@@ -29,11 +30,9 @@ def shapes(batch, heads, kv_heads, capacity, dim=128, tokens=1, page_size=None, 
 
 
 @pytest.fixture
-def small_launches(monkeypatch):
-    monkeypatch.setattr(planner, "MAX_INSTRUCTIONS", 230)
-    planner.priced_plans.cache_clear()
-    yield
-    planner.priced_plans.cache_clear()
+def small_launches():
+    with nk.using(max_instructions=230):
+        yield
 
 
 def test_buckets_cover_their_lengths_with_little_to_spare():
@@ -77,7 +76,7 @@ def test_lengths_that_the_host_cannot_read(monkeypatch, page_size, window):
         for lengths in (nk.Spec((2,), "int32"), [2048, 2048])
     )
     assert unknown == full
-    monkeypatch.setattr(DecodeCall, "filled", DecodeCall.capacity)
+    monkeypatch.setattr(planner, "bucket", lambda length: 2048)
     arrays, table = step([5, 130], 2048, page_size=page_size, seen=window)
     assert_matches_reference(arrays, window=window, **table)
 
@@ -87,8 +86,8 @@ def test_lengths_that_the_host_cannot_read(monkeypatch, page_size, window):
 def test_unchecked_lengths_never_read_outside_the_cache(page_size, left):
     (q, k, v, _), table = step([512] * 3, 512, page_size=page_size)
     lengths = np.array([2**30, -5, 512], np.int32)
-    call = DecodeCall(q, k, v, lengths, table.get("block_table"), 1.0, left, 0.0, None, None)
-    out = run_decode(call, "float32", None)[0]
+    call = call_of(nk.decode_attention, q, k, v, [512] * 3, **table)
+    out = run(call.given(lengths=lengths, left=left))["out"]
     assert np.isfinite(out).all()
     assert not out[1].any()
 
@@ -131,16 +130,11 @@ def test_the_planners_instruction_count_is_an_upper_bound(heads, sizes, layout, 
     def any_plan(choice):
         return choice.legal()[pick % len(choice.legal())]
 
-    with pytest.MonkeyPatch.context() as patch, choosing(any_plan):
-        patch.setattr(planner, "MAX_INSTRUCTIONS", limit)
-        patch.setattr(
-            "nki_kernels.ops.decode_launch.priced_plans", planner.priced_plans.__wrapped__
+    with choosing(any_plan), nk.using(target=target[0], lnc=target[1], max_instructions=limit):
+        lengths = nk.Spec((batch,), "int32")
+        report = nk.profile(
+            nk.decode_attention, *arrays, lengths, return_lse=True, **options, **table
         )
-        with nk.using(target=target[0], lnc=target[1]):
-            lengths = nk.Spec((batch,), "int32")
-            report = nk.profile(
-                nk.decode_attention, *arrays, lengths, return_lse=True, **options, **table
-            )
     assert report.instructions <= limit
 
 

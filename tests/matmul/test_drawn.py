@@ -2,15 +2,17 @@
 
 from dataclasses import replace
 
+import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import nki_kernels as nk
 from nki_kernels.chips import CHIPS
-from nki_kernels.ops.matmul_call import checked_call
-from nki_kernels.ops.matmul_run import simplified
-from nki_kernels.plan.activations import ACTIVATIONS
-from nki_kernels.plan.matmul import plan_matmul
+from nki_kernels.core.plans import cheapest
+from nki_kernels.core.split import typical_launch
+from nki_kernels.ops.matmul.plan import layout_of
+from nki_kernels.ops.rows.activation_backward import ACTIVATIONS
+from nki_kernels.sharding.run import call_of
 from tests.matmul.helpers import LAYOUTS, MACHINES, checked_matmul, operands, random
 
 FLOATS = ["bfloat16", "float16", "float32"]
@@ -63,7 +65,7 @@ def calls(draw):
     m, k, n = (min(draw(sizes), 300 if any(batch_shapes) else 700) for _ in range(3))
     dtype, compute_dtype = draw(precisions)
     a, b, options = operands(m, k, n, dtype, draw(layouts), batch_shapes)
-    batch = checked_call(CHIPS["trn2"], a, b, compute_dtype=compute_dtype, **options)[1][:-2]
+    batch = np.broadcast_shapes(*batch_shapes)
     options |= draw(st.just({}) | epilogues(m, n, batch))
     return a, b, options | {"compute_dtype": compute_dtype, "plan": draw(plans)}
 
@@ -73,14 +75,12 @@ def on(machine):
 
 
 def check_estimates(a, b, options, machine):
-    chip = CHIPS[machine[0]]
-    checked, _ = checked_call(chip, a, b, **options)
-    problem = simplified(checked).problem()
-    priced = plan_matmul(problem, chip, machine[1], checked.pins)
     with on(machine):
         report = nk.profile(nk.matmul, a, b, **options)
-    assert report.instructions <= priced.instructions
-    assert report.peak_sbuf_bytes <= priced.sbuf_bytes
+        launch, _ = typical_launch(call_of(nk.matmul, a, b, **options))
+        plan, _, instructions = cheapest(launch)
+    assert report.instructions <= instructions
+    assert report.peak_sbuf_bytes <= layout_of(launch.problem, CHIPS[machine[0]], plan).sbuf_bytes
 
 
 @given(sizes, sizes, sizes, floats, layouts, plans, machines)

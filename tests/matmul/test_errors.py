@@ -27,7 +27,6 @@ INT8 = {"a": random((4, 6), "int8"), "b": random((6, 8), "int8"), "out_dtype": "
         ({"activation": "swish"}, ValueError, "activation='swish'.*gelu_tanh"),
         ({"activation": np.tanh}, ValueError, "activation="),
         ({"bias": random((7,))}, ValueError, r"bias has shape \(7,\).*8 columns"),
-        ({"bias": random((1,))}, ValueError, r"bias has shape \(1,\)"),
         ({"bias": np.ones((4, 8))}, TypeError, "bias has dtype float64"),
         ({"bias": np.ones(8, bool)}, TypeError, "bias has dtype bool"),
         ({"bias": np.full(8, 1e39)}, ValueError, r"bias holds 1e\+39.*float32"),

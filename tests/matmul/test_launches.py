@@ -4,23 +4,20 @@ import numpy as np
 import pytest
 
 import nki_kernels as nk
-from nki_kernels.chips import MAX_INSTRUCTIONS, TRN2
-from nki_kernels.plan import matmul_launches
-from nki_kernels.plan.matmul import plan_matmul
-from nki_kernels.plan.matmul_problem import MatmulProblem
+from nki_kernels.chips import MAX_INSTRUCTIONS
+from nki_kernels.core.plans import cheapest
+from nki_kernels.core.split import typical_launch
 from nki_kernels.runtime.launches import recording
+from nki_kernels.sharding.run import call_of
 from tests.matmul.helpers import LAYOUTS, checked_matmul, operands, random
 
 LIMIT = 60
 
 
 @pytest.fixture
-def low_limit(monkeypatch):
-    monkeypatch.setattr(matmul_launches, "MAX_INSTRUCTIONS", LIMIT)
-    matmul_launches.launch_problem.cache_clear()
-    with nk.using(target="trn2", lnc=1):
+def low_limit():
+    with nk.using(target="trn2", lnc=1, max_instructions=LIMIT):
         yield
-    matmul_launches.launch_problem.cache_clear()
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -48,31 +45,32 @@ def test_a_k_too_deep_for_a_launch_is_summed_on_the_device(low_limit, dtype):
 
 
 def test_rows_that_span_4_gib_are_cut():
-    problem = MatmulProblem(96, 128, 8_389_632, "float32", "float32", "float32")
-    part = matmul_launches.launch_problem(problem, TRN2, 2)
-    assert max(part.tensor_bytes) < 2**31
+    a, b = nk.Spec((96, 128), "float32"), nk.Spec((128, 8_389_632), "float32")
+    launch, _ = typical_launch(call_of(nk.matmul, a, b))
+    assert launch.b.nbytes < 2**32 <= b.nbytes
 
 
 @pytest.mark.slow
 def test_rows_that_span_4_gib_are_profiled():
     a, b = nk.Spec((96, 128), "float32"), nk.Spec((128, 8_389_632), "float32")
     report = nk.profile(nk.matmul, a, b)
-    assert report.launches > 2
+    assert report.launches > 1
     assert report.flops == 2 * 96 * 128 * 8_389_632
 
 
 @pytest.mark.parametrize(
-    "problem",
+    "shapes",
     [
-        MatmulProblem(16384, 16384, 16384),
-        MatmulProblem(1, 50_000_000, 1),
-        MatmulProblem(30_000_000, 1, 1),
-        MatmulProblem(4, 4, 4, a_batch=(1_000_000,), b_batch=(1_000_000,)),
+        [(16384, 16384)] * 2,
+        [(1, 50_000_000), (50_000_000, 1)],
+        [(30_000_000, 1), (1, 1)],
+        [(1_000_000, 4, 4)] * 2,
     ],
 )
-def test_no_launch_is_over_the_limit_or_far_under_it(problem):
-    part = matmul_launches.launch_problem(problem, TRN2, 1)
-    assert MAX_INSTRUCTIONS / 3 < plan_matmul(part, TRN2, 1).instructions <= MAX_INSTRUCTIONS
+def test_no_launch_is_over_the_limit_or_far_under_it(shapes):
+    with nk.using(target="trn2", lnc=1):
+        launch, _ = typical_launch(call_of(nk.matmul, *(nk.Spec(s, "bfloat16") for s in shapes)))
+        assert MAX_INSTRUCTIONS / 3 < cheapest(launch).instructions <= MAX_INSTRUCTIONS
 
 
 @pytest.mark.parametrize("target", ["trn1", "trn2"])

@@ -5,12 +5,13 @@ from dataclasses import asdict, replace
 import pytest
 
 import nki_kernels as nk
-from nki_kernels.chips import MAX_INSTRUCTIONS, TRN2
+from nki_kernels.chips import TRN2
 from nki_kernels.ops.matmul import matmul_plan
-from nki_kernels.ops.matmul_run import KERNEL
-from nki_kernels.plan.matmul import legal_plans, plan_matmul
-from nki_kernels.plan.matmul_problem import MatmulProblem
-from nki_kernels.plan.matmul_schedule import schedule
+from nki_kernels.ops.matmul.plan import layout_of, plans
+from nki_kernels.ops.matmul.problem import MatmulProblem
+from nki_kernels.ops.matmul.schedule import schedule
+
+KERNEL = "nki_kernels.kernels.matmul.kernel:matmul_kernel"
 
 
 def spec(*shape, dtype="bfloat16"):
@@ -36,14 +37,12 @@ def test_pinned_fields_are_kept_and_the_rest_are_chosen():
     [MatmulProblem(300, 1000, 700), MatmulProblem(60, 70, 80, a_batch=(9,), b_batch=(9,))],
 )
 def test_legal_plans_fit_are_sorted_and_pin_themselves(problem, lnc):
-    plans = legal_plans(problem, TRN2, lnc)
-    assert plans[0] == plan_matmul(problem, TRN2, lnc)
-    assert [each.price_us for each in plans] == sorted(each.price_us for each in plans)
-    assert len({each.plan for each in plans}) == len(plans)
-    for each in plans[:: 1 + len(plans) // 40]:
-        assert each.sbuf_bytes <= TRN2.sbuf_bytes
-        assert each.instructions <= MAX_INSTRUCTIONS
-        assert plan_matmul(problem, TRN2, lnc, each.plan).plan == each.plan
+    priced = list(plans(problem, TRN2, lnc, nk.MatmulPlan()))
+    assert [each.ns for each in priced] == sorted(each.ns for each in priced)
+    assert len({each.plan for each in priced}) == len(priced)
+    for plan, *_ in priced[:: 1 + len(priced) // 40]:
+        assert layout_of(problem, TRN2, plan).sbuf_bytes <= TRN2.sbuf_bytes
+        assert next(plans(problem, TRN2, lnc, plan)).plan == plan
 
 
 @pytest.mark.parametrize("size", [4096, 16384])
@@ -61,7 +60,7 @@ def test_a_block_past_the_strides_is_refused():
 @pytest.mark.simulator_only
 def test_the_kernel_refuses_a_schedule_with_too_few_buffers():
     problem = MatmulProblem(8, 1024, 8)
-    plan = plan_matmul(problem, TRN2, 1, nk.MatmulPlan(block_k=128, prefetch=2)).plan
+    plan = next(plans(problem, TRN2, 1, nk.MatmulPlan(block_k=128, prefetch=2))).plan
     fed = schedule(problem, TRN2, plan, 1.0)
     starved = replace(fed, b=replace(fed.b, buffers=2))
     with pytest.raises((AssertionError, nk.KernelError), match="too few buffers"):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy import special
 
-from nki_kernels.plan.activations import ACTIVATIONS
+from nki_kernels.ops.rows.activation_backward import ACTIVATIONS
 from nki_kernels_reference import matmul as reference
 from tests.matmul.helpers import BF16, operands
 

@@ -5,7 +5,7 @@ import pytest
 
 import nki_kernels as nk
 from nki_kernels.ops.matmul import matmul_plan
-from nki_kernels.plan.matmul_problem import INT32_DEPTH
+from nki_kernels.ops.matmul.problem import INT32_DEPTH
 from tests.matmul.helpers import checked_matmul, operands, random
 
 M, K, N = 130, 256, 9
@@ -56,3 +56,11 @@ def test_a_dict_pins_what_a_plan_does():
     a, b, _ = operands(M, K, N)
     pins = {"block_n": 4, "prefetch": 3}
     assert matmul_plan(a, b, plan=pins) == matmul_plan(a, b, plan=nk.MatmulPlan(**pins))
+
+
+@pytest.mark.parametrize("name", ["scale", "bias", "residual"])
+@pytest.mark.parametrize("shape", [(1,), (1, 1)])
+def test_one_value_broadcasts_everywhere(name, shape):
+    a = np.ones((3, 4), np.float32)
+    out = nk.matmul(a, a.T, **{name: np.full(shape, 2, np.float32)})
+    np.testing.assert_array_equal(out, np.full((3, 3), 8 if name == "scale" else 6, np.float32))

@@ -9,8 +9,8 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 LAYERS = [
-    *("errors", "arrays", "chips", "kernels", "core", "plan", "sim", "runtime"),
-    *("tuning", "sharding", "ops", "api", "torch", "cli"),
+    *("errors", "arrays", "checks", "chips", "kernels", "sim", "runtime"),
+    *("tuning", "core", "sharding", "ops", "api", "torch", "cli"),
 ]
 FILES = [
     file

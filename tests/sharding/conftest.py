@@ -1,13 +1,10 @@
 import pytest
 
-from nki_kernels.sharding import rounds
-from nki_kernels.sharding.planner import plan_layout
+import nki_kernels as nk
 
 
 @pytest.fixture
-def many_rounds(monkeypatch):
+def many_rounds():
     """Make even small problems run in rounds."""
-    monkeypatch.setattr(rounds, "SMALL_BYTES", 1)
-    plan_layout.cache_clear()
-    yield
-    plan_layout.cache_clear()
+    with nk.using(small_partial_bytes=1):
+        yield

@@ -7,10 +7,9 @@ import numpy as np
 import pytest
 
 import nki_kernels as nk
+from nki_kernels.ops.rows.sums import sum_partials
 from nki_kernels.runtime.settings import current
-from nki_kernels.sharding import dispatch
 from nki_kernels.sharding.dispatch import run_on_devices
-from nki_kernels.sharding.merge import sum_partials
 
 PATIENCE = 30
 
@@ -79,8 +78,7 @@ def test_a_failure_stops_a_device_that_is_still_launching():
     assert threading.active_count() == threads
 
 
-def test_a_stuck_device_does_not_hang_the_failure(monkeypatch):
-    monkeypatch.setattr(dispatch, "GRACE_SECONDS", 0.05)
+def test_a_stuck_device_does_not_hang_the_failure():
     both, released = threading.Barrier(2), threading.Event()
     ended = []
 
@@ -93,7 +91,7 @@ def test_a_stuck_device_does_not_hang_the_failure(monkeypatch):
         raise OSError
 
     with pytest.raises(nk.ShardError, match="device 1"):
-        run_on_devices([(0, stick), (1, fail_later)])
+        run_on_devices([(0, stick), (1, fail_later)], grace_seconds=0.05)
     assert not ended
     released.set()
     for thread in threading.enumerate():

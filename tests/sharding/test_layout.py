@@ -9,9 +9,7 @@ from hypothesis import strategies as st
 
 import nki_kernels as nk
 from nki_kernels.chips import TRN2
-from nki_kernels.sharding import rounds
-from nki_kernels.sharding.partition import index_of
-from nki_kernels.sharding.planner import plan_layout
+from nki_kernels.core.partition import index_of
 from nki_kernels.sharding.transfers import Transfer, transfers
 from nki_kernels_reference.attention import visible
 from tests.sharding.helpers import meshes
@@ -29,13 +27,8 @@ def matmul_layout(m, k, n, mesh, **options):
 
 
 def find_layout(with_rounds, op, *args, **options):
-    plan_layout.cache_clear()
-    with pytest.MonkeyPatch.context() as patch:
-        if with_rounds:
-            patch.setattr(rounds, "SMALL_BYTES", 1)
-        found = nk.layout(op, *args, **options)
-    plan_layout.cache_clear()
-    return found
+    with nk.using(small_partial_bytes=1 if with_rounds else None):
+        return nk.layout(op, *args, **options)
 
 
 def times_covered(layout, sizes):
@@ -182,7 +175,7 @@ def test_rounds_bound_the_partial_sums_in_flight():
         (65536, 512, 128, nk.Mesh(m=8)),
         (16, 4096, 14336, nk.Mesh(n=8)),
         (128, 2**20, 128, nk.Mesh(k=8)),
-        (1, 4096, 1, nk.Mesh(k=8)),
+        (1, 4096, 1, nk.Mesh()),
     ],
 )
 def test_the_planner_shards_what_is_long(m, k, n, expected):
@@ -195,6 +188,11 @@ def test_the_planner_takes_heads_before_keys():
         assert nk.layout(nk.attention, q, q, q, mesh=devices).mesh == nk.Mesh(heads=devices)
     q = bf16(1, 2, 8192, 128)
     assert nk.layout(nk.attention, q, q, q, mesh=8).mesh == nk.Mesh(heads=2, keys=4)
+
+
+def test_the_planner_leaves_devices_idle_where_that_is_faster():
+    q = bf16(1, 12, 2048, 64)
+    assert nk.layout(nk.attention, q, q, q, causal=True, mesh=16).mesh == nk.Mesh(heads=12)
 
 
 def test_an_empty_call_has_no_layout():

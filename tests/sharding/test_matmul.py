@@ -9,8 +9,9 @@ from hypothesis import strategies as st
 import nki_kernels as nk
 from bench.sharding import peak_bytes
 from nki_kernels.runtime.launches import recording
-from nki_kernels.sharding.matmul import sharded_matmul
+from nki_kernels.sharding.run import call_of, run_on
 from nki_kernels_reference.matmul import matmul as reference
+from tests.core.helpers import launching
 from tests.sharding.helpers import MACHINES, meshes, normal
 
 pytestmark = pytest.mark.needs_cores(12)
@@ -18,9 +19,10 @@ SIZES = st.sampled_from([1, 2, 7, 130, 261])
 
 
 def sharded_with(plain, a, b, mesh):
-    options = dict.fromkeys(("scale", "bias", "activation", "residual", "compute_dtype"))
-    layouts = {"transpose_a": False, "transpose_b": False}
-    return sharded_matmul(plain, a, b, mesh, out_dtype=a.dtype, **layouts, **options)
+    def launch(call, plan):
+        return {"out": plain(call.a[0], call.b[0])}
+
+    return run_on(mesh, launching(call_of(nk.matmul, a, b), launch))
 
 
 @st.composite
@@ -122,7 +124,10 @@ def test_a_shared_slice_is_cut_once():
         return a @ b
 
     sharded_with(plain, normal(0, (8, 8)), normal(1, (8, 8)), nk.Mesh(m=4, n=2))
-    assert [len({id(array) for array in arrays}) for arrays in zip(*seen, strict=True)] == [4, 2]
+    assert [len({array.ctypes.data for array in arrays}) for arrays in zip(*seen, strict=True)] == [
+        4,
+        2,
+    ]
     assert all(b.flags.c_contiguous for _, b in seen)
 
 

@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 
 import nki_kernels as nk
 from nki_kernels.chips import MAX_INSTRUCTIONS
+from nki_kernels.ops.attention.merge import merge_attention
+from nki_kernels.ops.rows.sums import sum_partials
 from nki_kernels.runtime.launches import recording
-from nki_kernels.sharding import merge
-from nki_kernels.sharding.merge import merge_attention, sum_partials
 from tests.sharding.helpers import MACHINES, normal
 
 SHAPES = [(1,), (300,), (1, 1), (3, 2100), (130, 5), (700, 64), (2, 3, 129, 7), (128, 2, 1024)]
@@ -38,11 +38,11 @@ def test_integers_are_exact_beyond_float32():
 
 @pytest.mark.parametrize("cap", [MAX_INSTRUCTIONS, 40])
 @pytest.mark.parametrize("scale_shape", [(), (260, 1), (2, 1, 33)])
-def test_the_epilogue_follows_the_sum(scale_shape, cap, monkeypatch):
-    monkeypatch.setattr(merge, "MAX_INSTRUCTIONS", cap)
+def test_the_epilogue_follows_the_sum(scale_shape, cap):
     parts = list(normal(0, (3, 2, 260, 33)))
     scale, bias, residual = normal(1, scale_shape), normal(2, (33,)), normal(3, (260, 33))
-    got = sum_partials(parts, scale=scale, bias=bias, activation="relu", residual=residual)
+    with nk.using(max_instructions=cap):
+        got = sum_partials(parts, scale=scale, bias=bias, activation="relu", residual=residual)
     expected = np.maximum(scale * sum(parts) + bias, 0) + residual
     np.testing.assert_allclose(got, expected, atol=1e-5)
 
@@ -72,10 +72,9 @@ def test_the_lowest_float32_is_still_a_weight():
     assert (out.item(), lse.item()) == (2, lowest)
 
 
-def test_many_rows_take_several_launches(monkeypatch):
-    monkeypatch.setattr(merge, "MAX_INSTRUCTIONS", 100)
+def test_many_rows_take_several_launches():
     outs, lses = list(normal(0, (2, 600, 4))), [np.zeros(600, np.float32)] * 2
-    with recording() as record:
+    with nk.using(max_instructions=100), recording() as record:
         out, _ = merge_attention(outs, lses)
     assert len(record.calls) > 1
     np.testing.assert_allclose(out, sum(outs) / 2, atol=1e-6)

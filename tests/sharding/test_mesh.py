@@ -10,8 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import nki_kernels as nk
-from nki_kernels.sharding.mesh import check_mesh, meshes_of
-from nki_kernels.sharding.partition import boxes_of, cells, index_of, split, split_by_work
+from nki_kernels.core.partition import boxes_of, cells, index_of, split, split_by_work
+from nki_kernels.ops.matmul.product import MATMUL
+from nki_kernels.sharding.mesh import check_mesh, meshes_within
 
 
 def test_a_mesh_is_a_value():
@@ -52,16 +53,17 @@ def test_unnamed_factors_are_refused():
 )
 def test_a_mesh_may_fill_the_machine_and_no_more(target, lnc, cores):
     with nk.using(target=target, lnc=lnc):
-        check_mesh(cores, "matmul")
+        check_mesh(cores, MATMUL)
         for mesh in (cores + 1, nk.Mesh(m=cores, n=2), nk.Mesh(k=10**30)):
             with pytest.raises(ValueError, match=f"has {cores} logical cores"):
-                check_mesh(mesh, "matmul")
+                check_mesh(mesh, MATMUL)
 
 
 def test_every_factoring_is_listed_once():
-    meshes = list(meshes_of(12, ("m", "n", "k")))
-    assert len(meshes) == len(set(meshes)) == 18
-    assert {mesh.size for mesh in meshes} == {12}
+    meshes = list(meshes_within(12, dict.fromkeys("mnk", range(1, 13))))
+    assert len(meshes) == len(set(meshes))
+    assert {mesh.size for mesh in meshes} == set(range(1, 13))
+    assert sum(mesh.size == 12 for mesh in meshes) == 18
 
 
 @given(st.integers(0, 50), st.integers(0, 300), st.integers(1, 70))

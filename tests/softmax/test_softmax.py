@@ -8,16 +8,16 @@ from hypothesis import strategies as st
 
 import nki_kernels as nk
 from nki_kernels.chips import CHIPS, MAX_INSTRUCTIONS
-from nki_kernels.plan.softmax import SoftmaxPlan
+from nki_kernels.ops.rows.softmax_plan import SoftmaxPlan
 from nki_kernels.tuning.lookup import choosing
 from nki_kernels_reference import softmax as reference
 from tests.attention.helpers import BF16, DTYPES, TARGETS
 from tests.checks.helpers import checked
 
 LAYOUTS = {
-    "flat": SoftmaxPlan(folded=False, stack=1, chunk=2**20, rows=2**20),
-    "folded": SoftmaxPlan(folded=True, stack=2, chunk=2**20, rows=2**20),
-    "chunked": SoftmaxPlan(folded=True, stack=1, chunk=256, rows=2**20),
+    "flat": SoftmaxPlan(folded=False, stack=1, chunk=2**20),
+    "folded": SoftmaxPlan(folded=True, stack=2, chunk=2**20),
+    "chunked": SoftmaxPlan(folded=True, stack=1, chunk=256),
 }
 
 
@@ -80,7 +80,7 @@ def test_extreme_rows_leave_the_others_alone(layout, target, lnc):
 
 
 def test_several_launches():
-    with choosing(lambda _: SoftmaxPlan(folded=False, stack=1, chunk=50, rows=130)):
+    with choosing(lambda _: SoftmaxPlan(folded=False, stack=1, chunk=50)):
         assert_matches_reference(logits((300, 50)))
 
 

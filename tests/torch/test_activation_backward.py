@@ -5,8 +5,8 @@ import pytest
 import torch
 
 import nki_kernels as nk
-from nki_kernels.ops import activation_backward as op
-from nki_kernels.plan.activations import ACTIVATIONS as NAMES
+from nki_kernels.ops.rows import activation_backward as op
+from nki_kernels.ops.rows.activation_backward import ACTIVATIONS as NAMES
 from tests.torch.helpers import ACTIVATIONS
 
 
@@ -25,15 +25,15 @@ def test_slopes_hold_from_zero_to_huge_inputs(activation, target, lnc):
 
 
 @pytest.mark.parametrize("shape", [(0, 3), (1,), (128,), (3, 43), (1030, 515)])
-def test_every_element_is_covered_also_across_launches(shape, monkeypatch):
-    monkeypatch.setattr(op, "LAUNCH_ELEMENTS", 530_000)
+def test_every_element_is_covered_also_across_launches(shape):
     x, d_out = np.random.default_rng(0).standard_normal((2, *shape), np.float32)
-    found = op.activation_backward(x, d_out, "relu", out_dtype="float16")
+    with nk.using(max_instructions=40):
+        found = op.activation_backward(x, d_out, "relu", out_dtype="float16")
     np.testing.assert_array_equal(found, (d_out * (x > 0)).astype(np.float16), strict=True)
 
 
 @pytest.mark.slow
 def test_the_largest_launch_is_under_the_instruction_cap():
-    x = nk.Spec((op.LAUNCH_ELEMENTS,), "float32")
+    x = nk.Spec((2**30,), "float32")
     with nk.using(lnc=1):
         assert nk.profile(op.activation_backward, x, x, "gelu_tanh").instructions < 100_000

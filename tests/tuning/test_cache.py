@@ -9,16 +9,22 @@ import pytest
 from filelock import FileLock
 
 import nki_kernels as nk
-from nki_kernels.tuning import cache
-from nki_kernels.tuning.lookup import tuned
+from nki_kernels.tuning import cache, keys
+from nki_kernels.tuning.lookup import Choice, tuned
 
 pytestmark = pytest.mark.filterwarnings("error")
-KEY = cache.Key("op", "'problem'", "trn2", 2)
+KEY = cache.Key("op", '{"size": 1}', "trn2", 2)
 
 
 @dataclass(frozen=True)
 class Plan:
     block: int
+
+
+@dataclass(frozen=True)
+class Problem:
+    size: int
+    option_added_later: bool = False
 
 
 @pytest.fixture(autouse=True)
@@ -27,13 +33,14 @@ def _on_trn2(cache_folder):
         yield
 
 
-def keep(block, source="modelled", version=None):
-    version = version or cache.kernel_version()
-    return cache.store(cache.Entry(KEY, version, source, {"block": block}, 1.0))
+def keep(block, source="modelled", version=None, **options):
+    version = version or keys.op_version(())
+    return cache.store(cache.Entry(KEY, version, source, {"block": block}, 1.0), **options)
 
 
-def chosen(problem="problem", op="op"):
-    return tuned(op, problem, Plan(1), lambda: [Plan(1), Plan(2), Plan(3)]).block
+def chosen(size=1, op="op"):
+    plans = [Plan(1), Plan(2), Plan(3)]
+    return tuned(Choice(op, (Problem(size),), plans[0], (), lambda: plans)).block
 
 
 def test_without_a_cache_the_planner_chooses_and_nothing_is_written(cache_folder):
@@ -43,7 +50,7 @@ def test_without_a_cache_the_planner_chooses_and_nothing_is_written(cache_folder
 
 def test_an_entry_serves_its_own_problem_chip_and_lnc_alone():
     assert keep(2)
-    assert (chosen(), chosen(problem="other"), chosen(op="other")) == (2, 1, 1)
+    assert (chosen(), chosen(size=2), chosen(op="other")) == (2, 1, 1)
     for elsewhere in ({"target": "trn3"}, {"lnc": 1}):
         with nk.using(**elsewhere):
             assert chosen() == 1
@@ -88,21 +95,43 @@ def test_a_plan_that_is_not_legal_is_never_used(block):
         lambda text: "null",
         lambda text: "[" * 100_000,
         lambda text: text.replace('"format": 1', '"format": 99'),
-        lambda text: text.replace('"source"', '"other"'),
-        lambda text: text.replace('"trn2"', '["trn2"]'),
-        lambda text: '{"format": 1, "entries": [7]}',
+        lambda text: '{"format": 1, "entries": 7}',
     ],
 )
 def test_damage_warns_once_and_tuning_again_mends_it(damage):
     keep(2)
     path = cache.cache_file()
-    path.write_bytes(damage(path.read_text()).encode("latin-1"))
+    path.write_bytes(damaged := damage(path.read_text()).encode("latin-1"))
     with pytest.warns(nk.TuningWarning, match="The planner chooses"):
         assert chosen() == 1
     assert chosen() == 1
     with pytest.warns(nk.TuningWarning):
         assert keep(3)
     assert chosen() == 3
+    assert path.with_suffix(".damaged-1.json").read_bytes() == damaged
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        lambda entry: 7,
+        lambda entry: None,
+        lambda entry: entry | {"key": "op"},
+        lambda entry: entry | {"key": entry["key"] | {"chip": ["trn2"]}},
+        lambda entry: entry | {"plan": [2]},
+        lambda entry: {name: value for name, value in entry.items() if name != "source"},
+    ],
+)
+def test_one_malformed_entry_loses_no_other(spoil):
+    keep(2)
+    path = cache.cache_file()
+    document = json.loads(path.read_text())
+    document["entries"].insert(0, spoil(document["entries"][0]))
+    path.write_text(json.dumps(document))
+    with pytest.warns(nk.TuningWarning, match="1 malformed entries, the first at index 0"):
+        assert chosen() == 2
+    assert keep(3, "measured")
+    assert json.loads(path.read_text())["entries"][:2] == document["entries"]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
@@ -134,12 +163,11 @@ def test_a_folder_in_the_place_of_the_file():
         assert (keep(2), chosen()) == (False, 1)
 
 
-def test_a_lock_that_is_never_released(monkeypatch):
+def test_a_lock_that_is_never_released():
     keep(2)
-    monkeypatch.setattr(cache, "LOCK_SECONDS", 0.05)
     with FileLock(cache.cache_file().with_suffix(".lock")):
         with pytest.warns(nk.TuningWarning, match="can't be written"):
-            assert not keep(3)
+            assert not keep(3, lock_seconds=0.05)
         assert chosen() == 2
 
 

@@ -9,10 +9,10 @@ import pytest
 
 import nki_kernels as nk
 from nki_kernels.cli.main import main
-from nki_kernels.ops import tune as tune_module
 from nki_kernels.ops.matmul import matmul_plan
 from nki_kernels.tuning import cache
-from nki_kernels.tuning.lookup import tuned
+from nki_kernels.tuning import tune as tune_module
+from nki_kernels.tuning.lookup import Choice, tuned
 from nki_kernels.tuning.search import search
 
 pytestmark = [pytest.mark.usefixtures("cache_folder"), pytest.mark.simulator_only]
@@ -30,7 +30,7 @@ def search_grid(budget, told=None, broken=None):
     plans = sorted((Plan(x, y) for x in range(10) for y in range(10)), key=lambda p: p.x + p.y)
 
     def time():
-        plan = tuned("grid", "problem", plans[0], lambda: plans)
+        plan = tuned(Choice("grid", (), plans[0], (), lambda: plans))
         if plan == broken:
             raise RuntimeError("does not compile")
         return SimpleNamespace(latency_us=1 + 9 * abs(plan.x - 1) + 9 - plan.y, source="modelled")
@@ -144,16 +144,26 @@ def test_the_command_tunes_what_the_op_then_looks_up(capsys):
     status, out, _ = run(capsys, line)
     first, second = json.loads(out)["results"]
     assert (status, first["source"], second["shape"]) == (0, "modelled", "2x8x8x8")
+    text = cache.cache_file().read_text()
     cache.cache_file().write_text(
-        cache.cache_file().read_text().replace(cache.kernel_version(), "0")
+        text.replace(json.loads(text)["entries"][0]["kernel_version"], "0")
     )
     with pytest.warns(nk.TuningWarning, match="another version"):
         matmul_plan(A, B.transpose(), transpose_b=True, bias=nk.Spec((600,), "float32"))
 
 
-@pytest.mark.parametrize("op", ["attention", "attention-backward"])
-def test_the_command_tunes_attention(op, capsys):
-    status, out, _ = run(capsys, f"{op} --shape 1x2x256x64 --kv-heads 1 --causal --trials 2")
+@pytest.mark.parametrize(
+    "line",
+    [
+        "attention --shape 1x2x256x64 --kv-heads 1 --causal",
+        "attention-backward --shape 1x2x256x64 --kv-heads 1 --causal",
+        "decode-attention --shape 2x2x1x64 --kv-heads 1 --keys 512",
+        "matmul-chain --shape 64x64x256x64 --activation relu --mesh m=2",
+        "softmax --shape 100x100",
+    ],
+)
+def test_the_command_tunes_every_op(line, capsys):
+    status, out, _ = run(capsys, f"{line} --trials 2")
     assert status == 0
     assert "us modelled" in out
 
@@ -177,5 +187,5 @@ def test_the_command_takes_the_options_of_the_matmul_command(capsys):
         run(capsys, "--shape 256x512x600 --scale 0.5 --bias random --mesh 2x1 --trials 2")[0] == 0
     )
     (entry,) = json.loads(cache.cache_file().read_text())["entries"]
-    for part in ("m=128", "scale='number'", "dtype='float32'"):
+    for part in ('"m": 128', '"scale": "number"', '"dtype": "float32"'):
         assert part in entry["key"]["problem"]

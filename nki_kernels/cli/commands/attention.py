@@ -1,19 +1,18 @@
 """`nki-kernels attention`"""
 
 import dataclasses
-import math
 import re
-from typing import Annotated, Any
+from typing import Annotated
 
 import numpy as np
 import typer
 
 from nki_kernels.arrays import Spec
 from nki_kernels.cli import options
-from nki_kernels.cli.jobs import Job, run_job
+from nki_kernels.cli.jobs import Job, Limits, run_job
 from nki_kernels.cli.operands import RANDOM, Operands, padded_shape
 from nki_kernels.cli.reading import Tensor
-from nki_kernels.plan.attention import AttentionPlan
+from nki_kernels.ops.attention.forward_plan import AttentionPlan
 from nki_kernels.runtime.settings import using
 
 _FILE = "FILE or FILE:NAME, "
@@ -75,12 +74,8 @@ def command(
         plan=options.parse_plan(AttentionPlan, plan),
         mesh=options.parse_mesh(mesh),
     )
-    rows = math.prod(inputs["q"].spec.shape[:-1])
-    elements = rows * padded_shape(inputs["v"], 4)[-2 if transpose_v else -1]
-    names = ("out", "lse") if lse else ("out",)
-    job = Job("attention", inputs, settings, elements, _instructions(inputs, settings), names)
     with using(mode, target, lnc):
-        run_job(job, output, limits=not no_limits, as_json=as_json)
+        run_job(Job("attention", inputs, settings), output, Limits.unless(no_limits), as_json)
 
 
 def stored_shapes(
@@ -127,16 +122,3 @@ def parse_window(text: str) -> int | tuple[int | None, ...]:
     if len(sides) == 2 and all(re.fullmatch(r"-?[0-9]+|none|", side) for side in sides):
         return tuple(None if side in ("", "none") else int(side) for side in sides)
     raise ValueError(f"--window {text!r} must be a width, or LEFT,RIGHT with 'none' for no limit")
-
-
-def _instructions(inputs: dict[str, Tensor], settings: dict[str, Any]) -> int:
-    """About two for each 128 x 128 scores that are not skipped."""
-    *heads, queries, _ = padded_shape(inputs["q"], 4)
-    seen = padded_shape(inputs["k"], 4)[-2]
-    if settings.get("causal"):
-        seen -= min(queries, seen) // 2
-    window = settings.get("window", (None,))
-    sides = window if isinstance(window, tuple) else (window,)
-    if None not in sides:
-        seen = min(seen, max(1, sum(sides)))
-    return 2 * math.prod(heads) * math.ceil(queries / 128) * math.ceil(seen / 128)

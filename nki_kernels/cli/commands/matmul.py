@@ -1,19 +1,17 @@
 """`nki-kernels matmul`"""
 
-import itertools
-import math
 import re
 from typing import Annotated
 
 import typer
 
 from nki_kernels.arrays import Spec
+from nki_kernels.chips import TRN2
 from nki_kernels.cli import options
-from nki_kernels.cli.jobs import Job, run_job
-from nki_kernels.cli.operands import Operands, padded_shape
-from nki_kernels.cli.reading import Tensor
-from nki_kernels.ops.matmul import matmul_plan
-from nki_kernels.plan.matmul import MatmulPlan
+from nki_kernels.cli.jobs import Job, Limits, run_job
+from nki_kernels.cli.operands import Operands
+from nki_kernels.ops.matmul.arguments import check_matmul
+from nki_kernels.ops.matmul.plan import MatmulPlan
 from nki_kernels.runtime.settings import using
 
 
@@ -53,17 +51,18 @@ def command(
     operands = Operands(dtype, seed)
     shapes = None if shape is None else stored_shapes(shape, transpose_a, transpose_b)
     inputs = operands.main({"a": a, "b": b}, shapes)
-    batch, m, k, n = _sizes(inputs["a"], inputs["b"], transpose_a, transpose_b)
     out_dtype = out_dtype and options.parse_dtype(out_dtype)
-    # As in numpy, the result has no axis for an operand that is a vector.
-    matrix = [size for size, name in ((m, "a"), (n, "b")) if inputs[name].spec.ndim > 1]
+    a_spec, b_spec = (Spec(inputs[name].spec.shape, "float32") for name in "ab")
+    *_, result = check_matmul(
+        TRN2, {"a": a_spec, "b": b_spec, "transpose_a": transpose_a, "transpose_b": transpose_b}
+    )
     addends = "int32" if out_dtype == "int32" else "float32"
     integers = "int32" if inputs["a"].spec.dtype.name == "int8" else None
     numbers = {}
     for name, text, like in (
-        ("scale", scale, Spec(matrix[-1:], "float32")),
-        ("bias", bias, Spec(matrix[-1:], addends)),
-        ("residual", residual, Spec((*batch, *matrix), addends)),
+        ("scale", scale, Spec(result[-1:], "float32")),
+        ("bias", bias, Spec(result[-1:], addends)),
+        ("residual", residual, Spec(result, addends)),
     ):
         numbers[name] = _number(text)
         if numbers[name] is None:
@@ -79,17 +78,8 @@ def command(
         plan=options.parse_plan(MatmulPlan, plan),
         mesh=options.parse_mesh(mesh),
     )
-    items = math.prod(batch)
-    shares_b = math.prod(inputs["b"].spec.shape[:-2]) == 1 and not transpose_a
-    tiles = tile_products(items * m, k, n) if shares_b else items * tile_products(m, k, n)
-    job = Job("matmul", inputs, settings, items * m * n, tiles, planner=matmul_plan)
     with using(mode, target, lnc):
-        run_job(job, output, limits=not no_limits, as_json=as_json)
-
-
-def tile_products(m: int, k: int, n: int) -> int:
-    """The tensor-engine instructions that a matmul can't do without."""
-    return math.ceil(m / 128) * math.ceil(k / 128) * math.ceil(n / 512)
+        run_job(Job("matmul", inputs, settings), output, Limits.unless(no_limits), as_json)
 
 
 def stored_shapes(text: str, transpose_a: bool, transpose_b: bool) -> list[tuple[int, ...]]:
@@ -99,18 +89,6 @@ def stored_shapes(text: str, transpose_a: bool, transpose_b: bool) -> list[tuple
         (*batch, k, m) if transpose_a else (*batch, m, k),
         (*batch, n, k) if transpose_b else (*batch, k, n),
     ]
-
-
-def _sizes(
-    a: Tensor, b: Tensor, transpose_a: bool, transpose_b: bool
-) -> tuple[list[int], int, int, int]:
-    """Batch, M, K and N, if the operands fit each other. The op says so if they don't."""
-    *a_batch, m, k = padded_shape(a, 2)
-    *b_batch, depth, n = padded_shape(b, 2)
-    m, k = (k, m) if transpose_a and a.spec.ndim > 1 else (m, k)
-    n = depth if transpose_b or b.spec.ndim < 2 else n
-    pairs = itertools.zip_longest(a_batch[::-1], b_batch[::-1], fillvalue=1)
-    return [left if right == 1 else right for left, right in pairs][::-1], m, k, n
 
 
 def _number(text: str | None) -> float | None:

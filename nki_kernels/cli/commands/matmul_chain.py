@@ -1,14 +1,12 @@
 """`nki-kernels matmul-chain`"""
 
-import math
 from typing import Annotated
 
 import typer
 
 from nki_kernels.cli import options
-from nki_kernels.cli.commands.matmul import tile_products
-from nki_kernels.cli.jobs import Job, run_job
-from nki_kernels.cli.operands import Operands, padded_shape
+from nki_kernels.cli.jobs import Job, Limits, run_job
+from nki_kernels.cli.operands import Operands
 from nki_kernels.runtime.settings import using
 
 
@@ -23,6 +21,7 @@ def command(
     activation: options.Activation = None,
     dtype: options.Dtype = None,
     seed: options.Seed = 0,
+    mesh: options.Devices = None,
     target: options.Target = None,
     lnc: options.Lnc = None,
     mode: options.Mode = None,
@@ -35,9 +34,6 @@ def command(
         m, k, hidden, n = options.parse_shape(shape, "MxKxHxN")
         shapes = [(m, k), (k, hidden), (hidden, n)]
     inputs = Operands(dtype, seed).main({"a": a, "b0": b0, "b1": b1}, shapes)
-    *rows, k = padded_shape(inputs["a"], 2)
-    m, (hidden, n) = math.prod(rows), padded_shape(inputs["b1"], 2)[-2:]
-    instructions = tile_products(m, k, hidden) + tile_products(m, hidden, n)
-    job = Job("matmul_chain", inputs, options.chosen(activation=activation), m * n, instructions)
+    settings = options.chosen(activation=activation, mesh=options.parse_mesh(mesh))
     with using(mode, target, lnc):
-        run_job(job, output, limits=not no_limits, as_json=as_json)
+        run_job(Job("matmul_chain", inputs, settings), output, Limits.unless(no_limits), as_json)

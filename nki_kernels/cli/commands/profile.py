@@ -15,10 +15,10 @@ import typer
 import nki_kernels as nk
 from nki_kernels.cli import options
 from nki_kernels.cli.application import EXPLAINED
+from nki_kernels.ops.registry import OPS
 from nki_kernels.runtime.storage import replacing
 from nki_kernels.runtime.timeline import Timeline, timeline
 
-OPS = ("matmul", "matmul_chain", "softmax", "attention", "attention_backward", "decode_attention")
 _OURS = os.path.dirname(nk.__file__) + os.sep
 _ARRAY = re.compile(r"(?P<shape>[0-9]+(?:[xX][0-9]+)*)(?::(?P<dtype>\w+))?")
 
@@ -51,7 +51,7 @@ def command(
         if path.is_dir() or not path.absolute().parent.is_dir():
             raise ValueError(f"can't write {path}: name a file in a folder that exists")
     with _faults_in_one_line(), nk.using(target=target, lnc=lnc):
-        fn: Callable[..., Any] = getattr(nk, kernel) if kernel in OPS else nk.load(kernel)
+        fn: Callable[..., Any] = OPS[kernel].function if kernel in OPS else nk.load(kernel)
         if timeline_path or picture:
             report = _save(timeline(fn, *args, **kwargs), timeline_path, picture)
         else:

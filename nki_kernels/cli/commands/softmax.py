@@ -1,13 +1,12 @@
 """`nki-kernels softmax`"""
 
-import math
 from typing import Annotated
 
 import typer
 
 from nki_kernels.cli import options
-from nki_kernels.cli.jobs import Job, run_job
-from nki_kernels.cli.operands import Operands, padded_shape
+from nki_kernels.cli.jobs import Job, Limits, run_job
+from nki_kernels.cli.operands import Operands
 from nki_kernels.runtime.settings import using
 
 
@@ -19,6 +18,7 @@ def command(
     ] = None,
     dtype: options.Dtype = None,
     seed: options.Seed = 0,
+    mesh: options.Devices = None,
     target: options.Target = None,
     lnc: options.Lnc = None,
     mode: options.Mode = None,
@@ -28,8 +28,6 @@ def command(
     """Compute the softmax over X's last axis, and check it against numpy."""
     shapes = None if shape is None else [options.parse_shape(shape)]
     inputs = Operands(dtype, seed).main({"x": x}, shapes)
-    *rows, _ = padded_shape(inputs["x"], 2)
-    # Each 128 rows are at least loaded, reduced, exponentiated, scaled and stored.
-    job = Job("softmax", inputs, {}, inputs["x"].spec.size, 5 * math.ceil(math.prod(rows) / 128))
+    settings = options.chosen(mesh=options.parse_mesh(mesh))
     with using(mode, target, lnc):
-        run_job(job, output, limits=not no_limits, as_json=as_json)
+        run_job(Job("softmax", inputs, settings), output, Limits.unless(no_limits), as_json)

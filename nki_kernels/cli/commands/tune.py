@@ -1,5 +1,7 @@
 """`nki-kernels tune`"""
 
+import inspect
+import itertools
 from typing import Annotated, Any
 
 import typer
@@ -10,22 +12,17 @@ from nki_kernels.cli.commands import attention as attention_command
 from nki_kernels.cli.commands import matmul as matmul_command
 from nki_kernels.cli.operands import RANDOM
 from nki_kernels.cli.progress import Stages, showing_progress
-from nki_kernels.ops.attention import attention
-from nki_kernels.ops.attention_backward import attention_backward
-from nki_kernels.ops.matmul import matmul
-from nki_kernels.ops.tune import DEFAULT_TRIALS, tune
-from nki_kernels.plan.attention import AttentionPlan
-from nki_kernels.plan.attention_backward import AttentionBackwardPlan
-from nki_kernels.plan.matmul import MatmulPlan
+from nki_kernels.ops.registry import OPS
 from nki_kernels.runtime.settings import using
 from nki_kernels.tuning.search import Progress
+from nki_kernels.tuning.tune import DEFAULT_TRIALS, tune
 
-_OPS: dict[str, tuple[Any, type]] = {
-    "matmul": (matmul, MatmulPlan),
-    "attention": (attention, AttentionPlan),
-    "attention-backward": (attention_backward, AttentionBackwardPlan),
-}
-_SHAPE = "MxKxN or BATCHxMxKxN; for attention BATCHxHEADSxLENGTHxDIM. May be repeated."
+Arguments = dict[str, Any]
+_SHAPE = (
+    "MxKxN or BATCHxMxKxN; for the chain MxKxHxN; for softmax ROWSxCOLUMNS; "
+    "for attention BATCHxHEADSxLENGTHxDIM. May be repeated."
+)
+_NAMES = "matmul, matmul-chain, softmax, attention, attention-backward or decode-attention"
 
 
 def _option(text: str, *names: str) -> Any:
@@ -34,7 +31,7 @@ def _option(text: str, *names: str) -> Any:
 
 def command(
     shape: Annotated[list[str], _option(_SHAPE)],
-    op: Annotated[str, typer.Argument(help=f"One of {', '.join(_OPS)}.")] = "matmul",
+    op: Annotated[str, typer.Argument(help=f"One of {_NAMES}.")] = "matmul",
     dtype: Annotated[str, _option("The operands' dtype.")] = "bfloat16",
     transpose_a: Annotated[bool, _option("Matmul: A is stored (K, M).", "--transpose-a")] = False,
     transpose_b: Annotated[bool, _option("Matmul: B is stored (N, K).", "--transpose-b")] = False,
@@ -60,42 +57,42 @@ def command(
     as_json: options.Json = False,
 ) -> None:
     """Time the legal plans of a problem, and keep the fastest in the tuning cache."""
-    op = op.replace("_", "-")
-    if op not in _OPS:
-        raise ValueError(f"op {op!r} is unknown: use one of {', '.join(_OPS)}")
-    of_matmul = options.chosen(
+    name, dtype = op.replace("-", "_"), options.parse_dtype(dtype)
+    if name not in _OPERANDS:
+        raise ValueError(f"op {op!r} is unknown: use one of {_NAMES}")
+    given = options.chosen(
         transpose_a=transpose_a,
         transpose_b=transpose_b,
+        scale=scale,
         bias=bias,
         residual=residual,
         activation=activation,
         out_dtype=out_dtype and options.parse_dtype(out_dtype),
         compute_dtype=compute_dtype and options.parse_dtype(compute_dtype),
         split_k=split_k,
-    )
-    of_attention = options.chosen(
         kv_heads=kv_heads,
         keys=keys,
         causal=causal,
         window=window and attention_command.parse_window(window),
         softcap=softcap,
+        plan=options.parse_fields(plan, "--plan") or None,
+        mesh=options.parse_mesh(mesh),
     )
-    for name in of_attention if op == "matmul" else of_matmul:
-        raise ValueError(f"--{name.replace('_', '-')} is not an option of {op}: leave it out")
-    function, plan_kind = _OPS[op]
-    dtype, pins = options.parse_dtype(dtype), options.parse_plan(plan_kind, plan)
-    shared = options.chosen(scale=scale, plan=pins, mesh=options.parse_mesh(mesh))
-    calls = {
-        text: _matmul(text, dtype, **of_matmul)
-        if op == "matmul"
-        else _attention(text, dtype, op != "attention", **of_attention)
-        for text in shape
-    }
+    function = OPS[name].function
+    calls = {text: _OPERANDS[name](text, dtype, dict(given)) for text in shape}
+    for option, value in calls[shape[0]].items():
+        names_a_dtype = option in ("bias", "residual") and isinstance(value, str)
+        if names_a_dtype or option not in inspect.signature(function).parameters:
+            raise ValueError(f"--{option.replace('_', '-')} is not an option of {op}: leave it out")
     results = {}
     with using(mode, target, lnc), showing_progress() as stages:
-        for text, (arrays, keywords) in calls.items():
-            keywords |= shared | {"trials": trials or None, "save": save}
-            results[text] = tune(function, *arrays, progress=_advancing(stages, text), **keywords)
+        for text, arguments in calls.items():
+            search: Arguments = {
+                "trials": trials or None,
+                "save": save,
+                "progress": _advancing(stages, text),
+            }
+            results[text] = tune(function, **search, **arguments)
     if as_json:
         listed = [{"shape": text, **result.to_dict()} for text, result in results.items()]
         typer.echo(options.to_json({"results": listed}))
@@ -103,24 +100,48 @@ def command(
         typer.echo("\n\n".join(f"{text} {result}" for text, result in results.items()))
 
 
-def _matmul(text: str, dtype: str, **given: Any) -> tuple[list[Spec], dict[str, Any]]:
+def _matmul(text: str, dtype: str, given: Arguments) -> Arguments:
     (*batch, m, _), (*_, n) = matmul_command.stored_shapes(text, False, False)
     for name, shape in (("bias", (n,)), ("residual", (*batch, m, n))):
         if name in given:
             # The matmul command's random terms are float32.
             term_dtype = "float32" if given[name] == RANDOM else options.parse_dtype(given[name])
             given[name] = Spec(shape, term_dtype)
-    shapes = matmul_command.stored_shapes(text, "transpose_a" in given, "transpose_b" in given)
-    return [Spec(shape, dtype) for shape in shapes], given
+    a, b = matmul_command.stored_shapes(text, "transpose_a" in given, "transpose_b" in given)
+    return given | {"a": Spec(a, dtype), "b": Spec(b, dtype)}
 
 
-def _attention(
-    text: str, dtype: str, backward: bool, **given: Any
-) -> tuple[list[Spec], dict[str, Any]]:
+def _chain(text: str, dtype: str, given: Arguments) -> Arguments:
+    shapes = itertools.pairwise(options.parse_shape(text, "MxKxHxN"))
+    return given | {x: Spec(each, dtype) for x, each in zip(("a", "b0", "b1"), shapes, strict=True)}
+
+
+def _attention(text: str, dtype: str, given: Arguments) -> Arguments:
     kv_heads, keys = given.pop("kv_heads", None), given.pop("keys", None)
-    shapes = attention_command.stored_shapes(text, kv_heads, keys, None, False)
-    q, k, v = (Spec(shape, dtype) for shape in shapes or ())
-    return [q, k, v, *([q, Spec(q.shape[:3], "float32"), q] if backward else [])], given
+    shapes = attention_command.stored_shapes(text, kv_heads, keys, None, False) or ()
+    return given | {name: Spec(shape, dtype) for name, shape in zip("qkv", shapes, strict=True)}
+
+
+def _backward(text: str, dtype: str, given: Arguments) -> Arguments:
+    given = _attention(text, dtype, given)
+    q = given["q"]
+    return given | {"out": q, "lse": Spec(q.shape[:3], "float32"), "d_out": q}
+
+
+def _decode(text: str, dtype: str, given: Arguments) -> Arguments:
+    given = _attention(text, dtype, given)
+    caches = {f"{name}_cache": given.pop(name) for name in "kv"}
+    return given | caches | {"lengths": Spec(given["q"].shape[:1], "int32")}
+
+
+_OPERANDS = {
+    "matmul": _matmul,
+    "matmul_chain": _chain,
+    "softmax": lambda text, dtype, given: given | {"x": Spec(options.parse_shape(text), dtype)},
+    "attention": _attention,
+    "attention_backward": _backward,
+    "decode_attention": _decode,
+}
 
 
 def _advancing(stages: Stages, shape: str) -> Progress:

@@ -14,6 +14,7 @@ from nki_kernels.cli.checking import Agreement, as_results, check
 from nki_kernels.cli.diagnosis import diagnose
 from nki_kernels.cli.progress import showing_progress
 from nki_kernels.cli.writing import check_writable
+from nki_kernels.ops.registry import OPS
 from nki_kernels.runtime.benchmarking import benchmark
 from nki_kernels.runtime.modes import require_mode
 from nki_kernels.runtime.settings import current, using
@@ -83,7 +84,7 @@ def _injecting(is_asked_for: bool) -> Iterator[bool]:
 def _verify(case: Case) -> dict[str, Any]:
     entry: dict[str, Any] = {"name": case.name, "family": case.op, "status": "failed"}
     try:
-        check_mesh(case.arguments.get("mesh"), case.op)
+        check_mesh(case.arguments.get("mesh"), OPS[case.op])
     except ValueError as too_few_cores:
         return entry | {"status": "skipped", "reason": str(too_few_cores)}
     started = time.perf_counter()

@@ -12,7 +12,7 @@ from .decode_geometry import core_pieces
 
 @dataclass
 class DecodePlan(nl.NKIObject):
-    """The fields of `nki_kernels.plan.decode.DecodePlan`, which describes them."""
+    """The fields of `nki_kernels.ops.attention.decode_plan.DecodePlan`, which describes them."""
 
     kv_heads: int
     tokens: int

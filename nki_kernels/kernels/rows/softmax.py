@@ -36,7 +36,7 @@ PREFETCH = 2
 
 @dataclass
 class SoftmaxPlan(nl.NKIObject):
-    """The fields of `nki_kernels.plan.softmax.SoftmaxPlan`, which describes them."""
+    """The fields of `nki_kernels.ops.rows.softmax_plan.SoftmaxPlan`, which describes them."""
 
     folded: bool
     stack: int

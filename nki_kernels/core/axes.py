@@ -1,0 +1,63 @@
+"""Arrays with named axes. An axis follows the problem's axis of that name wherever it is cut."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from nki_kernels.core.partition import Box
+
+Names: TypeAlias = tuple[str | int, ...]
+"""An array's axes. A number stands for an axis of that size."""
+Axes: TypeAlias = Mapping[str, Names]
+Spans: TypeAlias = dict[str, range]
+"""A part of a problem: a range along some of its axes."""
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """An operand or a result. `axes` has each axis's name, or None if it is never cut."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    axes: tuple[str | None, ...]
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def box(self, spans: Mapping[str, range]) -> Box:
+        """The part of the array that belongs to these ranges of the problem."""
+        pairs = zip(self.axes, self.shape, strict=True)
+        return tuple(spans.get(axis or "", range(size)) for axis, size in pairs)
+
+    def spans(self, box: Box) -> Spans:
+        """The reverse of `box`."""
+        return {axis: span for axis, span in zip(self.axes, box, strict=True) if axis is not None}
+
+
+def followed(shape: tuple[Any, ...], names: Names) -> tuple[str | None, ...]:
+    """The axes of an array. As in numpy it lines up with the last names, and a 1 broadcasts."""
+    pairs = zip(names[len(names) - len(shape) :], shape, strict=True)
+    return tuple(
+        None if isinstance(name, int) or (isinstance(size, int) and size == 1) else name
+        for name, size in pairs
+    )
+
+
+def batch_axes(*arrays: Any) -> tuple[str, ...]:
+    """Names for what lies before these arrays' matrices. It broadcasts, so it can't be one axis."""
+    count = max(array.ndim for array in arrays) - 2
+    return ("batch",) if count == 1 else tuple(f"batch{index}" for index in range(count))
+
+
+def row_axes(array: Any) -> tuple[str, ...]:
+    """For an op on each row alone."""
+    return (*batch_axes(array), "m", "columns")[-array.ndim :]
+
+
+def dimension_of(axis: str) -> str:
+    """What meshes and descriptions call an axis: "batch" for every one of `batch_axes`."""
+    return "batch" if axis.startswith("batch") else axis

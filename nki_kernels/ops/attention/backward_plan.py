@@ -1,0 +1,142 @@
+"""The planner of the backward pass: list the legal plans, price each, and take the cheapest."""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from nki_kernels.chips import LAUNCH_NS, MAX_INSTRUCTIONS, Chip
+from nki_kernels.core.op import Priced
+from nki_kernels.kernels.spans import ceil_div
+from nki_kernels.ops.attention import backward_cost as costs
+from nki_kernels.ops.attention.problem import AttentionProblem
+
+BLOCKS = (512, 384, 256, 128)
+RESIDENT = (4, 2, 1)
+"""No more than four: on-chip memory then stops growing at 2,048 queries."""
+SWEEP = 128
+"""`resident` for a single block of keys: no query block is used twice, so none has to stay."""
+STACKS = (1, 2, 4)
+"""The transfers of larger stacks hold up the transposes that each step waits for."""
+
+
+@dataclass(frozen=True)
+class AttentionBackwardPlan:
+    """How the backward pass is run. Set the fields to pin; the planner fills in the others.
+
+    No field changes more than the order of float32 sums.
+    """
+
+    block: int | None = None
+    """The queries, and the keys, of one step: 128, 256, 384 or 512."""
+    resident: int | None = None
+    """The query blocks that stay on chip while the keys stream past."""
+    split_queries: bool | None = None
+    """Whether two cores share each key head's queries, rather than take whole key heads."""
+    max_instructions: int | None = None
+    """What a launch may unroll to, per core. Less makes more launches that compile sooner."""
+    stack: int | None = None
+    """The heads that one DMA instruction moves, if a block holds all queries and all keys."""
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            kind = bool if name == "split_queries" else int
+            if value is not None and type(value) is not kind:
+                raise TypeError(f"plan has {name}={value!r}: pass a Python {kind.__name__} or None")
+        if self.block not in (None, *BLOCKS):
+            raise ValueError(f"plan has block={self.block}: pass 128, 256, 384 or 512")
+        for name, count in (("resident", self.resident), ("stack", self.stack)):
+            if count is not None and count < 1:
+                raise ValueError(f"plan has {name}={count}: pass 1 or more")
+        if self.max_instructions is not None and not 0 < self.max_instructions <= MAX_INSTRUCTIONS:
+            raise ValueError(
+                f"plan has max_instructions={self.max_instructions}: pass 1 to {MAX_INSTRUCTIONS}"
+            )
+
+
+@dataclass(frozen=True)
+class Blocking:
+    """An `AttentionBackwardPlan` with every field chosen."""
+
+    block: int
+    resident: int
+    split_queries: bool
+    max_instructions: int
+    stack: int
+
+    @property
+    def cores(self) -> int:
+        """The cores that share a key head."""
+        return 2 if self.split_queries else 1
+
+
+@dataclass(frozen=True)
+class BackwardLaunch:
+    """What the kernel is told. A `dbias_dtype` of "" asks for no dbias."""
+
+    block: int
+    resident: int
+    split_queries: bool
+    stack: int
+    scale: float
+    softcap: float
+    low: int
+    high: int
+    transpose_v: bool
+    dq_dtype: str
+    dk_dtype: str
+    dv_dtype: str
+    dbias_dtype: str
+
+
+def plans(
+    problem: AttentionProblem, chip: Chip, lnc: int, pins: AttentionBackwardPlan
+) -> list[Priced]:
+    """The plans that have the pinned fields and fit the chip, cheapest first. Never empty."""
+    if pins.split_queries and lnc == 1:
+        raise ValueError("plan has split_queries=True, which takes LNC 2: leave it unpinned")
+    candidates = list(_candidates(problem, lnc, pins))
+    if not candidates:
+        raise ValueError(
+            f"plan has stack={pins.stack}, which takes a block that holds all queries and all "
+            "keys, a resident that holds a group, and split_queries=False: leave it unpinned"
+        )
+    needs = {
+        plan: costs.sbuf_bytes(problem, plan.block, plan.resident, plan.stack, problem.bias_grad)
+        for plan in candidates
+    }
+    fitting = [plan for plan in candidates if needs[plan] <= chip.sbuf_bytes]
+    if not fitting:
+        raise ValueError(
+            f"plan={pins} needs {min(needs.values()):,} bytes of SBUF a partition, and "
+            f"{chip.name} has {chip.sbuf_bytes:,}: lower block, resident or stack"
+        )
+    return sorted((_priced(problem, plan, chip, lnc) for plan in fitting), key=lambda p: p.ns)
+
+
+def _priced(problem: AttentionProblem, plan: Blocking, chip: Chip, lnc: int) -> Priced:
+    bias_grad, cores = problem.bias_grad, plan.cores
+    counts = costs.walk(problem, plan.block, plan.resident, cores, shifted=False)
+    walk_ns = costs.walk_ns(problem, chip, lnc, plan.block, plan.stack, counts, bias_grad)
+    walks = ceil_div(problem.batch * problem.kv_heads * cores, lnc)
+    fill_ns = (1 + plan.stack) * walk_ns / max(counts.steps, 1)
+    dkv_floats = problem.batch * problem.kv_heads * problem.keys * (problem.dim + problem.v_dim)
+    exchange_ns = 8 * dkv_floats * (cores - 1) / chip.hbm_gbps(lnc)
+    instructions = walks * costs.instructions(problem, chip, plan.block, counts, bias_grad)
+    return Priced(plan, LAUNCH_NS + fill_ns + walks * walk_ns + exchange_ns, instructions)
+
+
+def _candidates(
+    problem: AttentionProblem, lnc: int, pins: AttentionBackwardPlan
+) -> Iterator[Blocking]:
+    splits = (False, True)[:lnc] if pins.split_queries is None else (pins.split_queries,)
+    heads = problem.batch * problem.heads
+    stacks = [pins.stack] if pins.stack else [stack for stack in STACKS if stack < 2 * heads]
+    for block, split in itertools.product((pins.block,) if pins.block else BLOCKS, splits):
+        residents = (SWEEP,) if problem.keys <= block else RESIDENT
+        for resident in (pins.resident,) if pins.resident else residents:
+            # The lanes of a stack are consecutive heads, each of them one step of one visit.
+            is_short = max(problem.queries, problem.keys) <= block and problem.group <= resident
+            for stack in stacks:
+                if stack == 1 or (is_short and not split):
+                    cap = pins.max_instructions or MAX_INSTRUCTIONS
+                    yield Blocking(block, resident, split, cap, stack)

@@ -1,0 +1,90 @@
+"""The attention that `verify` runs and `compile` builds: each path of the kernels."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from nki_kernels.arrays import Spec
+from nki_kernels.core.op import Case
+from nki_kernels.sharding.mesh import Mesh
+
+
+def _forward(
+    heads: tuple[int, int],
+    queries: int,
+    keys: int,
+    dim: int,
+    dtype: str = "bfloat16",
+    quick: bool = False,
+    **options: Any,
+) -> Case:
+    q, cache = Spec((1, heads[0], queries, dim), dtype), Spec((1, heads[1], keys, dim), dtype)
+    return Case({"q": q, "k": cache, "v": cache, "return_lse": True} | options, quick)
+
+
+def _backward(*sizes: Any, **options: Any) -> Case:
+    arguments, quick = _forward(*sizes, **options)
+    del arguments["return_lse"]
+    q = arguments["q"]
+    return Case(arguments | {"out": q, "lse": _floats(*q.shape[:3]), "d_out": q}, quick)
+
+
+def _decode(
+    heads: tuple[int, int],
+    tokens: int,
+    lengths: Sequence[int],
+    dim: int,
+    page: int | None = None,
+    dtype: str = "bfloat16",
+    quick: bool = False,
+    **options: Any,
+) -> Case:
+    batch, capacity = len(lengths), max(lengths)
+    cache = Spec((batch, heads[1], capacity, dim), dtype)
+    options["return_lse"] = True
+    if page is not None:
+        pages = batch * capacity // page
+        cache = Spec((pages, heads[1], page, dim), dtype)
+        options["block_table"] = np.arange(pages, dtype=np.int32)[::-1].reshape(batch, -1)
+    arrays = {"q": Spec((batch, heads[0], tokens, dim), dtype), "k_cache": cache, "v_cache": cache}
+    return Case(arrays | {"lengths": np.array(lengths, "i4")} | options, quick)
+
+
+def _floats(*shape: int) -> Spec:
+    return Spec(shape, "float32")
+
+
+_ALL_MASKS: dict[str, Any] = {
+    "window": (100, 20),
+    "softcap": 20.0,
+    "bias": _floats(200, 200),
+    "mask": Spec((200, 200), "bool"),
+    "segment_ids": np.arange(200, dtype=np.int32) // 70,
+    "sinks": _floats(2),
+}
+
+FORWARD = {
+    "causal-gqa": _forward((4, 2), 300, 300, 64, quick=True, causal=True),
+    "every-mask": _forward((2, 1), 200, 200, 48, "float16", quick=True, **_ALL_MASKS),
+    "mesh-keys": _forward((2, 2), 128, 400, 64, quick=True, mesh=Mesh(keys=2)),
+    "float32-dim-256": _forward((1, 1), 150, 390, 256, "float32"),
+    "transposed-v": _forward(
+        (1, 1), 130, 197, 64, v=Spec((1, 1, 80, 197), "bfloat16"), transpose_v=True
+    ),
+    "4096-causal": _forward((4, 1), 4096, 4096, 128, causal=True),
+}
+BACKWARD = {
+    "causal": _backward(
+        (2, 1), 260, 260, 64, quick=True, causal=True, sinks=_floats(2), bias=_floats(260)
+    ),
+    "all-options": _backward((2, 1), 200, 200, 48, "float32", **_ALL_MASKS),
+    "2048-causal": _backward((2, 1), 2048, 2048, 128, causal=True),
+}
+DECODE = {
+    "contiguous": _decode((4, 2), 2, (3, 700), 64, quick=True),
+    "paged": _decode((4, 2), 1, (512, 77), 128, page=64, quick=True),
+    "window-sinks": _decode((2, 1), 4, (1024, 9), 64, window=300, softcap=20.0, sinks=_floats(2)),
+    "four-splits": _decode((2, 2), 1, (2048, 3, 0), 64, dtype="float32", splits=4),
+    "llama-8192-keys": _decode((32, 8), 1, (8192,) * 4, 128),
+}

@@ -1,0 +1,178 @@
+"""The forward pass's planner: list the legal plans, price each, take the cheapest."""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, fields
+from numbers import Integral
+
+from nki_kernels.chips import PARTITIONS, PSUM_BANK_COLUMNS, Chip
+from nki_kernels.core.op import Arrays, Call, Priced
+from nki_kernels.kernels.spans import round_up
+from nki_kernels.ops.attention.forward_cost import (
+    Blocking,
+    instructions,
+    pipeline_lag,
+    price_ns,
+    sbuf_bytes,
+)
+from nki_kernels.ops.attention.problem import AttentionProblem, mask_bytes, statistics
+from nki_kernels.runtime.kernel import load
+from nki_kernels.runtime.settings import current
+
+MAX_LANES = 16
+"""Tiles of queries in a job. More save few loads, and their own transfers stall the pipeline."""
+MAX_GROUP = 64
+"""Heads of one group in a job, which may exceed `MAX_LANES` so that their keys are loaded once."""
+MAX_STEP = 8192
+
+
+@dataclass(frozen=True)
+class AttentionPlan:
+    """How the forward kernel blocks its work. It changes the speed, and only the rounding.
+
+    Pin any fields, and the planner chooses those left as None.
+    """
+
+    head_block: int | None = None
+    """Query heads that are on chip together: whole groups, or part of one."""
+    query_block: int | None = None
+    """Queries of each head that stay on chip while the keys stream past. A multiple of 128."""
+    key_block: int | None = None
+    """Keys and values loaded at a time. A multiple of 128."""
+    step: int | None = None
+    """Columns of scores that go through the pipeline together. At least `key_block`."""
+    piece: int | None = None
+    """Columns of scores that leave PSUM in one instruction: 512, 1024 or 1536."""
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            value = getattr(self, field.name)
+            if value is None:
+                continue
+            if isinstance(value, bool) or not isinstance(value, Integral):
+                raise TypeError(f"plan has {field.name}={value!r}: pass an integer or None")
+            allowed, remedy = _ALLOWED[field.name]
+            if int(value) not in allowed:
+                raise ValueError(f"plan has {field.name}={value}: pass {remedy}")
+            object.__setattr__(self, field.name, int(value))
+        if self.step and self.key_block and self.step < self.key_block:
+            raise ValueError(
+                f"plan has step={self.step}: raise it to at least key_block={self.key_block}"
+            )
+
+
+_WIDTH = (range(PARTITIONS, MAX_STEP + 1, PARTITIONS), f"a multiple of 128 up to {MAX_STEP}")
+_ALLOWED = {
+    "head_block": (range(1, 257), "a number from 1 to 256"),
+    "query_block": _WIDTH,
+    "key_block": _WIDTH,
+    "step": _WIDTH,
+    "piece": (range(512, 1537, 512), "512, 1024 or 1536"),
+}
+
+
+@dataclass(frozen=True)
+class _KernelPlan(AttentionPlan):
+    """A plan and the options that are compiled in."""
+
+    lag: int = 0
+    scale: float = 1.0
+    softcap: float = 0.0
+    low: int = 0
+    high: int = 0
+    transpose_v: bool = False
+    out_dtype: str = ""
+    statistics: str | None = None
+
+    def __post_init__(self) -> None:
+        """The plan's fields have been checked."""
+
+
+def launch(call: Call, plan: AttentionPlan) -> Arrays:
+    problem = call.problem
+    record = _KernelPlan(
+        **asdict(plan), scale=problem.scale, softcap=problem.softcap, low=problem.low,
+        high=problem.high, transpose_v=problem.transpose_v, out_dtype=call.dtypes["out"],
+        statistics=statistics(call), lag=pipeline_lag(current().chip, blocking(plan).step),
+    )  # fmt: skip
+    kernel = load("nki_kernels.kernels.attention.forward:attention_kernel")
+    options = (call.bias, mask_bytes(call.mask), call.q_ids, call.k_ids, call.sinks)
+    results = kernel(call.q, call.k, call.v, *options, record)
+    return {"out": results[0], "lse": results[1]} if record.statistics else {"out": results}
+
+
+def blocking(plan: AttentionPlan) -> Blocking:
+    """A whole plan, for the cost functions."""
+    return Blocking(*(getattr(plan, name) for name in Blocking._fields))
+
+
+def plans(problem: AttentionProblem, chip: Chip, lnc: int, pins: AttentionPlan) -> Iterator[Priced]:
+    """The legal plans that agree with `pins`, cheapest first."""
+    if pins.piece and pins.piece > _widest_piece(chip):
+        raise ValueError(
+            f"plan has piece={pins.piece}, but {chip.name} needs PSUM for transposes too: "
+            f"lower it to {_widest_piece(chip)}"
+        )
+    sizes = {
+        blocks: sbuf_bytes(problem, chip, blocks) for blocks in _candidates(problem, chip, pins)
+    }
+    priced = [
+        (price_ns(problem, chip, lnc, blocks), size, blocks)
+        for blocks, size in sizes.items()
+        if size <= chip.sbuf_bytes
+    ]
+    if not priced:
+        raise ValueError(
+            f"plan {pins} needs {min(sizes.values()):,} bytes of SBUF a partition, and "
+            f"{chip.name} has {chip.sbuf_bytes:,}: pin smaller blocks, or leave them as None"
+        )
+    for ns, _, blocks in sorted(priced):
+        yield Priced(AttentionPlan(*blocks), ns, instructions(problem, chip, lnc, blocks))
+
+
+def _candidates(problem: AttentionProblem, chip: Chip, pins: AttentionPlan) -> Iterator[Blocking]:
+    """Pinned blocks are cut down to the problem, so that one plan serves all its launches."""
+    group = problem.group
+    head_blocks = [pins.head_block] if pins.head_block else _head_blocks(problem)
+    head_blocks = [min(h if h < group else h - h % group, problem.heads) for h in head_blocks]
+    query_blocks = _widths(pins.query_block, (128, 256, 512, 1024, 2048), problem.queries)
+    key_blocks = _widths(pins.key_block, (128, 512, 1024, 2048, 3072, 4096), problem.keys)
+    # Wider steps have a shallower pipeline, which pays only if no row is rescaled.
+    if not pins.key_block and problem.keys <= MAX_STEP:
+        key_blocks |= _widths(None, (MAX_STEP,), problem.keys)
+    # A softcap reloads the scalar engine's table twice a step, so it wants the fewest steps.
+    widths = (1024, 2048, 4096, MAX_STEP if problem.softcap else 4096)
+    for heads, queries, keys in itertools.product(head_blocks, query_blocks, key_blocks):
+        lanes = heads * queries // PARTITIONS
+        if lanes > MAX_LANES and (
+            queries > min(query_blocks) or heads > max(group, min(head_blocks))
+        ):
+            continue
+        # Several groups in a job only save DMA instructions, which long keys don't need.
+        if heads > group and keys < problem.keys and not pins.head_block:
+            continue
+        steps = [pins.step] if pins.step else {max(keys, step) for step in widths}
+        for step in steps:
+            if step >= keys:
+                piece = pins.piece or (_widest_piece(chip) if keys > 1024 else 1024)
+                # A wide head's scores are sums of two matmuls, and a tile of PSUM takes one sum.
+                piece = PSUM_BANK_COLUMNS if problem.dim > PARTITIONS else piece
+                yield Blocking(heads, queries, keys, step, piece)
+
+
+def _head_blocks(problem: AttentionProblem) -> list[int]:
+    """Whole groups, so that keys are loaded once for a group, unless one is too large to hold."""
+    if problem.group > MAX_LANES:
+        return [MAX_LANES, min(problem.group, MAX_GROUP)]
+    counts = (problem.group * groups for groups in (1, 2, 3, 4, 6, 8, 12, 16))
+    return [count for count in counts if count <= min(problem.heads, MAX_LANES)]
+
+
+def _widths(pin: int | None, choices: tuple[int, ...], length: int) -> set[int]:
+    padded = round_up(length, PARTITIONS)
+    return {min(width, padded) for width in ((pin,) if pin else choices)}
+
+
+def _widest_piece(chip: Chip) -> int:
+    """Two pieces and two sums of values fill PSUM. On trn1 transposes take two banks of it."""
+    return 1536 if chip.generation >= 3 else 1024

@@ -1,0 +1,48 @@
+"""A plan spelled out for its kernel, which decides nothing."""
+
+import functools
+
+from nki_kernels.chips import Chip
+from nki_kernels.core.op import Arrays, Call
+from nki_kernels.kernels.matmul.schedule import Schedule, Stream, Strips
+from nki_kernels.ops.matmul import layout as matmul_layout
+from nki_kernels.ops.matmul.plan import MatmulPlan, layout_of
+from nki_kernels.ops.matmul.problem import MatmulProblem
+from nki_kernels.runtime.kernel import load
+from nki_kernels.runtime.settings import current
+
+
+def launch(call: Call, plan: MatmulPlan) -> Arrays:
+    factor, scales = (call.scale, None) if isinstance(call.scale, float) else (1.0, call.scale)
+    record = schedule(call.problem, current().chip, plan, factor)
+    kernel = load("nki_kernels.kernels.matmul.kernel:matmul_kernel")
+    return {"out": kernel(call.a, call.b, scales, call.bias, call.residual, record)}
+
+
+@functools.lru_cache(maxsize=4096)
+def schedule(problem: MatmulProblem, chip: Chip, plan: MatmulPlan, scale: float) -> Schedule:
+    """The schedule for a plan that has every field set."""
+    layout = layout_of(problem, chip, plan)
+
+    def stream(of: matmul_layout.Stream) -> Stream:
+        renamed = {"engine": layout.transpose_engine, "copy": "copy" + " pairs" * layout.paired}
+        route = renamed.get(of.route, of.route)
+        sizes = layout.block_k, int(of.width), int(of.buffers), layout.prefetch
+        return Stream(route, of.stored_dtype, of.dtype, *sizes)  # type: ignore[arg-type]
+
+    columns = layout.block_n * layout.block_items
+    return Schedule(
+        a=stream(layout.a),
+        b=stream(layout.b),
+        out=Strips(int(layout.out_buffers), int(layout.store_rows), columns, problem.out_dtype),
+        sum_dtype=problem.sum_dtype,
+        factor=scale,
+        activation=problem.activation,
+        block_items=layout.block_items,
+        block_m=layout.block_m,
+        block_n=layout.block_n,
+        split_k=plan.split_k or 1,
+        resident=layout.resident,
+        divide=layout.divide,
+        core_cut=layout.share.cut,
+    )

@@ -1,0 +1,22 @@
+"""The ops that PyTorch, `verify`, `compile` and the commands' checks offer."""
+
+from nki_kernels.ops.attention.backward import ATTENTION_BACKWARD
+from nki_kernels.ops.attention.decode import DECODE_ATTENTION
+from nki_kernels.ops.attention.forward import ATTENTION
+from nki_kernels.ops.matmul.chain import MATMUL_CHAIN
+from nki_kernels.ops.matmul.product import MATMUL
+from nki_kernels.ops.rows.activation_backward import ACTIVATION_BACKWARD
+from nki_kernels.ops.rows.softmax import SOFTMAX
+
+OPS = {
+    op.name: op
+    for op in (
+        MATMUL,
+        MATMUL_CHAIN,
+        SOFTMAX,
+        ATTENTION,
+        ATTENTION_BACKWARD,
+        ACTIVATION_BACKWARD,
+        DECODE_ATTENTION,
+    )
+}

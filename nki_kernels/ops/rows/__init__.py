@@ -1,0 +1,1 @@
+"""Ops that make a pass or two over rows."""

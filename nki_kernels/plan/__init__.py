@@ -1,1 +1,0 @@
-"""Planners: from a problem and a chip to blocks, buffers and splits, in closed form."""

@@ -1,0 +1,101 @@
+"""The gradients of custom ops, by the names of their arguments, under the forward's settings."""
+
+import contextvars
+import functools
+from collections.abc import Callable, Collection
+from typing import Any, TypeAlias, TypeVar, cast
+
+import torch
+from torch import Tensor
+
+from nki_kernels.core.op import Op
+from nki_kernels.runtime.settings import LIMITS, chosen_mode, current, using
+from nki_kernels.torch.library import DESCRIBED, Arguments, named, parameters
+
+Backward = TypeVar("Backward", bound=Callable)
+Gradients: TypeAlias = Callable[[Arguments, Collection[str]], dict[str, Tensor]]
+"""From arguments, results and their gradients "d_<result>", to those of the named inputs."""
+
+
+def differentiate(op: Op, gradients: Gradients, keeps_results: bool = True) -> None:
+    """Give the custom op of a description its backward."""
+    save, backward = autograd_functions(op, gradients, keeps_results)
+    DESCRIBED[op].register_autograd(backward, setup_context=save)
+
+
+def autograd_functions(op: Op, gradients: Gradients, keeps_results: bool) -> tuple[Any, Any]:
+    """`setup_context` and `backward` for a function that takes the op's arguments."""
+    schema = op.schema or ""
+
+    def save(ctx: Any, inputs: tuple, output: Any) -> None:
+        values = named(schema, inputs)
+        ctx.results = list(op.results(values))
+        if keeps_results:
+            outputs = output if isinstance(output, tuple) else (output,)
+            values |= dict(zip(ctx.results, outputs, strict=True))
+            ctx.set_materialize_grads(False)
+        tensors = {name: x for name, x in values.items() if isinstance(x, Tensor)}
+        ctx.save_for_backward(*tensors.values())
+        ctx.tensors, ctx.others = list(tensors), values | dict.fromkeys(tensors)
+        note_settings(ctx)
+
+    @as_in_forward
+    def backward(ctx: Any, *upstream: Tensor | None) -> tuple[Tensor | None, ...]:
+        saved = ctx.others | dict(zip(ctx.tensors, ctx.saved_tensors, strict=True))
+        saved |= {f"d_{name}": x for name, x in zip(ctx.results, upstream, strict=True)}
+        if saved["d_out"] is None:
+            saved["d_out"] = torch.zeros_like(saved["out"])
+        needs = zip(parameters(schema), ctx.needs_input_grad, strict=False)
+        wanted = [name for name, is_needed in needs if is_needed]
+        found = gradients(saved, wanted)
+        return tuple(found.get(name) if name in wanted else None for name in parameters(schema))
+
+    return save, backward
+
+
+def by_backward_op(op: Op) -> Gradients:
+    """The gradients that the custom op of `op` makes. A flag "<x>_grad" asks it for that of x."""
+
+    def gradients(saved: Arguments, wanted: Collection[str]) -> dict[str, Tensor]:
+        flags = {f"{name}_grad": name in wanted for name in saved}
+        arguments = {name: (flags | saved)[name] for name in parameters(op.schema or "")}
+        made = DESCRIBED[op](**arguments)
+        results = zip(
+            op.results(arguments), made if isinstance(made, tuple) else [made], strict=True
+        )
+        return {name.removeprefix("d"): gradient for name, gradient in results}
+
+    return gradients
+
+
+def note_settings(ctx: Any) -> None:
+    """Keep what `nk.using` has chosen for this forward pass, for `as_in_forward`."""
+    ctx.settings = {} if torch.compiler.is_compiling() else _chosen_settings()
+
+
+def as_in_forward(backward: Backward) -> Backward:
+    """Have `backward` run with its forward's settings, unless an `nk.using` around it has others.
+
+    Settings belong to a thread, and autograd runs a device's backward on a thread of its own.
+    """
+
+    @functools.wraps(backward)
+    def call(ctx: Any, *gradients: Any) -> Any:
+        if not ctx.settings or _chosen_settings():
+            return backward(ctx, *gradients)
+        with using(**ctx.settings):
+            return backward(ctx, *gradients)
+
+    return cast(Backward, call)
+
+
+def _chosen_settings() -> dict[str, Any]:
+    """The arguments of `using` for the settings in force, or none if these are the defaults."""
+
+    def in_force() -> dict[str, Any]:
+        settings = current()
+        limits = {name: getattr(settings, name) for name in LIMITS}
+        return {"mode": chosen_mode(), "target": settings.chip.name, "lnc": settings.lnc, **limits}
+
+    here = in_force()
+    return {} if here == contextvars.Context().run(in_force) else here

@@ -1,0 +1,13 @@
+"""`torch.ops.nki_kernels`: every op that has a schema, with the gradients of its backward op."""
+
+from nki_kernels.ops.registry import OPS
+from nki_kernels.torch import attention_ops, decode_ops, matmul_ops  # noqa: F401 (they adapt some)
+from nki_kernels.torch.autograd import by_backward_op, differentiate
+from nki_kernels.torch.library import DESCRIBED, custom_op
+
+for _op in OPS.values():
+    if _op.schema and _op not in DESCRIBED:
+        custom_op(_op)
+for _op in OPS.values():
+    if _op.backward:
+        differentiate(_op, by_backward_op(_op.backward))

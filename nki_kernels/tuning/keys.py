@@ -1,0 +1,103 @@
+"""What a tuned plan is kept under: its problem as text, and the version of its op."""
+
+import ast
+import dataclasses
+import functools
+import hashlib
+import json
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+FIRST_VERSION = "fb17f7d09dd690ee"
+"""Release 0.1.0 had one version for all ops. Its plans hold for as long as they are legal."""
+_BARE_FIELDS = {bool: "bias_grad", int: "splits"}
+"""Its problems are the `repr` of a tuple, in which these stand without a name."""
+_ROOT = Path(__file__).parents[2]
+_OPS_CODE = ("nki_kernels.kernels.", "nki_kernels.ops.")
+
+
+def problem_text(records: Iterable[Any]) -> str:
+    """The fields that aren't at their defaults, so that a new option leaves old keys alone."""
+    return json.dumps(_fields(records, with_defaults=False), sort_keys=True)
+
+
+def is_first_key_of(text: str, records: tuple[Any, ...]) -> bool:
+    """Whether `text` is how release 0.1.0 wrote the problem of these records."""
+    stored, (every, stated) = _first_fields(text), _as_json(records)
+    return bool(stored) and stated.keys() <= stored.keys() and stored.items() <= every.items()
+
+
+@functools.cache
+def op_version(modules: tuple[str, ...]) -> str:
+    """A digest of the code of these modules, and of the kernels and op modules that they reach."""
+    trees: dict[Path, ast.Module] = {}
+    waiting = list(modules)
+    while waiting:
+        stem = _ROOT.joinpath(*waiting.pop().split("."))
+        for file in (stem.with_suffix(".py"), stem / "__init__.py"):
+            if file not in trees and file.is_file():
+                trees[file] = ast.parse(file.read_bytes())
+                waiting += [
+                    name for name in _named(trees[file], file) if name.startswith(_OPS_CODE)
+                ]
+    code = "".join(_without_prose(trees[file]) for file in sorted(trees))
+    return hashlib.sha256(code.encode()).hexdigest()[:16]
+
+
+def _fields(records: Iterable[Any], with_defaults: bool) -> dict[str, Any]:
+    found = {}
+    for record in filter(None, records):
+        for field in dataclasses.fields(record):
+            value = getattr(record, field.name)
+            if value is not None and (with_defaults or value != field.default):
+                nested = dataclasses.is_dataclass(value)
+                found[field.name] = _fields([value], with_defaults) if nested else value
+    return found
+
+
+@functools.lru_cache(maxsize=16)
+def _as_json(records: tuple[Any, ...]) -> list[dict[str, Any]]:
+    return json.loads(
+        json.dumps([_fields(records, with_defaults) for with_defaults in (True, False)])
+    )
+
+
+@functools.cache
+def _first_fields(text: str) -> dict[str, Any]:
+    def read(node: ast.expr) -> Any:
+        if not isinstance(node, ast.Call):
+            return json.loads(json.dumps(ast.literal_eval(node)))
+        values = {keyword.arg: read(keyword.value) for keyword in node.keywords}
+        return {name: value for name, value in values.items() if value is not None}
+
+    fields: dict[str, Any] = {}
+    try:
+        whole = ast.parse(text, mode="eval").body
+        for item in map(read, whole.elts if isinstance(whole, ast.Tuple) else [whole]):
+            if item is not None:
+                fields |= item if isinstance(item, dict) else {_BARE_FIELDS[type(item)]: item}
+    except (SyntaxError, ValueError, TypeError, KeyError, RecursionError):
+        return {}
+    return fields
+
+
+def _named(tree: ast.Module, file: Path) -> Iterator[str]:
+    """The modules that a file imports, or names in a "module:kernel"."""
+    package = file.relative_to(_ROOT).parts[:-1]
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Constant) and isinstance(node.value, str) and ":" in node.value:
+            yield node.value.partition(":")[0]
+        elif isinstance(node, ast.ImportFrom):
+            base = package[: len(package) + 1 - node.level] if node.level else ()
+            module = ".".join([*base, *filter(None, [node.module])])
+            for name in (f"{module}.{alias.name}" for alias in node.names):
+                is_module = _ROOT.joinpath(*name.split(".")).with_suffix(".py").is_file()
+                yield name if is_module else module
+
+
+def _without_prose(tree: ast.Module) -> str:
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant):
+            node.value = ast.Constant(None)
+    return "\n".join(line for line in ast.unparse(tree).splitlines() if line.strip() != "None")
