@@ -1,15 +1,13 @@
 """Attention forward, beside nki-library's `attention_cte`."""
 
-import io
 from collections.abc import Sequence
-from contextlib import redirect_stdout
+from functools import partial
 from statistics import geometric_mean
 from typing import Any, NamedTuple
 
 import nki_kernels as nk
-from bench.harness import Plot, Section, Table, Target, as_peer, bars
+from bench.harness import LIBRARY, Job, Plot, Section, Table, Target, bars
 from bench.peers import Peers
-from nki_kernels.runtime.report import Report
 
 PEER_FILE = "src/nkilib_src/nkilib/core/attention/attention_cte.py"
 
@@ -39,20 +37,18 @@ TWO_CORES = Shape(32, 8, 4096, 128, causal=True, lnc=2)
 WINDOW = 1024
 
 
-def ours(shape: Shape, target: str = "trn2", dtype: str = "bfloat16", **options: Any) -> Report:
+def ours(shape: Shape, target: str = "trn2", dtype: str = "bfloat16", **options: Any) -> Job:
     q = nk.Spec((1, shape.heads, shape.length, shape.dim), dtype)
     kv = nk.Spec((1, shape.kv_heads, shape.length, shape.dim), dtype)
-    with nk.using(target=target, lnc=shape.lnc):
-        return nk.profile(nk.attention, q, kv, kv, causal=shape.causal, **options)
+    return Job(partial(nk.attention, q, kv, kv, causal=shape.causal, **options), shape.lnc, target)
 
 
-def theirs(shape: Shape, peers: Peers) -> Report:
+def theirs(shape: Shape, peers: Peers) -> Job:
     kernel = nk.load(f"{peers.path('nki-library', PEER_FILE)}:attention_cte")
     q = nk.Spec((shape.heads, shape.length, shape.dim), "bfloat16")
     kv = nk.Spec((shape.kv_heads, shape.length, shape.dim), "bfloat16")
     options = {"scale": shape.dim**-0.5, "causal_mask": shape.causal, "tp_q": True, "tp_k": True}
-    with nk.using(target="trn2", lnc=shape.lnc), as_peer(), redirect_stdout(io.StringIO()):
-        return nk.profile(kernel, q, kv, kv, **options)
+    return Job(partial(kernel, q, kv, kv, **options), shape.lnc, peer=True)
 
 
 def _options_table() -> Table:
@@ -70,7 +66,7 @@ def _options_table() -> Table:
         "on trn1": {"target": "trn1"},
         "on trn3": {"target": "trn3"},
     }
-    reports = {name: ours(shape, **options) for name, options in variants.items()}
+    reports = {name: ours(shape, **options).profile() for name, options in variants.items()}
     plain = reports["none"].latency_us
     return Table(
         f"What one change costs at {shape} (modelled)",
@@ -84,11 +80,11 @@ def _options_table() -> Table:
 
 def run(peers: Peers) -> Section:
     shapes = (*ONE_CORE, TWO_CORES)
-    peer_us = {shape: theirs(shape, peers).latency_us for shape in shapes}
-    reports = {shape: ours(shape) for shape in shapes}
+    peer_us = {shape: theirs(shape, peers).profile().latency_us for shape in shapes}
+    reports = {shape: ours(shape).profile() for shape in shapes}
     speedup = {shape: peer_us[shape] / reports[shape].latency_us for shape in shapes}
     mean = geometric_mean(speedup[shape] for shape in ONE_CORE)
-    windowed = ours(LONG, window=WINDOW).latency_us / reports[LONG].latency_us
+    windowed = ours(LONG, window=WINDOW).profile().latency_us / reports[LONG].latency_us
 
     def draw(figure: Any) -> None:
         shares: dict[str, Sequence[float]] = {
@@ -118,7 +114,7 @@ def run(peers: Peers) -> Section:
             "`nk.attention` and nki-library's `attention_cte`, unmodified, in the same timing "
             "model. Both get q, k and v as (heads, length, dim), and neither returns softmax "
             "statistics. Times include the launch. Shares of peak count only the scores that the "
-            "causal mask keeps."
+            f"causal mask keeps. {LIBRARY}"
         ),
         tables=[comparison, _options_table()],
         plots=[Plot("attention", "Attention forward on trn2 (modelled)", draw)],

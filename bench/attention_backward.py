@@ -1,13 +1,12 @@
 """The backward pass of attention against nki-library's `attention_bwd`."""
 
-import functools
+from functools import partial
 from typing import Any
 
 import nki_kernels as nk
 from bench.attention import Shape
-from bench.harness import Plot, Section, Table, Target, as_peer, bars
+from bench.harness import LIBRARY, Job, Plot, Section, Table, Target, bars, fastest
 from bench.peers import Peers
-from nki_kernels.runtime.report import Report
 
 PEER = "src/nkilib_src/nkilib/core/attention/attention_bwd.py"
 SPEEDUP = 1.6
@@ -23,19 +22,18 @@ OTHERS = (
 
 
 def run(peers: Peers) -> Section:
-    kernel = nk.load(f"{peers.path('nki-library', PEER)}:attention_bwd")
     shapes = TARGETED + OTHERS
-    ours = [profile_ours(shape) for shape in shapes]
-    theirs = [profile_peer(kernel, shape) for shape in shapes]
-    speedups = [peer.latency_us / own.latency_us for own, peer in zip(ours, theirs, strict=True)]
+    reports = [ours(shape).profile() for shape in shapes]
+    others = [theirs(shape, peers).profile() for shape in shapes]
+    speedups = [peer.latency_us / own.latency_us for own, peer in zip(reports, others, strict=True)]
     rows = [
         (shape, f"{own.latency_us:,.0f}", f"{peer.latency_us:,.0f}", f"{speedup:.2f}x",
          f"{own.peak_share:.0%}", own.limiting_engine)
-        for shape, own, peer, speedup in zip(shapes, ours, theirs, speedups, strict=True)
+        for shape, own, peer, speedup in zip(shapes, reports, others, speedups, strict=True)
     ]  # fmt: skip
 
     def draw(figure: Any) -> None:
-        shares = [100 * own.peak_share for own in ours]
+        shares = [100 * own.peak_share for own in reports]
         peer_shares = [share / speedup for share, speedup in zip(shares, speedups, strict=True)]
         series: dict[str, Any] = {"nk.attention_backward": shares, "attention_bwd": peer_shares}
         bars(figure.add_subplot(), list(map(str, shapes)), series, "% of bf16 peak, modelled")
@@ -48,7 +46,7 @@ def run(peers: Peers) -> Section:
             "unmodified. Ours takes (heads, length, dim). The peer takes only (heads, dim, length) "
             "and a tiled lse, and is not charged for turning them. It runs with and without "
             "`mixed_precision`, and the faster counts, though only with it does it sum in float32 "
-            "as ours does. Shares of peak count five matmuls over the visible pairs."
+            "as ours does. Shares of peak count five matmuls over the visible pairs. " + LIBRARY
         ),
         tables=[
             Table("Modelled times", (*columns, "Our share of peak", "Our limit"), rows),
@@ -81,7 +79,7 @@ def option_rows() -> list[tuple[object, ...]]:
         "bias": {"bias": bias},
         "bias shared by the heads": {"bias": bias[:, :1]},
     }
-    reports = {name: profile_ours(shape, **option) for name, option in options.items()}
+    reports = {name: ours(shape, **option).profile() for name, option in options.items()}
     plain = reports["none"].latency_us
     return [
         (name, f"{r.latency_us:,.0f}", f"{r.latency_us / plain:.2f}x", r.limiting_engine)
@@ -89,19 +87,20 @@ def option_rows() -> list[tuple[object, ...]]:
     ]
 
 
-def profile_ours(shape: Shape, **options: Any) -> Report:
+def ours(shape: Shape, **options: Any) -> Job:
     q = nk.Spec((1, shape.heads, shape.length, shape.dim), "bfloat16")
     k = nk.Spec((1, shape.kv_heads, shape.length, shape.dim), "bfloat16")
     lse = nk.Spec(q.shape[:3], "float32")
-    with nk.using(target="trn2", lnc=shape.lnc):
-        return nk.profile(nk.attention_backward, q, k, k, q, lse, q, causal=shape.causal, **options)
+    call = partial(nk.attention_backward, q, k, k, q, lse, q, causal=shape.causal, **options)
+    return Job(call, shape.lnc)
 
 
-def profile_peer(kernel: Any, shape: Shape) -> Report:
+def theirs(shape: Shape, peers: Peers) -> Job:
+    kernel = nk.load(f"{peers.path('nki-library', PEER)}:attention_bwd")
     q = nk.Spec((1, shape.heads, shape.dim, shape.length), "bfloat16")
     k = nk.Spec((1, shape.kv_heads, shape.dim, shape.length), "bfloat16")
     lse = nk.Spec((1, shape.heads, 128, shape.length // 128), "float32")
-    with nk.using(target="trn2", lnc=shape.lnc), as_peer():
-        run = functools.partial(nk.profile, kernel, q, k, k, q, q, lse)
-        reports = [run(use_causal_mask=shape.causal, mixed_precision=x) for x in (True, False)]
-    return min(reports, key=lambda report: report.latency_us)
+    call = partial(kernel, q, k, k, q, q, lse, use_causal_mask=shape.causal)
+    return fastest(
+        Job(partial(call, mixed_precision=mixed), shape.lnc, peer=True) for mixed in (True, False)
+    )

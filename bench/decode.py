@@ -1,16 +1,16 @@
 """Decoding, beside the roofline and nki-library's `attention_tkg`."""
 
 import sys
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 import nki_kernels as nk
-from bench.harness import Plot, Section, Table, Target, as_peer, bars
+from bench.harness import LIBRARY, Job, Plot, Section, Table, Target, bars, fastest
 from bench.peers import Peers
 from nki_kernels.runtime.kernel import Kernel
-from nki_kernels.runtime.report import Report
 
 
 class Shape(NamedTuple):
@@ -52,18 +52,17 @@ def ours(
     target: str = "trn2",
     dtype: str = "bfloat16",
     **options: Any,
-) -> Report:
+) -> Job:
     q = nk.Spec((shape.batch, shape.heads, shape.tokens, shape.dim), dtype)
     slots = shape.page_size or shape.keys
     cache = nk.Spec((shape.batch * shape.keys // slots, shape.kv_heads, slots, shape.dim), dtype)
     if shape.page_size:
         options["block_table"] = np.arange(cache.shape[0]).reshape(shape.batch, -1)
     lengths = np.full(shape.batch, length or shape.keys)
-    with nk.using(target=target, lnc=lnc):
-        return nk.profile(nk.decode_attention, q, cache, cache, lengths, **options)
+    return Job(partial(nk.decode_attention, q, cache, cache, lengths, **options), lnc, target)
 
 
-def theirs(shape: Shape, peers: Peers, transposed_keys: bool = False) -> Report:
+def theirs(shape: Shape, peers: Peers, transposed_keys: bool = False) -> Job:
     """It knows one key head, so each of ours is a sequence of its own. It makes its own mask."""
     batch, heads = shape.batch * shape.kv_heads, shape.heads // shape.kv_heads
     tokens, dim, paged = shape.tokens, shape.dim, shape.page_size > 0
@@ -92,8 +91,12 @@ def theirs(shape: Shape, peers: Peers, transposed_keys: bool = False) -> Report:
         "rope_pos_ids": nk.Spec((batch, tokens), "float32"),
         "active_blocks_table": nk.Spec((batch, pages), "uint32") if paged else None,
     }
-    with as_peer(), nk.using(target="trn2", lnc=2):
-        return nk.profile(tkg_kernel(peers), cfg=config, **arguments)
+    return Job(partial(tkg_kernel(peers), cfg=config, **arguments), lnc=2, peer=True)
+
+
+def their_best(shape: Shape, peers: Peers) -> Job:
+    layouts = (False,) if shape.page_size else (False, True)
+    return fastest(theirs(shape, peers, transposed) for transposed in layouts)
 
 
 def tkg_kernel(peers: Peers) -> Kernel:
@@ -108,8 +111,9 @@ def tkg_kernel(peers: Peers) -> Kernel:
 def _targets() -> list[Target]:
     targets = []
     for lnc in (1, 2):
-        full = ours(LLAMA, lnc)
-        paged, short = ours(PAGED, lnc).latency_us, ours(LLAMA, lnc, 1024).latency_us
+        full = ours(LLAMA, lnc).profile()
+        paged = ours(PAGED, lnc).profile().latency_us
+        short = ours(LLAMA, lnc, 1024).profile().latency_us
         targets += [
             Target(f"{LLAMA}, LNC {lnc}: share of roofline", full.roofline_share, 0.85, "{:.1%}"),
             Target(
@@ -140,7 +144,7 @@ def _options_table() -> Table:
         "on trn1": {"target": "trn1", "lnc": 1},
         "on trn3": {"target": "trn3"},
     }
-    reports = {name: ours(LLAMA, **options) for name, options in variants.items()}
+    reports = {name: ours(LLAMA, **options).profile() for name, options in variants.items()}
     return Table(
         f"Options at {LLAMA} (modelled)",
         ("Option", "Time (us)", "Of roofline", "Limit"),
@@ -155,8 +159,8 @@ def run(peers: Peers) -> Section:
     rows = []
     shares: dict[str, list[float]] = {"nki-kernels": [], "attention_tkg, its best layout": []}
     for shape in SHAPES:
-        report, same = ours(shape), theirs(shape, peers).latency_us
-        turned = same if shape.page_size else theirs(shape, peers, transposed_keys=True).latency_us
+        report, same = ours(shape).profile(), theirs(shape, peers).profile().latency_us
+        turned = same if shape.page_size else theirs(shape, peers, True).profile().latency_us
         best = min(same, turned)
         rows.append(
             (
@@ -179,7 +183,7 @@ def run(peers: Peers) -> Section:
         "Shapes are batch x heads/key heads x keys x dim, in bfloat16 on trn2 at LNC 2, with one "
         "new token and a full cache unless stated. The peer is nki-library's `attention_tkg`, "
         "unmodified and in the same model. It is handed its queries scaled and transposed, and is "
-        "timed both on our layout of K and on the transposed one that it prefers.",
+        f"timed both on our layout of K and on the transposed one that it prefers. {LIBRARY}",
         tables=[Table("Decoding one step (modelled)", columns, rows), _options_table()],
         plots=[
             Plot(

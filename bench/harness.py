@@ -3,11 +3,18 @@
 import contextlib
 import io
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import nki_kernels as nk
+from nki_kernels.runtime.profiling import Replay
+from nki_kernels.runtime.report import Report
+
+LIBRARY = (
+    "The peer is nki-library at d2ad3a5, of April 2026. AWS has newer kernels, some of them "
+    "faster, which are not compared here."
+)
 
 
 @dataclass(frozen=True)
@@ -62,6 +69,34 @@ def as_peer() -> Iterator[None]:
     with warnings.catch_warnings(), contextlib.redirect_stdout(io.StringIO()):
         warnings.simplefilter("ignore", nk.KernelWarning)
         yield
+
+
+@dataclass(frozen=True)
+class Job:
+    """A call with its arguments, and the cores that it is modelled for."""
+
+    call: Callable[[], Any]
+    lnc: int = 1
+    target: str = "trn2"
+    peer: bool = False
+
+    def profile(self) -> Report:
+        with self._settings():
+            return nk.profile(self.call)
+
+    def replay(self) -> Replay:
+        with self._settings():
+            return Replay(self.call)
+
+    @contextlib.contextmanager
+    def _settings(self) -> Iterator[None]:
+        leniency = as_peer() if self.peer else contextlib.nullcontext()
+        with leniency, nk.using(target=self.target, lnc=self.lnc):
+            yield
+
+
+def fastest(jobs: Iterable[Job]) -> Job:
+    return min(jobs, key=lambda job: job.profile().latency_us)
 
 
 def bars(axes: Any, labels: Sequence[str], series: dict[str, Sequence[float]], unit: str) -> None:

@@ -36,7 +36,7 @@ METHOD = (
 
 def run(peers: Peers) -> Section:
     ours = {each: each.profile() for shape in SHAPES for each in shape.in_all_layouts()}
-    theirs = {w: (tutorial(peers, w.m, w.k, w.n), hand_tuned(peers, w)) for w in ours}
+    theirs = {w: _peers_of(w, peers) for w in ours}
     speedups = {
         workload: min(peer.latency_us for peer in theirs[workload] if peer) / report.latency_us
         for workload, report in ours.items()
@@ -61,6 +61,11 @@ def run(peers: Peers) -> Section:
         [Plot("matmul", "Modelled TFLOP/s, A stored (K, M)", _drawing(ours, theirs))],
         [*_modelled_targets(ours), slowest, *_host_targets()],
     )
+
+
+def _peers_of(workload: Workload, peers: Peers) -> tuple[Report | None, Report | None]:
+    plain, tuned = tutorial(peers, workload.m, workload.k, workload.n), hand_tuned(peers, workload)
+    return plain.profile() if plain else None, tuned.profile() if tuned else None
 
 
 def _modelled_targets(ours: dict[Workload, Report]) -> list[Target]:

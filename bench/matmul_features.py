@@ -88,7 +88,8 @@ def _deep(section: Section, peers: Peers) -> None:
         for shape in DEEP
         for lnc, split_k in runs
     }
-    peer = {shape: tutorial(peers, shape.m, shape.k, shape.n) for shape in DEEP}
+    jobs = {shape: tutorial(peers, shape.m, shape.k, shape.n) for shape in DEEP}
+    peer = {shape: job.profile() if job else None for shape, job in jobs.items()}
     rows = []
     for (shape, lnc, split_k), report in reports.items():
         theirs = peer[shape] if lnc == 1 else None

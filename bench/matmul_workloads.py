@@ -1,15 +1,15 @@
 """The matmuls that the benchmarks model, and the peers' kernels for the same shapes."""
 
-import contextlib
 import functools
 import itertools
+import math
 from dataclasses import dataclass, replace
 from typing import Any
 
 import nki_kernels as nk
 from nki_kernels.runtime.report import Report
 
-from .harness import as_peer
+from .harness import Job
 from .peers import Peers
 
 TUTORIAL = "nki/examples/matrix_multiplication/matrix_multiplication_nki_kernels.py"
@@ -53,9 +53,12 @@ class Workload:
         layouts = itertools.product((True, False), (False, True))
         return [replace(self, transpose_a=a, transpose_b=b) for a, b in layouts]
 
+    def job(self, target: str = "trn2", **options: Any) -> Job:
+        options |= self.transposes
+        return Job(lambda: nk.matmul(*self.operands, **options), self.lnc, target)
+
     def profile(self, target: str = "trn2", **options: Any) -> Report:
-        with nk.using(target=target, lnc=self.lnc):
-            return nk.profile(nk.matmul, *self.operands, **self.transposes, **options)
+        return self.job(target, **options).profile()
 
 
 def cube(size: int, **fields: Any) -> Workload:
@@ -63,7 +66,7 @@ def cube(size: int, **fields: Any) -> Workload:
 
 
 @functools.cache
-def tutorial(peers: Peers, m: int, k: int, n: int) -> Report | None:
+def tutorial(peers: Peers, m: int, k: int, n: int) -> Job | None:
     """AWS's tutorial kernel at its best blocking, if any suits the shape.
 
     It runs on one core, with A stored (K, M) and B stored (K, N). The search is by coordinates:
@@ -77,15 +80,16 @@ def tutorial(peers: Peers, m: int, k: int, n: int) -> Report | None:
     ]
     if not all(choices):
         return None
-    reports: dict[tuple[int, ...], Report | None] = {}
 
+    def job(blocking: tuple[int, ...]) -> Job:
+        return Job(functools.partial(kernel, a, b, *blocking), peer=True)
+
+    @functools.cache
     def latency(blocking: tuple[int, ...]) -> float:
-        if blocking not in reports:
-            reports[blocking] = None
-            with as_peer(), nk.using(target="trn2", lnc=1), contextlib.suppress(nk.KernelError):
-                reports[blocking] = nk.profile(kernel, a, b, *blocking)
-        report = reports[blocking]
-        return report.latency_us if report else float("inf")
+        try:
+            return job(blocking).profile().latency_us
+        except nk.KernelError:
+            return math.inf
 
     defaults = zip(choices, (16, 2, 8), strict=True)
     best, before = tuple(min(options[-1], default) for options, default in defaults), None
@@ -93,13 +97,12 @@ def tutorial(peers: Peers, m: int, k: int, n: int) -> Report | None:
         before = best
         for axis, options in enumerate(choices):
             best = min(((*best[:axis], tiles, *best[axis + 1 :]) for tiles in options), key=latency)
-    return reports[best]
+    return job(best) if latency(best) < math.inf else None
 
 
-def hand_tuned(peers: Peers, workload: Workload) -> Report | None:
+def hand_tuned(peers: Peers, workload: Workload) -> Job | None:
     """nki-autotune's kernel for the workload's layout of A, which takes B stored (K, N)."""
     if (workload.m, workload.k, workload.n) != (2048, 2048, 2048):
         return None
     kernel = nk.load(str(peers.path("nki-autotune", HAND_TUNED[workload.transpose_a])))
-    with as_peer(), nk.using(target="trn2", lnc=1):
-        return nk.profile(kernel, *workload.operands)
+    return Job(functools.partial(kernel, *workload.operands), peer=True)

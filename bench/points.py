@@ -15,13 +15,14 @@ class Point:
 
     id: str
     kind: str
-    """A "measurement", or from nki-library's tests a "table" entry or an upper "bound"."""
+    """A "measurement"; one whose LNC is "inferred"; or from nki-library's tests a "table" entry or
+    an upper "bound"."""
     repo: str
     commit: str
     path: str
     function: str
     args: dict[str, Any]
-    """A list is the shape of an array."""
+    """A list is the shape of an array, and "Enum.MEMBER" a member of one of the kernel's enums."""
     dtype: str
     target: str
     lnc: int
@@ -40,7 +41,11 @@ class Point:
     def family(self) -> str:
         if self.function == "mlp":
             return "prefill MLP" if self.args["batch"] * self.args["seqlen"] > 96 else "decode MLP"
-        return "attention" if "att" in self.path else "matmul"
+        if "att" in self.path:
+            return "attention"
+        if self.repo.endswith("nki-library"):
+            return "projection" if self.function.endswith("_tkg") else "rows"
+        return "matmul"
 
     @property
     def group(self) -> str:

@@ -3,6 +3,7 @@
 import ast
 import re
 import textwrap
+from operator import attrgetter
 from typing import Any
 
 import nki_kernels as nk
@@ -30,14 +31,19 @@ kernel_assert = lambda *_: None
 def launch_of(point: Point, peers: Peers) -> tuple[Kernel, dict[str, Any]]:
     """The kernel, and its arguments by name."""
     kernel = _kernel(point, peers)
+    module = kernel.source.imported(simulated=True)
     if point.function == "mlp":
-        module = kernel.source.imported(simulated=True)
         return kernel, library_mlp.arguments(library_mlp.Case(**point.args), module)
+
+    def argument(name: str, value: Any) -> Any:
+        if isinstance(value, list):
+            return nk.Spec(value, point.dtypes.get(name, point.dtype))
+        if isinstance(value, dict):
+            return {field: argument(field, item) for field, item in value.items()}
+        return attrgetter(value)(module) if isinstance(value, str) and "." in value else value
+
     given = _attention_cte(**point.args) if point.function == "attention_cte" else point.args
-    return kernel, {
-        name: nk.Spec(value, point.dtypes.get(name, point.dtype)) if type(value) is list else value
-        for name, value in given.items()
-    }
+    return kernel, argument("", given)
 
 
 def _kernel(point: Point, peers: Peers) -> Kernel:

@@ -2,12 +2,11 @@
 
 import statistics
 from collections import defaultdict
+from functools import partial
 from typing import Any, NamedTuple
 
-import nki_kernels as nk
-
 from . import library_mlp
-from .harness import Plot, Section, Table, Target, as_peer
+from .harness import Job, Plot, Section, Table, Target
 from .peers import Peers
 from .points import Point, held_out, listed
 from .published import launch_of
@@ -25,7 +24,7 @@ fit. Left out of them are a time that repeats another row's, and prefills of ove
 which are slow to trace. Bounds are upper limits from its attention tests, not measurements.
 """
 MOST_MLP_WORK = 4096 * 8192 * 448
-_MARKERS = {"measurement": "o", "table": ".", "bound": "v"}
+_MARKERS = {"measurement": "o", "inferred": "s", "table": ".", "bound": "v"}
 
 
 class Result(NamedTuple):
@@ -39,9 +38,9 @@ class Result(NamedTuple):
 
 
 def modelled_us(point: Point, peers: Peers) -> float:
-    with as_peer(), nk.using(target=point.target, lnc=point.lnc):
-        kernel, arguments = launch_of(point, peers)
-        return nk.profile(kernel, **arguments).latency_us
+    kernel, arguments = launch_of(point, peers)
+    job = Job(partial(kernel, **arguments), point.lnc, point.target, peer=True)
+    return job.profile().latency_us
 
 
 def run(peers: Peers) -> Section:

@@ -17,8 +17,10 @@ MAX_INSTRUCTIONS = 100_000
 
 # Costs that the timing model charges and the planners price. Where the sources leave one open,
 # `sim/timing/constants.py` has its range.
-LAUNCH_NS = 18_000.0
-"""Starting a kernel and seeing it finish. Fitted, within what users report."""
+LAUNCH_NS = 17_000.0
+"""Fitted: starting a kernel on a pair of cores, and seeing both finish."""
+ONE_CORE_LAUNCH_SHARE = 0.65
+"""Fitted: what is left of that on one core, which has no partner to wait for."""
 LOOP_ITERATION_NS = 10_000.0
 """Reported: each iteration of a run-time loop. Besides, iterations don't overlap."""
 REORDER_WINDOW = 32
@@ -36,12 +38,12 @@ MATMUL_DRAIN_CYCLES = 2 * PARTITIONS
 WARM_UP_NS = 3_000.0
 """The tensor engine runs at half rate until it has been half busy for this long."""
 
-VECTOR_SETUP_CYCLES = 70
-"""Fitted: what an instruction keeps the vector engine busy for, beyond its elements."""
+VECTOR_SETUP_CYCLES = 60
+"""What an instruction keeps the vector engine busy for, beyond its elements."""
 VECTOR_LATENCY_CYCLES = 146
 """Reported: its result is there this long after its elements' time; 685 ns for 512 on trn2."""
 SCALAR_SETUP_CYCLES = 120
-"""Fitted: the same as for the vector engine."""
+"""Fitted: the same for the scalar engine."""
 SCALAR_LATENCY_CYCLES = 204
 """Reported: 170 ns at 1.2 GHz."""
 VECTOR_ACCUMULATOR_CYCLES = 64
@@ -70,6 +72,10 @@ DMA_TRANSPOSE_FROM_HBM = 0.9
 """Share of the DMA rate that a transposing transfer reaches from HBM."""
 DMA_TRANSPOSE_ON_CHIP = 0.57
 """The same within SBUF. AWS says 50%; a user measured 250 GB/s on trn2, which this is."""
+
+
+def launch_ns(lnc: int, of_pair_ns: float = LAUNCH_NS) -> float:
+    return of_pair_ns * (ONE_CORE_LAUNCH_SHARE if lnc == 1 else 1)
 
 
 @dataclass(frozen=True)
@@ -113,7 +119,7 @@ class Chip:
     def roofline_us(self, flops: float, hbm_bytes: float, dtype: str, lnc: int) -> float:
         """The launch cost plus the longer of computing at peak and moving the bytes once."""
         compute_ns = flops / (lnc * self.peak_flops(dtype)) * 1e9
-        return (LAUNCH_NS + max(compute_ns, hbm_bytes / self.hbm_gbps(lnc))) / 1e3
+        return (launch_ns(lnc) + max(compute_ns, hbm_bytes / self.hbm_gbps(lnc))) / 1e3
 
 
 TRN1 = Chip(

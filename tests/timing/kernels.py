@@ -87,11 +87,11 @@ def late_partner(x, delay):
 
 
 @nki.jit
-def scalings(x, count, chained):
+def maxima(x, count, chained):
     tile = loaded(x)
     for _ in range(count):
         result = tile if chained else nl.ndarray(x.shape, x.dtype)
-        nisa.tensor_scalar(result, tile, nl.multiply, 2.0, engine=nisa.vector_engine)
+        nisa.tensor_tensor(result, tile, tile, nl.maximum, engine=nisa.vector_engine)
 
 
 @nki.jit
@@ -122,3 +122,39 @@ def overwritten(x):
     for _ in range(20):
         nisa.activation(nl.ndarray(x.shape, x.dtype), nl.square, tile)
     nisa.memset(tile[:, 100:101], 0, engine=nisa.vector_engine)
+
+
+@nki.jit
+def row_blocks(x, count, unrolled=0):
+    """Load the first blocks of rows, in a run-time loop or so many of them unrolled."""
+
+    def body(i):
+        loaded(x[nl.ds(i * 128, 128)])
+
+    end = nisa.scalar_load(loaded(count))
+    for i in range(unrolled):
+        body(i)
+    if not unrolled:
+        nl.fori_loop(0, end, body)
+
+
+@nki.jit
+def gather(table, rows, skip=False):
+    """128 rows of the table for each column of `rows`."""
+    offsets, width = loaded(rows), table.shape[1]
+    mode = nisa.oob_mode.skip if skip else nisa.oob_mode.error
+    for i in range(rows.shape[1]):
+        chosen = table.ap([[width, 128], [1, width]], vector_offset=offsets[:, i : i + 1])
+        nisa.dma_copy(nl.ndarray((128, width), table.dtype), chosen, oob_mode=mode)
+
+
+@nki.jit
+def copies(x, steps):
+    """Each step is an engine, and the first columns of a target and a source in one tile."""
+    tile = loaded(x)
+    for engine, target, source, width in steps:
+        dst, src = tile[:, target : target + width], tile[:, source : source + width]
+        if engine == "dma":
+            nisa.dma_copy(dst, src)
+        else:
+            nisa.tensor_copy(dst, src, engine=getattr(nisa.engine, engine))

@@ -1,10 +1,13 @@
 """The timing model reproduces the published cost of each mechanism."""
 
+import itertools
 import json
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import nki_kernels as nk
 from nki_kernels import chips
@@ -49,23 +52,25 @@ def test_the_tensor_engine_starts_at_half_rate():
     assert times == pytest.approx([430] * 7 + [215] * 33)
 
 
-def test_a_launch_costs_18_us_and_a_transfer_its_latency():
-    assert us("load_rows", nk.Spec((1, 128, 2), "bfloat16")) == pytest.approx(20, abs=0.1)
+@pytest.mark.parametrize(("lnc", "launch"), [(1, 11), (2, 17)])
+def test_a_transfer_takes_the_launch_and_its_latency(lnc, launch):
+    one = nk.Spec((1, 128, 2), "bfloat16")
+    assert us("load_rows", one, lnc=lnc) == pytest.approx(launch + 2, abs=0.1)
 
 
 def test_small_transfers_go_at_the_rate_of_their_descriptors():
-    assert us("load_rows", nk.Spec((101, 128, 2), "bfloat16")) == pytest.approx(80, abs=0.1)
+    assert us("load_rows", nk.Spec((101, 128, 2), "bfloat16")) == pytest.approx(73, abs=0.1)
 
 
 def test_long_runs_reach_the_dma_rate_and_a_pair_shares_hbm():
     x = nk.Spec((100, 128, 8192), "bfloat16")
-    assert x.nbytes / (us("load_rows", x) - 20) / 1e3 == pytest.approx(437, rel=0.02)
-    assert 2 * x.nbytes / (us("load_rows", x, lnc=2) - 20) / 1e3 == pytest.approx(660, rel=0.02)
+    assert x.nbytes / (us("load_rows", x) - 13) / 1e3 == pytest.approx(437, rel=0.02)
+    assert 2 * x.nbytes / (us("load_rows", x, lnc=2) - 19) / 1e3 == pytest.approx(660, rel=0.02)
 
 
 def test_short_runs_and_few_partitions_are_slow():
     whole = us("load_rows", nk.Spec((100, 128, 4096), "bfloat16"))
-    assert us("load_rows", nk.Spec((100, 32, 16384), "bfloat16")) - 20 > 3.8 * (whole - 20)
+    assert us("load_rows", nk.Spec((100, 32, 16384), "bfloat16")) - 13 > 3.8 * (whole - 13)
     with nk.using(lnc=1):
         kernel = nk.load(f"{KERNELS}:stream")
         x = nk.Spec((128, 4096), "bfloat16")
@@ -88,7 +93,7 @@ def test_only_a_function_from_another_table_costs_a_load(other, loads):
 
 def test_independent_instructions_overlap_and_dependent_ones_take_the_reported_time():
     def each_ns(chained):
-        return (us("scalings", TILE32, 110, chained) - us("scalings", TILE32, 10, chained)) * 10
+        return (us("maxima", TILE32, 110, chained) - us("maxima", TILE32, 10, chained)) * 10
 
     assert each_ns(chained=True) == pytest.approx(685, rel=0.01)
     assert 512 / 0.96 < each_ns(chained=False) < 620
@@ -97,13 +102,13 @@ def test_independent_instructions_overlap_and_dependent_ones_take_the_reported_t
 def test_ready_work_overtakes_a_waiting_instruction_unless_the_kernel_forbids_it():
     x = nk.Spec((128, 32768), "bfloat16")
     free, fixed = (us("behind_a_load", x, 20, forbid) for forbid in (False, True))
-    assert fixed - free == pytest.approx(20 * 0.606, rel=0.02)
+    assert fixed - free == pytest.approx(20 * 0.596, rel=0.02)
 
 
 def test_an_instruction_overtakes_only_so_many():
     x = nk.Spec((128, 49152), "float32")
     gain = us("behind_a_load", x, 80, True) - us("behind_a_load", x, 80, False)
-    assert gain == pytest.approx((chips.REORDER_WINDOW - 1) * 0.606, rel=0.02)
+    assert gain == pytest.approx((chips.REORDER_WINDOW - 1) * 0.596, rel=0.02)
 
 
 def test_matmuls_on_other_tiles_of_the_array_run_side_by_side():
@@ -122,11 +127,38 @@ def test_a_write_waits_for_every_earlier_read_of_its_bytes():
     assert write.start >= max(event.done for event in reads)
 
 
+COLUMNS = st.sampled_from((0, 64, 128, 192))
+STEPS = st.tuples(
+    st.sampled_from(("vector", "scalar", "gpsimd", "dma")),
+    COLUMNS,
+    COLUMNS,
+    st.sampled_from((32, 64, 320)),
+)
+
+
+@settings(max_examples=25, deadline=None, derandomize=True)
+@given(st.lists(STEPS, min_size=20, max_size=60))
+def test_reordering_never_lets_two_uses_of_the_same_bytes_cross(steps):
+    with nk.using(target="trn2", lnc=1):
+        _, *events = nk.timeline(nk.load(f"{KERNELS}:copies"), TILE, tuple(steps)).events
+
+    def meet(one, other):
+        return one.low < other.high and other.low < one.high
+
+    for early, late in itertools.combinations(events, 2):
+        (wrote,), (read,) = early.instruction.writes, early.instruction.reads
+        (writes,), (reads,) = late.instruction.writes, late.instruction.reads
+        if meet(wrote, reads):
+            assert late.start >= early.done
+        elif meet(wrote, writes) or meet(read, writes):
+            assert late.start >= early.end
+
+
 def test_a_replay_gives_the_profile_and_follows_each_constant():
     with nk.using(target="trn2", lnc=1):
         replay = Replay(nk.load(f"{KERNELS}:matmuls"), TILE, 20)
     fitted = us("matmuls", TILE, 20)
-    assert replay.latency_us(replace(FITTED, launch_ns=0)) == pytest.approx(fitted - 18)
+    assert replay.latency_us(replace(FITTED, launch_ns=0)) == pytest.approx(fitted - 11.05)
     assert replay.latency_us() == fitted
     for name, (low, high) in RANGES.items():
         assert low <= getattr(FITTED, name) <= high

@@ -169,6 +169,7 @@ def _vector_cycles_per_element(instruction: Instruction, chip: Chip) -> float:
         ends = (instruction.writes[0], instruction.reads[0])
         if all(ITEMSIZE[region.dtype] == 2 for region in ends):
             return 0.25 if all(map(_packs, ends)) and not in_psum else 0.5
+        return 1 if in_psum else 0.5
     if name == "reciprocal" and wide:
         return RECIPROCAL_CYCLES_FROM_TRN2
     return CYCLES_PER_ELEMENT.get(name, 1)

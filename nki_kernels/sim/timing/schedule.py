@@ -39,7 +39,7 @@ def schedule(graph: Graph, constants: Constants = FITTED) -> float:
     order = _Player(graph, graph.events, planned).play()
     _Player(graph, order, replace(constants, reorder_window=1)).play()
     done = max((event.done for event in itertools.chain(graph.events, graph.joins)), default=0.0)
-    return constants.launch_ns + done
+    return chips.launch_ns(graph.cores, constants.launch_ns) + done
 
 
 class _Player:
