@@ -41,9 +41,6 @@ def received(kernel: Callable[..., Any], name: str, value: Any, machine: Machine
             item = received(kernel, f"{name}.{field}", getattr(value, field), machine)
             object.__setattr__(record, field, item)
         return record
-    if isinstance(value, int) and not -(2**31) <= value < 2**32:
-        problem = f"{name} is {value}, and NKI's integers have 32 bits"
-        breach("integer-argument", problem, (f"argument {name}", site_of(kernel)))
     return value
 
 

@@ -110,10 +110,9 @@ class Core:
         """Add an instruction to the trace, and check what it reads. Operands come by name."""
         now, inputs = len(self.program.instructions), reads
         for role, tensor in (*reads.items(), *writes.items()):
-            for number, offsets in enumerate(
-                tensor.indirection.tiles if tensor.indirection else ()
-            ):
-                inputs = inputs | {f"{'another' if number else 'the'} offset of {role}": offsets}
+            if tensor.indirection:
+                tiles = enumerate(tensor.indirection.tiles, 1)
+                inputs = inputs | {f"offset {number} of {role}": each for number, each in tiles}
         read = tuple([self._read(role, tensor, now) for role, tensor in inputs.items()])
         written = tuple([self._write(name, tensor, now) for tensor in writes.values()])
         instruction = Instruction(name, engine, caller()[1], written, read, detail, tile)

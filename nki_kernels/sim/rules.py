@@ -28,7 +28,6 @@ DEFAULTS = {
     "ap-on-slice": "warn",
     "empty-view": "warn",
     "hbm-span": "warn",
-    "integer-argument": "warn",
     "missing-field": "warn",
     "output-buffer": "error",
     "overwritten-tile": "error",

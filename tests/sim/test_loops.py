@@ -261,3 +261,16 @@ def test_following_leaves_the_callers_array(launched):
     count = number(2)
     _, trace = launched(f"b[...] = sb(1, 1, dtype=int32); {I}; nl.fori_loop(0, i, id)", X, count)
     assert (trace.programs[0].iterations, count.item()) == (1, 2)
+
+
+def test_a_profile_prices_scalars_and_transfers_that_are_all_skipped(load):
+    kernel = load(f"""
+        {I}
+        def body(n):
+            nisa.scalar_store(sb(1, 1, dtype=int32), n)
+            nisa.dma_copy(sb(1, 8), a[nl.ds(n + 6, 1)], oob_mode=oob_mode.skip)
+        nl.fori_loop(0, i, body)
+    """)
+    with nk.using(lnc=1):
+        few, many = (nk.profile(kernel, nk.Spec.of(X), number(n)) for n in (1, 5))
+    assert few.latency_us < many.latency_us

@@ -7,6 +7,7 @@ import pytest
 from ml_dtypes import float8_e4m3fn
 
 import nki_kernels as nk
+from nki_kernels.sim.rules import DEFAULTS, FATAL, rules
 from tests.sim.helpers import FIRST_LINE, TARGETS
 
 pytestmark = pytest.mark.simulator_only
@@ -226,6 +227,16 @@ def test_errors(run, targets, body, message):
             run(body, target=target)
 
 
+@cases(ERRORS)
+def test_a_kernel_runs_on_past_an_error_that_is_made_a_warning(run, targets, body, message):
+    with pytest.raises(nk.KernelError) as caught:
+        run(body, target=targets[-1])
+    if caught.value.rule not in FATAL:
+        with rules(warn=DEFAULTS), pytest.warns(nk.KernelWarning) as warned:
+            run(body, target=targets[-1])
+        assert caught.value.rule in [each.message.rule for each in warned]
+
+
 @cases(WARNINGS)
 def test_warnings(run, targets, body, message):
     for target in TARGETS:
@@ -302,12 +313,6 @@ def test_an_argument_in_ocp_fp8_needs_trn3(run):
     assert run("return out(nl.load(a))", x, target="trn3").dtype == x.dtype
     with pytest.raises(nk.KernelError, match="a is float8_e4m3fn, which needs trn3"):
         run("nl.load(a, float32)", x)
-
-
-def test_compile_time_integers_have_32_bits(run):
-    run("pass", -(2**31))
-    with pytest.warns(nk.KernelWarning, match="a is 4294967296, and NKI's integers have 32 bits"):
-        run("pass", 2**32)
 
 
 def test_a_list_is_no_argument(run):

@@ -11,7 +11,7 @@ from ml_dtypes import float8_e4m3
 
 import nki_kernels as nk
 from nki_kernels.sim.inexact import chip_errors
-from nki_kernels.sim.rules import DEFAULTS, rules
+from nki_kernels.sim.rules import DEFAULTS, FATAL, rules
 from nki_kernels.sim.uses import recorded_uses
 
 pytestmark = pytest.mark.simulator_only
@@ -68,10 +68,17 @@ def test_a_bad_setting_says_what_to_write(run, monkeypatch, setting, message):
         run("pass")
 
 
-def test_every_check_has_a_rule():
+def test_every_rule_is_checked_somewhere_and_every_check_has_a_rule():
     files = (Path(nk.__file__).parent / "sim").rglob("*.py")
     text = "".join(file.read_text("utf-8") for file in files if file.name != "rules.py")
+    assert [name for name in (*DEFAULTS, *FATAL) if f'"{name}"' not in text] == []
     assert set(re.findall(r'breach\(\s*"([^"]+)"', text)) <= set(DEFAULTS)
+
+
+def test_the_manual_has_every_rule_at_its_level():
+    page = (Path(__file__).parents[2] / "docs" / "simulator.md").read_text("utf-8")
+    listed = dict(re.findall(r"^\| `([a-z-]+)` \| (fatal|error|warn) \|", page, re.M))
+    assert listed == DEFAULTS | dict.fromkeys(FATAL, "fatal")
 
 
 def test_exp_errs_by_up_to_1e_5_on_request(run):
