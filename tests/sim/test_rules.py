@@ -7,7 +7,7 @@ import pytest
 from ml_dtypes import float8_e4m3fn
 
 import nki_kernels as nk
-from nki_kernels.sim.rules import DEFAULTS, FATAL, rules
+from nki_kernels.sim.rules import DEFAULTS, FATAL
 from tests.sim.helpers import FIRST_LINE, TARGETS
 
 pytestmark = pytest.mark.simulator_only
@@ -232,7 +232,7 @@ def test_a_kernel_runs_on_past_an_error_that_is_made_a_warning(run, targets, bod
     with pytest.raises(nk.KernelError) as caught:
         run(body, target=targets[-1])
     if caught.value.rule not in FATAL:
-        with rules(warn=DEFAULTS), pytest.warns(nk.KernelWarning) as warned:
+        with nk.rules(warn=DEFAULTS), pytest.warns(nk.KernelWarning) as warned:
             run(body, target=targets[-1])
         assert caught.value.rule in [each.message.rule for each in warned]
 

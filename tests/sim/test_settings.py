@@ -10,8 +10,7 @@ import pytest
 from ml_dtypes import float8_e4m3
 
 import nki_kernels as nk
-from nki_kernels.sim.inexact import chip_errors
-from nki_kernels.sim.rules import DEFAULTS, FATAL, rules
+from nki_kernels.sim.rules import DEFAULTS, FATAL
 from nki_kernels.sim.uses import recorded_uses
 
 pytestmark = pytest.mark.simulator_only
@@ -29,7 +28,7 @@ def test_an_error_names_its_rule_also_after_pickling(run):
 
 
 def test_an_error_becomes_a_warning_within_the_block(run):
-    with rules(warn="both-in-psum"), pytest.warns(nk.KernelWarning) as caught:
+    with nk.rules(warn="both-in-psum"), pytest.warns(nk.KernelWarning) as caught:
         assert (run(TWO_IN_PSUM) == 16).all()
     assert [each.message.rule for each in caught] == ["both-in-psum"]
     with pytest.raises(nk.KernelError):
@@ -37,10 +36,10 @@ def test_an_error_becomes_a_warning_within_the_block(run):
 
 
 def test_a_warning_becomes_an_error_or_nothing(run):
-    with rules(error=["unwritten-read"]):
+    with nk.rules(error=["unwritten-read"]):
         with pytest.raises(nk.KernelError, match="unwritten-read"):
             run(UNWRITTEN)
-        with rules(ignore="unwritten-read"):
+        with nk.rules(ignore="unwritten-read"):
             run(UNWRITTEN)
 
 
@@ -49,7 +48,7 @@ def test_the_environment_sets_levels_and_the_block_wins(run, monkeypatch):
     run(TWO_IN_PSUM)
     with pytest.raises(nk.KernelError):
         run(UNWRITTEN)
-    with rules(error="both-in-psum"), pytest.raises(nk.KernelError):
+    with nk.rules(error="both-in-psum"), pytest.raises(nk.KernelError):
         run(TWO_IN_PSUM)
 
 
@@ -85,7 +84,7 @@ def test_exp_errs_by_up_to_1e_5_on_request(run):
     x = np.linspace(-30, 30, 128 * 64, dtype=np.float32).reshape(128, 64)
     x[0, :2] = 0, -np.inf
     exact = run(EXP, x)
-    with chip_errors():
+    with nk.chip_errors():
         first, second = run(EXP, x), run(EXP, x)
         assert (run("return out(nl.relu(nl.load(a)))", x) == np.maximum(x, 0)).all()
     np.testing.assert_array_equal(first, second)
@@ -115,7 +114,7 @@ def test_chip_errors_reach_a_meshs_threads_and_no_others():
             results[key] = nk.attention(q, q, q, **options)
 
     attend("exact")
-    with chip_errors():
+    with nk.chip_errors():
         attend("inexact")
         attend("mesh", mesh=nk.Mesh(heads=2))
         thread = threading.Thread(target=attend, args=("thread",))
