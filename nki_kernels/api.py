@@ -11,6 +11,7 @@ from .ops.matmul.chain import matmul_chain
 from .ops.matmul.plan import MatmulPlan
 from .ops.matmul.product import matmul
 from .ops.rows.softmax import softmax
+from .ops.rows.softmax_backward import softmax_backward
 from .runtime.benchmarking import benchmark
 from .runtime.kernel import load
 from .runtime.modes import baremetal, simulate
@@ -54,6 +55,7 @@ __all__ = [
     "rules",
     "simulate",
     "softmax",
+    "softmax_backward",
     "timeline",
     "tune",
     "using",

@@ -35,14 +35,12 @@ class Case:
             for name, value in self.arguments.items()
         }
         forward = next((op for op in OPS.values() if op.backward is OPS[self.op]), None)
-        if forward is None:
+        accepted = inspect.signature(forward.function).parameters if forward else {}
+        arguments = {name: value for name, value in made.items() if name in accepted}
+        if forward is None or not arguments:
             return made
         # From the formula, so that a fault in the forward kernel isn't blamed on this one.
-        names, accepted = (
-            list(forward.results(made)),
-            inspect.signature(forward.function).parameters,
-        )
-        arguments = {name: value for name, value in made.items() if name in accepted}
+        names = list(forward.results(made))
         arguments |= {f"return_{name}": True for name in names[1:]}
         results = zip(names, as_results(formula(forward.name)(**arguments)), strict=True)
         return made | {name: result.astype(made[name].dtype) for name, result in results}

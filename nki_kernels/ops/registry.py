@@ -7,6 +7,7 @@ from nki_kernels.ops.matmul.chain import MATMUL_CHAIN
 from nki_kernels.ops.matmul.product import MATMUL
 from nki_kernels.ops.rows.activation_backward import ACTIVATION_BACKWARD
 from nki_kernels.ops.rows.softmax import SOFTMAX
+from nki_kernels.ops.rows.softmax_backward import SOFTMAX_BACKWARD
 
 OPS = {
     op.name: op
@@ -14,6 +15,7 @@ OPS = {
         MATMUL,
         MATMUL_CHAIN,
         SOFTMAX,
+        SOFTMAX_BACKWARD,
         ATTENTION,
         ATTENTION_BACKWARD,
         ACTIVATION_BACKWARD,

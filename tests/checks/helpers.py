@@ -44,6 +44,7 @@ _DTYPES = {
     "matmul": lambda a, b, **options: [result_dtype(a.dtype, b.dtype, **options)],
     "matmul_chain": lambda a, **_: [a.dtype],
     "softmax": lambda x, **_: [x.dtype],
+    "softmax_backward": lambda out, **_: [out.dtype],
     "activation_backward": lambda d_out, out_dtype=None, **_: [out_dtype or d_out.dtype],
     "attention": _attention_dtypes,
     "decode_attention": _attention_dtypes,

@@ -1,11 +1,14 @@
 """A module imports only from the layers above its own."""
 
 import ast
+import graphlib
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+
+from nki_kernels.ops.registry import OPS
 
 ROOT = Path(__file__).parents[2]
 LAYERS = [
@@ -57,6 +60,29 @@ def test_a_layer_imports_only_from_above(layer):
 
 def test_every_module_is_in_a_layer():
     assert {layer_of(file) for file in FILES} == set(LAYERS)
+
+
+def test_no_imports_run_in_a_circle():
+    """Also those inside functions. A package stands for its `__init__`."""
+    files = {file.relative_to(ROOT).with_suffix("").parts: file for file in FILES}
+    modules = {tuple(p for p in parts if p != "__init__"): file for parts, file in files.items()}
+
+    def module_of(name):
+        return next((tuple(name[:n]) for n in (len(name), -1) if tuple(name[:n]) in modules), None)
+
+    graph = {name: set(map(module_of, imports_of(file))) - {name} for name, file in modules.items()}
+    assert len(graph["nki_kernels", "api"]) > 10
+    graphlib.TopologicalSorter(graph).prepare()
+
+
+@pytest.mark.parametrize("layer", ["runtime", "tuning", "core", "sharding"])
+def test_the_generic_layers_name_no_op(layer):
+    """In code, that is. Prose may give one as an example."""
+    trees = [ast.parse(file.read_bytes()) for file in FILES if layer_of(file) == layer]
+    nodes = [node for tree in trees for node in ast.walk(tree)]
+    words = {node.id for node in nodes if isinstance(node, ast.Name)}
+    words |= {node.value for node in nodes if isinstance(node, ast.Constant)}
+    assert words.isdisjoint(OPS)
 
 
 def test_the_references_import_nothing_of_ours():

@@ -5,6 +5,7 @@ from nki_kernels.arrays import Array, Spec
 from nki_kernels.core.axes import row_axes
 from nki_kernels.core.op import Call, Case, Op, Planner, Work
 from nki_kernels.ops.rows import softmax_plan
+from nki_kernels.ops.rows.softmax_backward import SOFTMAX_BACKWARD
 from nki_kernels.ops.rows.softmax_plan import MAX_COLUMNS, SoftmaxProblem
 from nki_kernels.sharding.mesh import Mesh
 from nki_kernels.sharding.run import run_on
@@ -40,6 +41,7 @@ SOFTMAX = Op(
     plans=Planner(SoftmaxProblem.of, softmax_plan.plans),
     launch=softmax_plan.launch,
     schema="(Tensor x) -> Tensor",
+    backward=SOFTMAX_BACKWARD,
     cases={
         "short-rows": Case({"x": Spec((200, 300), "bfloat16")}, quick=True),
         "longer-than-sbuf": Case({"x": Spec((130, 70000), "float32")}),

@@ -1,0 +1,46 @@
+"""`softmax` and `matmul_chain` on tensors, whose ops come from their descriptions."""
+
+import pytest
+import torch
+
+import nki_kernels.torch as nkt
+from tests.torch.helpers import random_tensors, value_and_gradients
+
+
+@pytest.mark.parametrize("shape", [(7,), (3, 2, 130), (0, 4)])
+def test_softmax_and_its_gradient_are_pytorchs(shape):
+    tensors = random_tensors(shape)
+    expected = value_and_gradients(lambda x: x.softmax(-1), tensors)
+    torch.testing.assert_close(value_and_gradients(nkt.softmax, tensors), expected)
+
+
+@pytest.mark.parametrize("activation", [None, "tanh"])
+@pytest.mark.parametrize(
+    "shapes", [[(6,), (6, 9), (9, 4)], [(2, 5, 6), (6, 9), (9, 4)], [(6,), (3, 6, 9), (2, 1, 9, 4)]]
+)
+def test_the_chain_and_its_gradients_are_pytorchs(shapes, activation):
+    def stock(a, b0, b1):
+        middle = (a[None] if a.ndim == 1 else a) @ b0
+        out = (middle.tanh() if activation else middle) @ b1
+        return out.squeeze(-2) if a.ndim == 1 else out
+
+    tensors = random_tensors(*shapes)
+    found = value_and_gradients(lambda *x: nkt.matmul_chain(*x, activation=activation), tensors)
+    torch.testing.assert_close(found, value_and_gradients(stock, tensors), atol=1e-4, rtol=1e-4)
+
+
+def test_only_the_gradients_that_are_needed_are_computed():
+    a, b0, b1 = random_tensors((5, 6), (6, 9), (9, 4))
+    out = nkt.matmul_chain(a, b0, b1.requires_grad_())
+    with nkt.profile() as launches:
+        out.sum().backward()
+    assert launches.count == 2
+    torch.testing.assert_close(b1.grad, (a @ b0).T @ torch.ones(5, 4))
+
+
+@pytest.mark.slow
+def test_opcheck():
+    a, b0, b1 = (x.requires_grad_() for x in random_tensors((2, 5, 6), (6, 9), (9, 4)))
+    ops = torch.ops.nki_kernels
+    for op, arguments in ((ops.softmax, (a,)), (ops.matmul_chain, (a, b0, b1, "silu"))):
+        assert set(torch.library.opcheck(op.default, arguments).values()) == {"SUCCESS"}
