@@ -10,6 +10,7 @@ import builtins
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from enum import StrEnum
+from functools import cache
 from os import PathLike
 from pathlib import Path
 
@@ -42,6 +43,7 @@ _RECORDS = ("nki.language.NKIObject",)
 _ENUMS = ("enum.Enum", "enum.IntEnum")
 _REGISTERS = ("nki.isa.register_alloc", "nki.isa.scalar_load")
 _PREDEFINED = frozenset((*dir(builtins), "__file__", "__class__"))
+_OUR_KERNELS = Path(__file__).resolve().parents[1] / "kernels"
 _RUN_TIME_LOOPS = ("nki.language.fori_loop", "nki.language.while_loop")
 
 
@@ -96,7 +98,7 @@ def check(*paths: str | PathLike[str], frontend: str = Frontend.PARSER) -> Verdi
     """
     if frontend not in list(Frontend):
         raise ValueError(f"frontend must be 'parser' or 'tracer', not {frontend!r}")
-    checker = _Checker(parsed=frontend == Frontend.PARSER)
+    checker = _Checker(Frontend(frontend), [Path(path).resolve() for path in paths])
     for path in map(Path, paths):
         if not path.is_dir():
             checker.check_file(path, named=True)
@@ -109,11 +111,13 @@ def check(*paths: str | PathLike[str], frontend: str = Frontend.PARSER) -> Verdi
 
 
 class _Checker:
-    def __init__(self, parsed: bool) -> None:
-        self.parsed = parsed
+    def __init__(self, frontend: Frontend, asked: list[Path]) -> None:
         self.sources = Sources()
         self.findings: set[Finding] = set()
         self.functions = 0
+        self._frontend = frontend
+        self._asked = asked
+        self._is_parsed = cache(self._needs_the_parser)
         self._sides = Sides(self.sources, self._is_jit)
         self._seen: set[ast.AST] = set()
         self._pending: list[Definition] = []
@@ -137,6 +141,14 @@ class _Checker:
         while self._pending:
             definition = self._pending.pop()
             self._report(definition.source, self._judge(definition))
+
+    def _needs_the_parser(self, source: Source) -> bool:
+        """This package's own device code requires the tracer, whoever calls it."""
+        path = source.path.resolve()
+        is_asked_for = any(path.is_relative_to(asked) for asked in self._asked)
+        return self._frontend is Frontend.PARSER and (
+            is_asked_for or not path.is_relative_to(_OUR_KERNELS)
+        )
 
     def _report(self, source: Source, objections: Iterable[Objection]) -> None:
         for node, message, severity, kind in objections:
@@ -212,7 +224,7 @@ class _Checker:
             self.functions += 1
             yield from self._judge_function(source, node)
         elif isinstance(node, ast.ClassDef):
-            if self.parsed and not self._is_nki_class(definition):
+            if self._is_parsed(source) and not self._is_nki_class(definition):
                 what = f"the class {node.name}, which is not derived from nl.NKIObject,"
                 yield outside(node, what, "derive it from nl.NKIObject")
             for member in (*node.bases, *node.body):
@@ -225,7 +237,7 @@ class _Checker:
 
     def _judge_constant(self, source: Source, value: ast.AST) -> Iterator[Objection]:
         """Python computes a module's constants, so only what they hold reaches the device."""
-        if isinstance(value, ast.Lambda) and self.parsed:
+        if isinstance(value, ast.Lambda) and self._is_parsed(source):
             yield from judge_syntax(value)
         elif isinstance(value, ast.Tuple | ast.List | ast.Dict):
             for item in ast.iter_child_nodes(value):
@@ -242,14 +254,12 @@ class _Checker:
         local = bound_names(nodes)
         if isinstance(function, ast.AsyncFunctionDef):
             yield from judge_syntax(function)
-        if self.parsed:
-            for node in nodes:
-                if not self._is_excused(source, node, calls.values()):
-                    yield from judge_syntax(node)
-        else:
-            registers = self._registers(source, nodes)
-            for node in nodes:
+        registers = self._registers(source, nodes)
+        for node in nodes:
+            if not self._is_parsed(source):
                 yield from judge_traced_condition(node, registers)
+            elif not self._is_excused(source, node, calls.values()):
+                yield from judge_syntax(node)
         for kind in filter(self._is_nki_class, self._annotated_classes(source, function)):
             self._reach(kind)
         for node in nodes:
@@ -281,10 +291,10 @@ class _Checker:
     ) -> Iterator[Objection]:
         name = dotted(node)[0]
         if name in source.enclosing_names.get(function, ()):
-            if self.parsed:
+            if self._is_parsed(source):
                 yield outside(node, f"a closure over {name}", "pass it as an argument")
         elif isinstance(meaning := self._meaning(source, node), str):
-            if self.parsed:
+            if self._is_parsed(source):
                 yield from judge_parsed_name(node, meaning, call)
             else:
                 yield from judge_traced_name(node, meaning)

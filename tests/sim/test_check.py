@@ -214,6 +214,14 @@ def test_what_the_tracer_refuses(write, text, expected):
     assert expected in message
 
 
+def test_our_tile_layer_is_held_to_the_tracer_unless_it_is_asked_for(write, tmp_path, monkeypatch):
+    ours = write("def fill(xs):\n    return [nisa.memset(x) for x in xs]\n", "ours/tiles.py")
+    monkeypatch.setattr("nki_kernels.sim.check._OUR_KERNELS", ours.parent.resolve())
+    caller = write("from ours.tiles import fill\n" + kernel("fill(x)"))
+    assert messages(caller) == ["nki.isa.memset is missing the required value"]
+    assert len(messages(caller, ours)) == 2
+
+
 def test_an_unknown_frontend_is_refused(write):
     with pytest.raises(ValueError, match="'parser' or 'tracer'"):
         check(write(""), frontend="0.7")
