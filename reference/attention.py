@@ -12,6 +12,7 @@ from .rounding import (
     Bounds,
     finite,
     function_error,
+    online_exp_error,
     roundoff,
     sum_error,
     underflow,
@@ -143,9 +144,10 @@ def _weight_range(
 
 def _weight_error(strip: Strip, logits: np.ndarray, chip_errors: bool) -> np.ndarray:
     """The error in the log of a weight: from its rounding, exp, rescaling and merges."""
-    row_max, scores = strip.max_and_sum[0], strip.scores
-    functions = (2 + math.log(scores.k.shape[2] + 1)) * function_error(chip_errors)
+    row_max, scores, keys = strip.max_and_sum[0], strip.scores, strip.scores.k.shape[2]
+    functions = online_exp_error(keys, chip_errors)
     merge = np.minimum(2 * ROUNDOFF * np.abs(row_max), _COARSEST_MERGE)
+    merge += math.log1p(keys) * function_error(chip_errors)
     subtraction = 2 * ROUNDOFF * finite(np.abs(logits - row_max))
     return subtraction + (merge + functions - math.log1p(-roundoff(scores.q.dtype)))
 

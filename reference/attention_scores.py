@@ -11,6 +11,8 @@ from .rounding import ROUNDOFF, finite, function_error, sum_error
 
 SCORES_AT_ONCE = 2**18
 """In a block, over all heads. No more elements of K or V are widened at a time either."""
+SCORES_OF_A_HEAD = 2**14
+"""In a block: few enough to stay in a cache, and for a causal mask to hide whole blocks."""
 FEWEST_ROWS = 64
 """Rather than take fewer queries than this at a time, the keys are cut."""
 ALL = slice(None)
@@ -102,7 +104,7 @@ class Scores:
 
     def strips(self) -> Iterator["Strip"]:
         batch, heads, queries, dim = self.q.shape
-        per_head = max(SCORES_AT_ONCE // max(batch * heads, 1), FEWEST_ROWS)
+        per_head = min(max(SCORES_AT_ONCE // max(batch * heads, 1), FEWEST_ROWS), SCORES_OF_A_HEAD)
         shallowest = max(min(queries, FEWEST_ROWS), dim * self.k.shape[1] // max(heads, 1), 1)
         width = max(1, min(self.k.shape[2], per_head // shallowest))
         height = max(1, per_head // max(width, dim))

@@ -16,8 +16,8 @@ from .rounding import (
     LARGEST_EXPONENT,
     NOISE_ROUNDINGS,
     ROUNDOFF,
+    exp_error,
     finite,
-    function_error,
     roundoff,
     sum_error,
     underflow,
@@ -56,7 +56,7 @@ class RowErrors(Rows):
             # There a difference from lse may count in units of its last place.
             per_unit = 1 / np.maximum(np.ldexp(ROUNDOFF, np.frexp(self.lse)[1]), 1)
             low, high = np.minimum(low, low * per_unit), np.maximum(high, high * per_unit)
-        error = function_error(self.chip_errors) + self.lse_error
+        error = exp_error(self.chip_errors) + self.lse_error
         error = error + 2 * ROUNDOFF * finite(np.abs(high))
         return np.exp(low - error), np.exp(np.minimum(high + error, LARGEST_EXPONENT))
 

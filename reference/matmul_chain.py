@@ -10,7 +10,7 @@ from .matmul import SUMMATION_ERROR as SUMMATION_ERROR
 from .matmul import matmul, matmul_tolerance
 from .rounding import sum_error, with_rounding
 
-MIDDLE_AT_ONCE = 2**21
+MIDDLE_AT_ONCE = 2**19
 """Elements of `a @ b0`, which may be far larger than the operands and the result."""
 
 

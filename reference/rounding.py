@@ -14,7 +14,9 @@ ROUNDOFF = 2.0**-24
 NOISE_ROUNDINGS = 32
 """Of the sum of a sum's magnitudes: what roundings of either sign come to, however many."""
 TABLE_ERROR = 1e-5
-"""The relative error of exp and the other functions that a chip takes from tables."""
+"""The relative error that users report of the functions that a chip takes from tables."""
+EXP_ERROR = 400 * 2.0**-23
+"""That of exp by AWS's documentation: 400 units in the last place. The others' are less."""
 PAIR_SUM_ERROR = 2.0**-11
 """The relative error of each sum of two fp8 products on trn3."""
 LARGEST_EXPONENT = 88.0
@@ -61,8 +63,21 @@ def sum_error(terms: int, magnitudes: Any, total: Any) -> Any:
 
 
 def function_error(chip_errors: bool) -> float:
-    """The relative error of exp, log or an activation: on a chip, or else in plain float32."""
+    """The relative error of log or an activation: on a chip, or else in plain float32."""
     return 8 * ROUNDOFF + TABLE_ERROR * chip_errors
+
+
+def exp_error(chip_errors: bool) -> float:
+    """The same for exp."""
+    return 8 * ROUNDOFF + EXP_ERROR * chip_errors
+
+
+def online_exp_error(columns: int, chip_errors: bool) -> float:
+    """The relative error of a term of an online softmax's sum, from the exps that it goes through.
+
+    Those are its own, a merge's, and one each time that a tile raises the row's maximum.
+    """
+    return (2 + math.log1p(columns / 128)) * exp_error(chip_errors)
 
 
 def finite(x: np.ndarray) -> np.ndarray:
@@ -85,7 +100,9 @@ class Bounds(np.ndarray):
     def __array_ufunc__(self, ufunc: np.ufunc, method: Any, *inputs: Any, **options: Any) -> Any:
         compares = ufunc in (np.less, np.less_equal, np.greater, np.greater_equal)
         scales = method == "__call__" and any(np.ndim(x) == 0 for x in inputs)
-        plain = float if compares and scales else np.asarray
+        # `numpy.testing.assert_allclose` flattens what it compares, and wants a number for `atol`.
+        flattened = any(np.ndim(x) == 1 < self.ndim and len(x) > self.shape[-1] for x in inputs)
+        plain = float if (compares and scales) or flattened else np.asarray
         if "out" in options:
             options["out"] = tuple(np.asarray(x) for x in options["out"])
         inputs = tuple(plain(x) if isinstance(x, Bounds) else x for x in inputs)

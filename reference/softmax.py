@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from .rounding import ROUNDOFF, function_error, sum_error, underflow, with_rounding
+from .rounding import ROUNDOFF, online_exp_error, sum_error, underflow, with_rounding
 
 ELEMENTS_AT_ONCE = 2**18
 """Of the tolerance's intermediate values."""
@@ -27,7 +27,7 @@ def softmax_tolerance(
 ) -> np.ndarray:
     """One rounding to x's dtype, and the relative errors of an exp and of the row's sum of them."""
     columns = x.shape[-1]
-    functions = (4 + math.log1p(columns / 128)) * function_error(chip_errors)
+    functions = 2 * online_exp_error(columns, chip_errors)
     shared = functions + sum_error(columns + 2, 1, 1) + ROUNDOFF * math.log(columns + 1)
     bounds = softmax(x)
     flat = bounds.reshape(-1)

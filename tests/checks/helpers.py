@@ -19,8 +19,7 @@ def checked(op, *arrays, **options):
 def assert_agrees(op, arguments, returned):
     """Check what the named op returned, and give the largest share of a tolerance that it uses."""
     results = as_results(returned)
-    dtypes = [as_dtype(dtype) for dtype in _DTYPES[op](**arguments)]
-    assert [result.dtype for result in results] == dtypes, "the dtypes of the results"
+    assert [result.dtype for result in results] == result_dtypes(op, arguments), "wrong dtypes"
     agreements = check(op, dict(arguments), results)
     wrong = [
         f"result {index} of {op}: {each}, {each.tolerance_used:.3g} times its tolerance"
@@ -29,6 +28,10 @@ def assert_agrees(op, arguments, returned):
     ]
     assert not wrong, "; ".join(wrong)
     return max(each.tolerance_used for each in agreements)
+
+
+def result_dtypes(op, arguments):
+    return [as_dtype(dtype) for dtype in _DTYPES[op](**arguments)]
 
 
 def _attention_dtypes(q, out_dtype=None, return_lse=False, **_):

@@ -1,0 +1,152 @@
+"""A drawn call of an op, in a form that prints short and can be pasted back in to run it again."""
+
+import contextlib
+import re
+from dataclasses import dataclass, field
+
+import ml_dtypes
+import numpy as np
+
+import nki_kernels as nk
+from nki_kernels.arrays import as_dtype
+from nki_kernels.ops.activation_backward import activation_backward
+from nki_kernels.sim.inexact import chip_errors
+from nki_kernels.tuning.lookup import choosing
+from nki_kernels_reference.attention import attention
+from tests.checks.helpers import assert_agrees
+from tests.decode.helpers import step
+
+DOCUMENTED_REFUSALS = re.compile(
+    "which the chip can't multiply|float8_e4m3fn, which trn. lacks|casts float32 inputs, but"
+    "|gives fractions|logical cores at LNC"
+)
+"""What independent draws may run into. Any other error is a fault, unless a plan is pinned."""
+
+
+class RefusedError(Exception):
+    """The op has turned the call down, as its documentation says that it does."""
+
+
+@dataclass(frozen=True)
+class Random:
+    """A read-only array of seeded values. `PATTERNS` has the kinds."""
+
+    shape: tuple
+    dtype: str
+    pattern: str = "normal"
+    size: float = 1
+    strided: bool = False
+
+    def make(self, seed):
+        rng, dtype = np.random.default_rng(seed), as_dtype(self.dtype)
+        normal = rng.standard_normal(self.shape, np.float32)
+        values = np.asarray(PATTERNS[self.pattern](self.size * normal, rng))
+        if dtype.kind == "b":
+            values = values > 0.02 - self.size / 2
+        elif dtype.kind in "iu":
+            limits = np.iinfo(dtype)
+            values = np.clip(np.rint(values * min(limits.max, 2**24) / 2), limits.min, limits.max)
+        else:
+            largest = float(ml_dtypes.finfo(dtype).max)
+            values = np.where(np.isinf(values), values, np.clip(values, -largest, largest))
+        array = np.array(values, dtype, order="F" if self.strided else "C")
+        array.flags.writeable = False
+        return array
+
+
+def _on_some_rows(fill):
+    return lambda x, rng: np.where(rng.random((*x.shape[:-1], 1)[: x.ndim]) < 0.3, fill, x)
+
+
+def _ramp(x, _):
+    return np.linspace(-3, 3, x.shape[-1] if x.ndim else 1).reshape(x.shape[-1:]) + x / 64
+
+
+PATTERNS = {
+    "normal": lambda x, _: x,
+    # Terms of one sign, or all the same, make roundings add up where they would cancel.
+    "positive": lambda x, _: np.abs(x),
+    "constant": lambda x, _: np.full_like(x, np.abs(x).max(initial=0) / 3),
+    "ramp": _ramp,
+    "uneven": lambda x, rng: x * 2.0 ** rng.integers(-8, 4, x.shape[-1:]),
+    "hidden": lambda x, rng: np.where(rng.random(x.shape) < 0.4, -np.inf, x),
+    "hidden rows": _on_some_rows(-np.inf),
+    "padded": lambda x, rng: np.where(rng.random(x.shape) < 0.4, -1e9, x),
+    "padded rows": _on_some_rows(-1e9),
+    "lowest rows": _on_some_rows(np.finfo(np.float32).min),
+}
+
+
+@dataclass(frozen=True)
+class Case:
+    """The named op's arguments, in which a `Random` stands for an array, and where it runs."""
+
+    op: str
+    arguments: dict
+    settings: dict = field(default_factory=dict)
+    chip_errors: bool = False
+    plan_index: int | None = None
+    """Which of the legal plans each launch takes, if not the planner's."""
+    seed: int = 0
+
+    @property
+    def function(self):
+        return activation_backward if self.op == "activation_backward" else getattr(nk, self.op)
+
+    def values(self):
+        made = {
+            name: value.make((self.seed, *name.encode())) if isinstance(value, Random) else value
+            for name, value in self.arguments.items()
+        }
+        if isinstance(ids := made.get("segment_ids"), tuple):
+            made["segment_ids"] = tuple(_few_ids(each.make(self.seed)) for each in ids)
+        elif ids is not None:
+            made["segment_ids"] = _few_ids(ids)
+        if self.op == "attention_backward":
+            return made | _forward_results(**made)
+        return _with_caches(self.seed, **made) if self.op == "decode_attention" else made
+
+    def run(self):
+        """Check the call, and give the largest share of a tolerance that any element uses."""
+        arguments = self.values()
+        with nk.using(**self.settings), chip_errors(self.chip_errors), self._choosing():
+            try:
+                returned = self.function(**arguments)
+            except (TypeError, ValueError) as error:
+                if self._may_be_refused(str(error)):
+                    raise RefusedError(error) from error
+                raise
+            return assert_agrees(self.op, arguments, returned)
+
+    def _may_be_refused(self, message):
+        is_pinned = self.arguments.get("plan") and re.search(r"\bplan|\bpin", message)
+        return is_pinned or DOCUMENTED_REFUSALS.search(message)
+
+    def _choosing(self):
+        def pick(choice):
+            legal = choice.legal() or [choice.planned]
+            return legal[self.plan_index % len(legal)]
+
+        return contextlib.nullcontext() if self.plan_index is None else choosing(pick)
+
+
+def _few_ids(ids):
+    return (ids % 3 * (np.iinfo(ids.dtype).max // 2)).astype(ids.dtype)
+
+
+def _forward_results(out, **arguments):
+    """From the reference, with `out` in the named dtype."""
+    backward_only = {"d_out", "d_lse", "bias_grad", "grad_dtype", "renormalize"}
+    forward = {name: value for name, value in arguments.items() if name not in backward_only}
+    exact, lse = attention(**forward, return_lse=True)
+    return {"out": exact.astype(as_dtype(out)), "lse": lse.astype(np.float32)}
+
+
+def _with_caches(seed, q, cache, index_dtype, **options):
+    """`cache` has the arguments of `step`, which fills every slot that no token sees with NaN."""
+    _, heads, tokens, dim = q.shape
+    (_, k, v, lengths), table = step(
+        **cache, tokens=tokens, dim=dim, heads=heads, dtype=q.dtype, seed=seed
+    )
+    indices = {name: x.astype(index_dtype) for name, x in (table | {"lengths": lengths}).items()}
+    return {"q": q, "k_cache": k, "v_cache": v} | indices | options

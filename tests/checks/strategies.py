@@ -1,0 +1,313 @@
+"""For every op, a strategy that draws each argument on its own.
+
+Only sizes depend on one another: they share a budget, so that a case takes a fraction of a second.
+`effort` multiplies that budget.
+"""
+
+import functools
+import inspect
+import math
+
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import mutually_broadcastable_shapes
+
+import nki_kernels as nk
+from nki_kernels import Mesh
+from nki_kernels_reference.matmul import ACTIVATIONS
+from tests.checks.cases import Case, Random
+
+FLOATS = ("float32", "bfloat16", "float16")
+OPERANDS = (*FLOATS, "int8", "float8_e4m3", "float8_e5m2", "float8_e4m3fn")
+TERMS = (*FLOATS, "int32", "int16", "int8", "uint16", "uint8")
+MACHINES = (("trn2", 1), ("trn2", 2), ("trn1", 1), ("trn3", 1), ("trn3", 2))
+EDGES = (64, 127, 128, 129, 256, 257, 384, 511, 512, 513, 640, 1024, 1025, 2048, 2049, 4097)
+VALUES = ("normal", "normal", "normal", "positive", "constant", "ramp", "uneven")
+SCORES = (*VALUES, "hidden", "hidden rows", "padded", "padded rows", "lowest rows")
+
+
+def one(*choices):
+    return st.sampled_from(choices)
+
+
+floats, activations = one(*FLOATS), one(*filter(None, ACTIVATIONS))
+sides = st.none() | st.integers(0, 9) | st.integers(0, 300)
+windows = st.integers(1, 300) | st.tuples(sides, sides)
+seldom = one(False, False, True)
+
+
+def some(draw, **strategies):
+    """Each of the options about one time in three."""
+    return {name: draw(each) for name, each in strategies.items() if draw(seldom)}
+
+
+def sizes(draw, budget, **limits):
+    """A size for each (largest, free) in `limits`. Up to `free`, it takes none of the budget."""
+    chosen = {}
+    for name in draw(st.permutations(list(limits))):
+        largest, free = limits[name]
+        most = min(largest, max(free, int(budget * free)))
+        edges = tuple(edge for edge in EDGES if edge <= most) or (most,)
+        chosen[name] = draw(
+            st.sampled_from(draw(one(range(1, min(most, 9) + 1), edges, range(1, most + 1))))
+        )
+        budget /= max(1, chosen[name] / free)
+    if draw(st.integers(0, 39)) == 20 and (may_be_empty := [n for n in limits if "dim" not in n]):
+        chosen[draw(one(*may_be_empty))] = 0
+    return [chosen[name] for name in limits]
+
+
+@st.composite
+def arrays(draw, shape, dtypes=FLOATS, patterns=VALUES, magnitudes=(1, 1, 1, 0.01, 4)):
+    """`shape` may be a strategy, and `dtypes` one name."""
+    return Random(
+        shape if isinstance(shape, tuple) else draw(shape),
+        dtypes if isinstance(dtypes, str) else draw(one(*dtypes)),
+        draw(one(*patterns)),
+        draw(one(*magnitudes)),
+        strided=draw(seldom),
+    )
+
+
+@st.composite
+def broadcasts(draw, shape):
+    """Any shape that broadcasts to `shape`."""
+    kept = tuple(draw(one(size, size, 1)) for size in shape)
+    return kept[draw(one(0, 0, *range(len(shape) + 1))) :]
+
+
+@functools.cache
+def meshes(*dimensions):
+    factors = st.fixed_dictionaries(dict.fromkeys(dimensions, one(1, 1, 2, 3)))
+    named = factors.map(lambda chosen: Mesh(**chosen)).filter(lambda mesh: mesh.size <= 9)
+    return named | st.integers(1, 5)
+
+
+def pins(**fields):
+    return st.fixed_dictionaries({}, optional=fields)
+
+
+def on_any_machine(draw, op, arguments):
+    target, lnc = draw(one(*MACHINES))
+    return Case(
+        op,
+        arguments,
+        {"target": target, "lnc": lnc},
+        chip_errors=draw(st.booleans()),
+        plan_index=draw(st.none() | st.integers(0, 1000)),
+        seed=draw(st.integers(0, 999)),
+    )
+
+
+@functools.cache
+def leading_shapes(count):
+    """Shapes that broadcast together, and the shape of them all."""
+    drawn = mutually_broadcastable_shapes(num_shapes=count, max_dims=3, max_side=3)
+    few = drawn.filter(lambda shapes: math.prod(shapes.result_shape) <= 9)
+    return st.just((((),) * count, ())) | few
+
+
+@st.composite
+def matmuls(draw, effort=1):
+    (a_batch, b_batch), batch = draw(leading_shapes(2))
+    budget = 40 * effort / math.prod(batch)
+    m, k, n = sizes(draw, budget, m=(700, 64), k=(4200, 128), n=(1100, 128))
+    flags = {name: draw(st.booleans()) for name in ("transpose_a", "transpose_b")}
+    a_shape = (*a_batch, *((k, m) if flags["transpose_a"] else (m, k)))
+    b_shape = (*b_batch, *((n, k) if flags["transpose_b"] else (k, n)))
+    shape, vector = (*batch, m, n), draw(one(*[None] * 8, "a", "b"))
+    if vector == "a":
+        a_shape, shape = (k,), (*b_batch, n)
+    elif vector == "b":
+        b_shape, shape = (k,), (*a_batch, m)
+    a = draw(arrays(a_shape, (*FLOATS, *OPERANDS)))
+    b = draw(arrays(b_shape, (*[a.dtype] * 21, *OPERANDS)))
+    scales = broadcasts(shape).filter(lambda each: vector or 1 in (1, 1, *each)[-2:])
+    options = some(
+        draw,
+        scale=one(-0.03, 1, 0.0, 2.5) | arrays(scales, TERMS, magnitudes=(1, 0.01)),
+        bias=st.just(0.3) | arrays(broadcasts(shape), TERMS),
+        activation=activations,
+        residual=st.just(-2) | arrays(broadcasts(shape), TERMS),
+        out_dtype=one(*FLOATS, "int32") if a.dtype == "int8" else floats,
+        split_k=st.integers(1, 5),
+        plan=MATMUL_PINS,
+        mesh=meshes("batch", "m", "n", "k"),
+    )
+    if "float32" in (a.dtype, b.dtype):
+        options["compute_dtype"] = draw(one(None, None, "bfloat16", "float16", "tfloat32"))
+    return on_any_machine(draw, "matmul", {"a": a, "b": b} | flags | options)
+
+
+MATMUL_PINS = pins(
+    block_m=one(64, 128, 200, 256, 512),
+    block_n=one(100, 128, 512, 640),
+    block_k=one(100, 128, 256, 384),
+    resident=one("none", "a", "b"),
+    prefetch=one(1, 2, 3),
+    transpose_engine=one("tensor", "vector"),
+) | pins(block_items=st.integers(2, 5))
+
+
+@st.composite
+def chains(draw, effort=1):
+    batches, batch = draw(leading_shapes(3))
+    limits = {"m": (700, 64), "k": (1100, 128), "h": (1100, 128), "n": (2100, 128)}
+    m, k, h, n = sizes(draw, 40 * effort / math.prod(batch), **limits)
+    shapes = [(*batches[0], m, k), (*batches[1], k, h), (*batches[2], h, n)]
+    if draw(one(*[False] * 8, True)):
+        shapes[0] = (k,)
+    dtype = draw(floats)
+    # Larger values would overflow a float16 middle, as they would in two calls.
+    operands = [draw(arrays(shape, dtype, magnitudes=(1, 0.05))) for shape in shapes]
+    options = some(draw, activation=activations, **mesh_of(nk.matmul_chain))
+    arguments = dict(zip(("a", "b0", "b1"), operands, strict=True))
+    return on_any_machine(draw, "matmul_chain", arguments | options)
+
+
+def mesh_of(op):
+    return {"mesh": st.integers(1, 5)} if "mesh" in inspect.signature(op).parameters else {}
+
+
+def row_shapes(draw, effort):
+    rows, columns = sizes(draw, 2000 * effort, rows=(5000, 1), columns=(70_000, 64))
+    return draw(one((rows, columns), (rows, columns), (columns,), (2, 1, rows // 2, columns)))
+
+
+@st.composite
+def softmaxes(draw, effort=1):
+    x = draw(arrays(row_shapes(draw, effort), patterns=SCORES, magnitudes=(1, 4, 0.01, 100)))
+    return on_any_machine(draw, "softmax", {"x": x} | some(draw, **mesh_of(nk.softmax)))
+
+
+@st.composite
+def slopes(draw, effort=1):
+    shape = row_shapes(draw, effort / 8)
+    arguments = {
+        "x": draw(arrays(shape, magnitudes=(1, 4, 0.01, 100))),
+        "d_out": draw(arrays(shape)),
+        "activation": draw(activations),
+    }
+    return on_any_machine(draw, "activation_backward", arguments | some(draw, out_dtype=floats))
+
+
+def score_options(heads):
+    """Those that attention and decoding share."""
+    return {
+        "scale": one(0.02, 0.3, -0.1, 0.0, 1),
+        "softcap": one(0.5, 5.0, 50.0, 1e30),
+        "sinks": arrays((heads,), patterns=("normal", "hidden")),
+        "mesh": meshes("batch", "heads", "keys"),
+    }
+
+
+def attention_arguments(draw, budget):
+    """What the forward and the backward pass both take."""
+    batch, kv_heads, group, queries, keys, dim, v_dim = sizes(
+        draw, budget, batch=(3, 1), kv_heads=(3, 1), group=(5, 1), queries=(900, 32),
+        keys=(4700, 64), dim=(256, 128), v_dim=(256, 128),
+    )  # fmt: skip
+    queries = draw(one(queries, queries, min(keys, 4 * queries + 32)))
+    heads, dtype = kv_heads * group, draw(floats)
+    scores = broadcasts((batch, heads, queries, keys))
+
+    def ids(length):
+        return arrays(one((batch, length), (length,)), ("int32", "int64", "int8"), ("normal",))
+
+    own_ids = st.tuples(ids(queries), ids(keys))
+    options = some(
+        draw,
+        causal=st.just(True),
+        window=windows,
+        bias=arrays(scores, patterns=SCORES),
+        mask=arrays(scores, "bool", ("normal", "ramp", "hidden rows")),
+        segment_ids=own_ids | ids(keys) if queries == keys else own_ids,
+        transpose_v=st.just(True),
+        **score_options(heads),
+    )
+    v_shape = (v_dim, keys) if "transpose_v" in options else (keys, v_dim)
+    shapes = {
+        "q": (batch, heads, queries, dim),
+        "k": (batch, kv_heads, keys, dim),
+        "v": (batch, kv_heads, *v_shape),
+    }
+    return {name: draw(arrays(shape, dtype)) for name, shape in shapes.items()} | options
+
+
+ATTENTION_PINS = pins(
+    head_block=st.integers(1, 4),
+    query_block=one(128, 256),
+    key_block=one(128, 256, 384, 640),
+    step=one(640, 768, 4224),
+    piece=one(512, 1024),
+)
+
+
+@st.composite
+def attentions(draw, effort=1):
+    arguments = attention_arguments(draw, 50 * effort) | {"return_lse": draw(one(True, False))}
+    options = some(draw, out_dtype=floats, plan=ATTENTION_PINS)
+    return on_any_machine(draw, "attention", arguments | options)
+
+
+BACKWARD_PINS = pins(
+    block=one(128, 256),
+    resident=st.integers(1, 3),
+    split_queries=st.booleans(),
+    max_instructions=st.just(800),
+)
+
+
+@st.composite
+def gradients(draw, effort=1):
+    arguments = attention_arguments(draw, 40 * effort)
+    q, v = arguments["q"], arguments["v"]
+    rows, v_dim = q.shape[:3], v.shape[2 if "transpose_v" in arguments else 3]
+    d_out = draw(arrays((*rows, v_dim), q.dtype, magnitudes=(1, 0.01)))
+    options = some(
+        draw,
+        d_lse=arrays(rows, "float32"),
+        bias_grad=st.booleans(),
+        grad_dtype=floats,
+        renormalize=st.booleans(),
+        plan=BACKWARD_PINS,
+    )
+    upstream = {"out": draw(one(q.dtype, "float32")), "d_out": d_out}
+    return on_any_machine(draw, "attention_backward", arguments | upstream | options)
+
+
+@st.composite
+def decodes(draw, effort=1):
+    batch, kv_heads, group, tokens, capacity, dim, v_dim = sizes(
+        draw, 40 * effort, batch=(3, 1), kv_heads=(3, 1), group=(11, 4), tokens=(16, 4),
+        capacity=(4200, 64), dim=(256, 128), v_dim=(256, 128),
+    )  # fmt: skip
+    # Decoding takes at least one token and one slot.
+    tokens, page_size = max(tokens, 1), draw(one(None, None, None, 1, 6, 16, 48, 128, 257))
+    capacity = max(1, capacity // (page_size or 1)) * (page_size or 1)
+    length = st.integers(0, capacity) | one(capacity, capacity, 0, 1)
+    options = some(draw, splits=st.integers(1, 5), **score_options(kv_heads * group))
+    window = draw(st.none() | st.integers(1, 700))
+    if window:
+        options["window"] = draw(one(window, (window - 1, 0), (window - 1, None)))
+    cache = {
+        "lengths": [draw(length) for _ in range(max(batch, 1))],
+        "capacity": capacity,
+        "page_size": page_size,
+        "seen": window and window + tokens - 1,
+        "kv_heads": kv_heads,
+        "v_dim": v_dim,
+    }
+    q = draw(arrays((max(batch, 1), kv_heads * group, tokens, dim)))
+    options |= {"index_dtype": draw(one("int32", "int64")), "return_lse": draw(one(True, False))}
+    return on_any_machine(draw, "decode_attention", {"q": q, "cache": cache} | options)
+
+
+STRATEGIES = {
+    "matmul": matmuls,
+    "matmul_chain": chains,
+    "softmax": softmaxes,
+    "activation_backward": slopes,
+    "attention": attentions,
+    "attention_backward": gradients,
+    "decode_attention": decodes,
+}

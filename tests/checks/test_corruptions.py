@@ -1,0 +1,308 @@
+"""The check passes a right result and notices a wrong one, even where it allows a chip's errors.
+
+Results come from the references, so no kernel runs. A corruption is given the right results and the
+arguments, and returns what a kernel with that fault would.
+"""
+
+import functools
+import importlib
+
+import numpy as np
+import pytest
+
+from nki_kernels.cli import jobs
+from nki_kernels.cli.checking import as_results, check
+from nki_kernels.sim.inexact import chip_errors
+from tests.attention.helpers import BF16
+from tests.checks.cases import Random
+from tests.checks.helpers import assert_agrees, result_dtypes
+from tests.checks.strategies import STRATEGIES
+from tests.cli.running import run
+from tests.decode.helpers import step
+
+
+def normal(*shape, dtype="bfloat16", seed=0):
+    return Random(shape, dtype).make((seed, *shape)).copy()
+
+
+def exact(op, arguments):
+    module = importlib.import_module(f"nki_kernels_reference.{op}")
+    return [np.array(result) for result in as_results(getattr(module, op)(**arguments))]
+
+
+def changed(*results, at=..., times=1, plus=0):
+    """Some elements of the results with these numbers are off."""
+
+    def corrupt(_op, _arguments, right):
+        for index in results:
+            right[index][at] = right[index][at] * times + plus
+        return right
+
+    return corrupt
+
+
+def as_if(only=None, **changes):
+    """The results, or only one, are those of other arguments. A function changes an argument."""
+
+    def corrupt(op, arguments, right):
+        new = {name: x(arguments[name]) if callable(x) else x for name, x in changes.items()}
+        wrong = exact(op, arguments | new)
+        return wrong if only is None else [*right[:only], wrong[only], *right[only + 1 :]]
+
+    return corrupt
+
+
+def zeroed(at):
+    def change(array):
+        array = array.copy()
+        array[at] = 0
+        return array
+
+    return change
+
+
+def through(dtype):
+    return lambda array: array.astype(dtype).astype(array.dtype)
+
+
+def truncated(_op, _arguments, right):
+    """To bfloat16, and not rounded."""
+    return [(right[0].astype("f4").view("u4") & 0xFFFF0000).view("f4"), *right[1:]]
+
+
+def summed_in_16_bits(op, arguments, _right):
+    a, b, halves = arguments["a"], arguments["b"], (slice(256), slice(256, None))
+    return [sum(exact(op, {"a": a[:, ks], "b": b[ks]})[0].astype(BF16) for ks in halves)]
+
+
+def last_edge_off_by_one(op, arguments, right):
+    last = {"q": arguments["q"][:, :, -128:], "window": (None, -1)}
+    right[0][:, :, -128:] = exact(op, arguments | last)[0]
+    return right
+
+
+def forward(heads, kv_heads, length, dtype="bfloat16", **options):
+    k, v = (normal(1, kv_heads, length, 64, dtype=dtype, seed=seed) for seed in (1, 2))
+    return {"q": normal(1, heads, length, 64, dtype=dtype), "k": k, "v": v} | options
+
+
+def backward(arguments, **options):
+    out, lse = exact("attention", arguments | {"return_lse": True})
+    q = arguments["q"]
+    upstream = {"out": out.astype(q.dtype), "lse": lse.astype("f4")}
+    return arguments | upstream | {"d_out": normal(*q.shape, dtype=q.dtype.name, seed=3)} | options
+
+
+def one_large_channel():
+    arguments = forward(2, 2, 512)
+    arguments["v"][0, 0, :, 5] *= BF16(200)
+    return arguments
+
+
+def padded_rows(dtype="float32"):
+    bias = np.where(np.arange(512)[:, None] % 64 == 9, -1e9, np.zeros(512)).astype("f4")
+    return forward(1, 1, 512, dtype, bias=bias)
+
+
+def equal_keys():
+    zeros, v = np.zeros((1, 1, 3, 1), "f4"), np.arange(3, dtype="f4").reshape(1, 1, 3, 1)
+    return {"q": zeros, "k": zeros, "v": v, "bias": np.full((3, 3), -1e9, "f4")}
+
+
+def every_option(dtype="bfloat16"):
+    terms = {"bias": normal(4, 1, 150, dtype="float32"), "sinks": normal(4) + BF16(2)}
+    return forward(4, 2, 150, dtype, window=100, softcap=8.0, **terms)
+
+
+def paged():
+    arrays, table = step([2048, 700], 2048, 2, 64, page_size=16, heads=4, kv_heads=2)
+    named = dict(zip(("q", "k_cache", "v_cache", "lengths"), arrays, strict=True))
+    return named | table | {"sinks": normal(4) + BF16(4), "return_lse": True}
+
+
+def product(dtype="bfloat16", **options):
+    return {"a": normal(64, 512, dtype=dtype), "b": normal(512, 96, dtype=dtype)} | options
+
+
+LAST_ROW, LAST_KEY = np.s_[..., -1, :], np.s_[:, :, -1]
+ROWS = normal(1, 4, 150, dtype="float32")
+EPILOGUE = {"scale": 0.05, "bias": normal(96, dtype="float32"), "activation": "gelu"}
+CHAIN = {"a": normal(20, 64), "b0": normal(64, 200), "b1": normal(200, 30), "activation": "tanh"}
+SLOPE = {"x": normal(500, dtype="float32"), "d_out": normal(500, dtype="float32", seed=1)}
+
+CORRUPTIONS = {
+    ("attention", "long and causal", lambda: forward(1, 1, 4096, causal=True)): {
+        "the last half times 1.1": changed(0, at=np.s_[:, :, 2048:], times=1.1),
+        "the last tile's edge off by one": last_edge_off_by_one,
+    },
+    ("attention", "one large channel", one_large_channel): {
+        "the other head all zeros": changed(0, at=np.s_[:, 1], times=0),
+        "the next channel times 1.1": changed(0, at=np.s_[:, 0, :, 6], times=1.1),
+    },
+    ("attention", "padded rows", padded_rows): {
+        "all halved": changed(0, times=0.5),
+        "a row beside them times 1.01": changed(0, at=np.s_[:, :, 10], times=1.01),
+    },
+    ("attention", "equal keys", equal_keys): {"parts merged alike": changed(0, times=1.25)},
+    ("attention", "float32", lambda: forward(1, 1, 150, "float32", causal=True)): {
+        "q in bfloat16": as_if(q=through(BF16)),
+        "v in bfloat16": as_if(v=through(BF16)),
+    },
+    ("attention", "every option", lambda: every_option() | {"return_lse": True}): {
+        "the window one longer": as_if(window=101),
+        "no softcap": as_if(softcap=None),
+        "the scale 1% off": as_if(scale=0.12625),
+        "the sinks left out of out": as_if(0, sinks=None),
+        "the sinks left out of lse": as_if(1, sinks=None),
+        "another head's bias": as_if(bias=lambda bias: bias[[0, 1, 2, 2]]),
+        "the last key's value missing": as_if(v=zeroed(LAST_KEY)),
+        "one lse 0.01 off": changed(1, at=(0, 3, 149), plus=0.01),
+        "one NaN": changed(0, at=(0, 3, 149, 63), plus=np.nan),
+    },
+    ("attention", "empty rows", lambda: forward(1, 1, 8, mask=np.arange(8)[:, None] < 7)): {
+        "not quite zeros": changed(0, at=LAST_ROW, plus=1e-20),
+    },
+    ("attention_backward", "long", lambda: backward(forward(1, 1, 2048, causal=True))): {
+        "dk and dv of the last keys zeroed": changed(1, 2, at=np.s_[:, :, -32:], times=0),
+        "the last rows of dq times 1.1": changed(0, at=np.s_[:, :, -128:], times=1.1),
+    },
+    ("attention_backward", "padded rows", lambda: backward(padded_rows())): {
+        "dk halved": changed(1, times=0.5),
+        "dv halved": changed(2, times=0.5),
+        "not renormalized": as_if(renormalize=False),
+    },
+    ("attention_backward", "from scratch", lambda: backward(every_option(), out=None, lse=None)): {
+        "the last dk zeroed": changed(1, at=LAST_KEY, times=0),
+    },
+    ("attention_backward", "every option", lambda: backward(every_option(), d_lse=ROWS)): {
+        "the last dk zeroed": changed(1, at=LAST_KEY, times=0),
+        "the last dv times 1.1": changed(2, at=LAST_KEY, times=1.1),
+        "the last dbias zeroed": changed(3, at=np.s_[..., -1], times=0),
+        "dsinks times 1.05": changed(4, times=1.05),
+        "no d_lse": as_if(d_lse=None),
+        "no delta": as_if(out=zeroed(...)),
+        "a head of a group missing from dk": as_if(1, d_out=zeroed(np.s_[:, 1])),
+        "the window one shorter": as_if(window=99),
+    },
+    ("attention_backward", "float32", lambda: backward(every_option("float32"))): {
+        "dq and dk all zeros": changed(0, 1, times=0),
+        "d_out in bfloat16": as_if(d_out=through(BF16)),
+    },
+    ("decode_attention", "paged", paged): {
+        "one key too few": as_if(0, lengths=lambda lengths: lengths - [0, 1]),
+        "a page read twice": as_if(block_table=lambda table: table[:, [0, 0, *range(2, 128)]]),
+        "no sinks": as_if(sinks=None),
+        "a head times 1.1": changed(0, at=(0, 3), times=1.1),
+        "lse in base 2": changed(1, times=np.log2(np.e)),
+    },
+    ("matmul", "bfloat16", product): {
+        "one product missing": as_if(a=zeroed((63, 511))),
+        "truncated": truncated,
+        "partial sums rounded": summed_in_16_bits,
+    },
+    ("matmul", "float32", lambda: product("float32")): {
+        "multiplied in float16": as_if(compute_dtype="float16"),
+    },
+    ("matmul", "fp8", lambda: product("float8_e4m3")): {"a short K": as_if(b=zeroed(-1))},
+    ("matmul", "int8", lambda: product("int8")): {"one off": changed(0, at=(5, 5), plus=1)},
+    ("matmul", "saturated", lambda: product("int8", activation="tanh")): {
+        "a sign lost": changed(0, at=(5, 5), times=-1),
+    },
+    ("matmul", "overflow", lambda: product("float16", bias=np.full(96, 1e5, "f4"))): {
+        "zeros for infinities": changed(0, times=0),
+    },
+    ("matmul", "epilogue", lambda: product("float32", **EPILOGUE)): {
+        "the other gelu": as_if(activation="gelu_tanh"),
+        "the bias twice": as_if(bias=lambda bias: 2 * bias),
+        "the bias in bfloat16": as_if(bias=through(BF16)),
+    },
+    ("matmul_chain", "bfloat16", lambda: CHAIN): {
+        "a column of the middle missing": as_if(b1=zeroed(-1)),
+        "another activation": as_if(activation="sigmoid"),
+        "the last row times 1.05": changed(0, at=LAST_ROW, times=1.05),
+    },
+    ("softmax", "bfloat16", lambda: {"x": 4 * normal(5, 3000)}): {
+        "truncated": truncated,
+        "a sum 1% short": changed(0, at=LAST_ROW, times=1.01),
+        "small ones flushed": as_if(x=lambda x: np.where(x < -12, -np.inf, x.astype("f4"))),
+    },
+    ("softmax", "float32", lambda: {"x": normal(2, 1000, dtype="float32")}): {
+        "one term missing from the sum": changed(0, times=1.001),
+        "x in float16": as_if(x=through(np.float16)),
+    },
+    ("activation_backward", "gelu", lambda: SLOPE | {"activation": "gelu"}): {
+        "the other gelu": as_if(activation="gelu_tanh"),
+        "x in bfloat16": as_if(x=through(BF16)),
+    },
+    ("activation_backward", "relu", lambda: SLOPE | {"activation": "relu"}): {
+        "a leak": changed(0, at=SLOPE["x"] < 0, plus=1e-7),
+    },
+}
+"""By the op, the problem's name and a function that makes its arguments."""
+
+
+def stored(op, arguments, results):
+    with np.errstate(over="ignore"):
+        pairs = zip(results, result_dtypes(op, arguments), strict=True)
+        return tuple(result.astype(dtype) for result, dtype in pairs)
+
+
+@functools.cache
+def solved(op, make):
+    arguments = make()
+    return arguments, exact(op, arguments)
+
+
+@pytest.mark.parametrize(
+    ("op", "make"), [pytest.param(op, make, id=f"{op}, {name}") for op, name, make in CORRUPTIONS]
+)
+def test_the_right_result_passes(op, make):
+    arguments, right = solved(op, make)
+    assert_agrees(op, arguments, stored(op, arguments, right))
+
+
+@pytest.mark.parametrize(
+    ("op", "make", "corrupt"),
+    [
+        pytest.param(op, make, corrupt, id=f"{op}, {name}, {fault}")
+        for (op, name, make), faults in CORRUPTIONS.items()
+        for fault, corrupt in faults.items()
+    ],
+)
+def test_a_wrong_result_is_noticed(op, make, corrupt):
+    arguments, right = solved(op, make)
+    wrong = stored(op, arguments, corrupt(op, arguments, [result.copy() for result in right]))
+    with chip_errors(), pytest.raises(AssertionError, match="MISMATCH"):
+        assert_agrees(op, arguments, wrong)
+
+
+def test_every_op_has_corruptions():
+    assert {op for op, _, _ in CORRUPTIONS} == set(STRATEGIES)
+
+
+def test_a_result_of_another_dtype_or_shape_is_noticed():
+    x = normal(2, 5)
+    (right,) = exact("softmax", {"x": x})
+    with pytest.raises(AssertionError, match="dtypes"):
+        assert_agrees("softmax", {"x": x}, right.astype("f4"))
+    with pytest.raises(RuntimeError, match="shape"):
+        assert_agrees("softmax", {"x": x}, right.astype(BF16)[:1])
+
+
+@pytest.mark.parametrize(
+    ("command", "fault"),
+    [
+        ("attention --shape 1x2x256x64 --causal", np.s_[0, 1, -1]),
+        ("softmax --shape 3x500", np.s_[-1]),
+    ],
+)
+def test_the_commands_notice_too(monkeypatch, command, fault):
+    def spoil(op, arguments, results, *rest):
+        out = results[0].copy()
+        out[fault] *= out.dtype.type(1.1)
+        return check(op, arguments, [out, *results[1:]], *rest)
+
+    monkeypatch.setattr(jobs, "check", spoil)
+    finished = run(command)
+    assert finished.status == 1
+    assert "MISMATCH" in finished.out

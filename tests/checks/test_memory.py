@@ -1,0 +1,92 @@
+"""Checking takes memory in proportion to the problem, and cutting it up changes no answer."""
+
+import tracemalloc
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from nki_kernels.cli.checking import as_results, check
+from nki_kernels_reference import attention_scores, matmul_chain
+from nki_kernels_reference.attention import attention, attention_tolerance
+from nki_kernels_reference.attention_backward import (
+    attention_backward,
+    attention_backward_tolerance,
+)
+from tests.checks.cases import Random
+from tests.checks.strategies import attentions, gradients
+
+MIB = 2**20
+
+
+def ones(*shape):
+    return np.ones(shape, np.float32)
+
+
+def forward(heads, queries, keys, dim):
+    q, k = ones(1, heads, queries, dim), ones(1, 1, keys, dim)
+    return {"q": q, "k": k, "v": k}, [q]
+
+
+def backward(*sizes):
+    arguments, (q,) = forward(*sizes)
+    upstream = {"out": q, "lse": ones(*q.shape[:3]), "d_out": q, "renormalize": False}
+    return arguments | upstream, [q, arguments["k"], arguments["k"]]
+
+
+def decode(heads, keys, dim):
+    q, cache = ones(1, heads, 1, dim), ones(1, 1, keys, dim)
+    return {"q": q, "k_cache": cache, "v_cache": cache, "lengths": np.array([keys])}, [q]
+
+
+def chain(rows, hidden):
+    return {"a": ones(rows, 1), "b0": ones(1, hidden), "b1": ones(hidden, 1)}, [ones(rows, 1)]
+
+
+PROBLEMS = {
+    "many heads to a key head": ("attention", lambda: forward(71, 1, 4096, 64)),
+    "one long row": ("attention", lambda: forward(8, 1, 2**17, 1)),
+    "many heads, backward": ("attention_backward", lambda: backward(71, 1, 2048, 64)),
+    "one long row, backward": ("attention_backward", lambda: backward(8, 1, 2**17, 1)),
+    "many heads, decoding": ("decode_attention", lambda: decode(71, 4096, 64)),
+    "a long softmax": ("softmax", lambda: ({"x": ones(2**21)}, [ones(2**21)])),
+    "a wide middle": ("matmul_chain", lambda: chain(2048, 2048)),
+}
+
+
+@pytest.mark.parametrize("name", PROBLEMS)
+def test_the_check_takes_two_float64_copies_of_the_results_and_some_blocks(name):
+    op, make = PROBLEMS[name]
+    arguments, results = make()
+    tracemalloc.start()
+    try:
+        check(op, arguments, results)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < 48 * MIB + 16 * sum(result.size for result in results)
+
+
+@settings(max_examples=settings.default.max_examples // 2)
+@given((attentions(effort=0.1) | gradients(effort=0.1)), st.integers(1000, 8000))
+def test_blocks_change_neither_the_answer_nor_its_bound(case, scores_at_once):
+    functions = (attention, attention_tolerance)
+    if case.op == "attention_backward":
+        functions = (attention_backward, attention_backward_tolerance)
+    arguments = case.values()
+    for function, rtol in zip(functions, (1e-9, 1e-2), strict=True):
+        whole = as_results(function(**arguments))
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(attention_scores, "SCORES_AT_ONCE", scores_at_once)
+            in_blocks = as_results(function(**arguments))
+        for pair in zip(in_blocks, whole, strict=True):
+            np.testing.assert_allclose(*map(np.array, pair), rtol, atol=1e-9)
+
+
+def test_panels_of_the_middle_change_nothing(monkeypatch):
+    arrays = [Random(shape, "float32").make(0) for shape in ((2, 5, 3), (3, 40), (2, 40, 4))]
+    functions = (matmul_chain.matmul_chain, matmul_chain.matmul_chain_tolerance)
+    whole = [function(*arrays, activation="silu") for function in functions]
+    monkeypatch.setattr(matmul_chain, "MIDDLE_AT_ONCE", 70)
+    np.testing.assert_allclose([each(*arrays, activation="silu") for each in functions], whole)
