@@ -35,9 +35,9 @@ def step(lengths, capacity, tokens=1, dim=32, *, page_size=None, seen=None, seed
 
 
 def _pages(cache, page_size):
-    batch, heads, _, dim = cache.shape
-    by_page = cache.reshape(batch, heads, -1, page_size, dim).swapaxes(1, 2)
-    return by_page.reshape(-1, heads, page_size, dim)
+    batch, heads, capacity, dim = cache.shape
+    by_page = cache.reshape(batch, heads, capacity // page_size, page_size, dim).swapaxes(1, 2)
+    return by_page.reshape(batch * capacity // page_size, heads, page_size, dim)
 
 
 def assert_matches_reference(arrays, **options):
