@@ -2,8 +2,6 @@
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 import nki_kernels as nk
 from nki_kernels.ops.attention.problem import Band
@@ -13,9 +11,7 @@ from tests.attention.helpers import (
     DTYPES,
     TARGETS,
     assert_matches_reference,
-    calls,
     operands,
-    plans,
 )
 
 
@@ -23,24 +19,6 @@ from tests.attention.helpers import (
 def target(request):
     with nk.using(target=request.param[0], lnc=request.param[1]):
         yield
-
-
-def check_call(call, plan, target):
-    q, k, v, options = call
-    with nk.using(target=target[0], lnc=target[1]):
-        assert_matches_reference(q, k, v, plan=plan, **options)
-
-
-@given(calls(longest=300), st.none() | plans(), st.sampled_from(TARGETS))
-def test_any_shape_options_and_plan(call, plan, target):
-    check_call(call, plan, target)
-
-
-@pytest.mark.slow
-@settings(max_examples=300)
-@given(calls(longest=900), st.none() | plans(), st.sampled_from(TARGETS))
-def test_many_more_calls(call, plan, target):
-    check_call(call, plan, target)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

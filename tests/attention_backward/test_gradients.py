@@ -2,8 +2,6 @@
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 import nki_kernels as nk
 from nki_kernels.core.run import run
@@ -17,79 +15,6 @@ from tests.attention_backward.helpers import MACHINES, arguments, check, normal,
 
 DTYPES = ("bfloat16", "float16", "float32")
 SMALL_BLOCKS = AttentionBackwardPlan(block=128, resident=2)
-lengths = st.one_of(st.integers(1, 300), st.sampled_from([1, 127, 128, 129, 256, 385, 513, 640]))
-dims = st.one_of(st.integers(1, 256), st.sampled_from([1, 64, 128, 129, 256]))
-
-
-@st.composite
-def calls(draw):
-    """Arrays and options, each option present about one time in three."""
-
-    def sometimes():
-        return draw(st.integers(0, 2)) == 2
-
-    def broadcast_shape():
-        shape = [size if draw(st.booleans()) else 1 for size in (batch, heads, queries, keys)]
-        return tuple(shape[draw(st.integers(0, 2)) :])
-
-    batch, kv_heads, group = draw(st.sampled_from([(1, 1, 1), (1, 1, 3), (2, 1, 2), (1, 3, 1)]))
-    heads, queries, keys = kv_heads * group, draw(lengths), draw(lengths)
-    dtype, seed = draw(st.sampled_from(DTYPES)), draw(st.integers(0, 999))
-    q, k, v, d_out = operands(
-        batch, heads, kv_heads, queries, keys, draw(dims), draw(dims), dtype, seed
-    )
-    options = {"causal": draw(st.booleans())}
-    side = st.none() | st.integers(0, 300)
-    if sometimes():
-        options["window"] = draw(st.integers(1, 300) | st.tuples(side, side))
-    if sometimes():
-        options["scale"] = draw(st.sampled_from([0.05, -0.1, 0.0]))
-    if sometimes():
-        options["softcap"] = draw(st.sampled_from([1.0, 30.0]))
-    if sometimes():
-        options["bias"] = normal(broadcast_shape(), draw(st.sampled_from([dtype, "float32"])), seed)
-    if sometimes():
-        options["mask"] = normal(broadcast_shape(), seed=seed + 1) > -0.7
-    if sometimes():
-        pair = (np.sort(normal((batch, size), seed=seed)).round() for size in (queries, keys))
-        options["segment_ids"] = tuple(ids.astype(np.int32) for ids in pair)
-    if sometimes():
-        options["sinks"] = normal(heads, draw(st.sampled_from([dtype, "float32"])), seed + 2)
-    if sometimes():
-        options["d_lse"] = normal((batch, heads, queries), seed=seed + 3)
-    if sometimes():
-        v, options["transpose_v"] = v.swapaxes(2, 3), True
-    return (q, k, v, d_out), options
-
-
-@st.composite
-def machines_and_plans(draw):
-    target, lnc = draw(st.sampled_from(MACHINES))
-    plan = AttentionBackwardPlan(
-        block=draw(st.sampled_from([None, 128, 256])),
-        resident=draw(st.sampled_from([None, 1, 2, 3])),
-        split_queries=draw(st.sampled_from([None, False, True][: lnc + 1])),
-        max_instructions=draw(st.sampled_from([None, 800])),
-    )
-    return target, lnc, plan
-
-
-def check_drawn(call, machine):
-    (arrays, options), (target, lnc, plan) = call, machine
-    with nk.using(target=target, lnc=lnc):
-        check(*arrays, plan=plan, **options)
-
-
-@given(calls(), machines_and_plans())
-def test_any_shape_options_and_plan(call, machine):
-    check_drawn(call, machine)
-
-
-@pytest.mark.slow
-@settings(max_examples=500)
-@given(calls(), machines_and_plans())
-def test_many_more_shapes_options_and_plans(call, machine):
-    check_drawn(call, machine)
 
 
 @pytest.mark.parametrize(("target", "lnc"), MACHINES)

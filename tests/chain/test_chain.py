@@ -2,23 +2,14 @@
 
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
-from hypothesis.extra.numpy import mutually_broadcastable_shapes
 
 import nki_kernels as nk
 from nki_kernels.chips import CHIPS, MAX_INSTRUCTIONS
 from nki_kernels.ops.rows.activation_backward import ACTIVATIONS
 from nki_kernels.runtime.launches import recording
 from nki_kernels.tuning.lookup import choosing
-from tests.attention.helpers import BF16, DTYPES, TARGETS
+from tests.attention.helpers import BF16, DTYPES
 from tests.checks.helpers import checked
-
-activations = st.sampled_from((None, *ACTIVATIONS))
-
-
-def sizes(largest):
-    return st.integers(1, largest) | st.sampled_from((1, 127, 128, 129, 512, 513, largest))
 
 
 def operands(m, k, h, n, dtype=BF16, batches=((), (), ())):
@@ -32,32 +23,6 @@ def operands(m, k, h, n, dtype=BF16, batches=((), (), ())):
 
 def assert_matches_reference(arrays, activation=None):
     checked(nk.matmul_chain, *arrays, activation=activation)
-
-
-@given(
-    st.tuples(sizes(700), sizes(1100), sizes(1100), sizes(2100)),
-    st.sampled_from(DTYPES),
-    activations,
-    st.sampled_from(TARGETS),
-    st.none() | st.integers(0, 1000),
-)
-def test_any_shape_and_legal_plan(shape, dtype, activation, target, pick):
-    def any_plan(choice):
-        return choice.planned if pick is None else choice.legal()[pick % len(choice.legal())]
-
-    with nk.using(target=target[0], lnc=target[1]), choosing(any_plan):
-        assert_matches_reference(operands(*shape, dtype), activation)
-
-
-@given(
-    mutually_broadcastable_shapes(num_shapes=3, max_dims=2, max_side=3),
-    st.sampled_from((1, 70, 130)),
-    st.sampled_from((60, 120, 1000)),
-    st.sampled_from(TARGETS),
-)
-def test_leading_dimensions_broadcast_over_any_number_of_launches(batches, m, most, target):
-    with nk.using(target=target[0], lnc=target[1], max_instructions=most):
-        assert_matches_reference(operands(m, 20, 150, 9, np.float32, batches.input_shapes), "tanh")
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS)

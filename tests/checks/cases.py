@@ -9,7 +9,7 @@ import numpy as np
 
 import nki_kernels as nk
 from nki_kernels.arrays import as_dtype
-from nki_kernels.ops.activation_backward import activation_backward
+from nki_kernels.ops.registry import OPS
 from nki_kernels.sim.inexact import chip_errors
 from nki_kernels.tuning.lookup import choosing
 from nki_kernels_reference.attention import attention
@@ -18,7 +18,7 @@ from tests.decode.helpers import step
 
 DOCUMENTED_REFUSALS = re.compile(
     "which the chip can't multiply|float8_e4m3fn, which trn. lacks|casts float32 inputs, but"
-    "|gives fractions|logical cores at LNC"
+    "|gives fractions|logical cores at LNC|can't be cut into launches within"
 )
 """What independent draws may run into. Any other error is a fault, unless a plan is pinned."""
 
@@ -89,10 +89,6 @@ class Case:
     """Which of the legal plans each launch takes, if not the planner's."""
     seed: int = 0
 
-    @property
-    def function(self):
-        return activation_backward if self.op == "activation_backward" else getattr(nk, self.op)
-
     def values(self):
         made = {
             name: value.make((self.seed, *name.encode())) if isinstance(value, Random) else value
@@ -111,7 +107,7 @@ class Case:
         arguments = self.values()
         with nk.using(**self.settings), chip_errors(self.chip_errors), self._choosing():
             try:
-                returned = self.function(**arguments)
+                returned = OPS[self.op].function(**arguments)
             except (TypeError, ValueError) as error:
                 if self._may_be_refused(str(error)):
                     raise RefusedError(error) from error

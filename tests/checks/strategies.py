@@ -5,13 +5,11 @@ Only sizes depend on one another: they share a budget, so that a case takes a fr
 """
 
 import functools
-import inspect
 import math
 
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import mutually_broadcastable_shapes
 
-import nki_kernels as nk
 from nki_kernels import Mesh
 from nki_kernels_reference.matmul import ACTIVATIONS
 from tests.checks.cases import Case, Random
@@ -88,10 +86,11 @@ def pins(**fields):
 
 def on_any_machine(draw, op, arguments):
     target, lnc = draw(one(*MACHINES))
+    limits = some(draw, max_instructions=one(150, 300, 600, 2000), small_partial_bytes=st.just(1))
     return Case(
         op,
         arguments,
-        {"target": target, "lnc": lnc},
+        {"target": target, "lnc": lnc} | limits,
         chip_errors=draw(st.booleans()),
         plan_index=draw(st.none() | st.integers(0, 1000)),
         seed=draw(st.integers(0, 999)),
@@ -159,13 +158,9 @@ def chains(draw, effort=1):
     dtype = draw(floats)
     # Larger values would overflow a float16 middle, as they would in two calls.
     operands = [draw(arrays(shape, dtype, magnitudes=(1, 0.05))) for shape in shapes]
-    options = some(draw, activation=activations, **mesh_of(nk.matmul_chain))
+    options = some(draw, activation=activations, mesh=meshes("batch", "m", "n", "hidden"))
     arguments = dict(zip(("a", "b0", "b1"), operands, strict=True))
     return on_any_machine(draw, "matmul_chain", arguments | options)
-
-
-def mesh_of(op):
-    return {"mesh": st.integers(1, 5)} if "mesh" in inspect.signature(op).parameters else {}
 
 
 def row_shapes(draw, effort):
@@ -176,7 +171,7 @@ def row_shapes(draw, effort):
 @st.composite
 def softmaxes(draw, effort=1):
     x = draw(arrays(row_shapes(draw, effort), patterns=SCORES, magnitudes=(1, 4, 0.01, 100)))
-    return on_any_machine(draw, "softmax", {"x": x} | some(draw, **mesh_of(nk.softmax)))
+    return on_any_machine(draw, "softmax", {"x": x} | some(draw, mesh=meshes("batch", "m")))
 
 
 @st.composite

@@ -5,18 +5,17 @@ arguments, and returns what a kernel with that fault would.
 """
 
 import functools
-import importlib
 
 import numpy as np
 import pytest
 
 from nki_kernels.cli import jobs
-from nki_kernels.cli.checking import as_results, check
+from nki_kernels.cli.checking import as_results, check, formula
+from nki_kernels.ops.registry import OPS
 from nki_kernels.sim.inexact import chip_errors
 from tests.attention.helpers import BF16
 from tests.checks.cases import Random
 from tests.checks.helpers import assert_agrees, result_dtypes
-from tests.checks.strategies import STRATEGIES
 from tests.cli.running import run
 from tests.decode.helpers import step
 
@@ -26,8 +25,7 @@ def normal(*shape, dtype="bfloat16", seed=0):
 
 
 def exact(op, arguments):
-    module = importlib.import_module(f"nki_kernels_reference.{op}")
-    return [np.array(result) for result in as_results(getattr(module, op)(**arguments))]
+    return [np.array(result) for result in as_results(formula(op)(**arguments))]
 
 
 def changed(*results, at=..., times=1, plus=0):
@@ -277,7 +275,7 @@ def test_a_wrong_result_is_noticed(op, make, corrupt):
 
 
 def test_every_op_has_corruptions():
-    assert {op for op, _, _ in CORRUPTIONS} == set(STRATEGIES)
+    assert {op for op, _, _ in CORRUPTIONS} == set(OPS)
 
 
 def test_a_result_of_another_dtype_or_shape_is_noticed():

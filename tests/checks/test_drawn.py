@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given, reject, settings
 from hypothesis import strategies as st
 
+from nki_kernels.ops.registry import OPS
 from tests.checks.cases import RefusedError
 from tests.checks.long_run import independent_cases, run_batch
 from tests.checks.strategies import FLOATS, MACHINES, STRATEGIES
@@ -43,12 +44,12 @@ def drawn(op, count):
     return [case for case, _ in itertools.islice(independent_cases(STRATEGIES[op](), 0), count)]
 
 
-@pytest.mark.parametrize("op", STRATEGIES)
+@pytest.mark.parametrize("op", OPS)
 def test_every_argument_is_drawn(op):
-    """So a new option fails here until its strategy has it."""
+    """So a new op or option fails here until a strategy has it."""
     cases = drawn(op, 20)
     names = {name for case in cases for name in case.values()}
-    assert names == set(inspect.signature(cases[0].function).parameters)
+    assert names == set(inspect.signature(OPS[op].function).parameters)
 
 
 @pytest.mark.slow

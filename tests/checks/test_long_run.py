@@ -1,10 +1,9 @@
 """The long mode counts honestly, resumes, and shrinks what fails."""
 
-import functools
-
+import numpy as np
 import pytest
 
-import nki_kernels as nk
+from nki_kernels_reference import softmax as reference
 from tests.checks import long_run
 from tests.checks.cases import Case, Random
 
@@ -26,11 +25,8 @@ def test_shards_make_up_a_run_and_nothing_is_done_twice(tmp_path, capsys):
     assert len(long_run.read_journal(journal)) == 4
 
 
-def test_a_wrong_op_is_counted_and_shrunk(monkeypatch, capsys):
-    def wrong(x, **_):
-        return x.clip(2, 2)
-
-    monkeypatch.setattr(nk, "softmax", functools.wraps(nk.softmax)(wrong))
+def test_a_mismatch_is_counted_and_shrunk(monkeypatch, capsys):
+    monkeypatch.setattr(reference, "softmax", lambda x: np.full(x.shape, 2.0))
     assert long_run.main(["--only", "softmax", "--cases", "3"]) == 1
     assert "shape=(1, 1), dtype='float32'" in capsys.readouterr().out
 

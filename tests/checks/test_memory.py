@@ -1,5 +1,6 @@
 """Checking takes memory in proportion to the problem, and cutting it up changes no answer."""
 
+import itertools
 import tracemalloc
 
 import numpy as np
@@ -7,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from nki_kernels.cli.checking import as_results, check
+from nki_kernels.cli.checking import as_results, check, formula
 from nki_kernels_reference import attention_scores, matmul_chain
 from nki_kernels_reference.attention import attention, attention_tolerance
 from nki_kernels_reference.attention_backward import (
@@ -15,7 +16,8 @@ from nki_kernels_reference.attention_backward import (
     attention_backward_tolerance,
 )
 from tests.checks.cases import Random
-from tests.checks.strategies import attentions, gradients
+from tests.checks.long_run import independent_cases
+from tests.checks.strategies import STRATEGIES, attentions, gradients
 
 MIB = 2**20
 
@@ -82,6 +84,18 @@ def test_blocks_change_neither_the_answer_nor_its_bound(case, scores_at_once):
             in_blocks = as_results(function(**arguments))
         for pair in zip(in_blocks, whole, strict=True):
             np.testing.assert_allclose(*map(np.array, pair), rtol, atol=1e-9)
+
+
+@pytest.mark.parametrize("op", STRATEGIES)
+def test_a_check_in_pieces_agrees_with_one_in_a_piece(op):
+    for case, _ in itertools.islice(independent_cases(STRATEGIES[op](0.1), op), 8):
+        arguments = case.values()
+        rough = [1.01 * np.asarray(x) for x in as_results(formula(op)(**arguments))]
+        size = max(1, rough[0].size // 3)
+        whole, cut = (check(op, arguments, rough, piece_elements=n) for n in (2**30, size))
+        for one, other in zip(whole, cut, strict=True):
+            assert one.elements == other.elements
+            assert one.max_error == pytest.approx(other.max_error, abs=1e-9)
 
 
 def test_panels_of_the_middle_change_nothing(monkeypatch):

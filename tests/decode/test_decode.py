@@ -2,35 +2,12 @@
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 import nki_kernels as nk
-from nki_kernels.tuning.lookup import choosing
-from nki_kernels_reference.decode_attention import decode_attention
 from tests.attention.helpers import BF16, DTYPES, TARGETS
-from tests.decode.helpers import assert_matches_reference, step, steps
+from tests.decode.helpers import assert_matches_reference, step
 
 LAYOUTS = pytest.mark.parametrize("page_size", [None, 16], ids=["contiguous", "paged"])
-
-
-@settings(max_examples=2 * settings.default.max_examples)
-@given(steps(), st.sampled_from(TARGETS))
-def test_any_step(drawn, target):
-    arrays, options = drawn
-    with nk.using(target=target[0], lnc=target[1]):
-        assert_matches_reference(arrays, **options)
-
-
-@given(steps(), st.sampled_from(TARGETS), st.integers(0, 1000))
-def test_any_legal_plan(drawn, target, pick):
-    arrays, options = drawn
-
-    def any_plan(choice):
-        return choice.legal()[pick % len(choice.legal())]
-
-    with nk.using(target=target[0], lnc=target[1]), choosing(any_plan):
-        assert_matches_reference(arrays, **options)
 
 
 @LAYOUTS
@@ -43,14 +20,6 @@ def test_every_option_on_every_chip(page_size, target, lnc, dtype):
     sinks = np.array([0, 1, -2, 5], np.float32)
     with nk.using(target=target, lnc=lnc):
         assert_matches_reference(arrays, **table, window=200, softcap=4, sinks=sinks, splits=2)
-
-
-@given(st.integers(1, 300), st.integers(0, 2**16))
-def test_a_single_element_is_within_two_roundings(length, seed):
-    """Of the weights and of the result, each by at most 2**-8 of what the values' sizes sum to."""
-    (q, k, v, lengths), _ = step([length], 300, v_dim=1, seed=seed)
-    error = nk.decode_attention(q, k, v, lengths).item() - decode_attention(q, k, v, lengths).item()
-    assert abs(error) <= 2 * 2**-8 * decode_attention(q, k, np.abs(v), lengths).item()
 
 
 @LAYOUTS

@@ -1,4 +1,4 @@
-"""Drawn shapes, dtypes, layouts, epilogues, plans and chips, against the reference."""
+"""Draws aimed at the paths that few calls reach, and at the planner's estimates."""
 
 from dataclasses import replace
 
@@ -83,26 +83,12 @@ def check_estimates(a, b, options, machine):
     assert report.peak_sbuf_bytes <= layout_of(launch.problem, CHIPS[machine[0]], plan).sbuf_bytes
 
 
-@given(sizes, sizes, sizes, floats, layouts, plans, machines)
-def test_plain_products(m, k, n, dtype, layout, plan, machine):
-    a, b, options = operands(m, k, n, dtype, layout)
-    with on(machine):
-        checked_matmul(a, b, plan=plan, **options)
-
-
 @given(sizes, st.integers(129, 2500), sizes, st.integers(2, 9), layouts, machines)
 def test_split_k_is_right_and_repeats_bit_for_bit(m, k, n, split_k, layout, machine):
     a, b, options = operands(m, k, n, "bfloat16", layout)
     options |= {"split_k": split_k, "out_dtype": "float32"}
     with on(machine):
         assert checked_matmul(a, b, **options).tobytes() == nk.matmul(a, b, **options).tobytes()
-
-
-@given(st.data(), sizes, sizes, sizes, plans, machines)
-def test_epilogues(data, m, k, n, plan, machine):
-    a, b, _ = operands(m, k, n)
-    with on(machine):
-        checked_matmul(a, b, plan=plan, **data.draw(epilogues(m, n)))
 
 
 @settings(max_examples=2 * settings.default.max_examples)
@@ -137,14 +123,6 @@ def test_int8_is_exact(data, m, k, n, layout, plan, machine):
         checked_matmul(
             a, b, activation=data.draw(st.sampled_from([None, "relu"])), plan=plan, **options
         )
-
-
-@settings(max_examples=4 * settings.default.max_examples)
-@given(calls(), machines)
-def test_all_options_combine(call, machine):
-    a, b, options = call
-    with on(machine):
-        checked_matmul(a, b, **options)
 
 
 @settings(max_examples=2 * settings.default.max_examples)

@@ -2,45 +2,18 @@
 
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 import nki_kernels as nk
 from nki_kernels_reference.attention import attention
 from nki_kernels_reference.attention_backward import attention_backward
-from nki_kernels_reference.decode_attention import decode_attention
-from tests.sharding.helpers import MACHINES, meshes, normal
+from tests.sharding.helpers import normal
 
 pytestmark = pytest.mark.needs_cores(10)
-MESHES = meshes(("batch", "heads", "keys"), 10) | st.integers(2, 6)
-LENGTHS = st.sampled_from([1, 3, 20, 150])
-HEADS = st.sampled_from([(1, 1), (3, 3), (4, 2), (3, 1)])
 
 
 def assert_close(got, expected):
     assert got.shape == expected.shape
     np.testing.assert_allclose(got, expected, atol=5e-5, rtol=5e-5)
-
-
-@st.composite
-def problems(draw):
-    batch, (heads, kv_heads) = draw(st.integers(1, 2)), draw(HEADS)
-    queries, keys = draw(LENGTHS), draw(LENGTHS)
-    scores = (batch, heads, queries, keys)
-    broadcast = st.tuples(*(st.sampled_from([size, 1]) for size in scores))
-    offers = {
-        "causal": True,
-        "window": draw(st.sampled_from([1, 9, (5, 2)])),
-        "softcap": 2.0,
-        "bias": normal(3, draw(broadcast)),
-        "mask": normal(4, draw(broadcast)) > -0.5,
-        "segment_ids": tuple(np.int32(normal(5, (batch, n)) > 0) for n in (queries, keys)),
-        "sinks": normal(6, (heads,)),
-        "transpose_v": True,
-    }
-    options = {name: value for name, value in offers.items() if draw(st.booleans())}
-    v = normal(2, (batch, kv_heads, *((5, keys) if "transpose_v" in options else (keys, 5))))
-    return normal(0, (*scores[:3], 8)), normal(1, (batch, kv_heads, keys, 8)), v, options
 
 
 def check_forward(q, k, v, options, mesh):
@@ -59,18 +32,6 @@ def check_backward(q, k, v, options, mesh):
             assert getattr(got, name) is None
         else:
             assert_close(getattr(got, name), getattr(expected, name))
-
-
-@given(problems(), MESHES, MACHINES)
-def test_forward_on_any_mesh(problem, mesh, machine):
-    with nk.using(**machine):
-        check_forward(*problem, mesh)
-
-
-@given(problems(), MESHES, MACHINES)
-def test_backward_on_any_mesh(problem, mesh, machine):
-    with nk.using(**machine):
-        check_backward(*problem, mesh)
 
 
 @pytest.mark.usefixtures("many_rounds")
@@ -97,35 +58,6 @@ def test_rows_without_keys_stay_zero():
     out, lse = nk.attention(q, k, v, causal=True, return_lse=True, mesh=nk.Mesh(keys=4))
     assert_close(out.ravel(), np.array([0, 0, 0, 1, 1.5]))
     assert_close(lse.ravel(), np.array([-np.inf] * 3 + [0, np.log(2)]))
-
-
-@given(
-    HEADS,
-    st.lists(st.sampled_from([0, 1, 17, 130, 256]), min_size=1, max_size=3),
-    st.tuples(st.sampled_from([1, 3]), st.sampled_from([None, 20]), st.booleans(), st.booleans()),
-    MESHES,
-    MACHINES,
-)
-def test_decode_on_any_mesh(heads, lengths, choices, mesh, machine):
-    new, window, paged, has_sinks = choices
-    batch, lengths = len(lengths), np.int32(lengths)
-    q = normal(0, (batch, heads[0], new, 16))
-    k, v = (normal(seed, (batch, heads[1], 256, 16)) for seed in (1, 2))
-    for item, length in enumerate(lengths):
-        k[item, :, length:] = v[item, :, length:] = np.nan
-    options = {"window": window, "sinks": normal(3, heads[:1]) if has_sinks else None}
-    expected = decode_attention(q, k, v, lengths, return_lse=True, **options)
-    if paged:
-        k, v = (
-            x.reshape(batch, -1, 8, 32, 16).swapaxes(1, 2).reshape(batch * 8, -1, 32, 16)
-            for x in (k, v)
-        )
-        k, v = k[::-1], v[::-1]
-        options["block_table"] = np.arange(batch * 8, dtype=np.int32)[::-1].reshape(batch, 8)
-    with nk.using(**machine):
-        got = nk.decode_attention(q, k, v, lengths, return_lse=True, mesh=mesh, **options)
-    for pair in zip(got, expected, strict=True):
-        assert_close(*pair)
 
 
 def test_devices_share_the_filled_part_of_a_cache():

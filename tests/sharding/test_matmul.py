@@ -3,8 +3,6 @@
 import ml_dtypes
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 import nki_kernels as nk
 from bench.sharding import peak_bytes
@@ -12,10 +10,9 @@ from nki_kernels.runtime.launches import recording
 from nki_kernels.sharding.run import call_of, run_on
 from nki_kernels_reference.matmul import matmul as reference
 from tests.core.helpers import launching
-from tests.sharding.helpers import MACHINES, meshes, normal
+from tests.sharding.helpers import normal
 
 pytestmark = pytest.mark.needs_cores(12)
-SIZES = st.sampled_from([1, 2, 7, 130, 261])
 
 
 def sharded_with(plain, a, b, mesh):
@@ -23,35 +20,6 @@ def sharded_with(plain, a, b, mesh):
         return {"out": plain(call.a[0], call.b[0])}
 
     return run_on(mesh, launching(call_of(nk.matmul, a, b), launch))
-
-
-@st.composite
-def problems(draw):
-    m, k, n = draw(SIZES), draw(SIZES), draw(SIZES)
-    a_batch, b_batch = draw(st.sampled_from([((), ()), ((3,), ()), ((2, 1), (3,))]))
-    batch = np.broadcast_shapes(a_batch, b_batch)
-    scale_shape = draw(st.sampled_from([None, (), (m, 1), (1, n)]))
-    options = {
-        "transpose_a": draw(st.booleans()),
-        "transpose_b": draw(st.booleans()),
-        "scale": None if scale_shape is None else normal(2, scale_shape)[()],
-        "bias": normal(3, (n,)) if draw(st.booleans()) else None,
-        "activation": draw(st.sampled_from([None, "relu", "gelu"])),
-        "residual": normal(4, (*batch, m, n)) if draw(st.booleans()) else None,
-    }
-    a = normal(0, (*a_batch, *((k, m) if options["transpose_a"] else (m, k))))
-    b = normal(1, (*b_batch, *((n, k) if options["transpose_b"] else (k, n))))
-    return a, b, options
-
-
-@given(problems(), meshes(("batch", "m", "n", "k"), 12) | st.integers(1, 8), MACHINES)
-def test_any_mesh_agrees_with_the_reference(problem, mesh, machine):
-    a, b, options = problem
-    a.flags.writeable = b.flags.writeable = False
-    with nk.using(**machine):
-        got = nk.matmul(a, b, mesh=mesh, **options)
-    assert got.dtype == np.float32
-    np.testing.assert_allclose(got, reference(a, b, **options), atol=2e-4, rtol=1e-5)
 
 
 @pytest.mark.parametrize("m", [1, 2, 3, 4])

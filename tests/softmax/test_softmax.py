@@ -3,15 +3,13 @@
 import numpy as np
 import pytest
 import scipy.special
-from hypothesis import given
-from hypothesis import strategies as st
 
 import nki_kernels as nk
 from nki_kernels.chips import CHIPS, MAX_INSTRUCTIONS
 from nki_kernels.ops.rows.softmax_plan import SoftmaxPlan
 from nki_kernels.tuning.lookup import choosing
 from nki_kernels_reference import softmax as reference
-from tests.attention.helpers import BF16, DTYPES, TARGETS
+from tests.attention.helpers import BF16, TARGETS
 from tests.checks.helpers import checked
 
 LAYOUTS = {
@@ -27,34 +25,6 @@ def logits(shape, dtype=np.float32, seed=0):
 
 def assert_matches_reference(x):
     checked(nk.softmax, x)
-
-
-shapes = st.one_of(
-    st.tuples(st.integers(1, 5000), st.integers(1, 40)),
-    st.tuples(st.integers(1, 600), st.integers(100, 600)),
-    st.tuples(st.integers(1, 6), st.integers(1, 70_000)),
-    st.lists(st.integers(1, 9), min_size=1, max_size=4).map(tuple),
-)
-
-
-@given(shapes, st.sampled_from(DTYPES), st.sampled_from(TARGETS))
-def test_any_shape(shape, dtype, target):
-    with nk.using(target=target[0], lnc=target[1]):
-        assert_matches_reference(logits(shape, dtype))
-
-
-@given(
-    st.tuples(st.integers(1, 300), st.integers(1, 700)),
-    st.sampled_from(DTYPES),
-    st.sampled_from(TARGETS),
-    st.integers(0, 100),
-)
-def test_any_legal_plan(shape, dtype, target, pick):
-    def any_plan(choice):
-        return choice.legal()[pick % len(choice.legal())]
-
-    with nk.using(target=target[0], lnc=target[1]), choosing(any_plan):
-        assert_matches_reference(logits(shape, dtype))
 
 
 @pytest.mark.parametrize("columns", [250_001, 3_000_077], ids=["a partition", "all of SBUF"])
