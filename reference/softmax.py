@@ -5,10 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from .elementwise import elementwise
 from .rounding import ROUNDOFF, online_exp_error, sum_error, underflow, with_rounding
-
-ELEMENTS_AT_ONCE = 2**18
-"""Of the tolerance's intermediate values."""
 
 
 def softmax(x: np.ndarray, *, plan: Any = None, mesh: Any = None) -> np.ndarray:
@@ -29,10 +27,10 @@ def softmax_tolerance(
     columns = x.shape[-1]
     functions = 2 * online_exp_error(columns, chip_errors)
     shared = functions + sum_error(columns + 2, 1, 1) + ROUNDOFF * math.log(columns + 1)
-    bounds = softmax(x)
-    flat = bounds.reshape(-1)
-    for start in range(0, flat.size, ELEMENTS_AT_ONCE):
-        p = flat[start : start + ELEMENTS_AT_ONCE]
+
+    def bound(p: np.ndarray) -> np.ndarray:
         exponent = -np.log(np.maximum(p, underflow(np.float32)))
-        p[:] = with_rounding(p * (shared + ROUNDOFF * exponent), p, x.dtype)
-    return bounds
+        return with_rounding(p * (shared + ROUNDOFF * exponent), p, x.dtype)
+
+    exact = softmax(x)
+    return elementwise(bound, exact, out=exact)

@@ -30,6 +30,7 @@ def one(*choices):
 floats, activations = one(*FLOATS), one(*filter(None, ACTIVATIONS))
 sides = st.none() | st.integers(0, 9) | st.integers(0, 300)
 windows = st.integers(1, 300) | st.tuples(sides, sides)
+few_instructions = one(40, 150, 300, 600, 2000)
 seldom = one(False, False, True)
 
 
@@ -86,7 +87,7 @@ def pins(**fields):
 
 def on_any_machine(draw, op, arguments):
     target, lnc = draw(one(*MACHINES))
-    limits = some(draw, max_instructions=one(150, 300, 600, 2000), small_partial_bytes=st.just(1))
+    limits = some(draw, max_instructions=few_instructions, small_partial_bytes=st.just(1))
     return Case(
         op,
         arguments,
@@ -172,6 +173,17 @@ def row_shapes(draw, effort):
 def softmaxes(draw, effort=1):
     x = draw(arrays(row_shapes(draw, effort), patterns=SCORES, magnitudes=(1, 4, 0.01, 100)))
     return on_any_machine(draw, "softmax", {"x": x} | some(draw, mesh=meshes("batch", "m")))
+
+
+@st.composite
+def softmax_gradients(draw, effort=1):
+    shape, dtype = row_shapes(draw, effort), draw(floats)
+    arguments = {
+        "out": draw(arrays(shape, dtype, ("positive", "constant", "uneven"), (0.001, 0.05))),
+        "d_out": draw(arrays(shape, dtype)),
+    }
+    options = some(draw, mesh=meshes("batch", "m"))
+    return on_any_machine(draw, "softmax_backward", arguments | options)
 
 
 @st.composite
@@ -301,6 +313,7 @@ STRATEGIES = {
     "matmul": matmuls,
     "matmul_chain": chains,
     "softmax": softmaxes,
+    "softmax_backward": softmax_gradients,
     "activation_backward": slopes,
     "attention": attentions,
     "attention_backward": gradients,

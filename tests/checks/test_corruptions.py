@@ -73,6 +73,11 @@ def summed_in_16_bits(op, arguments, _right):
     return [sum(exact(op, {"a": a[:, ks], "b": b[ks]})[0].astype(BF16) for ks in halves)]
 
 
+def sum_misses_a_block(op, arguments, right):
+    right[0][:, :4096] = exact(op, {name: x[:, :4096] for name, x in arguments.items()})[0]
+    return right
+
+
 def last_edge_off_by_one(op, arguments, right):
     last = {"q": arguments["q"][:, :, -128:], "window": (None, -1)}
     right[0][:, :, -128:] = exact(op, arguments | last)[0]
@@ -116,6 +121,11 @@ def paged():
     arrays, table = step([2048, 700], 2048, 2, 64, page_size=16, heads=4, kv_heads=2)
     named = dict(zip(("q", "k_cache", "v_cache", "lengths"), arrays, strict=True))
     return named | table | {"sinks": normal(4) + BF16(4), "return_lse": True}
+
+
+def softmax_gradient():
+    (out,) = exact("softmax", {"x": 3 * normal(2, 5000)})
+    return {"out": out.astype(BF16), "d_out": normal(2, 5000, seed=1)}
 
 
 def product(dtype="bfloat16", **options):
@@ -227,6 +237,10 @@ CORRUPTIONS = {
     ("softmax", "float32", lambda: {"x": normal(2, 1000, dtype="float32")}): {
         "one term missing from the sum": changed(0, times=1.001),
         "x in float16": as_if(x=through(np.float16)),
+    },
+    ("softmax_backward", "bfloat16", softmax_gradient): {
+        "a sum that misses a block": sum_misses_a_block,
+        "truncated": truncated,
     },
     ("activation_backward", "gelu", lambda: SLOPE | {"activation": "gelu"}): {
         "the other gelu": as_if(activation="gelu_tanh"),

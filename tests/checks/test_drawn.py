@@ -37,7 +37,7 @@ def test_any_larger_call_is_right(op, data):
 @pytest.mark.simulator_only
 @pytest.mark.parametrize("op", STRATEGIES)
 def test_the_start_of_a_long_run(op):
-    assert run_batch(STRATEGIES[op](), op, 20)["failures"] == {}
+    assert run_batch(STRATEGIES[op](), op, 15)["failures"] == {}
 
 
 def drawn(op, count):

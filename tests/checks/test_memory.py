@@ -42,6 +42,10 @@ def decode(heads, keys, dim):
     return {"q": q, "k_cache": cache, "v_cache": cache, "lengths": np.array([keys])}, [q]
 
 
+def rows(*names):
+    return dict.fromkeys(names, ones(2**22)), [ones(2**22)]
+
+
 def chain(rows, hidden):
     return {"a": ones(rows, 1), "b0": ones(1, hidden), "b1": ones(hidden, 1)}, [ones(rows, 1)]
 
@@ -52,7 +56,8 @@ PROBLEMS = {
     "many heads, backward": ("attention_backward", lambda: backward(71, 1, 2048, 64)),
     "one long row, backward": ("attention_backward", lambda: backward(8, 1, 2**17, 1)),
     "many heads, decoding": ("decode_attention", lambda: decode(71, 4096, 64)),
-    "a long softmax": ("softmax", lambda: ({"x": ones(2**21)}, [ones(2**21)])),
+    "a long softmax": ("softmax", lambda: rows("x")),
+    "its gradient": ("softmax_backward", lambda: rows("out", "d_out")),
     "a wide middle": ("matmul_chain", lambda: chain(2048, 2048)),
 }
 
