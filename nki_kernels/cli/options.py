@@ -14,30 +14,19 @@ from nki_kernels import checks
 from nki_kernels.arrays import DTYPES
 from nki_kernels.sharding.mesh import Mesh
 
-_WHERE = "Where it runs"
-
 Target = Annotated[
     str | None,
-    typer.Option(
-        "--target",
-        help="trn1, trn2 or trn3. Default: this machine's chip, or else trn2.",
-        rich_help_panel=_WHERE,
-    ),
+    typer.Option("--target", help="trn1, trn2 or trn3. Default: this machine's chip, or trn2."),
 ]
 Lnc = Annotated[
     int | None,
-    typer.Option(
-        "--lnc",
-        help="Physical cores per logical core, 1 or 2. Default: 2, and 1 on trn1.",
-        rich_help_panel=_WHERE,
-    ),
+    typer.Option("--lnc", help="Cores per logical core, 1 or 2. Default: 2, and 1 on trn1."),
 ]
 Mode = Annotated[
     str | None,
     typer.Option(
         "--mode",
         help="simulator, sdk-simulator or baremetal. Default: baremetal if there is a chip.",
-        rich_help_panel=_WHERE,
     ),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object instead of text.")]
@@ -69,7 +58,6 @@ Devices = Annotated[
     typer.Option(
         "--mesh",
         help="Shard over a number of devices, or over so many per dimension, as in batch=2.",
-        rich_help_panel=_WHERE,
     ),
 ]
 NoLimits = Annotated[

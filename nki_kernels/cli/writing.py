@@ -19,7 +19,7 @@ def check_writable(path: Path) -> None:
     if path.exists() and not path.is_file():
         raise ValueError(f"output {str(path)!r} is not a regular file")
     if not folder.is_dir():
-        raise FileNotFoundError(f"output {str(path)!r}: the folder {str(folder)!r} doesn't exist")
+        raise FileNotFoundError(f"can't write {str(path)!r}: {str(folder)!r} doesn't exist")
     if not os.access(folder, os.W_OK) or (path.exists() and not os.access(path, os.W_OK)):
         raise PermissionError(f"output {str(path)!r} can't be written: permission denied")
 

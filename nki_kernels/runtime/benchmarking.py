@@ -7,12 +7,12 @@ import shutil
 import warnings
 from collections import defaultdict
 from collections.abc import Callable
-from numbers import Integral
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from nki_kernels import checks
 from nki_kernels.runtime import device
 from nki_kernels.runtime.call import Call
 from nki_kernels.runtime.kernel import on_host
@@ -40,8 +40,7 @@ def benchmark(
     """
     if callable(warmup):
         raise TypeError("benchmark takes its settings first: write nk.benchmark()(fn)(*args)")
-    _check_count("warmup", warmup, minimum=0)
-    _check_count("iters", iters, minimum=1)
+    warmup, iters = checks.integer("warmup", warmup, minimum=0), checks.integer("iters", iters)
     folder = None if keep is None else Path(keep).absolute()
 
     def timed(fn: Callable[..., Any]) -> Callable[..., Report]:
@@ -51,9 +50,7 @@ def benchmark(
         @functools.wraps(fn, updated=())
         def report(*args: Any, **kwargs: Any) -> Report:
             if current().mode == "baremetal":
-                return _measure(
-                    functools.partial(fn, *args, **kwargs), int(warmup), int(iters), folder
-                )
+                return _measure(functools.partial(fn, *args, **kwargs), warmup, iters, folder)
             if folder is not None:
                 warnings.warn(f"nothing runs on a chip, so {keep} gets no NEFF", stacklevel=2)
             return profile(fn, *args, **kwargs)
@@ -61,13 +58,6 @@ def benchmark(
         return report
 
     return timed
-
-
-def _check_count(name: str, value: Any, minimum: int) -> None:
-    if isinstance(value, bool) or not isinstance(value, Integral):
-        raise TypeError(f"{name} must be a whole number, not {value!r}")
-    if int(value) < minimum:
-        raise ValueError(f"{name} must be at least {minimum}, not {value}")
 
 
 def _measure(run: Callable[[], Any], warmup: int, iters: int, keep: Path | None) -> Report:

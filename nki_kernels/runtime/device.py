@@ -19,10 +19,8 @@ from nki_kernels.runtime.call import Call
 from nki_kernels.runtime.explorer import explore
 from nki_kernels.runtime.neffs import compiled, compiler_flags
 from nki_kernels.runtime.profiling import outputs_of
+from nki_kernels.runtime.settings import current
 from nki_kernels.runtime.worker import call_in_worker
-
-MAX_LOADED = 128
-"""Kernels that stay loaded on one core. Beyond that, the one longest unused makes room."""
 
 
 class OtherHardwareError(RuntimeError):
@@ -141,7 +139,7 @@ def _load(call: Call, core: _Core, runtime: sdk.NeffRuntime) -> _Loaded:
         with _process_lock, _explained(call):
             model = runtime.model.load_from_neff(str(neff), core_id=call.device)
         core.loaded[key] = _Loaded(model, outputs)
-        if len(core.loaded) > MAX_LOADED:
+        while len(core.loaded) > current().max_loaded:
             core.loaded.popitem(last=False)
     core.loaded.move_to_end(key)
     return core.loaded[key]

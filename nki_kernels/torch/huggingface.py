@@ -147,6 +147,8 @@ def attention_forward(
     bias, mask = _bias_and_mask(position_bias, attention_mask, keys)
     low = high = None
     samples = _samples(others, attention_mask, causal, key.shape[0], queries, keys)
+    if samples is not None:
+        _refuse_chunks_across_samples(module, attention_mask, samples)
     if samples is not None and queries < keys:
         same = (samples[:, -queries:, None] == samples[:, None, :]).unsqueeze(1)
         mask, samples = same if mask is None else mask & same, None
@@ -189,6 +191,19 @@ def _samples(
         sliced = queries < keys and mask.dtype == torch.bool and has_values(mask)
         plain = sliced and bool(mask[..., -1, -1].all())
     return restarting_samples(positions, batch) if plain else None
+
+
+def _refuse_chunks_across_samples(module: nn.Module, mask: Tensor | None, samples: Tensor) -> None:
+    """Llama 4 counts its chunks from each sample's start only if its mask knows the samples."""
+    chunk = getattr(getattr(module, "config", None), "attention_chunk_size", None)
+    if chunk is None or samples.shape[1] <= chunk or not has_values(samples):
+        return
+    others = (samples[:, :, None] > samples[:, None, :]).unsqueeze(1)
+    if (others if mask is None else others[:, :, -mask.shape[-2] :] & (mask == 1)).any():
+        raise ValueError(
+            f"packed samples with attention in chunks of {chunk}: "
+            "pass position_ids and use_cache=False, so that the chunks start with each sample"
+        )
 
 
 def _refuse_unsupported(dropout: float, options: dict[str, Any]) -> None:

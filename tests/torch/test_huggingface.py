@@ -42,6 +42,12 @@ OPTIONS = {
         "vocab_size_per_layer_input": 50,
         "hidden_size_per_layer_input": 4,
     },
+    "llama4_text": {
+        **DECODER,
+        "attention_chunk_size": 4,
+        "intermediate_size_mlp": 24,
+        "moe_layers": [],
+    },
     "bert": {**SIZES, "intermediate_size": 24},
     "t5": {"vocab_size": 50, "d_model": 32, "d_kv": 8, "d_ff": 24, "num_heads": 4, "num_layers": 1},
     "bigbird_pegasus": {"vocab_size": 50, "d_model": 32, "decoder_layers": 1, "init_std": 0.2},
@@ -242,6 +248,13 @@ def test_packed_samples_compile_as_one_graph():
     model, stock = twins("llama")
     compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
     assert_close(compiled(**packed()).logits, one_by_one(stock))
+
+
+def test_chunked_attention_packs_only_without_a_cache():
+    model, stock = twins("llama4_text")
+    assert_close(model(**packed(), use_cache=False).logits, one_by_one(stock))
+    with pytest.raises(ValueError, match="use_cache=False"):
+        model(**packed())
 
 
 def test_bounds_count_through_the_rows_of_a_batch():

@@ -100,9 +100,9 @@ def test_a_summary_without_a_positive_time_is_refused(output):
 @pytest.mark.parametrize(
     ("settings", "error", "message"),
     [
-        ({"iters": 0}, ValueError, "iters must be at least 1"),
-        ({"warmup": -1}, ValueError, "warmup must be at least 0"),
-        ({"iters": 2.5}, TypeError, "iters must be a whole number"),
+        ({"iters": 0}, ValueError, "iters=0 is too small"),
+        ({"warmup": -1}, ValueError, "warmup=-1 .* at least 0"),
+        ({"iters": 2.5}, TypeError, "iters=2.5 is not an integer"),
         ({"warmup": np.matmul}, TypeError, r"nk.benchmark\(\)\(fn\)"),
     ],
 )

@@ -8,7 +8,7 @@ import pytest
 
 import nki_kernels as nk
 from nki_kernels.cli.checking import check
-from nki_kernels.runtime import device, machine
+from nki_kernels.runtime import machine
 from nki_kernels.runtime.neffs import CompileError
 from nki_kernels.runtime.settings import current
 from tests.trainium.helpers import KERNELS, Plan, Step, X, assert_doubled, scaled
@@ -127,11 +127,11 @@ def test_the_first_launch_decides_the_lnc_of_the_process(double):
 
 
 @pytest.mark.slow
-def test_the_kernel_longest_unused_is_unloaded(double, monkeypatch):
+def test_the_kernel_longest_unused_is_unloaded(double):
     host = double()
-    monkeypatch.setattr(device, "MAX_LOADED", 1)
     for factor in (2.0, 3.0, 2.0):
-        assert scaled(factor=factor)[0, 1] == factor
+        with nk.using(max_loaded=1):
+            assert scaled(factor=factor)[0, 1] == factor
     assert len(host.events("load")) == 3
 
 

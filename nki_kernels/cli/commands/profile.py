@@ -15,6 +15,7 @@ import typer
 import nki_kernels as nk
 from nki_kernels.cli import options
 from nki_kernels.cli.application import EXPLAINED
+from nki_kernels.cli.writing import check_writable
 from nki_kernels.ops.registry import OPS
 from nki_kernels.runtime.storage import replacing
 from nki_kernels.runtime.timeline import Timeline, timeline
@@ -48,8 +49,7 @@ def command(
     """Model a kernel's time from shapes alone: the limiting engine and the costliest lines."""
     args, kwargs = _parse_arguments(arguments or [], options.parse_dtype(dtype))
     for path in filter(None, (timeline_path, picture)):
-        if path.is_dir() or not path.absolute().parent.is_dir():
-            raise ValueError(f"can't write {path}: name a file in a folder that exists")
+        check_writable(path)
     with _faults_in_one_line(), nk.using(target=target, lnc=lnc):
         fn: Callable[..., Any] = OPS[kernel].function if kernel in OPS else nk.load(kernel)
         if timeline_path or picture:
