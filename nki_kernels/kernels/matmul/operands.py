@@ -15,7 +15,7 @@ import nki.language as nl
 from .. import tiles
 from ..tiles import TILE, Span
 from .partition import Block, as_batch
-from .schedule import Stream
+from .schedule import ENGINES, Stream
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,7 @@ class Operand:
                 )
         else:
             rows_hbm = chunk_hbm[:, columns.slice, :].flatten_dims(0, 1)
-            if route in ("tensor", "vector"):
+            if route in ENGINES:
                 tiles.load_block(target[:, columns.start // TILE :, :], rows_hbm)
             else:
                 tiles.load_block_transposed(
@@ -95,7 +95,7 @@ class Operand:
             return [partial(tiles.copy_block, buffer, landing, depth, width, "scalar")]
         if route == "unpair":
             return [partial(_unpair, buffer, landing.view(self.hbm.dtype), depth // 2, width)]
-        if route not in ("tensor", "vector"):
+        if route not in ENGINES:
             return []
         transpose = partial(tiles.transpose, finite=self.hbm.dtype == nl.int8)
         runs = enumerate(tiles.transpose_runs(buffer, landing, width, depth))

@@ -14,6 +14,7 @@ The DMA transposes nothing narrower than two bytes, but it can take 8-bit elemen
 "unpair" them leaves the even values of K in one tile and the odd ones in the next. The order of K
 is free if both operands share it, so then an operand that needs no transpose must "copy pairs".
 """
+ENGINES = ("tensor", "vector")
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,7 @@ class Stream:
             return self.depth, self.width, self.stored_dtype
         if self.route == "unpair":
             return self.depth // 2, self.width, "uint16" if "8" in self.stored_dtype else "int32"
-        if self.route in ("tensor", "vector"):  # bfloat16 holds 8-bit elements exactly
+        if self.route in ENGINES:  # bfloat16 holds 8-bit elements exactly
             return self.width, self.depth, "bfloat16" if "8" in self.dtype else self.dtype
         return None
 

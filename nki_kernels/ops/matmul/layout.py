@@ -10,20 +10,15 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, reduce
 from itertools import starmap
-from typing import Any, TypeAlias
 
 import numpy as np
 
-from nki_kernels.chips import PARTITIONS, PSUM_BANK_BYTES, PSUM_BANK_COLUMNS, Chip
-from nki_kernels.kernels.spans import ceil_div, round_up
-from nki_kernels.ops.matmul.problem import PAIRED_DEPTH, MatmulProblem, itemsize
+from nki_kernels.chips import PSUM_BANK_BYTES, Chip
+from nki_kernels.core.costs import Grid, TransposeCost, block_bytes, itemsize, transpose_cost
+from nki_kernels.kernels.matmul.schedule import ENGINES, Route, Stream, Strips
+from nki_kernels.kernels.spans import BANK, TILE, ceil_div
+from nki_kernels.ops.matmul.problem import PAIRED_DEPTH, MatmulProblem
 
-Grid: TypeAlias = Any
-"""A number, or an array with one for each plan."""
-
-TILE = PARTITIONS
-BANK = PSUM_BANK_COLUMNS
-ROW_ALIGNMENT_BYTES = 32
 STORE_BYTES = 2048
 """A store moves at least this much of each partition, or making its descriptors takes longer."""
 STRIPS_BYTES = 16384
@@ -37,10 +32,14 @@ def pieces(size: Grid, block: Grid, piece: int) -> Grid:
     return size // block * ceil_div(block, piece) + ceil_div(size % block, piece)
 
 
-def block_bytes(rows: Grid, columns: Grid, dtype: str) -> Grid:
-    """What a block of the tile layer takes of each partition."""
-    row_bytes = round_up(columns * itemsize(dtype), ROW_ALIGNMENT_BYTES)
-    return ceil_div(rows, TILE) * row_bytes
+def stream_bytes(stream: Stream) -> Grid:
+    """What the buffers of an operand take of each partition."""
+    landings = (stream.prefetch + 1) * block_bytes(*stream.landing) if stream.landing else 0
+    return stream.buffers * block_bytes(stream.depth, stream.width, stream.dtype) + landings
+
+
+def strips_bytes(strips: Strips) -> Grid:
+    return strips.buffers * block_bytes(strips.rows, strips.columns, strips.dtype)
 
 
 @dataclass(frozen=True)
@@ -90,26 +89,13 @@ def _parts(depth: int, count: int) -> Counter[int]:
 
 
 @dataclass(frozen=True)
-class Stream:
-    """One operand on its way to the tensor engine. Its columns are those across K."""
+class Traffic(Stream):
+    """A stream, and how much passes through it."""
 
-    stored_dtype: str
-    dtype: str
-    k_last: bool
-    route: str
-    """"copy" or "transpose" by the DMA alone, "convert" or "unpair" after that; or "engine"."""
-    width: Grid
-    """The columns of a buffer."""
-    buffers: Grid
     panels: Grid
     """How often `width` columns or fewer are loaded, over all of K."""
     columns: Grid
     """In all of those."""
-
-    @property
-    def lands(self) -> bool:
-        """Whether an engine has to finish each chunk."""
-        return self.route not in ("copy", "transpose")
 
 
 @dataclass(frozen=True)
@@ -128,6 +114,10 @@ class Layout:
     block_n: Grid
     block_k: Grid
     prefetch: Grid
+
+    @property
+    def lnc(self) -> int:
+        return 1 if self.divide == "none" else 2
 
     @cached_property
     def downs(self) -> Grid:
@@ -159,10 +149,6 @@ class Layout:
         return self.row_tiles * pieces(self.share.n, self.block_n, BANK)
 
     @cached_property
-    def double_row(self) -> bool:
-        return itemsize(self.problem.rate_dtype(self.chip)) == 1
-
-    @cached_property
     def paired(self) -> bool:
         """Every chunk must then be whole pairs of tiles."""
         whole = not any(np.any(size % PAIRED_DEPTH) for size in (self.block_k, *self.share.depths))
@@ -170,7 +156,7 @@ class Layout:
 
     @cached_property
     def matmuls_per_tile(self) -> Grid:
-        if not self.double_row:
+        if itemsize(self.problem.rate_dtype(self.chip)) > 1:
             return self.depth_tiles
         chunk = self.block_k
 
@@ -182,11 +168,11 @@ class Layout:
         )
 
     @cached_property
-    def a(self) -> Stream:
+    def a(self) -> Traffic:
         return self._stream("a", self.share.m, self.block_m, uses=self.acrosses)
 
     @cached_property
-    def b(self) -> Stream:
+    def b(self) -> Traffic:
         return self._stream("b", self.share.n, self.block_n, uses=self.downs)
 
     @cached_property
@@ -207,8 +193,6 @@ class Layout:
     @cached_property
     def stores(self) -> Grid:
         """The DMA instructions for the strips, at most."""
-        if self.stacked:
-            return self.strips * ceil_div(self.block_m, TILE)
         ragged = (self.block_m > TILE) & ((self.block_m % TILE > 0) | (self.problem.m % TILE > 0))
         return self.strips + ragged * self.blocks
 
@@ -220,20 +204,16 @@ class Layout:
         return self.share.items if any(term.batched for term in self.problem.terms) else 1
 
     @cached_property
-    def strip_bytes(self) -> Grid:
-        return block_bytes(self.store_rows, self.block_n * self.block_items, self.problem.out_dtype)
-
-    @cached_property
-    def out_buffers(self) -> Grid:
-        least = 3 if self.stacked else 2
-        return np.minimum(np.maximum(least, STRIPS_BYTES // self.strip_bytes), self.strips)
+    def out(self) -> Strips:
+        strip = self.store_rows, self.block_n * self.block_items, self.problem.out_dtype
+        buffers = np.maximum(3 if self.stacked else 2, STRIPS_BYTES // block_bytes(*strip))
+        return Strips(np.minimum(buffers, self.strips), *strip)
 
     @cached_property
     def sbuf_bytes(self) -> Grid:
         """Of each partition, at the peak."""
         height, width = self.block_m, self.block_n
-        total = SCRATCH_BYTES + self.out_buffers * self.strip_bytes
-        total = total + self._stream_bytes(self.a) + self._stream_bytes(self.b)
+        total = SCRATCH_BYTES + strips_bytes(self.out) + stream_bytes(self.a) + stream_bytes(self.b)
         # Cores that swap their sums need as much again to receive in.
         sums = 2 if self.divide == "k" else self.chunks > 1
         total = total + sums * block_bytes(height, width, "float32")
@@ -252,37 +232,31 @@ class Layout:
         total = self.tiles * (self.matmuls_per_tile + per_sum * self.chunks + finish)
         total = total + 2 * len(problem.terms) * self.term_loads + self.stores
         first_pieces = 2 * (1 + ceil_div(self.block_m, BANK) + ceil_div(self.block_n, BANK))
-        per_transpose = (
-            17 if self.transpose_engine == "vector" else 2 + 4 * (self.chip.generation < 3)
-        )
         for stream in (self.a, self.b):
             total = total + self.loads(stream) * {"convert": 2, "unpair": 3}.get(stream.route, 1)
-            total = total + per_transpose * self.engine_transposes(stream)
+            total = total + self.transposes(stream).instructions
         return total + first_pieces
 
-    def engine_transposes(self, stream: Stream) -> Grid:
-        """The tiles of `stream` that an engine transposes, at most."""
-        if stream.route != "engine":
-            return 0
-        return stream.panels * ceil_div(stream.width, TILE) * self.depth_tiles
+    def transposes(self, stream: Traffic) -> TransposeCost:
+        """The work of the engines that transpose `stream`, if any do."""
+        tiles = stream.panels * ceil_div(stream.width, TILE) * self.depth_tiles
+        if stream.landing is None or stream.route not in ENGINES:
+            return TransposeCost(0, 0, 0, 0)
+        carrier = None if self.problem.is_integer else "bfloat16"
+        return transpose_cost(self.chip, stream.landing[2], tiles, stream.route, carrier)
 
-    def loads(self, stream: Stream) -> Grid:
+    def loads(self, stream: Traffic) -> Grid:
         """The DMA instructions for `stream`, at most. A short last tile takes one of its own."""
-        if self.stacked and not stream.k_last:
-            return stream.panels * self.depth_tiles
-        if self.paired and not stream.k_last:
+        if stream.route == "copy pairs":
             return 2 * stream.panels * self.chunks
-        if stream.route == "engine":
-            ragged = (stream.width % TILE > 0) | (stream.columns % TILE > 0) | self._is_ragged
+        if stream.route in ENGINES:
+            ragged = bool(self.problem.m % TILE or self.problem.n % TILE)
+            ragged = ragged | (stream.width % TILE > 0) | (stream.columns % TILE > 0)
             return stream.panels * self.chunks * (1 + ((stream.width > TILE) & ragged))
         ragged_chunks = np.where(self.block_k % TILE, self.chunks, self.problem.k % TILE > 0)
         return stream.panels * (self.chunks + (self.block_k > TILE) * ragged_chunks)
 
-    @cached_property
-    def _is_ragged(self) -> bool:
-        return self.problem.m % TILE > 0 or self.problem.n % TILE > 0
-
-    def _stream(self, name: str, size: int, block: Grid, uses: Grid) -> Stream:
+    def _stream(self, name: str, size: int, block: Grid, uses: Grid) -> Traffic:
         """`uses` is the number of blocks of one result that read each panel."""
         problem, items = self.problem, self.share.items
         a_dtype, b_dtype = problem.engine_dtypes(self.chip)
@@ -290,30 +264,18 @@ class Layout:
             "a": (problem.a_dtype, a_dtype, not problem.transpose_a, problem.a_batch),
             "b": (problem.b_dtype, b_dtype, problem.transpose_b, problem.b_batch),
         }[name]
-        if not k_last:
+        route: Route = "transpose" if stored == dtype else "convert"
+        if self.paired:
+            route = "unpair" if k_last else "copy pairs"
+        elif not k_last:
             route = "copy"
-        elif self.paired:
-            route = "unpair"
         elif self.chip.generation < 3 or itemsize(stored) == 1:
-            route = "engine"
-        else:
-            route = "transpose" if stored == dtype else "convert"
+            route = "vector" if self.transpose_engine == "vector" else "tensor"
         passes, buffers = items * uses, self.prefetch + 1
         if self.resident == name or self.stacked:
             passes, buffers = min(math.prod(batch), items), np.maximum(buffers, self.chunks)
         panels = ceil_div(passes, self.block_items) * ceil_div(size, block)
         buffers = np.minimum(buffers, panels * self.chunks)
         width = block * np.minimum(self.block_items, math.prod(batch))
-        return Stream(stored, dtype, k_last, route, width, buffers, panels, passes * size)
-
-    def _stream_bytes(self, stream: Stream) -> Grid:
-        landing = 0
-        if stream.route == "convert":
-            landing = block_bytes(self.block_k, stream.width, stream.stored_dtype)
-        elif stream.route == "unpair":
-            landing = block_bytes(self.block_k // 2, 2 * stream.width, stream.stored_dtype)
-        elif stream.route == "engine":
-            dtype = stream.dtype if itemsize(stream.dtype) > 1 else "bfloat16"
-            landing = block_bytes(stream.width, self.block_k, dtype)
-        ring = stream.buffers * block_bytes(self.block_k, stream.width, stream.dtype)
-        return ring + (self.prefetch + 1) * landing
+        sizes = self.block_k, width, buffers, self.prefetch
+        return Traffic(route, stored, dtype, *sizes, panels, passes * size)

@@ -7,11 +7,12 @@ from dataclasses import dataclass, fields, replace
 import numpy as np
 
 from nki_kernels.chips import Chip
+from nki_kernels.core.costs import itemsize
 from nki_kernels.core.op import Priced
-from nki_kernels.kernels.spans import ceil_div
-from nki_kernels.ops.matmul.layout import BANK, TILE, Layout, Share
+from nki_kernels.kernels.spans import BANK, TILE, ceil_div
+from nki_kernels.ops.matmul.layout import Layout, Share
 from nki_kernels.ops.matmul.price import price_ns
-from nki_kernels.ops.matmul.problem import PAIRED_DEPTH, MatmulProblem, itemsize
+from nki_kernels.ops.matmul.problem import PAIRED_DEPTH, MatmulProblem
 
 MAX_BLOCK = 8192
 """On-chip strides are 16-bit."""

@@ -4,8 +4,9 @@ import math
 from dataclasses import dataclass
 from typing import Any, Literal, Self, TypeAlias
 
-from nki_kernels.arrays import DTYPES, Array
+from nki_kernels.arrays import Array
 from nki_kernels.chips import PARTITIONS, Chip
+from nki_kernels.core.costs import itemsize
 from nki_kernels.core.op import Call
 
 PAIRED_DEPTH = 2 * PARTITIONS
@@ -98,19 +99,6 @@ class MatmulProblem:
     def terms(self) -> list[Term]:
         return [term for term in (self.scale, self.bias, self.residual) if isinstance(term, Term)]
 
-    @property
-    def flops(self) -> int:
-        return 2 * self.items * self.m * self.k * self.n
-
-    @property
-    def tensor_bytes(self) -> tuple[int, int, int]:
-        """The sizes of `a`, `b` and the result."""
-        return (
-            math.prod(self.a_batch) * self.m * self.k * itemsize(self.a_dtype),
-            math.prod(self.b_batch) * self.k * self.n * itemsize(self.b_dtype),
-            self.items * self.m * self.n * itemsize(self.out_dtype),
-        )
-
     def suits_pairs(self, chip: Chip) -> bool:
         """Whether an 8-bit operand needs transposing, and the DMA could do it two at a time."""
         sizes = itemsize(self.a_dtype), itemsize(self.b_dtype)
@@ -139,7 +127,3 @@ def sum_dtype(operands: str, out_dtype: str, k: int) -> str:
     """That of partial sums. Those of int8 are exact, unless that could overflow a float result."""
     exact = operands == "int8" and (out_dtype == "int32" or k < INT32_DEPTH)
     return "int32" if exact else "float32"
-
-
-def itemsize(dtype: str) -> int:
-    return DTYPES[dtype].itemsize

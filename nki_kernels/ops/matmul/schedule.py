@@ -1,11 +1,14 @@
 """A plan spelled out for its kernel, which decides nothing."""
 
 import functools
+from dataclasses import fields
+from typing import Any
+
+import numpy as np
 
 from nki_kernels.chips import Chip
 from nki_kernels.core.op import Arrays, Call
 from nki_kernels.kernels.matmul.schedule import Schedule, Stream, Strips
-from nki_kernels.ops.matmul import layout as matmul_layout
 from nki_kernels.ops.matmul.plan import MatmulPlan, layout_of
 from nki_kernels.ops.matmul.problem import MatmulProblem
 from nki_kernels.runtime.kernel import load
@@ -23,18 +26,10 @@ def launch(call: Call, plan: MatmulPlan) -> Arrays:
 def schedule(problem: MatmulProblem, chip: Chip, plan: MatmulPlan, scale: float) -> Schedule:
     """The schedule for a plan that has every field set."""
     layout = layout_of(problem, chip, plan)
-
-    def stream(of: matmul_layout.Stream) -> Stream:
-        renamed = {"engine": layout.transpose_engine, "copy": "copy" + " pairs" * layout.paired}
-        route = renamed.get(of.route, of.route)
-        sizes = layout.block_k, int(of.width), int(of.buffers), layout.prefetch
-        return Stream(route, of.stored_dtype, of.dtype, *sizes)  # type: ignore[arg-type]
-
-    columns = layout.block_n * layout.block_items
     return Schedule(
-        a=stream(layout.a),
-        b=stream(layout.b),
-        out=Strips(int(layout.out_buffers), int(layout.store_rows), columns, problem.out_dtype),
+        a=_with_ints(Stream, layout.a),
+        b=_with_ints(Stream, layout.b),
+        out=_with_ints(Strips, layout.out),
         sum_dtype=problem.sum_dtype,
         factor=scale,
         activation=problem.activation,
@@ -46,3 +41,8 @@ def schedule(problem: MatmulProblem, chip: Chip, plan: MatmulPlan, scale: float)
         divide=layout.divide,
         core_cut=layout.share.cut,
     )
+
+
+def _with_ints(kind: Any, record: Any) -> Any:
+    """A layout's sizes are numpy's numbers, which a kernel can't take."""
+    return kind(*(np.asarray(getattr(record, field.name)).item() for field in fields(kind)))
