@@ -136,7 +136,7 @@ def load_turned(cache: nl.NkiTensor, step: Step, plan: DecodePlan) -> nl.NkiTens
     turned = new_block(TILE * step.heads, count, cache.dtype)[0:dim, :, :]
     for head in range(step.heads):
         slot = (step.head + head) * plan.capacity + step.key
-        nisa.dma_transpose(dst=turned[:, head, :], src=cache[slot : slot + count, :], axes=(1, 0))
+        nisa.dma_transpose(dst=turned[:, head, :], src=cache[slot : slot + count, :])
     return turned.reshape_dim(2, (step.lanes, step.run)).permute((0, 1, 3, 2))
 
 

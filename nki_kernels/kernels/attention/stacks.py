@@ -43,7 +43,6 @@ def load_stack_transposed(stack: nl.NkiTensor, matrices_hbm: nl.NkiTensor, engin
             nisa.dma_transpose(
                 dst=stack[0 : part.size, 0:heads, part.start // TILE, 0:columns],
                 src=matrices_hbm[:, :, part.start : part.stop].permute((1, 0, 2)),
-                axes=(2, 1, 0),
             )
     else:
         for head in range(heads):
