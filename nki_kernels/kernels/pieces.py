@@ -1,27 +1,31 @@
-"""Dealing consecutive things to the partitions in runs, which is what the DMA moves fastest.
+"""Dealing consecutive things to the partitions in runs, which is what the DMA moves fastest."""
 
-A *piece* is `lanes * run` consecutive things, of which each of `lanes` partitions holds a *run*.
-This module imports nothing, so the planners count the very pieces that the kernels loop over.
-"""
+from collections.abc import Iterator
+from typing import NamedTuple
 
-LANES = 128
+from .spans import TILE
 
 
-def pieces(start: int, stop: int, run: int, whole_runs: bool = False) -> list[tuple[int, int, int]]:
-    """(first, lanes, run) for each piece of the range from `start` to `stop`.
+class Piece(NamedTuple):
+    """The things from `start` on, of which each of so many `partitions` holds a `run`."""
 
-    A short piece has shorter runs, which keeps every lane and DMA engine at work. With
-    `whole_runs`, for a range that is a multiple of `run`, it has fewer lanes instead.
+    start: int
+    partitions: int
+    run: int
+
+    @property
+    def slice(self) -> slice:
+        return slice(self.start, self.start + self.partitions * self.run)
+
+
+def pieces(start: int, stop: int, run: int, whole_runs: bool = False) -> Iterator[Piece]:
+    """The range from `start` to `stop`, in pieces.
+
+    A short piece has shorter runs, which keeps every DMA engine at work. With `whole_runs`, for a
+    range that is a multiple of `run`, it has fewer partitions instead.
     """
-    found = []
     while start < stop:
-        size = run if whole_runs else max(1, min(run, (stop - start) // LANES))
-        lanes = min(LANES, (stop - start) // size)
-        found.append((start, lanes, size))
-        start += lanes * size
-    return found
-
-
-def due(index: int, count: int) -> list[int]:
-    """`[index]` if it is one of `count` steps, and nothing while a pipeline fills or drains."""
-    return [index] if 0 <= index < count else []
+        size = run if whole_runs else max(1, min(run, (stop - start) // TILE))
+        partitions = min(TILE, (stop - start) // size)
+        yield Piece(start, partitions, size)
+        start += partitions * size

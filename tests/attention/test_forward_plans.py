@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 
 import nki_kernels as nk
 from nki_kernels.chips import CHIPS, MAX_INSTRUCTIONS
-from nki_kernels.kernels.attention import geometry
+from nki_kernels.kernels.attention.records import Diagonals
+from nki_kernels.kernels.spans import span
 from nki_kernels.ops.attention import forward_cost, forward_plan
-from nki_kernels.ops.attention.forward_plan import blocking
 from nki_kernels.ops.attention.problem import Band
 from nki_kernels.sharding.run import call_of
 from tests.attention.helpers import TARGETS, assert_matches_reference, calls, operands, plans
@@ -34,8 +34,8 @@ def check_bounds(q, k, v, options, pins, target):
     with nk.using(target=chip.name, lnc=lnc):
         report = nk.profile(nk.attention, q, k, v, **options)
         ((call, plan),) = launches(nk.attention, q, k, v, **options)
-    assert report.instructions <= forward_cost.instructions(call.problem, chip, lnc, blocking(plan))
-    assert report.peak_sbuf_bytes <= forward_cost.sbuf_bytes(call.problem, chip, blocking(plan))
+    assert report.instructions <= forward_cost.instructions(call.problem, chip, lnc, plan)
+    assert report.peak_sbuf_bytes <= forward_cost.sbuf_bytes(call.problem, chip, plan)
 
 
 @given(st.integers(-9, 9), st.integers(-9, 9), st.integers(1, 6), st.integers(1, 6))
@@ -46,10 +46,14 @@ def test_geometry_agrees_with_the_mask(low, high, rows, columns):
     def where(flags):
         return np.flatnonzero(flags.any(axis=0)).tolist()
 
-    assert [*range(*geometry.visible_columns(low, high, 0, rows, 0, columns))] == where(seen)
-    assert [*range(*geometry.cut_on_left(low, rows, 0, columns))] == where(ahead < low)
-    assert [*range(*geometry.cut_on_right(high, 0, 0, columns))] == where(ahead > high)
-    assert geometry.has_empty_rows(low, high, rows, columns) == (not seen.any(axis=1).all())
+    band, queries, keys = Diagonals(low, high), span(0, rows), span(0, columns)
+    parts = (band.visible(queries, keys), *band.edges(queries, keys))
+    assert [[*range(columns)[part.slice]] for part in parts] == [
+        where(seen),
+        where(ahead < low),
+        where(ahead > high),
+    ]
+    assert band.has_empty_rows(queries, columns) == (not seen.any(axis=1).all())
     call = call_of(nk.attention, *specs(1, 1, columns, queries=rows), window=Band(low, high))
     assert call.problem.visible_pairs == seen.sum()
 
@@ -97,7 +101,7 @@ def test_sbuf_does_not_grow_with_length(heads, kv_heads):
         plans = [
             each.plan for each in forward_plan.plans(problem, CHIPS["trn2"], 2, nk.AttentionPlan())
         ]
-        return {p: forward_cost.sbuf_bytes(problem, CHIPS["trn2"], blocking(p)) for p in plans}
+        return {p: forward_cost.sbuf_bytes(problem, CHIPS["trn2"], p) for p in plans}
 
     assert planned_bytes(2**20) == planned_bytes(2**14)
 
@@ -167,7 +171,7 @@ def test_32_heads_of_32k_are_planned_under_the_cap(target, causal):
     with nk.using(target=chip.name, lnc=lnc):
         launched = launches(nk.attention, *specs(32, 8, 32768), causal=causal)
     counts = {
-        call.problem: forward_cost.instructions(call.problem, chip, lnc, blocking(plan))
+        call.problem: forward_cost.instructions(call.problem, chip, lnc, plan)
         for call, plan in launched
     }
     assert max(counts.values()) <= MAX_INSTRUCTIONS

@@ -1,62 +1,39 @@
-"""Flash attention, backward. With p = exp(score - lse) and delta = sum(d_out * out):
+"""Flash attention, backward. With p = exp(scores - lse) and delta = sum(d_out * out):
 
-    dv = p.T @ d_out        ds = p * (d_out @ v.T - delta)
-    dk = scale * ds.T @ q   dq = scale * ds @ k
+    dv = p.T @ d_out          ds = p * (d_out @ v.T - delta)
+    dk = scale * ds.T @ q     dq = scale * ds @ k
 
-    for each chunk of a key head's query blocks:      # stays on chip, with dq in float32
-        for each block of keys that the chunk sees:   # a visit: dk and dv gather in PSUM
-            for each query block that sees it:        # a step
+    for each few blocks of a key head's queries:    # they stay on chip, with dq in float32
+        for each block of keys that they see:       # its dk and dv gather in PSUM
+            for each of those blocks that sees it:  # a step
                 p, ds, and their three products
-            add dk and dv to their float32 totals, which wait in HBM for the next chunk
+            add dk and dv to their float32 sums, which wait in HBM for the next few blocks
 
-The nest is flattened into one list of steps, and the pipeline runs across all its seams:
+The nest is flattened into one list of steps, and the kernel's table staggers their stages: while
+one step's p and ds are found, the step before makes dk and dv, and the one before that dq.
 
-    step n + 2   load new keys and queries; earlier, if a stack holds several heads
-    step n + 1   load the bias and mask; find delta for new queries
-    step n       p, and a strip behind it ds; then the transpose of ds
-    step n - 1   dv and dk, between those strips, while the other engines work on them
-    step n - 2   dq, now that the transpose has arrived; store dk and dv
-    step n - 3   store dq
-
-Every sum has one owner and one order, so the results repeat bit for bit.
+Gradients gather with the head dim on the partitions, as `_t` in a name says. Every sum has one
+owner and one order, so the results repeat bit for bit.
 """
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import nki
+import nki.isa as nisa
 import nki.language as nl
 
-from ..tiles import TILE, ceil_div
-from .backward_bias import add_to_bias, clear_bias_gradient, new_bias_gradient
-from .backward_keys import KeyTotals, add_visit, join_cores, load_totals, store_totals, store_unseen
-from .backward_pipeline import Pipeline, lead, load_ahead, new_pipeline, prepare_next
-from .backward_records import BackwardPlan, Operands, Results
-from .backward_schedule import ends_stack, schedule, stack_of, step_at
-from .backward_scores import cap_scores, hide, score_factor, score_strip
-from .backward_stacks import new_stack, store_turned, store_zeros, zeroed
-from .backward_step import (
-    Blocks,
-    add_to_keys,
-    add_to_queries,
-    differentiate,
-    in_strip,
-    new_blocks,
-    new_key_sums,
-    turn_gradients,
-    weigh,
-)
-
-
-@dataclass
-class Sums(nl.NKIObject):
-    """The gradients under way."""
-
-    blocks: list[Blocks]  # by step
-    totals: list[KeyTotals]  # by visit: the lanes of a stack share one
-    dk_psum: list[nl.NkiTensor]  # of the latest visit
-    dv_psum: list[nl.NkiTensor]
+from ..pipeline import run_pipeline
+from ..spans import TILE, Span, ceil_div, round_up, spans
+from ..tiles import alternating, copy_tile, new_accumulator, new_block, new_stack, transpose
+from .backward_blocks import Operands, zeroed
+from .backward_results import Gradients
+from .backward_schedule import Schedule, Step, Strip
+from .backward_scores import ScoreStages
+from .records import BackwardLaunch
+from .scores import cap_backward
 
 
 @nki.jit
@@ -67,139 +44,181 @@ def attention_backward_kernel(
     out: nl.NkiTensor,
     lse: nl.NkiTensor,
     d_out: nl.NkiTensor,
-    d_lse: nl.NkiTensor,
-    row_sums: nl.NkiTensor,
-    bias: nl.NkiTensor,
-    mask: nl.NkiTensor,
-    q_ids: nl.NkiTensor,
-    k_ids: nl.NkiTensor,
-    plan: BackwardPlan,
+    d_lse: nl.NkiTensor | None,
+    row_sums: nl.NkiTensor | None,
+    bias: nl.NkiTensor | None,
+    mask: nl.NkiTensor | None,
+    q_ids: nl.NkiTensor | None,
+    k_ids: nl.NkiTensor | None,
+    launch: BackwardLaunch,
 ) -> tuple[nl.NkiTensor, ...]:
-    """dq, dk and dv, and the parts of dbias if the plan gives it a dtype."""
-    operands = Operands(q, k, v, out, lse, d_out, d_lse, row_sums, bias, mask, q_ids, k_ids)
-    results = _new_results(operands, plan)
-    rows, visits, steps, unseen = schedule(q.shape, k.shape, plan)
-    if results.dbias != None:
-        clear_bias_gradient(results.dbias, operands, rows, plan)
-    _run_steps(operands, results, new_pipeline(rows, visits, steps), plan)
-    for block in rows:
-        if block.key_start == block.key_stop and block.lane == 0:
-            store_zeros(stack_of(results.dq, block), plan.block)
-    for visit in unseen:
-        store_unseen(results, visit, plan)
-    if plan.split_queries:
-        join_cores(results, plan)
-    if results.dbias != None:
-        return results.dq, results.dk, results.dv, results.dbias
-    return results.dq, results.dk, results.dv
-
-
-def _run_steps(operands: Operands, results: Results, held: Pipeline, plan: BackwardPlan) -> None:
-    # exp scales a plain score itself. Any other is scaled first, as `row_sums_kernel` does it.
-    is_plain = operands.bias == None and operands.row_sums == None and operands.lse.shape[3] == 1
-    sums = Sums([], [], [], [])
-    for n in range(-lead(plan), len(held.steps) + 3):
-        now = step_at(held.steps, n)
-        _store(results, held, sums, n, plan)
-        load_ahead(operands, held, n, plan)
-        _begin_sums(operands, held, sums, n, plan)
-        _run_strips(held, sums, n, None if is_plain else score_factor(plan), plan)
-        _add_up(held, sums, n, plan.scale)
-        if now.rows >= 0 and results.dbias != None:
-            rows, visit = held.rows[now.rows], held.visits[now.visit]
-            add_to_bias(results.dbias, operands, sums.blocks[n].d_scores, rows, visit)
-        prepare_next(operands, held, n, score_factor(plan) if is_plain else 1.0)
-
-
-def _store(results: Results, held: Pipeline, sums: Sums, n: int, plan: BackwardPlan) -> None:
-    """Store what is finished. Only then fetch the next totals, which may be the very same."""
-    last, older = step_at(held.steps, n - 1), step_at(held.steps, n - 2)
-    oldest = step_at(held.steps, n - 3)
-    if oldest.closes_rows and ends_stack(held.rows[oldest.rows]):
-        store_turned(stack_of(results.dq, held.rows[oldest.rows]), held.queries[oldest.rows].totals)
-    if older.closes_visit and ends_stack(held.visits[older.visit]):
-        store_totals(results, held.visits[older.visit], sums.totals[older.visit], plan)
-    if last.closes_visit and held.visits[last.visit].lane == 0:
-        sums.totals.append(load_totals(results, held.visits[last.visit], nl.program_id(0), plan))
-    elif last.closes_visit:
-        sums.totals.append(sums.totals[-1])
-
-
-def _begin_sums(operands: Operands, held: Pipeline, sums: Sums, n: int, plan: BackwardPlan) -> None:
-    """Make room for ds of step n + 1, for dq of step n, and for dk and dv of step n - 1."""
-    near, now = step_at(held.steps, n + 1), step_at(held.steps, n)
-    last, dim = step_at(held.steps, n - 1), operands.q.shape[3]
-    if near.rows >= 0:
-        rows, visit = held.rows[near.rows], held.visits[near.visit]
-        sums.blocks.append(new_blocks(rows, visit, held.strips[n + 1], operands.q.dtype, plan))
-    if now.opens_rows and held.rows[now.rows].lane == 0:
-        rows, dtype = held.rows[now.rows], plan.dq_dtype if now.closes_rows else nl.float32
-        dq_t = new_stack(rows.lanes, dim, rows.size, dtype)
-        is_covered = len(held.strips[n]) * TILE >= rows.size
-        held.queries[now.rows].totals = dq_t if is_covered else zeroed(dq_t)
-    if last.opens_visit:
-        sums.dk_psum = new_key_sums(dim, held.visits[last.visit].size)
-        sums.dv_psum = new_key_sums(operands.out.shape[3], held.visits[last.visit].size)
-
-
-def _run_strips(
-    held: Pipeline, sums: Sums, n: int, factor: float | None, plan: BackwardPlan
-) -> None:
-    """Find p and ds of step n, and between its strips multiply those of step n - 1."""
-    now, last = step_at(held.steps, n), step_at(held.steps, n - 1)
-    strips = held.strips[n] if now.rows >= 0 else []
-    if len(strips) > 0:
-        blocks, scores = sums.blocks[n], held.scores[n]
-        queries, keys = held.queries[now.rows], held.keys[now.visit]
-        if plan.softcap != 0.0:
-            cap_scores(scores, queries, keys, strips, plan)
-    for turn in range(plan.block // TILE + 1):
-        if turn < len(strips):
-            strip = strips[turn]
-            weigh(blocks, score_strip(scores, queries, keys, strip, turn, factor), queries, strip)
-        if turn > 0 and turn <= len(strips):
-            strip, tanh = strips[turn - 1], scores.tanh[turn - 1] if plan.softcap != 0.0 else None
-            hide(in_strip(blocks.weights, strip), 0.0, scores, queries, keys, strip, turn - 1, plan)
-            differentiate(blocks, queries, keys, strip, tanh)
-        if last.rows >= 0 and turn < len(held.strips[n - 1]):
-            strip, begins = held.strips[n - 1][turn], last.opens_visit and turn == 0
-            before, done = held.queries[last.rows], sums.blocks[n - 1]
-            add_to_keys(sums.dv_psum, before.d_out, done.weights, strip, begins)
-            add_to_keys(sums.dk_psum, before.q, done.d_products, strip, begins)
-    if len(strips) > 0:
-        turn_gradients(blocks, strips)
-
-
-def _add_up(held: Pipeline, sums: Sums, n: int, scale: float) -> None:
-    """Add to their totals dk and dv of a visit that has ended, and dq of step n - 2."""
-    last, older = step_at(held.steps, n - 1), step_at(held.steps, n - 2)
-    if last.closes_visit:
-        totals, visit = sums.totals[last.visit], held.visits[last.visit]
-        add_visit(totals.dv_t, sums.dv_psum, visit, 1.0)
-        add_visit(totals.dk_t, sums.dk_psum, visit, scale)
-    if older.rows >= 0:
-        queries, keys = held.queries[older.rows], held.keys[older.visit]
-        strips = held.strips[n - 2]
-        add_to_queries(sums.blocks[n - 2], queries, keys, strips, scale, older.opens_rows)
-
-
-def _new_results(operands: Operands, plan: BackwardPlan) -> Results:
-    batches, kv_heads, keys, dim = operands.k.shape
-    heads, queries, v_dim = operands.out.shape[1], operands.out.shape[2], operands.out.shape[3]
-    dk_carry, dv_carry = None, None
-    if plan.split_queries or heads // kv_heads * ceil_div(queries, plan.block) > plan.resident:
-        cores = 2 if plan.split_queries else 1
-        dk_carry = _in_hbm((cores, batches, kv_heads, dim, keys), nl.float32)
-        dv_carry = _in_hbm((cores, batches, kv_heads, v_dim, keys), nl.float32)
-    return Results(
-        dq=_in_hbm(operands.q.shape, plan.dq_dtype),
-        dk=_in_hbm(operands.k.shape, plan.dk_dtype),
-        dv=_in_hbm(operands.v.shape, plan.dv_dtype),
-        dbias=new_bias_gradient(operands, plan),
-        dk_carry=dk_carry,
-        dv_carry=dv_carry,
+    """dq, dk and dv, and the parts of dbias if the launch gives it a dtype."""
+    hbm = Operands(lse, q, k, v, out, d_out, d_lse, row_sums, bias, mask, q_ids, k_ids)
+    schedule, gradients = Schedule(q.shape, k.shape, launch), Gradients(hbm, launch)
+    gradients.clear_dbias(schedule.queries)
+    # exp scales a plain score itself. Any other is made first, and rounded as the forward did.
+    is_plain = bias is None and row_sums is None and lse.shape[3] == 1
+    stages = Stages(hbm, launch, is_plain)
+    run_pipeline(
+        schedule.steps,
+        (3, gradients.store_dq),
+        (2, gradients.store_dkv),
+        (1, gradients.fetch_dkv),  # after the store, which may be of the very same keys
+        (-1, stages.load_bias_and_mask),
+        (-1 - launch.stack, stages.load_blocks),
+        (-1, stages.allocate_ds),
+        (0, stages.allocate_dq),
+        [(0, stages.find_p_and_ds), (1, stages.multiply_dkv)],
+        (0, stages.transpose_ds),
+        (1, stages.add_dkv),
+        (2, stages.multiply_dq),
+        (0, gradients.add_dbias),
+        (-1, stages.prepare_blocks),
     )
+    return gradients.finish(schedule.queries, schedule.unseen)
 
 
-def _in_hbm(shape: tuple[int, ...], dtype: str) -> nl.NkiTensor:
-    return nl.ndarray(shape, dtype=dtype, buffer=nl.shared_hbm)
+@dataclass
+class Stages(ScoreStages):
+    """Without options, the scalar and vector engines each pass once over a score, from PSUM."""
+
+    def find_p_and_ds(self, step: Step) -> Iterator[None]:
+        """p of each strip, and a strip behind it ds, so that neither engine waits for the other."""
+        self.cap_all(step)
+        for strip, before in zip([*step.strips, None], [None, *step.strips], strict=True):
+            if strip:
+                scores, rows = self.scores(step, strip), step.queries.rows
+                gain, offset = strip.rows_of(rows.gain), strip.rows_of(rows.offset)
+                nisa.activation(strip.of(step.p), op=nl.exp, data=scores, scale=gain, bias=offset)
+            if before:
+                # Hidden scores aren't bounded by lse, so their p may have overflowed.
+                self.mask(step, before).apply(before.of(step.p), 0.0)
+                self.find_ds(step, before)
+            yield
+
+    def find_ds(self, step: Step, strip: Strip) -> None:
+        """ds = p * (d_out @ v.T - delta), taken back through the cap if there is one."""
+        rows, p, ds = step.queries.rows, strip.of(step.p), strip.of(step.ds)
+        if rows.inverse is not None:
+            inverse = strip.rows_of(rows.inverse)
+            nisa.tensor_scalar(
+                dst=p, data=p, op0=nl.multiply, operand0=inverse, op1=nl.minimum, operand1=1.0
+            )
+        dp_psum = strip.product(step.queries.d_out_t, step.keys.v_t, self.hbm.d_out.shape[3])
+        # The vector engine reads two float32 tiles twice as fast if one is in PSUM.
+        uncapped = ds if strip.tanh is None else dp_psum
+        dbias = uncapped if step.dbias is None else strip.of(step.dbias)
+        delta = strip.rows_of(rows.delta)
+        nisa.scalar_tensor_tensor(
+            dst=dbias, data=dp_psum, op0=nl.subtract, operand0=delta, op1=nl.multiply, operand1=p
+        )
+        if strip.tanh is not None:
+            cap_backward(ds, dbias, strip.tanh)
+        elif step.dbias is not None and step.dbias is not step.ds:
+            copy_tile(ds, dbias, "scalar")
+
+    def multiply_dkv(self, step: Step) -> Iterator[None]:
+        """dv.T += d_out.T @ p and dk.T += q.T @ ds in PSUM, a strip at a time."""
+        queries, keys = step.queries, step.keys
+        if step.starts_dkv:
+            keys.dv_psum = _new_accumulators(queries.d_out.shape[3], keys.tokens.size)
+            keys.dk_psum = _new_accumulators(queries.q.shape[3], keys.tokens.size)
+        products = (keys.dv_psum, queries.d_out, step.p), (keys.dk_psum, queries.q, step.ds)
+        for strip in step.strips:
+            for sums_psum, stationary, moving in products:
+                for sum_psum, dims in zip(sums_psum, _dims(stationary), strict=True):
+                    nisa.nc_matmul(
+                        dst=sum_psum[:, 0 : strip.keys.size],
+                        stationary=strip.rows_of(stationary)[:, dims.slice],
+                        moving=strip.of(moving),
+                        accumulate=not (step.starts_dkv and strip is step.strips[0]),
+                    )
+            yield
+
+    def add_dkv(self, step: Step) -> None:
+        """After a block of keys has met its last queries, add what PSUM holds to its sums."""
+        keys, scale = step.keys, self.launch.scoring.scale
+        if step.ends_dkv:
+            for sums, sums_psum, by in (
+                (keys.dv_t, keys.dv_psum, 1.0),
+                (keys.dk_t, keys.dk_psum, scale),
+            ):
+                for tile, sum_psum in enumerate(sums_psum):
+                    _add_scaled(
+                        sums[0 : sum_psum.shape[0], step.kv_head, tile], sum_psum, by, keys.is_first
+                    )
+
+    def transpose_ds(self, step: Step) -> None:
+        """dq sums over keys, so they must come to the partitions: by DMA, in one instruction."""
+        first, count = step.strips[-1].tile, len(step.strips)
+        key_tiles = ceil_div(step.strips[0].keys.size, TILE)
+        height, width = step.ds.shape[0], step.ds_t.shape[0]
+        source = step.ds[:, first : first + count, 0 : key_tiles * width]
+        target = step.ds_t[:, 0:key_tiles, first * TILE : first * TILE + count * height]
+        target = target.reshape_dim(2, (count, height)).permute((0, 2, 1, 3))
+        source = source.reshape_dim(2, (key_tiles, width))
+        transpose(target, source, "dma", alternating, finite=True)
+
+    def multiply_dq(self, step: Step) -> None:
+        """dq.T += scale * k.T @ ds.T, each tile of keys with the queries whose strips reach it."""
+        k, dq_t = step.keys.k[:, step.kv_head], step.queries.dq_t[:, step.q_head]
+        start, stop = step.strips[-1].rows.start, step.strips[0].rows.stop
+        for dim_tile, dims in enumerate(_dims(k)):
+            dq_psum = new_accumulator(dims.size, stop - start)
+            for tile, keys in enumerate(spans(0, step.strips[0].keys.size, TILE)):
+                first = min(s.rows.start for s in step.strips if s.keys.size > keys.start)
+                nisa.nc_matmul(
+                    dst=dq_psum[:, first - start : stop - start],
+                    stationary=k[0 : keys.size, tile, dims.slice],
+                    moving=step.ds_t[0 : keys.size, tile, first:stop],
+                    accumulate=tile > 0,
+                )
+            sums = dq_t[0 : dims.size, dim_tile, start:stop]
+            _add_scaled(sums, dq_psum, self.launch.scoring.scale, step.starts_dq)
+
+    def allocate_ds(self, step: Step) -> None:
+        """ds is transposed in whole tiles. It serves as dbias too, if the two are the same."""
+        dtype, dbias_dtype = self.hbm.q.dtype, self.launch.dbias_dtype
+        sizes = step.queries.tokens.size, step.keys.tokens.size
+        height, width = (size if size < TILE else round_up(size, TILE) for size in sizes)
+        step.p, step.ds_t = new_block(*sizes, dtype), new_block(width, height, dtype)
+        step.ds = _zero_outside(step.strips, new_block(height, width, dtype))
+        if dbias_dtype == dtype and not self.launch.scoring.is_capped:
+            step.dbias = step.ds
+        elif dbias_dtype:
+            step.dbias = _zero_outside(step.strips, new_block(height, width, nl.float32))
+
+    def allocate_dq(self, step: Step) -> None:
+        if step.opens_queries:
+            queries, dtype = step.queries, self.launch.dq_dtype if step.ends_dq else nl.float32
+            dq_t = new_stack(queries.heads.size, self.hbm.q.shape[3], queries.tokens.size, dtype)
+            is_covered = len(step.strips) * TILE >= queries.tokens.size
+            queries.dq_t = dq_t if is_covered else zeroed(dq_t)
+
+
+def _dims(tiles: nl.NkiTensor) -> list[Span]:
+    """The head dim of a block or stack, 128 at a time."""
+    return spans(0, tiles.shape[-1], TILE)
+
+
+def _new_accumulators(dim: int, keys: int) -> list[nl.NkiTensor]:
+    return [new_accumulator(dims.size, keys) for dims in spans(0, dim, TILE)]
+
+
+def _add_scaled(sums: nl.NkiTensor, term_psum: nl.NkiTensor, scale: float, is_first: bool) -> None:
+    if is_first:
+        nisa.activation(dst=sums, op=nl.copy, data=term_psum, scale=scale)
+    else:
+        nisa.scalar_tensor_tensor(
+            dst=sums, data=term_psum, op0=nl.multiply, operand0=scale, op1=nl.add, operand1=sums
+        )
+
+
+def _zero_outside(strips: list[Strip], block: nl.NkiTensor) -> nl.NkiTensor:
+    partitions, tiles, width = block.shape
+    if len(strips) * strips[0].rows.size < partitions * tiles:
+        return zeroed(block)
+    for strip in strips:
+        if strip.keys.size < width:
+            zeroed(block[:, strip.tile, strip.keys.size : width])
+    return block

@@ -1,19 +1,19 @@
 """Attention of a few new tokens over a KV cache whose lengths are known only at run time.
 
-    out = softmax(mask(cap(scale * q @ k.T))) @ v
+    out = softmax(mask(scores of q @ k.T)) @ v
 
-The time goes into reading the cache, so the loop keeps the DMA busy and hides the rest behind it.
-Each step (see `decode_steps`) is spread over several turns of the loop:
+    for each block of queries:                    # the few that share some key heads
+        for each piece of those heads' keys:      # a step of the online softmax
+            scores, their maxima, p = exp(scores - row_max)
+            (out, row_sum) = alpha * (out, row_sum) + (p @ v, sum of p)
+        merge with the other core, if the two split the keys; divide by row_sum; store
 
-    4 turns early    look its pages up in the table
-    2 turns early    work out where its keys lie
-    1 turn early     load its keys and values
-    its own turn     turn the keys; scores, masks and maxima; clear the unused values
-    1 turn late      raise the shift; weights; weights @ values
-    2 turns late     add that to its unit's sums; after its last step, swap them between cores
-    later            merge them, divide by the total and store the result
+A few queries would leave most partitions idle, so the keys lie there, each partition holding a
+run of them, and scores are (partitions, run, queries). Only each query's maximum and its output
+are transposed, to meet the online softmax, whose state has a query a partition.
 
-Within a turn, the order puts other work between each result and the engine that waits for it.
+The time goes into reading the cache, so the kernel's table of stages keeps the DMA busy a step
+ahead, and puts other work between each result and the engine that waits for it.
 """
 
 from __future__ import annotations
@@ -24,60 +24,25 @@ import nki
 import nki.isa as nisa
 import nki.language as nl
 
-from ..pieces import due
-from ..tiles import TILE, copy_tile, load_block_transposed, new_block
-from ..tiles.softmax import accumulate, add_sink, decay, float_tile, inverse_total, row_statistics
-from .decode_cache import (
-    Positions,
-    clear_unused,
-    load_piece,
-    load_positions,
-    load_turned,
-    locate,
-    look_up,
-    visibility,
+from ..pipeline import run_pipeline
+from ..spans import BANK, TILE, spans
+from ..tiles import (
+    copy_tile,
+    core_share,
+    load_block_transposed,
+    new_accumulator,
+    new_block,
+    new_tile,
+    softmax,
+    transpose_to_psum,
 )
-from .decode_softmax import (
-    add_step,
-    lane_totals,
-    masked_maxima,
-    raise_shift,
-    score,
-    turn_keys,
-    weigh,
-    weighted_values,
-)
-from .decode_steps import DecodePlan, Step, core_steps, shares_keys
+from .decode_cache import Cache, CacheRead
+from .decode_schedule import key_pieces, query_blocks
+from .records import DecodeLaunch
+from .scores import fill_where_zero, make_scores
 
 # A swap between the cores queues behind the loads, which run several steps ahead.
 SWAP_LAG = 10
-
-
-@dataclass
-class Loads(nl.NKIObject):
-    """What the early turns have made, with an entry for each step so far."""
-
-    pages: list[list[nl.NkiTensor]]
-    places: list[nl.NkiTensor]
-    keys: list[nl.NkiTensor]
-    values: list[nl.NkiTensor]
-    queries: list[nl.NkiTensor]
-    sinks: list[nl.NkiTensor]
-
-
-@dataclass
-class Partials(nl.NKIObject):
-    """Likewise for the later turns. `shifts` and `sums` cover a unit's steps up to that one."""
-
-    seen: list[nl.NkiTensor]
-    scores: list[nl.NkiTensor]
-    maxima: list[nl.NkiTensor]
-    shifts: list[nl.NkiTensor]
-    weights: list[nl.NkiTensor]
-    totals: list[nl.NkiTensor]
-    outputs: list[list[nl.NkiTensor]]
-    sums: list[nl.NkiTensor]
-    received: list[nl.NkiTensor]
 
 
 @nki.jit
@@ -86,156 +51,200 @@ def decode_kernel(
     k_cache: nl.NkiTensor,
     v_cache: nl.NkiTensor,
     lengths: nl.NkiTensor,
-    first_keys: nl.NkiTensor,
-    table: nl.NkiTensor,
-    sinks: nl.NkiTensor,
-    plan: DecodePlan,
+    first_keys: nl.NkiTensor | None,
+    table: nl.NkiTensor | None,
+    sinks: nl.NkiTensor | None,
+    launch: DecodeLaunch,
 ) -> nl.NkiTensor | tuple[nl.NkiTensor, nl.NkiTensor]:
     """`q`, `sinks` and the results have a row for each token of each head of each sequence.
 
-    `decode_cache` describes the other tensors.
+    `Cache` describes the other tensors.
     """
-    out, lse = _new_results(q.shape[0], plan)
-    steps = core_steps(lengths.shape[1], q.shape[0], plan)
-    positions = load_positions(lengths, first_keys, plan)
-    ones = _column(1.0)
-    loads, made = Loads([], [], [], [], [], []), Partials([], [], [], [], [], [], [], [], [])
-    finish_lag = SWAP_LAG if shares_keys(plan) else 3
-    for turn in range(-4, len(steps) + finish_lag):
-        for i in due(turn + 4, len(steps)):
-            loads.pages.append(look_up(steps[i], positions, table, plan))
-        for i in due(turn + 1, len(steps)):
-            step, place = steps[i], loads.places[i]
-            loads.keys.append(_load_keys(k_cache, step, place, plan))
-            loads.queries.append(_load_queries(q, step) if step.opens_unit else loads.queries[-1])
-            loads.values.append(load_piece(v_cache, step, place, plan))
-            loads.sinks.append(_load_sinks(sinks, step))
-        for i in due(turn + 2, len(steps)):
-            loads.places.append(locate(steps[i], loads.pages[i], positions, k_cache.shape[0], plan))
-        _attend(turn, steps, loads, made, positions, ones, plan)
-        for i in due(turn - finish_lag, len(steps)):
-            if steps[i].closes_unit and steps[i].owner == nl.program_id(0):
-                shift, sums, received = made.shifts[i], made.sums[i], made.received[i]
-                _finish(out, lse, steps[i], shift, sums, received, loads.sinks[i])
-    return (out, lse) if plan.statistics else out
-
-
-def _attend(
-    turn: int,
-    steps: list[Step],
-    loads: Loads,
-    made: Partials,
-    positions: Positions,
-    ones: nl.NkiTensor,
-    plan: DecodePlan,
-) -> None:
-    """A turn's arithmetic: on its own step, and on the two before."""
-    own, late, last = due(turn, len(steps)), due(turn - 1, len(steps)), due(turn - 2, len(steps))
-    for i in late:
-        old_shift = None if steps[i].opens_unit else made.shifts[i - 1]
-        made.shifts.append(raise_shift(made.maxima[i], old_shift))
-    for i in own:
-        made.seen.append(visibility(steps[i], positions, plan))
-        turned = [loads.keys[i]] if plan.dma_turns else turn_keys(loads.keys[i], made.seen[i])
-        made.scores.append(score(loads.queries[i], turned, plan))
-    for i in late:
-        made.weights.append(weigh(made.scores[i], made.shifts[i], loads.values[i].dtype))
-    for i in own:
-        made.maxima.append(masked_maxima(made.scores[i], made.seen[i]))
-    for i in last:
-        before, factor = None, None
-        if not steps[i].opens_unit:
-            before, factor = made.sums[i - 1], decay(made.shifts[i - 1], made.shifts[i])
-        made.sums.append(add_step(before, factor, made.outputs[i], made.totals[i], ones))
-        swaps = steps[i].closes_unit and shares_keys(plan)
-        made.received.append(_swap(made.shifts[i], made.sums[i]) if swaps else None)
-    for i in late:
-        made.totals.append(lane_totals(made.scores[i]))
-        made.outputs.append(weighted_values(made.weights[i], loads.values[i]))
-    for i in own:
-        clear_unused(loads.values[i], made.seen[i])
-
-
-def _new_results(rows: int, plan: DecodePlan) -> tuple[nl.NkiTensor, nl.NkiTensor]:
-    out = nl.ndarray((rows, plan.v_dim), dtype=plan.out_dtype, buffer=nl.shared_hbm)
-    if not plan.statistics:
-        return out, None
-    return out, nl.ndarray(
-        (rows, 1 if plan.statistics == "lse" else 2), dtype=nl.float32, buffer=nl.shared_hbm
+    cache = Cache(k_cache, v_cache, lengths, first_keys, table, launch)
+    stages = Stages(q, sinks, cache, launch)
+    run_pipeline(
+        stages.list_steps(batch=lengths.shape[1]),
+        (-4, cache.look_up_pages),
+        (-1, stages.load),
+        (-2, cache.locate),
+        (1, stages.update_max),
+        (0, stages.find_scores),
+        (1, stages.exp),
+        (0, stages.mask_and_find_maxima),
+        (2, stages.accumulate),
+        (1, stages.multiply_values),
+        (0, cache.clear_unseen_values),
+        (SWAP_LAG if stages.splits_keys else 3, stages.finish),
     )
+    return (stages.out, stages.lse) if launch.statistics else stages.out
 
 
-def _column(value: float) -> nl.NkiTensor:
-    column = float_tile((TILE, 1))
-    nisa.memset(dst=column, value=value)
-    return column
+@dataclass(eq=False)
+class Step(CacheRead):
+    """A block of queries against a piece of its keys, and what its stages leave for each other."""
+
+    previous: Step | None = None  # of the same queries
+    is_last: bool = False
+    stores: bool = False  # Whether this core stores the queries' result after it.
+    q_t: nl.NkiTensor = None  # a block of (dim, queries)
+    sinks: nl.NkiTensor = None
+    scores: nl.NkiTensor = None
+    maxima: nl.NkiTensor = None  # (partitions, queries), as are the sums of p
+    p_sums: nl.NkiTensor = None
+    neg_max: nl.NkiTensor = None  # (queries, 1), of all steps so far
+    p: nl.NkiTensor = None
+    pv_t: nl.NkiTensor = None  # a (dims, queries) tile for each 128 of V's dim
+    sums: nl.NkiTensor = None  # of all steps so far. A row is out, row_sum and a spare place.
+    theirs: nl.NkiTensor = None  # the other core's sums, with its neg_max in that place
 
 
-def _load_keys(
-    k_cache: nl.NkiTensor, step: Step, place: nl.NkiTensor, plan: DecodePlan
-) -> nl.NkiTensor:
-    if plan.dma_turns:
-        return load_turned(k_cache, step, plan)
-    return load_piece(k_cache, step, place, plan)
+class Stages:
+    def __init__(
+        self, q: nl.NkiTensor, sinks: nl.NkiTensor, cache: Cache, launch: DecodeLaunch
+    ) -> None:
+        self.q, self.sinks, self.cache, self.launch = q, sinks, cache, launch
+        self.splits_keys = launch.plan.splits > 1 and nl.num_programs(0) > 1
+        self.out = nl.ndarray((q.shape[0], launch.v_dim), launch.out_dtype, buffer=nl.shared_hbm)
+        if launch.statistics:
+            self.lse = softmax.new_statistics((q.shape[0],), launch.statistics)
+        self.ones = new_tile((TILE, 1))
+        nisa.memset(dst=self.ones, value=1.0)
+
+    def list_steps(self, batch: int) -> list[Step]:
+        """The cores divide the blocks of queries, or else the keys, and then store in turns."""
+        blocks = list(query_blocks(batch, self.q.shape[0], self.launch))
+        cores, core = (nl.num_programs(0), nl.program_id(0)) if self.splits_keys else (1, 0)
+        pieces = list(key_pieces(self.launch.plan, self.launch.page_size > 0, cores, core))
+        steps: list[Step] = []
+        for index, block in enumerate(
+            blocks if cores > 1 else blocks[core_share(len(blocks)).slice]
+        ):
+            for piece in pieces:
+                steps.append(Step(block, piece, previous=None if piece is pieces[0] else steps[-1]))
+            steps[-1].is_last, steps[-1].stores = True, index % cores == core
+        return steps
+
+    def load(self, step: Step) -> None:
+        rows = step.queries.rows
+        self.cache.load_keys(step)
+        if step.previous:
+            step.q_t = step.previous.q_t
+        else:
+            step.q_t = new_block(self.q.shape[1], rows.size, self.q.dtype)
+            load_block_transposed(step.q_t, self.q[rows.slice, :])
+        self.cache.load_values(step)
+        if step.is_last and self.sinks is not None:
+            step.sinks = new_tile((rows.size, 1))
+            nisa.dma_copy(dst=step.sinks, src=self.sinks[rows.slice, :])
+
+    def find_scores(self, step: Step) -> None:
+        """A head dim over 128 takes two rounds of matmuls, whose products are added in SBUF."""
+        self.cache.find_seen(step)
+        k_t, rows = self.cache.transposed_keys(step), step.queries.rows.size
+        step.scores = new_tile((step.keys.partitions, step.keys.run, rows))
+        for tile, keys in enumerate(k_t):
+            for bank in spans(0, step.keys.run, BANK // rows):
+                scores = step.scores[:, bank.slice]
+                products = _products(step.q_t[:, tile], keys[:, :, bank.slice])
+                if tile > 0:
+                    nisa.tensor_tensor(dst=scores, data1=scores, data2=products, op=nl.add)
+                if keys is k_t[-1]:
+                    make_scores(scores, scores if tile else products, self.launch.scoring)
+                else:
+                    copy_tile(scores, products, "scalar")
+
+    def mask_and_find_maxima(self, step: Step) -> None:
+        partitions, run, sequences, tokens = step.seen.shape
+        heads = step.queries.rows.size // (sequences * tokens)
+        keep = step.seen.flatten_dims(1, 2).expand_dim(2).broadcast(2, heads)
+        scores = step.scores.reshape((partitions, run * sequences, heads, tokens))
+        fill_where_zero(scores, keep, softmax.HIDDEN)
+        maxima = step.maxima = new_tile((partitions, step.queries.rows.size))
+        nisa.tensor_reduce(dst=maxima, op=nl.maximum, data=step.scores.permute((0, 2, 1)), axis=2)
+        nisa.tensor_scalar(dst=maxima, data=maxima, op0=nl.maximum, operand0=softmax.LOWEST)
+
+    def update_max(self, step: Step) -> None:
+        old_neg_max = step.previous.neg_max if step.previous else None
+        step.neg_max = softmax.update_max(transpose_to_psum(step.maxima), old_neg_max)
+
+    def exp(self, step: Step) -> None:
+        """The scores become p in float32, whose sums keep lse exact. The matmul takes a copy."""
+        neg_max_psum = transpose_to_psum(step.neg_max.broadcast(1, step.keys.partitions))
+        neg_max = neg_max_psum.expand_dim(1).broadcast(1, step.keys.run)
+        softmax.exp_of_many_rows(step.scores, step.scores, neg_max)
+        step.p = step.scores
+        if step.v.dtype != nl.float32:
+            step.p = new_tile(step.scores.shape, step.v.dtype)
+            copy_tile(step.p, step.scores, "scalar")
+
+    def multiply_values(self, step: Step) -> None:
+        """(p @ v).T. With v stationary, the tensor engine takes half as long as with p."""
+        step.p_sums = softmax.sum_rows(step.scores.permute((0, 2, 1)))
+        rows, step.pv_t = step.queries.rows.size, []
+        for dims in spans(0, self.launch.v_dim, TILE):
+            step.pv_t.append(new_tile((dims.size, rows)))
+            for head, queries in enumerate(spans(0, rows, rows // step.queries.kv_heads.size)):
+                pv_psum = new_accumulator(dims.size, queries.size)
+                for key in range(step.keys.run):
+                    v, p = step.v[:, head, key, dims.slice], step.p[:, key, queries.slice]
+                    nisa.nc_matmul(dst=pv_psum, stationary=v, moving=p, accumulate=key > 0)
+                copy_tile(step.pv_t[-1][:, queries.slice], pv_psum, "scalar")
+
+    def accumulate(self, step: Step) -> None:
+        """sums = alpha * sums + (p @ v, sum of p). After the last step the cores swap theirs."""
+        previous, rows, v_dim = step.previous, step.queries.rows.size, self.launch.v_dim
+        alpha = softmax.find_alpha(previous.neg_max, step.neg_max) if previous else None
+        step.sums = previous.sums if previous else new_tile((rows, v_dim + 2))
+        terms_psum = [*map(transpose_to_psum, step.pv_t), new_accumulator(rows, 1)]
+        ones = self.ones[0 : step.keys.partitions, :]
+        nisa.nc_matmul(dst=terms_psum[-1], stationary=step.p_sums, moving=ones, accumulate=False)
+        places = [*spans(0, v_dim, TILE), *spans(v_dim, v_dim + 1, 1)]
+        for place, term_psum in zip(places, terms_psum, strict=True):
+            if previous:
+                softmax.accumulate(step.sums[:, place.slice], alpha, term_psum)
+            else:
+                copy_tile(step.sums[:, place.slice], term_psum)
+        if step.is_last and self.splits_keys:
+            copy_tile(step.sums[:, v_dim + 1 :], step.neg_max)
+            step.theirs, other = new_tile(step.sums.shape), 1 - nl.program_id(0)
+            nisa.sendrecv(
+                step.sums, step.theirs, send_to_rank=other, recv_from_rank=other, pipe_id=0
+            )
+
+    def finish(self, step: Step) -> None:
+        if not step.stores:
+            return
+        rows, v_dim = step.queries.rows, self.launch.v_dim
+        neg_max = _merge_cores(step) if self.splits_keys else step.neg_max
+        out, row_sum = step.sums[:, 0:v_dim], step.sums[:, v_dim : v_dim + 1]
+        if step.sinks is not None:
+            alpha = softmax.add_sink(neg_max, row_sum, step.sinks)
+            nisa.tensor_scalar(dst=out, data=out, op0=nl.multiply, operand0=alpha)
+        result, inverse = new_tile(out.shape, self.out.dtype), softmax.inverse_sum(row_sum)
+        nisa.tensor_scalar(dst=result, data=out, op0=nl.multiply, operand0=inverse)
+        nisa.dma_copy(dst=self.out[rows.slice, :], src=result)
+        if self.launch.statistics:
+            lse = softmax.row_statistics(neg_max, row_sum, self.launch.statistics)
+            nisa.dma_copy(dst=self.lse[rows.slice, :], src=lse[:, 0])
 
 
-def _load_queries(q: nl.NkiTensor, step: Step) -> nl.NkiTensor:
-    queries = new_block(q.shape[1], step.rows, q.dtype)
-    load_block_transposed(queries, q[step.row : step.row + step.rows, :])
-    return queries
+def _products(q_t: nl.NkiTensor, k_t: nl.NkiTensor) -> nl.NkiTensor:
+    """k . q in a bank of PSUM. Each matmul is alone in writing its columns, and adds to nothing."""
+    (dims, heads, run, partitions), rows = k_t.shape, q_t.shape[1]
+    products_psum = nl.ndarray((partitions, run, rows), dtype=nl.float32, buffer=nl.psum)
+    for head, queries in enumerate(spans(0, rows, rows // heads)):
+        for key in range(run):
+            dst, q = products_psum[:, key, queries.slice], q_t[0:dims, queries.slice]
+            nisa.nc_matmul(dst=dst, stationary=k_t[:, head, key, :], moving=q)
+    return products_psum
 
 
-def _load_sinks(sinks: nl.NkiTensor, step: Step) -> nl.NkiTensor | None:
-    if sinks == None or not step.closes_unit:
-        return None
-    column = float_tile((step.rows, 1))
-    nisa.dma_copy(dst=column, src=sinks[step.row : step.row + step.rows, :])
-    return column
-
-
-def _swap(shift: nl.NkiTensor, sums: nl.NkiTensor) -> nl.NkiTensor:
-    """The other core's sums, with its shift in their spare place."""
-    last = sums.shape[1] - 1
-    copy_tile(sums[:, last : last + 1], shift)
-    theirs = float_tile(sums.shape)
-    other = 1 - nl.program_id(0)
-    nisa.sendrecv(src=sums, dst=theirs, send_to_rank=other, recv_from_rank=other, pipe_id=0)
-    return theirs
-
-
-def _merge(shift: nl.NkiTensor, sums: nl.NkiTensor, theirs: nl.NkiTensor) -> nl.NkiTensor:
-    """Add the other core's sums to ours, and return the shift of both."""
-    last = sums.shape[1] - 1
-    their_shift, their_sums = theirs[:, last : last + 1], theirs[:, 0:last]
-    merged = float_tile(shift.shape)
-    nisa.tensor_tensor(dst=merged, data1=shift, data2=their_shift, op=nl.minimum)
-    their_factor = decay(their_shift, merged)
-    nisa.tensor_scalar(dst=their_sums, data=their_sums, op0=nl.multiply, operand0=their_factor)
-    accumulate(sums[:, 0:last], decay(shift, merged), their_sums)
-    return merged
-
-
-def _finish(
-    out: nl.NkiTensor,
-    lse: nl.NkiTensor | None,
-    step: Step,
-    shift: nl.NkiTensor,
-    sums: nl.NkiTensor,
-    theirs: nl.NkiTensor | None,
-    sinks: nl.NkiTensor | None,
-) -> None:
-    """Divide a unit's output by its total, and store it."""
-    if theirs != None:
-        shift = _merge(shift, sums, theirs)
-    v_dim = out.shape[1]
-    output, total = sums[:, 0:v_dim], sums[:, v_dim : v_dim + 1]
-    if sinks != None:
-        factor = add_sink(shift, total, sinks)
-        nisa.tensor_scalar(dst=output, data=output, op0=nl.multiply, operand0=factor)
-    result = nl.ndarray(output.shape, dtype=out.dtype, buffer=nl.sbuf)
-    nisa.tensor_scalar(dst=result, data=output, op0=nl.multiply, operand0=inverse_total(total))
-    stop = step.row + step.rows
-    nisa.dma_copy(dst=out[step.row : stop, :], src=result)
-    if lse != None:
-        form = "lse" if lse.shape[1] == 1 else "row_stats"
-        nisa.dma_copy(dst=lse[step.row : stop, :], src=row_statistics(shift, total, form)[:, 0, :])
+def _merge_cores(step: Step) -> nl.NkiTensor:
+    """Add the other core's sums to ours, and return the `neg_max` of both."""
+    spare, neg_max = step.sums.shape[1] - 1, new_tile(step.neg_max.shape)
+    their_sums, their_neg_max = step.theirs[:, 0:spare], step.theirs[:, spare:]
+    nisa.tensor_tensor(dst=neg_max, data1=step.neg_max, data2=their_neg_max, op=nl.minimum)
+    their_alpha = softmax.find_alpha(their_neg_max, neg_max)
+    nisa.tensor_scalar(dst=their_sums, data=their_sums, op0=nl.multiply, operand0=their_alpha)
+    softmax.accumulate(step.sums[:, 0:spare], softmax.find_alpha(step.neg_max, neg_max), their_sums)
+    return neg_max

@@ -1,17 +1,17 @@
-"""Flash attention, forward: out = softmax(mask(softcap(scale * q @ k.T) + bias)) @ v.
+"""Flash attention, forward: out = softmax(mask(scores of q @ k.T + bias)) @ v.
 
 Queries lie on the partitions and stay on chip while keys and values stream past:
 
-    for job in blocks of queries:                    # of all the heads that share a key head
-        for chunk in the blocks of keys it sees:
-            for step in the job's strips of scores:  # up to thousands of keys wide
-                score:   q @ k.T, scaled, with its row maxima     tensor, vector
-                weigh:   exp and row sums, then a transpose       scalar, DMA
-                gather:  weights @ v, added to the output         tensor
+    for each block of queries:                   # of all the heads that share a key head
+        for each block of keys that it sees:
+            for each step of their scores:       # 128 queries by up to thousands of keys
+                q @ k.T, scaled, with its row maxima           tensor, vector
+                p = exp and its row sums, then a transpose     scalar, DMA
+                p @ v, added to the output                     tensor
 
 The loops are flattened into one list of steps, and the three stages work on different steps at
-once: while step t is scored, t - 1 is weighed and t - lag is gathered. Steps are wide because the
-online softmax's bookkeeping, paid once a step, competes with the scores for the vector engine.
+once: the scores of step t, exp of t - 1, and p @ v of t - lag. Steps are wide because the online
+softmax's bookkeeping, paid once a step, competes with the scores for the vector engine.
 """
 
 from __future__ import annotations
@@ -20,19 +20,11 @@ import nki
 import nki.language as nl
 
 from ..tiles import TILE, can_dma_transpose, share
-from .forward_memory import (
-    Buffers,
-    Tensors,
-    load_keys,
-    load_queries,
-    load_values,
-    new_buffers,
-    start_softmax,
-    store_results,
-)
-from .forward_schedule import Box, ForwardPlan, Step, list_jobs, list_pieces, list_steps
+from .forward_memory import Memory, Operands
+from .forward_schedule import Step, schedule
 from .forward_scores import finish_scores, score_piece, start_scores
-from .forward_weights import gather_tiles, transpose_tiles, update_totals, weigh_strip
+from .forward_weights import exp_strip, multiply_values, transpose_p, update_row_sums
+from .records import ForwardLaunch
 
 
 @nki.jit
@@ -45,121 +37,51 @@ def attention_kernel(
     q_ids: nl.NkiTensor | None,
     k_ids: nl.NkiTensor | None,
     sinks: nl.NkiTensor | None,
-    plan: ForwardPlan,
+    launch: ForwardLaunch,
 ) -> nl.NkiTensor | tuple[nl.NkiTensor, nl.NkiTensor]:
-    """The output, and the log-sum-exp if the plan asks for it."""
-    batch, heads, queries = q.shape[0], q.shape[1], q.shape[2]
-    v_dim = v.shape[2] if plan.transpose_v else v.shape[3]
-    out = nl.ndarray((batch, heads, queries, v_dim), dtype=plan.out_dtype, buffer=nl.shared_hbm)
-    lse = None
-    if plan.statistics:
-        shape = (batch, heads, queries, 1 if plan.statistics == "lse" else 2)
-        lse = nl.ndarray(shape, dtype=nl.float32, buffer=nl.shared_hbm)
-    hbm = Tensors(q, k, v, bias, mask, q_ids, k_ids, sinks, out, lse, heads // k.shape[1])
-    jobs = list_jobs(q.shape, hbm.group, k.shape[2], plan)
-    if len(jobs) > 0:
-        chunks, steps = list_steps(jobs, hbm.group, k.shape[2], sinks != None, plan)
-        _run_pipeline(hbm, new_buffers(hbm, plan), jobs, chunks, steps, plan)
-    if plan.statistics:
-        return out, lse
-    return out
-
-
-def _run_pipeline(
-    hbm: Tensors,
-    sbuf: Buffers,
-    jobs: list[Box],
-    chunks: list[Box],
-    steps: list[Step],
-    plan: ForwardPlan,
-) -> None:
-    load_queries(hbm, sbuf, jobs[0], 0)
-    load_keys(hbm, sbuf, chunks[0], 0, plan)
-    for tick in range(len(steps) + plan.lag):
-        _prefetch(hbm, sbuf, jobs, chunks, steps, tick, plan)
-        _run_stages(hbm, sbuf, jobs, chunks, steps, tick, plan)
-        if tick >= plan.lag and _changes(steps, tick - plan.lag + 1)[0]:
-            store_results(hbm, sbuf, jobs, steps[tick - plan.lag].job, plan)
+    """The output, and the rows' statistics if the launch asks for them."""
+    memory = Memory(Operands(q, k, v, bias, mask, q_ids, k_ids, sinks), launch)
+    q_blocks, kv_blocks, steps = schedule(q.shape, k.shape, sinks is not None, launch)
+    if steps:
+        memory.begin(q_blocks, kv_blocks)
+    for tick in range(len(steps) + launch.lag):
+        lags = (0, 1, 2, launch.lag)
+        due = [steps[tick - lag] if 0 <= tick - lag < len(steps) else None for lag in lags]
+        memory.prefetch(due[0], due[3])
+        _run_stages(memory, *due)
+        if due[3] and due[3].closes_queries:
+            memory.store_results(due[3].queries)
+    return (memory.out, memory.lse) if launch.statistics else memory.out
 
 
 def _run_stages(
-    hbm: Tensors,
-    sbuf: Buffers,
-    jobs: list[Box],
-    chunks: list[Box],
-    steps: list[Step],
-    tick: int,
-    plan: ForwardPlan,
+    memory: Memory, qk: Step | None, exp: Step | None, flip: Step | None, pv: Step | None
 ) -> None:
     """Advance each stage by a step. They take turns, a piece's worth at a time.
 
     Engines run in program order, so a long run of one stage would starve the others, and any pause
-    would halve the tensor engine's rate.
+    would halve the tensor engine's rate. Only on trn1 is the transpose a stage of its own.
     """
-    scored, weighed = _step_at(steps, tick), _step_at(steps, tick - 1)
-    turned = None if can_dma_transpose(hbm.q.dtype) else _step_at(steps, tick - 2)
-    gathered = _step_at(steps, tick - plan.lag)
-    if gathered != None:
-        update_totals(sbuf, gathered)
-    if weighed != None and plan.softcap > 0:
+    if pv:
+        update_row_sums(memory, pv)
+    if exp and memory.launch.scoring.is_capped:
         # All at once, as each change between exp and tanh reloads the scalar engine's table.
-        for strip in range(len(weighed.starts)):
-            weigh_strip(sbuf, weighed, strip)
-        weighed = None
-    pieces = []
-    if scored != None:
-        pieces = list_pieces(scored, plan)
-        start_scores(sbuf, scored, plan)
-    rounds = max(len(pieces), 1)
-    for turn in range(rounds):
-        if scored != None:
-            job, chunk = jobs[scored.job], chunks[scored.chunk]
-            score_piece(hbm, sbuf, job, chunk, scored, pieces[turn], plan)
-        if weighed != None:
-            strips = share(len(weighed.starts), rounds, turn)
-            for strip in range(strips.start, strips.stop):
-                weigh_strip(sbuf, weighed, strip)
-        if turned != None:
-            transpose_tiles(sbuf, turned, share(turned.width // TILE, rounds, turn))
-        if gathered != None:
-            job, chunk = jobs[gathered.job], chunks[gathered.chunk]
-            tiles = share(gathered.width // TILE, rounds, turn)
-            gather_tiles(hbm, sbuf, job, chunk, gathered, tiles, plan)
-    if scored != None:
-        finish_scores(sbuf, scored)
-
-
-def _prefetch(
-    hbm: Tensors,
-    sbuf: Buffers,
-    jobs: list[Box],
-    chunks: list[Box],
-    steps: list[Step],
-    tick: int,
-    plan: ForwardPlan,
-) -> None:
-    """A stage that starts on a job or a chunk has freed a buffer, so the next one is loaded."""
-    scored, gathered = _step_at(steps, tick), _step_at(steps, tick - plan.lag)
-    if scored != None:
-        new_job, new_chunk = _changes(steps, scored.turn)
-        if new_job:
-            start_softmax(hbm, sbuf, jobs[scored.job], scored.job)
-        if new_job and scored.job + 1 < len(jobs):
-            load_queries(hbm, sbuf, jobs[scored.job + 1], scored.job + 1)
-        if new_chunk and scored.chunk + 1 < len(chunks):
-            load_keys(hbm, sbuf, chunks[scored.chunk + 1], scored.chunk + 1, plan)
-    if tick == 0:
-        load_values(hbm, sbuf, chunks[0], 0, plan)
-    if gathered != None and _changes(steps, gathered.turn)[1] and gathered.chunk + 1 < len(chunks):
-        load_values(hbm, sbuf, chunks[gathered.chunk + 1], gathered.chunk + 1, plan)
-
-
-def _step_at(steps: list[Step], turn: int) -> Step | None:
-    return steps[turn] if turn >= 0 and turn < len(steps) else None
-
-
-def _changes(steps: list[Step], turn: int) -> tuple[bool, bool]:
-    """Whether the job, and whether the chunk, changes on the way into this turn."""
-    if turn == 0 or turn == len(steps):
-        return True, True
-    return steps[turn].job != steps[turn - 1].job, steps[turn].chunk != steps[turn - 1].chunk
+        for strip in exp.strips:
+            exp_strip(memory, exp, strip)
+        exp = None
+    pieces = qk.pieces(memory.launch.piece) if qk else []
+    if qk:
+        start_scores(memory, qk)
+    turns = max(len(pieces), 1)
+    for turn in range(turns):
+        if qk:
+            score_piece(memory, qk, *pieces[turn])
+        if exp:
+            for strip in exp.strips[share(len(exp.strips), turns, turn).slice]:
+                exp_strip(memory, exp, strip)
+        if flip and not can_dma_transpose(memory.hbm.q.dtype):
+            transpose_p(memory, flip, share(flip.width // TILE, turns, turn))
+        if pv:
+            multiply_values(memory, pv, share(pv.width // TILE, turns, turn))
+    if qk:
+        finish_scores(memory, qk)

@@ -7,161 +7,155 @@ from dataclasses import dataclass
 import nki.isa as nisa
 import nki.language as nl
 
-from ..tiles import TILE, broadcast_row, ceil_div, slot
-from ..tiles.softmax import LOWEST, float_tile, row_statistics
-from .forward_schedule import Box, ForwardPlan, Step, even_spans
-from .scores import band_edges, load_column_ids
-from .stacks import load_stack, load_stack_transposed, new_stacks, store_stack
+from ..spans import TILE, ceil_div, span
+from ..tiles import (
+    broadcast_row,
+    load_stack,
+    load_stack_transposed,
+    new_stack,
+    new_tile,
+    slot,
+    store_stack,
+)
+from ..tiles.softmax import LOWEST, new_statistics, row_statistics
+from .forward_schedule import Block, Step, even_spans
+from .records import ForwardLaunch
+from .scores import keep_triangle
 
-# A log costs two switches of the scalar engine's table, so lse waits for this many lanes or jobs.
-LSE_LANES = 256
-LSE_JOBS = 8
+# A log costs two switches of the scalar engine's table, so lse waits for so many tiles or blocks.
+LSE_TILES = 256
+LSE_BLOCKS = 8
 
 
 @dataclass
-class Tensors(nl.NKIObject):
-    """The operands and results, in HBM. Options that are off are None."""
+class Operands:
+    """Options that are off are None."""
 
     q: nl.NkiTensor
     k: nl.NkiTensor
     v: nl.NkiTensor
-    bias: nl.NkiTensor | None
-    mask: nl.NkiTensor | None
-    q_ids: nl.NkiTensor | None
-    k_ids: nl.NkiTensor | None
-    sinks: nl.NkiTensor | None
-    out: nl.NkiTensor
-    lse: nl.NkiTensor | None
-    group: int
+    bias: nl.NkiTensor
+    mask: nl.NkiTensor
+    q_ids: nl.NkiTensor
+    k_ids: nl.NkiTensor
+    sinks: nl.NkiTensor
+
+    @property
+    def has_data_options(self) -> bool:
+        return any(option is not None for option in (self.bias, self.mask, self.q_ids))
 
 
-@dataclass
-class Buffers(nl.NKIObject):
-    """Rings in SBUF, none of whose sizes grows with a length."""
+class Memory:
+    def __init__(self, hbm: Operands, launch: ForwardLaunch) -> None:
+        self.hbm, self.launch, self.group = hbm, launch, hbm.q.shape[1] // hbm.k.shape[1]
+        shape = (*hbm.q.shape[:3], hbm.v.shape[2 if launch.transpose_v else 3])
+        self.out = nl.ndarray(shape, dtype=launch.out_dtype, buffer=nl.shared_hbm)
+        if launch.statistics:
+            self.lse = new_statistics(shape[:3], launch.statistics)
 
-    queries: list[nl.NkiTensor]  # by job: stacks of (dim, queries)
-    query_ids: list[nl.NkiTensor]
-    sinks: list[nl.NkiTensor]
-    shifts: nl.NkiTensor  # (partitions, jobs, lanes), in two halves that take turns
-    totals: nl.NkiTensor
-    outputs: list[nl.NkiTensor]  # by job: stacks of (queries, v_dim)
-    sums: list[nl.NkiTensor]  # the unfinished outputs in float32, if a lane has several strips
-    keys: list[nl.NkiTensor]  # by chunk: stacks of (dim, keys)
-    values: list[nl.NkiTensor]  # by chunk: stacks of (keys, v_dim)
-    key_ids: list[nl.NkiTensor]
-    scores: list[nl.NkiTensor]  # by step: (queries, keys) in float32
-    weights: list[nl.NkiTensor]  # by step: exp(scores + shift)
-    turned: list[nl.NkiTensor]  # by step: the weights as a block of (keys, queries)
-    edges: list[nl.NkiTensor]  # constants for `hide_edges`
+    def begin(self, q_blocks: list[Block], kv_blocks: list[Block]) -> None:
+        """Allocate rings in SBUF, none of whose sizes grows with a length, and start to load."""
+        self.q_blocks, self.kv_blocks, launch = q_blocks, kv_blocks, self.launch
+        dtype, dim, v_dim = self.hbm.q.dtype, self.hbm.q.shape[3], self.out.shape[3]
+        heads, kv_heads = launch.head_block, ceil_div(launch.head_block, self.group)
+        queries, keys, width, two = launch.query_block, launch.key_block, launch.step, range(2)
+        # By block of queries. The states are (partitions, blocks, tiles), in alternating halves.
+        self.q_t = [new_stack(heads, dim, queries, dtype) for _ in two]
+        self.q_ids = [new_stack(1, queries, 1, nl.float32) for _ in two]
+        self.sinks = [new_tile((TILE, heads)) for _ in two]
+        self.outputs = [new_stack(heads, queries, v_dim, launch.out_dtype) for _ in two]
+        self.unfinished = new_stack(heads, queries, v_dim, nl.float32)
+        tiles = heads * queries // TILE
+        states = (TILE, 2 * max(min(LSE_TILES // tiles, LSE_BLOCKS), launch.lag + 1), tiles)
+        self.neg_max, self.row_sum = new_tile(states), new_tile(states)
+        # By block of keys.
+        self.k_t = [new_stack(kv_heads, dim, keys, dtype) for _ in two]
+        self.v = [new_stack(kv_heads, keys, v_dim, dtype) for _ in two]
+        self.k_ids = [new_tile((TILE, keys)) for _ in two]
+        # By step.
+        self.scores = [new_tile((TILE, width)) for _ in two]
+        self.p = [new_tile((TILE, width), dtype) for _ in range(launch.lag - 1)]
+        self.p_t = [new_tile((TILE, width // TILE, TILE), dtype) for _ in range(launch.lag)]
+        # 1 in the band and 0 off it, at its left and right edges.
+        self.edges = [new_tile((TILE, 2 * TILE), nl.uint8), new_tile((TILE, TILE), nl.uint8)]
+        for edge, side, offset in zip(self.edges, (1, -1), (-TILE, 0), strict=True):
+            nisa.memset(dst=edge, value=1, engine=nisa.engine.gpsimd)
+            keep_triangle(edge, side, offset, 0.0)
+        self._load_queries(q_blocks[0])
+        self._load_keys(kv_blocks[0])
 
+    def state(self, states: nl.NkiTensor, step: Step) -> nl.NkiTensor:
+        """A step's (rows, strips) part of `neg_max` or `row_sum`."""
+        tiles = slice(step.first, step.first + len(step.strips))
+        return states[0 : step.rows, step.queries.index % states.shape[1], tiles]
 
-def new_buffers(hbm: Tensors, plan: ForwardPlan) -> Buffers:
-    dtype, dim, v_dim = hbm.q.dtype, hbm.q.shape[3], hbm.out.shape[3]
-    heads, kv_heads = plan.head_block, ceil_div(plan.head_block, hbm.group)
-    lanes = heads * plan.query_block // TILE
-    states = (TILE, 2 * max(min(LSE_LANES // lanes, LSE_JOBS), plan.lag + 1), lanes)
-    streams = hbm.k.shape[2] > plan.key_block
-    id_rings = 0 if hbm.k_ids == None else 2
-    return Buffers(
-        queries=new_stacks(2, heads, dim, plan.query_block, dtype),
-        query_ids=new_stacks(id_rings, 1, plan.query_block, 1, nl.float32),
-        sinks=_new_tiles(0 if hbm.sinks == None else 2, (TILE, heads), nl.float32),
-        shifts=float_tile(states),
-        totals=float_tile(states),
-        outputs=new_stacks(2, heads, plan.query_block, v_dim, plan.out_dtype),
-        sums=new_stacks(1 if streams else 0, heads, plan.query_block, v_dim, nl.float32),
-        keys=new_stacks(2, kv_heads, dim, plan.key_block, dtype),
-        values=new_stacks(2, kv_heads, plan.key_block, v_dim, dtype),
-        key_ids=_new_tiles(id_rings, (TILE, plan.key_block), nl.float32),
-        scores=_new_tiles(2, (TILE, plan.step), nl.float32),
-        weights=_new_tiles(plan.lag - 1, (TILE, plan.step), dtype),
-        turned=_new_tiles(plan.lag, (TILE, plan.step // TILE, TILE), dtype),
-        edges=band_edges(),
-    )
+    def prefetch(self, qk: Step | None, pv: Step | None) -> None:
+        """A stage that starts on a block has freed a buffer, so the next block is loaded."""
+        if qk and qk.opens_queries:
+            self._start_softmax(qk.queries)
+            if qk.queries is not self.q_blocks[-1]:
+                self._load_queries(self.q_blocks[qk.queries.index + 1])
+        if qk and qk.opens_keys and qk.keys is not self.kv_blocks[-1]:
+            self._load_keys(self.kv_blocks[qk.keys.index + 1])
+        if qk and qk.index == 0:
+            self._load_values(qk.keys)
+        if pv and pv.opens_keys and pv.keys is not self.kv_blocks[-1]:
+            self._load_values(self.kv_blocks[pv.keys.index + 1])
 
+    def store_results(self, block: Block) -> None:
+        """Store a block's output, and the lse of a half of the states once its last has ended."""
+        store_stack(block.of(self.out), slot(self.outputs, block.index))
+        half, form = self.neg_max.shape[1] // 2, self.launch.statistics
+        done = span(block.index - block.index % half, block.index + 1)
+        if form and (done.size == half or block is self.q_blocks[-1]):
+            held = span(0, done.size).shifted(done.start % (2 * half)).slice
+            lse = row_statistics(self.neg_max[:, held], self.row_sum[:, held], form)
+            for index, each in enumerate(self.q_blocks[done.slice]):
+                store_stack(each.of(self.lse), _by_head(lse[:, index], each).permute((0, 2, 1, 3)))
 
-def lane_columns(states: nl.NkiTensor, step: Step) -> nl.NkiTensor:
-    """The (rows, strips) shifts or totals of a step's lanes."""
-    return _of_job(states, step.job)[0 : step.rows, step.lane : step.lane + len(step.starts)]
+    def _load_queries(self, block: Block) -> None:
+        hbm = self.hbm
+        load_stack_transposed(slot(self.q_t, block.index), block.of(hbm.q))
+        if hbm.q_ids is not None:
+            load_stack(slot(self.q_ids, block.index), _ids(hbm.q_ids, block).expand_dim(2))
+        if hbm.sinks is not None:
+            broadcast_row(slot(self.sinks, block.index), hbm.sinks[block.heads.slice].expand_dim(0))
 
+    def _load_keys(self, block: Block) -> None:
+        # Nothing hides the first load, so it comes in parts, and work starts on the first.
+        widest = self.launch.key_block if block.index else self.launch.piece
+        for part in even_spans(span(0, block.tokens.size), widest):
+            k_t = slot(self.k_t, block.index)[:, :, :, part.slice]
+            load_stack_transposed(k_t, block.of(self.hbm.k)[:, part.slice, :])
+        if self.hbm.k_ids is not None:
+            broadcast_row(slot(self.k_ids, block.index), _ids(self.hbm.k_ids, block))
 
-def load_queries(hbm: Tensors, sbuf: Buffers, job: Box, turn: int) -> None:
-    load_stack_transposed(slot(sbuf.queries, turn), _tokens(hbm.q, job), "tensor")
-    if hbm.q_ids != None:
-        ids = hbm.q_ids[job.batch % hbm.q_ids.shape[0], job.start : job.start + job.size]
-        load_stack(slot(sbuf.query_ids, turn), ids.expand_dim(0).expand_dim(2))
-    if hbm.sinks != None:
-        broadcast_row(
-            slot(sbuf.sinks, turn), hbm.sinks[job.head : job.head + job.heads].expand_dim(0)
-        )
+    def _load_values(self, block: Block) -> None:
+        if self.launch.transpose_v:
+            v_t = self.hbm.v[block.batch, block.heads.slice, :, block.tokens.slice]
+            load_stack_transposed(slot(self.v, block.index), v_t)
+        else:
+            load_stack(slot(self.v, block.index), block.of(self.hbm.v))
 
-
-def load_keys(hbm: Tensors, sbuf: Buffers, chunk: Box, turn: int, plan: ForwardPlan) -> None:
-    keys = _tokens(hbm.k, chunk)
-    # Nothing hides the first load, so it comes in parts, and work starts on the first.
-    for part in even_spans(0, chunk.size, plan.piece if turn == 0 else plan.key_block):
-        stack = slot(sbuf.keys, turn)[:, :, :, part.start : part.stop]
-        load_stack_transposed(stack, keys[:, part.start : part.stop, :], "tensor")
-    if hbm.k_ids != None:
-        ids = slot(sbuf.key_ids, turn)[:, 0 : chunk.size]
-        load_column_ids(hbm.k_ids, chunk.batch, TILE, chunk.start, chunk.size, ids)
-
-
-def load_values(hbm: Tensors, sbuf: Buffers, chunk: Box, turn: int, plan: ForwardPlan) -> None:
-    if plan.transpose_v:
-        heads = hbm.v[chunk.batch, chunk.head : chunk.head + chunk.heads]
-        keys = heads[:, :, chunk.start : chunk.start + chunk.size]
-        load_stack_transposed(slot(sbuf.values, turn), keys, "tensor")
-    else:
-        load_stack(slot(sbuf.values, turn), _tokens(hbm.v, chunk))
-
-
-def start_softmax(hbm: Tensors, sbuf: Buffers, job: Box, turn: int) -> None:
-    """Give each lane the state of a row that has seen only its sink, or nothing."""
-    shift, total = _of_job(sbuf.shifts, turn), _of_job(sbuf.totals, turn)
-    nisa.memset(dst=shift, value=-LOWEST, engine=nisa.engine.gpsimd)
-    nisa.memset(dst=total, value=0.0, engine=nisa.engine.gpsimd)
-    if hbm.sinks != None:
-        shift, total = _by_head(shift, job), _by_head(total, job)
-        sinks = slot(sbuf.sinks, turn)[:, 0 : job.heads].expand_dim(1).broadcast(1, shift.shape[1])
-        nisa.tensor_scalar(
-            dst=shift, data=sinks, op0=nl.maximum, operand0=LOWEST, op1=nl.multiply, operand1=-1.0
-        )
-        nisa.tensor_scalar(dst=total, data=sinks, op0=nl.greater_equal, operand0=LOWEST)
-
-
-def store_results(
-    hbm: Tensors, sbuf: Buffers, jobs: list[Box], turn: int, plan: ForwardPlan
-) -> None:
-    """Store a job's output, and the lse of a half of the states once its last job has ended."""
-    store_stack(_tokens(hbm.out, jobs[turn]), slot(sbuf.outputs, turn))
-    half = sbuf.shifts.shape[1] // 2
-    if plan.statistics and (turn % half == half - 1 or turn == len(jobs) - 1):
-        first, count = turn - turn % half, turn % half + 1
-        place = first % (2 * half)
-        held = slice(place, place + count)
-        lse = row_statistics(sbuf.shifts[:, held, :], sbuf.totals[:, held, :], plan.statistics)
-        for index in range(count):
-            job = jobs[first + index]
-            store_stack(_tokens(hbm.lse, job), _by_head(lse[:, index], job).permute((0, 2, 1, 3)))
+    def _start_softmax(self, block: Block) -> None:
+        """Give each row the state of one that has seen only its sink, or nothing."""
+        place = block.index % self.neg_max.shape[1]
+        neg_max, row_sum = self.neg_max[:, place], self.row_sum[:, place]
+        nisa.memset(dst=neg_max, value=-LOWEST, engine=nisa.engine.gpsimd)
+        nisa.memset(dst=row_sum, value=0.0, engine=nisa.engine.gpsimd)
+        if self.hbm.sinks is not None:
+            neg_max, row_sum = _by_head(neg_max, block), _by_head(row_sum, block)
+            sinks = slot(self.sinks, block.index)[:, 0 : block.heads.size]
+            sinks = sinks.expand_dim(1).broadcast(1, neg_max.shape[1])
+            nisa.tensor_scalar(neg_max, sinks, nl.maximum, LOWEST, op1=nl.multiply, operand1=-1.0)
+            nisa.tensor_scalar(dst=row_sum, data=sinks, op0=nl.greater_equal, operand0=LOWEST)
 
 
-def _of_job(states: nl.NkiTensor, turn: int) -> nl.NkiTensor:
-    return states[:, turn % states.shape[1], :]
+def _ids(ids_hbm: nl.NkiTensor, block: Block) -> nl.NkiTensor:
+    return ids_hbm[block.batch % ids_hbm.shape[0], block.tokens.slice].expand_dim(0)
 
 
-def _new_tiles(count: int, shape: tuple[int, ...], dtype: str) -> list[nl.NkiTensor]:
-    ring = []
-    for _ in range(count):
-        ring.append(nl.ndarray(shape, dtype=dtype, buffer=nl.sbuf))
-    return ring
-
-
-def _tokens(tensor: nl.NkiTensor, box: Box) -> nl.NkiTensor:
-    return tensor[box.batch, box.head : box.head + box.heads, box.start : box.start + box.size, :]
-
-
-def _by_head(state: nl.NkiTensor, job: Box) -> nl.NkiTensor:
-    """A column for each lane, as (partitions, tiles, heads)."""
-    tiles = ceil_div(job.size, TILE)
-    return state[:, 0 : tiles * job.heads].reshape_dim(1, (tiles, job.heads))
+def _by_head(state: nl.NkiTensor, block: Block) -> nl.NkiTensor:
+    """A column for each of a block's tiles, as (partitions, positions, heads)."""
+    tiles = ceil_div(block.tokens.size, TILE)
+    return state[:, 0 : tiles * block.heads.size].reshape_dim(1, (tiles, block.heads.size))

@@ -1,236 +1,162 @@
-"""What one core does in the forward pass, and in what order. It is all compile-time.
-
-- A *job* is a block of queries of one or more heads. It stays on chip until its output is stored.
-- A *lane* is a tile of 128 queries of one head of a job.
-- A *chunk* is a block of keys and values. A job's chunks stream past it.
-- A *strip* is the scores of one lane for the keys of one chunk that it sees.
-- A *step* is as many strips of consecutive lanes, side by side, as fit the plan's width.
-- A *piece* is as much of a strip as is computed in PSUM at once.
-"""
+"""What one core does in the forward pass, and in what order."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import pairwise
 
 import nki.language as nl
 
-from ..tiles import TILE, Span, ceil_div, span, spans
-from .geometry import columns_to_visit
+from ..spans import TILE, Span, ceil_div, round_up, span, spans
+from .records import ForwardLaunch
 
 
-@dataclass
-class ForwardPlan(nl.NKIObject):
-    """The options of a launch, and its `AttentionPlan`. A softcap of 0 is none."""
-
-    scale: float
-    softcap: float
-    low: int
-    high: int
-    transpose_v: bool
-    out_dtype: str
-    statistics: str | None
-    head_block: int
-    query_block: int
-    key_block: int
-    step: int
-    piece: int
-    lag: int
-
-
-@dataclass
-class Box(nl.NKIObject):
-    """Some tokens of some heads of one batch entry: a job's queries, or a chunk's keys."""
+@dataclass(frozen=True)
+class Block:
+    """Some queries, or some keys, of some heads of one batch entry."""
 
     batch: int
-    head: int
-    heads: int
-    start: int
-    size: int
+    heads: Span
+    tokens: Span
+    index: int = field(compare=False)  # in the order of loading
+
+    def of(self, hbm: nl.NkiTensor) -> nl.NkiTensor:
+        return hbm[self.batch, self.heads.slice, self.tokens.slice, :]
 
 
-@dataclass
-class Step(nl.NKIObject):
-    """Strip i is lane `lane + i` against keys `starts[i]` to `stops[i]`.
+@dataclass(frozen=True)
+class Strip:
+    """The scores of one tile of one head's queries, for the keys of one block that it sees."""
 
-    It lies at column `offsets[i]` of the step, a multiple of 128. The lanes have `rows` rows
-    each. `opens` says that these are their first strips, and `closes` that they are their last.
-    `resumes` says that they have seen scores before, and a sink counts as one.
-    """
+    index: int  # within its step
+    column: int  # where it lies in its step, a multiple of 128
+    tile: int  # within the block of queries
+    head: int  # likewise
+    queries: Span
+    keys: Span
 
-    job: int
-    chunk: int
-    lane: int
-    rows: int
-    opens: bool
-    closes: bool
-    resumes: bool
-    starts: list[int]
-    stops: list[int]
-    offsets: list[int]
+
+@dataclass(eq=False)
+class Step:
+    """As many strips of consecutive tiles of queries, side by side, as fit the plan's width."""
+
+    queries: Block
+    keys: Block
+    first: int  # of the block's tiles, which count by position and then by head
+    rows: int  # of each strip
+    is_first: bool  # of its queries' strips
+    is_last: bool
+    resumes: bool  # Whether its queries have seen scores before. A sink counts as one.
+    strips: list[Strip] = field(default_factory=list)
     width: int = 0
-    turn: int = 0
-    # What the stages leave for each other.
-    maxima: nl.NkiTensor = None
-    decays: nl.NkiTensor = None
-    added: nl.NkiTensor = None
+    index: int = 0
+    opens_queries: bool = True
+    closes_queries: bool = True
+    opens_keys: bool = True
+    maxima: nl.NkiTensor = None  # From here on, what the stages leave for each other.
+    alpha: nl.NkiTensor = None
+    p_sums: nl.NkiTensor = None
     transposed: int = 0
     inverses: nl.NkiTensor = None
-    sum_psum: nl.NkiTensor = None
+    pv_psum: nl.NkiTensor = None
+
+    def pieces(self, widest: int) -> list[tuple[Strip, int, Span]]:
+        """(strip, index within it, keys) of each part that is computed in PSUM at once."""
+        parts = ((strip, even_spans(strip.keys, widest)) for strip in self.strips)
+        return [(strip, index, keys) for strip, some in parts for index, keys in enumerate(some)]
 
 
-@dataclass
-class Piece(nl.NKIObject):
-    """Piece `index` of a strip: keys `start` to `stop`, at `column` of the step."""
-
-    strip: int
-    index: int
-    start: int
-    stop: int
-    column: int
-
-
-def lane_head(job: Box, lane: int) -> int:
-    """A lane's head, counted from the job's first."""
-    return lane % job.heads
-
-
-def lane_queries(job: Box, lane: int) -> Span:
-    start = job.start + lane // job.heads * TILE
-    return span(start, min(start + TILE, job.start + job.size))
-
-
-def list_jobs(q_shape: tuple[int, ...], group: int, keys: int, plan: ForwardPlan) -> list[Box]:
-    """This core's jobs. Late queries go first, so that causal work ends on its shortest steps."""
-    jobs = []
-    for share in _core_shares(q_shape, group, keys, plan):
-        # A job's heads are whole groups, or lie within one.
-        stride = max(group, plan.head_block)
-        for groups in spans(share.head, share.head + share.heads, stride):
-            for heads in spans(groups.start, groups.stop, plan.head_block):
-                blocks = spans(share.start, share.start + share.size, plan.query_block)
-                while len(blocks) > 0:
-                    block = blocks.pop()
-                    jobs.append(Box(share.batch, heads.start, heads.size, block.start, block.size))
-    return jobs
-
-
-def list_steps(
-    jobs: list[Box], group: int, keys: int, has_sinks: bool, plan: ForwardPlan
-) -> tuple[list[Box], list[Step]]:
-    """The chunks in the order of loading, and the steps. Jobs in a row may share a chunk."""
-    chunks: list[Box] = []
+def schedule(
+    q_shape: tuple[int, ...], k_shape: tuple[int, ...], has_sinks: bool, launch: ForwardLaunch
+) -> tuple[list[Block], list[Block], list[Step]]:
+    """This core's blocks of queries and of keys, and its steps. Queries in a row may share keys."""
+    group, length = q_shape[1] // k_shape[1], k_shape[2]
+    q_blocks = [Block(*part, i) for i, part in enumerate(_query_blocks(q_shape, k_shape, launch))]
+    kv_blocks: list[Block] = []
     steps: list[Step] = []
-    for index in range(len(jobs)):
-        job = jobs[index]
-        seen = _keys_of(span(job.start, job.start + job.size), keys, plan)
-        if keys <= plan.key_block:
-            seen = span(0, keys)
-        for part in spans(seen.start, seen.stop, plan.key_block):
-            kv_heads = ceil_div(job.heads, group)
-            chunk = Box(job.batch, job.head // group, kv_heads, part.start, part.size)
-            if len(chunks) == 0 or not _same_box(chunks[-1], chunk):
-                chunks.append(chunk)
-            packed = _pack_strips(job, index, part, len(chunks) - 1, keys, plan)
-            while len(packed) > 0:
-                step = packed.pop()
-                step.turn = len(steps)
-                step.resumes = step.resumes or has_sinks
-                steps.append(step)
-    return chunks, steps
+    for queries in q_blocks:
+        kv_heads = span(0, ceil_div(queries.heads.size, group)).shifted(
+            queries.heads.start // group
+        )
+        is_short = length <= launch.key_block
+        seen = span(0, length) if is_short else launch.band.to_visit(queries.tokens, length)
+        for tokens in spans(seen.start, seen.stop, launch.key_block):
+            keys = Block(queries.batch, kv_heads, tokens, len(kv_blocks))
+            if keys not in kv_blocks[-1:]:
+                kv_blocks.append(keys)
+            steps += reversed(_pack_strips(queries, kv_blocks[-1], length, has_sinks, launch))
+    for before, step in pairwise(steps):
+        step.index, step.opens_keys = before.index + 1, step.keys is not before.keys
+        before.closes_queries = step.opens_queries = step.queries is not before.queries
+    return q_blocks, kv_blocks, steps
 
 
-def list_pieces(step: Step, plan: ForwardPlan) -> list[Piece]:
-    pieces = []
-    for strip in range(len(step.starts)):
-        parts = even_spans(step.starts[strip], step.stops[strip], plan.piece)
-        for index in range(len(parts)):
-            column = step.offsets[strip] + parts[index].start - step.starts[strip]
-            pieces.append(Piece(strip, index, parts[index].start, parts[index].stop, column))
-    return pieces
-
-
-def even_spans(start: int, stop: int, widest: int) -> list[Span]:
+def even_spans(whole: Span, widest: int) -> list[Span]:
     """The fewest spans of whole tiles, and of about one width: a short one lets engines idle."""
-    tiles = ceil_div(stop - start, TILE)
-    return spans(start, stop, ceil_div(tiles, ceil_div(stop - start, widest)) * TILE)
+    tiles = ceil_div(ceil_div(whole.size, TILE), ceil_div(whole.size, widest))
+    return spans(whole.start, whole.stop, tiles * TILE)
 
 
 def _pack_strips(
-    job: Box, job_index: int, chunk: Span, chunk_index: int, keys: int, plan: ForwardPlan
+    queries: Block, keys: Block, length: int, has_sinks: bool, launch: ForwardLaunch
 ) -> list[Step]:
     steps: list[Step] = []
-    for lane in range(job.heads * ceil_div(job.size, TILE)):
-        queries = lane_queries(job, lane)
-        seen = _keys_of(queries, keys, plan)
-        start, stop = max(seen.start, chunk.start), min(seen.stop, chunk.stop)
-        if start < stop:
-            width = ceil_div(stop - start, TILE) * TILE
-            opens, closes = start == seen.start, stop == seen.stop
-            alone = Step(
-                job_index, chunk_index, lane, queries.size, opens, closes, not opens, [], [], []
-            )
-            if len(steps) == 0 or steps[-1].width + width > plan.step:
-                steps.append(alone)
-            elif not _can_join(steps[-1], alone):
-                steps.append(alone)
+    for tile, rows in enumerate(spans(queries.tokens.start, queries.tokens.stop, TILE)):
+        seen = launch.band.to_visit(rows, length)
+        part = span(max(seen.start, keys.tokens.start), min(seen.stop, keys.tokens.stop))
+        kind = (rows.size, part.start == seen.start, part.stop == seen.stop)
+        for head in range(queries.heads.size if part.size > 0 else 0):
+            number, width = tile * queries.heads.size + head, round_up(part.size, TILE)
+            if not (steps and _can_join(steps[-1], number, kind, launch.step - width)):
+                steps.append(Step(queries, keys, number, *kind, has_sinks or not kind[1]))
             step = steps[-1]
-            step.starts.append(start)
-            step.stops.append(stop)
-            step.offsets.append(step.width)
-            step.width = step.width + width
+            step.strips.append(Strip(len(step.strips), step.width, tile, head, rows, part))
+            step.width += width
     return steps
 
 
-def _can_join(step: Step, other: Step) -> bool:
-    is_next = step.lane + len(step.starts) == other.lane
-    is_alike = step.rows == other.rows and step.opens == other.opens and step.closes == other.closes
-    return is_next and is_alike
+def _can_join(step: Step, number: int, kind: tuple[int, bool, bool], widest: int) -> bool:
+    is_next = step.first + len(step.strips) == number
+    return is_next and step.width <= widest and kind == (step.rows, step.is_first, step.is_last)
 
 
-def _core_shares(q_shape: tuple[int, ...], group: int, keys: int, plan: ForwardPlan) -> list[Box]:
+def _query_blocks(
+    q_shape: tuple[int, ...], k_shape: tuple[int, ...], launch: ForwardLaunch
+) -> Iterator[tuple[int, Span, Span]]:
+    """Late queries go first, so that causal work ends on its shortest steps."""
+    group = q_shape[1] // k_shape[1]
+    for batch, heads, tokens in _core_shares(q_shape, group, k_shape[2], launch):
+        # A block's heads are whole groups, or lie within one.
+        for groups in spans(heads.start, heads.stop, max(group, launch.head_block)):
+            for some in spans(groups.start, groups.stop, launch.head_block):
+                for part in reversed(spans(tokens.start, tokens.stop, launch.query_block)):
+                    yield batch, some, part
+
+
+def _core_shares(
+    q_shape: tuple[int, ...], group: int, keys: int, launch: ForwardLaunch
+) -> Iterator[tuple[int, Span, Span]]:
     """Each core takes half of the key heads. An odd one is cut where its work is halved."""
-    batch, heads, queries = q_shape[0], q_shape[1], q_shape[2]
-    core, cores = nl.program_id(0), nl.num_programs(0)
-    units = batch * heads // group
-    each = units // cores * group
-    shares = []
+    (batch, heads, queries, _), core = q_shape, nl.program_id(0)
+    kv_heads, odd = divmod(batch * heads // group, nl.num_programs(0))
     for entry in range(batch):
-        start = max(core * each - entry * heads, 0)
-        stop = min((core + 1) * each - entry * heads, heads)
-        if start < stop:
-            shares.append(Box(entry, start, stop - start, 0, queries))
-    if units % cores > 0:
-        odd = Box(batch - 1, heads - group, group, 0, queries)
-        if group % 2 == 0:
-            odd.heads = group // 2
-            odd.head = odd.head + core * odd.heads
-        else:
-            middle = _middle_query(queries, keys, plan)
-            odd.start = middle * core
-            odd.size = middle if core == 0 else queries - middle
-        shares.append(odd)
-    return shares
+        start = core * kv_heads * group - entry * heads
+        yield entry, span(max(start, 0), min(start + kv_heads * group, heads)), span(0, queries)
+    if odd and group % 2 == 0:
+        yield batch - 1, spans(heads - group, heads, group // 2)[core], span(0, queries)
+    elif odd:
+        cuts = (0, _middle_query(queries, keys, launch), queries)
+        yield batch - 1, span(heads - group, heads), span(cuts[core], cuts[core + 1])
 
 
-def _middle_query(queries: int, keys: int, plan: ForwardPlan) -> int:
+def _middle_query(queries: int, keys: int, launch: ForwardLaunch) -> int:
     """The first query of the tile that parts a head's scores most evenly."""
     tiles = spans(0, queries, TILE)
-    lead = 0
-    for tile in tiles:
-        lead = lead - ceil_div(_keys_of(tile, keys, plan).size, TILE)
-    for tile in tiles:
-        work = ceil_div(_keys_of(tile, keys, plan).size, TILE)
+    works = [ceil_div(launch.band.to_visit(tile, keys).size, TILE) for tile in tiles]
+    lead = -sum(works)
+    for tile, work in zip(tiles, works, strict=True):
         if lead + work > 0:
             return tile.start
-        lead = lead + 2 * work
+        lead += 2 * work
     return queries
-
-
-def _keys_of(queries: Span, keys: int, plan: ForwardPlan) -> Span:
-    start, stop = columns_to_visit(plan.low, plan.high, queries.start, queries.stop, keys, TILE)
-    return span(start, stop)
-
-
-def _same_box(one: Box, other: Box) -> bool:
-    same_heads = one.batch == other.batch and one.head == other.head and one.heads == other.heads
-    return same_heads and one.start == other.start and one.size == other.size

@@ -9,158 +9,109 @@ from __future__ import annotations
 import nki.isa as nisa
 import nki.language as nl
 
-from ..tiles import BANK, TILE, Span, block_matmul, ceil_div, new_accumulator, slot, span, spans
-from ..tiles.softmax import HIDDEN, LOWEST, float_tile, scale_with_max
-from .forward_memory import Buffers, Tensors, lane_columns
-from .forward_schedule import Box, ForwardPlan, Piece, Step, lane_head, lane_queries
-from .geometry import cut_on_left, cut_on_right, has_empty_rows
-from .scores import (
-    SMALLEST_NORMAL,
-    add_bias,
-    hide_edges,
-    hide_masked,
-    hide_outside_band,
-    load_broadcast,
-    same_segment,
-    squash,
-)
+from ..spans import BANK, TILE, Span, ceil_div, spans
+from ..tiles import block_matmul, copy_tile, new_accumulator, new_tile, slot
+from ..tiles.softmax import HIDDEN, LOWEST, exp_of_many_rows, scale_with_max
+from .forward_memory import Memory
+from .forward_schedule import Step, Strip
+from .scores import SMALLEST_NORMAL, Mask, fill_where_zero, make_scores, part_of, same_segment
 
 
-def start_scores(sbuf: Buffers, step: Step, plan: ForwardPlan) -> None:
-    """Give each strip a place for each piece's maximum, and a last one for its lane's so far."""
-    places = ceil_div(plan.key_block, plan.piece) + 1
-    step.maxima = float_tile((step.rows, len(step.starts), places))
+def start_scores(memory: Memory, step: Step) -> None:
+    """Give each strip a place for each piece's maximum, and a last one for its rows' so far."""
+    last = ceil_div(memory.launch.key_block, memory.launch.piece)
+    step.maxima = new_tile((step.rows, len(step.strips), last + 1))
     nisa.memset(dst=step.maxima, value=LOWEST, engine=nisa.engine.gpsimd)
     if step.resumes:
-        shifts = lane_columns(sbuf.shifts, step)
-        nisa.activation(dst=step.maxima[:, :, places - 1], op=nl.copy, data=shifts, scale=-1.0)
+        neg_max = memory.state(memory.neg_max, step)
+        nisa.activation(dst=step.maxima[:, :, last], op=nl.copy, data=neg_max, scale=-1.0)
 
 
-def score_piece(
-    hbm: Tensors, sbuf: Buffers, job: Box, chunk: Box, step: Step, piece: Piece, plan: ForwardPlan
-) -> None:
-    lane = step.lane + piece.strip
-    head, rows, keys = lane_head(job, lane), lane_queries(job, lane), span(piece.start, piece.stop)
-    held = span(keys.start - chunk.start, keys.stop - chunk.start)
-    q = slot(sbuf.queries, step.job)[:, head, :, rows.start - job.start : rows.stop - job.start]
-    k = slot(sbuf.keys, step.chunk)[:, head // hbm.group, :, held.start : held.stop]
-    scores = slot(sbuf.scores, step.turn)[0 : rows.size, piece.column : piece.column + keys.size]
-    row_max = step.maxima[:, piece.strip, piece.index : piece.index + 1]
-
-    products = _products(q, k, hbm.q.shape[3])
-    if _is_plain(hbm, rows, keys, plan):
-        fill = HIDDEN if plan.scale > 0 else -HIDDEN
-        hide_edges(products, sbuf.edges, plan.low, plan.high, rows.start, keys.start, fill)
-        scale_with_max(scores, products, plan.scale, row_max)
-        return
-
-    bias = None if hbm.bias == None else _load_piece(hbm.bias, job, head, rows, keys)
-    keep = None if hbm.mask == None else _load_piece(hbm.mask, job, head, rows, keys)
-    if hbm.q_ids != None:
-        row_ids = slot(sbuf.query_ids, step.job)[0 : rows.size, 0, lane // job.heads, :]
-        key_ids = slot(sbuf.key_ids, step.chunk)[0 : rows.size, held.start : held.stop]
-        keep = _both(same_segment(row_ids, key_ids), keep)
-    origin = (rows.start, keys.start)
-    _score_with_options(scores, row_max, products, bias, keep, origin, plan)
-
-
-def finish_scores(sbuf: Buffers, step: Step) -> None:
-    """Update the shifts of the step's lanes, and find the factors by which their pasts decay."""
-    shifts = lane_columns(sbuf.shifts, step)
-    nisa.tensor_reduce(dst=shifts, op=nl.maximum, data=step.maxima, axis=2, negate=True)
-    if step.resumes:
-        old_maxima = step.maxima[:, :, step.maxima.shape[2] - 1]
-        step.decays = float_tile(shifts.shape)
-        if len(step.starts) == 1:
-            nisa.activation(dst=step.decays, op=nl.exp, data=old_maxima, bias=shifts)
-        else:
-            nisa.tensor_tensor(dst=step.decays, data1=old_maxima, data2=shifts, op=nl.add)
-            nisa.activation(dst=step.decays, op=nl.exp, data=step.decays)
-
-
-def _products(q: nl.NkiTensor, k: nl.NkiTensor, dim: int) -> nl.NkiTensor:
-    """q @ k.T in PSUM. A tile takes one sum, or one-shot matmuls into a bank each."""
-    products = new_accumulator(q.shape[2], k.shape[2])
-    if dim > TILE:
-        block_matmul(products, q, k, dim)
-        return products
-    for bank in spans(0, k.shape[2], BANK):
-        bank_psum = products[:, bank.start : bank.stop]
-        nisa.nc_matmul(dst=bank_psum, stationary=q[:, 0, :], moving=k[:, 0, bank.start : bank.stop])
-    return products
-
-
-def _is_cut(rows: Span, keys: Span, plan: ForwardPlan) -> bool:
-    """Whether the band hides any of a piece."""
-    left = cut_on_left(plan.low, rows.stop, keys.start, keys.stop)
-    right = cut_on_right(plan.high, rows.start, keys.start, keys.stop)
-    return left[0] < left[1] or right[0] < right[1]
-
-
-def _is_plain(hbm: Tensors, rows: Span, keys: Span, plan: ForwardPlan) -> bool:
-    """Whether scaling is all that a piece needs, once the edges of the band are hidden."""
-    if plan.softcap > 0 or hbm.bias != None or hbm.mask != None or hbm.q_ids != None:
-        return False
-    if not _is_cut(rows, keys, plan):
-        return True
-    is_sparse = has_empty_rows(
-        plan.low + rows.start, plan.high + rows.start, rows.size, hbm.k.shape[2]
+def score_piece(memory: Memory, step: Step, strip: Strip, piece: int, keys: Span) -> None:
+    hbm, scoring = memory.hbm, memory.launch.scoring
+    rows, held = (
+        strip.queries.shifted(-step.queries.tokens.start),
+        keys.shifted(-step.keys.tokens.start),
     )
-    return not is_sparse and abs(plan.scale) >= SMALLEST_NORMAL  # 0 * -inf is NaN
+    q_t = slot(memory.q_t, step.queries.index)[:, strip.head, :, rows.slice]
+    k_t = slot(memory.k_t, step.keys.index)[:, strip.head // memory.group, :, held.slice]
+    columns = keys.shifted(strip.column - strip.keys.start)
+    scores = slot(memory.scores, step.index)[0 : rows.size, columns.slice]
+    row_max = step.maxima[:, strip.index, piece : piece + 1]
 
-
-def _score_with_options(
-    scores: nl.NkiTensor,
-    row_max: nl.NkiTensor,
-    products_psum: nl.NkiTensor,
-    bias: nl.NkiTensor | None,
-    keep: nl.NkiTensor | None,
-    origin: tuple[int, int],
-    plan: ForwardPlan,
-) -> None:
-    """scores = softcap(scale * products) + bias, hidden off the band and where `keep` is 0."""
-    # A select that also finds the maximum saves a pass, if it reads finished scores from PSUM.
-    selects = keep != None and (bias != None or plan.softcap == 0)
-    target = products_psum if selects else scores
-    source, factor = products_psum, plan.scale
-    if plan.softcap > 0:
-        squash(scores, products_psum, plan.scale, plan.softcap)
-        source, factor = scores, plan.softcap
-    if bias != None:
-        add_bias(target, source, factor, bias)
-        factor = 1.0
-    elif plan.softcap == 0:
-        nisa.activation(dst=target, op=nl.copy, data=source, scale=factor)
-        factor = 1.0
-    if selects:
-        hide_outside_band(keep, plan.low, plan.high, origin[0], origin[1], 0.0)
-        nisa.select_reduce(
-            dst=scores,
-            predicate=keep,
-            on_true=target,
-            on_false=HIDDEN,
-            reduce_res=row_max,
-            reduce_cmd=nisa.reduce_cmd.reset_reduce,
+    products_psum = _products(q_t, k_t, hbm.q.shape[3])
+    if _is_plain(memory, strip.queries, keys):
+        _mask_edges(memory, products_psum, strip.queries, keys)
+        scale_with_max(scores, products_psum, scoring.scale, row_max)
+        return
+    bias, keep = (_load_piece(source, step, strip, keys) for source in (hbm.bias, hbm.mask))
+    if hbm.q_ids is not None:
+        query_ids = slot(memory.q_ids, step.queries.index)[0 : rows.size, 0, strip.tile]
+        same = same_segment(
+            query_ids, slot(memory.k_ids, step.keys.index)[0 : rows.size, held.slice]
         )
+        if keep is not None:
+            nisa.tensor_tensor(dst=same, data1=same, data2=keep, op=nl.multiply)
+        keep = same
+    mask = Mask(memory.launch.band, strip.queries, keys, keep)
+    make_scores(scores, products_psum, scoring, bias, mask, row_max)
+
+
+def finish_scores(memory: Memory, step: Step) -> None:
+    """Update the rows' maxima, and find alpha."""
+    neg_max = memory.state(memory.neg_max, step)
+    nisa.tensor_reduce(dst=neg_max, op=nl.maximum, data=step.maxima, axis=2, negate=True)
+    if step.resumes:
+        old_max, step.alpha = step.maxima[:, :, step.maxima.shape[2] - 1], new_tile(neg_max.shape)
+        if len(step.strips) == 1:
+            nisa.activation(dst=step.alpha, op=nl.exp, data=old_max, bias=neg_max)
+        else:
+            exp_of_many_rows(step.alpha, old_max, neg_max)
+
+
+def _products(q_t: nl.NkiTensor, k_t: nl.NkiTensor, dim: int) -> nl.NkiTensor:
+    """q @ k.T in PSUM. A tile takes one sum, or one-shot matmuls into a bank each."""
+    products_psum = new_accumulator(q_t.shape[2], k_t.shape[2])
+    if dim > TILE:
+        block_matmul(products_psum, q_t, k_t, dim)
     else:
-        hide_outside_band(scores, plan.low, plan.high, origin[0], origin[1], HIDDEN)
-        if keep != None:
-            hide_masked(scores, keep, HIDDEN)
-        scale_with_max(scores, scores, factor, row_max)
+        for bank in spans(0, k_t.shape[2], BANK):
+            nisa.nc_matmul(products_psum[:, bank.slice], q_t[:, 0], k_t[:, 0, bank.slice])
+    return products_psum
 
 
-def _both(keep: nl.NkiTensor, other: nl.NkiTensor | None) -> nl.NkiTensor:
-    if other != None:
-        nisa.tensor_tensor(dst=keep, data1=keep, data2=other, op=nl.multiply)
-    return keep
+def _is_plain(memory: Memory, queries: Span, keys: Span) -> bool:
+    """Whether scaling is all that a piece needs, once the edges of the band are masked."""
+    band, scoring = memory.launch.band, memory.launch.scoring
+    if scoring.is_capped or memory.hbm.has_data_options:
+        return False
+    is_cut = any(edge.size for edge in band.edges(queries, keys))
+    is_sparse = band.has_empty_rows(queries, memory.hbm.k.shape[2])
+    return not is_cut or (not is_sparse and abs(scoring.scale) >= SMALLEST_NORMAL)  # 0 * inf is NaN
 
 
-def _load_piece(source: nl.NkiTensor, job: Box, head: int, rows: Span, keys: Span) -> nl.NkiTensor:
+def _mask_edges(memory: Memory, products_psum: nl.NkiTensor, queries: Span, keys: Span) -> None:
+    """Replace the products off the band, in PSUM, by what scaling turns into -inf."""
+    band, fill = memory.launch.band, HIDDEN if memory.launch.scoring.scale > 0 else -HIDDEN
+    corners = (queries.start + band.low - TILE, queries.start + band.high)
+    for edge, triangle, corner in zip(
+        band.edges(queries, keys), memory.edges, corners, strict=True
+    ):
+        if edge.size:
+            keep = triangle[0 : queries.size, edge.shifted(-corner).slice]
+            fill_where_zero(products_psum[:, edge.shifted(-keys.start).slice], keep, fill)
+
+
+def _load_piece(source: nl.NkiTensor, step: Step, strip: Strip, keys: Span) -> nl.NkiTensor | None:
     """A piece of a bias or mask, as a tile that may be written to."""
-    head = job.head + head
-    tile = load_broadcast(source, job.batch, head, rows.start, rows.size, keys.start, keys.size)
+    if source is None:
+        return None
+    head = step.queries.heads.start + strip.head
+    part = part_of(source, step.queries.batch, head, strip.queries, keys)
+    tile = new_tile((step.rows, part.shape[1]), source.dtype)
+    nisa.dma_copy(dst=tile, src=part if source.shape[2] > 1 else part.broadcast(0, step.rows))
     if source.shape[3] > 1:
         return tile
-    repeated = nl.ndarray(tile.shape, dtype=tile.dtype, buffer=nl.sbuf)
-    nisa.tensor_copy(dst=repeated, src=tile, engine=nisa.engine.vector)
+    repeated = new_tile((step.rows, keys.size), source.dtype)
+    copy_tile(repeated, tile.broadcast(1, keys.size))
     return repeated

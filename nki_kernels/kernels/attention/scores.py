@@ -1,143 +1,152 @@
 """From a tile of q . k products to scores: scale, softcap, bias, then the masks.
 
-A tile's corner is given as (row_start, column_start) in the whole score matrix. The `hide`
-functions select and never multiply or add, so whatever a hidden place held, NaN included, is gone.
-Each takes the value to put there: `HIDDEN` for scores, 0 for weights or their gradients.
+Masks select and never multiply or add, so whatever a hidden place held, NaN included, is gone.
+Each takes the value to put there: `HIDDEN` for scores, 0 for probabilities.
 """
 
 from __future__ import annotations
 
 import math
+from dataclasses import dataclass
 
 import nki.isa as nisa
 import nki.language as nl
 
-from ..tiles import TILE
-from ..tiles.softmax import float_tile
-from .geometry import cut_on_left, cut_on_right
+from ..tiles import Span, new_tile
+from ..tiles.softmax import HIDDEN, scale_with_max
+from .records import Diagonals, Scoring
 
 # float32 keeps fewer bits of a smaller number, and a chip may flush it to 0.
 SMALLEST_NORMAL = 2.0**-126
 
 
-def load_broadcast(
-    source: nl.NkiTensor,
-    batch: int,
-    head: int,
-    row_start: int,
-    rows: int,
-    column_start: int,
-    columns: int,
-) -> nl.NkiTensor:
-    """A (rows, columns) tile of a bias or mask in HBM, any of whose four axes may have size 1."""
-    plane = source[batch if source.shape[0] > 1 else 0, head if source.shape[1] > 1 else 0]
-    if plane.shape[1] > 1:
-        plane = plane[:, column_start : column_start + columns]
-    if plane.shape[0] > 1:
-        plane = plane[row_start : row_start + rows, :]
-    elif rows > 1:
-        plane = plane.broadcast(0, rows)
-    tile = nl.ndarray(plane.shape, dtype=source.dtype, buffer=nl.sbuf)
-    nisa.dma_copy(dst=tile, src=plane)
-    return tile if tile.shape[1] == columns else tile.broadcast(1, columns)
+def make_scores(
+    dst: nl.NkiTensor,
+    products: nl.NkiTensor,
+    scoring: Scoring,
+    bias: nl.NkiTensor | None = None,
+    mask: Mask | None = None,
+    row_max: nl.NkiTensor | None = None,
+    is_tanh: bool = False,
+) -> None:
+    """dst = mask(softcap(scale * products) + bias), and each row's maximum if it has a place.
+
+    `products` may be in PSUM, and is then scratch. With `is_tanh` it has been through `cap`.
+    """
+    source, factor = products, scoring.factor
+    if scoring.is_capped and not is_tanh:
+        source = cap(dst, products, scoring)
+    # The pass that finds the maximum can also multiply by a softcap, or else apply a data mask.
+    scales_last = row_max is not None and scoring.is_capped and bias is None
+    selects = row_max is not None and not scales_last and mask and mask.keep is not None
+    target = products if selects else dst
+    if bias is not None:
+        nisa.scalar_tensor_tensor(
+            dst=target, data=source, op0=nl.multiply, operand0=factor, op1=nl.add, operand1=bias
+        )
+    elif not scales_last:
+        nisa.activation(dst=target, op=nl.copy, data=source, scale=factor)
+    if mask and selects:
+        mask.select_with_max(dst, target, row_max)
+        return
+    if mask:
+        mask.apply(dst, HIDDEN)
+    if row_max is not None:
+        scale_with_max(dst, dst, factor if scales_last else 1.0, row_max)
 
 
-def load_column_ids(
-    ids: nl.NkiTensor,
-    batch: int,
-    rows: int,
-    start: int,
-    columns: int,
-    tile: nl.NkiTensor | None = None,
-) -> nl.NkiTensor:
-    """Segment ids (batch or 1, length) in each row of a (rows, columns) float32 tile."""
-    if tile == None:
-        tile = float_tile((rows, columns))
-    line = ids[batch if ids.shape[0] > 1 else 0, start : start + columns]
-    nisa.dma_copy(dst=tile, src=line.expand_dim(0).broadcast(0, rows))
-    return tile
-
-
-def squash(dst: nl.NkiTensor, products: nl.NkiTensor, scale: float, softcap: float) -> None:
-    """dst = tanh(scale * products / softcap): the capped scores, to be multiplied by softcap."""
-    factor = scale / softcap
+def cap(dst: nl.NkiTensor, products: nl.NkiTensor, scoring: Scoring) -> nl.NkiTensor:
+    """dst = tanh(scale * products / softcap), which is still to be multiplied by the softcap."""
+    factor = scoring.scale / scoring.softcap
     if 0 < abs(factor) < SMALLEST_NORMAL:
         root = math.sqrt(abs(factor))
         nisa.activation(dst=dst, op=nl.copy, data=products, scale=factor / root)
         products, factor = dst, root
     nisa.activation(dst=dst, op=nl.tanh, data=products, scale=factor)
+    return dst
 
 
-def add_bias(dst: nl.NkiTensor, src: nl.NkiTensor, scale: float, bias: nl.NkiTensor) -> None:
-    """dst = scale * src + bias. `src` may be in PSUM."""
+def cap_backward(d_products: nl.NkiTensor, d_scores: nl.NkiTensor, tanh: nl.NkiTensor) -> None:
+    """The gradient of the scaled products: (1 - tanh ** 2) * d_scores."""
+    square = new_tile(tanh.shape)
+    nisa.activation(dst=square, op=nl.square, data=tanh)
     nisa.scalar_tensor_tensor(
-        dst=dst, data=src, op0=nl.multiply, operand0=scale, op1=nl.add, operand1=bias
+        dst=d_products,
+        data=square,
+        op0=nl.subtract,
+        operand0=1.0,
+        reverse0=True,
+        op1=nl.multiply,
+        operand1=d_scores,
     )
 
 
-def hide_outside_band(
-    tile: nl.NkiTensor, low: int, high: int, row_start: int, column_start: int, fill: float
-) -> None:
-    """Fill the places of an SBUF tile that are off the band. Touches only the columns it cuts."""
-    row_stop, column_stop = row_start + tile.shape[0], column_start + tile.shape[1]
-    start, stop = cut_on_left(low, row_stop, column_start, column_stop)
-    if start < stop:
-        _keep_triangle(tile[:, : stop - column_start], 1, start - row_start - low, fill)
-    start, stop = cut_on_right(high, row_start, column_start, column_stop)
-    if start < stop:
-        _keep_triangle(tile[:, start - column_start :], -1, row_start + high - start, fill)
+@dataclass
+class Mask:
+    """What hides scores in the tile of these `queries` by these `keys`."""
+
+    band: Diagonals
+    queries: Span
+    keys: Span
+    keep: nl.NkiTensor | None = None
+    """uint8, and 0 where a key is hidden."""
+    segment_ids: tuple[nl.NkiTensor, nl.NkiTensor] | None = None
+    """A column of the queries', and the keys' in every row."""
+
+    def apply(self, tile: nl.NkiTensor, fill: float) -> None:
+        """Fill the hidden places of a tile in SBUF."""
+        self._apply_band(tile, fill)
+        if self.keep is not None:
+            fill_where_zero(tile, self.keep, fill)
+        if self.segment_ids is not None:
+            fill_where_zero(tile, same_segment(*self.segment_ids), fill)
+
+    def select_with_max(self, dst: nl.NkiTensor, src: nl.NkiTensor, row_max: nl.NkiTensor) -> None:
+        """dst = the masked `src`, and its row maxima. `keep` must include any segments."""
+        self._apply_band(self.keep, 0.0)
+        nisa.select_reduce(
+            dst=dst,
+            predicate=self.keep,
+            on_true=src,
+            on_false=HIDDEN,
+            reduce_res=row_max,
+            reduce_cmd=nisa.reduce_cmd.reset_reduce,
+        )
+
+    def _apply_band(self, tile: nl.NkiTensor, fill: float) -> None:
+        """It touches only the columns that an edge of the band crosses."""
+        left, right = self.band.edges(self.queries, self.keys)
+        for edge, side, bound in ((left, 1, self.band.low), (right, -1, self.band.high)):
+            if edge.size:
+                offset = side * (edge.start - self.queries.start - bound)
+                keep_triangle(tile[:, edge.shifted(-self.keys.start).slice], side, offset, fill)
 
 
-def band_edges() -> list[nl.NkiTensor]:
-    """The constants of `hide_edges`: 1 in the band and 0 off it, at its left and right edges."""
-    edges = []
-    for columns, step, offset in ((2 * TILE, 1, -TILE), (TILE, -1, 0)):
-        edges.append(nl.ndarray((TILE, columns), dtype=nl.uint8, buffer=nl.sbuf))
-        nisa.memset(dst=edges[-1], value=1, engine=nisa.engine.gpsimd)
-        _keep_triangle(edges[-1], step, offset, 0.0)
-    return edges
-
-
-def hide_edges(
-    tile_psum: nl.NkiTensor,
-    edges: list[nl.NkiTensor],
-    low: int,
-    high: int,
-    row_start: int,
-    column_start: int,
-    fill: float,
-) -> None:
-    """`hide_outside_band` for a tile in PSUM, which must lie within `columns_to_visit`."""
-    rows, column_stop = tile_psum.shape[0], column_start + tile_psum.shape[1]
-    left = cut_on_left(low, row_start + rows, column_start, column_stop)
-    right = cut_on_right(high, row_start, column_start, column_stop)
-    for cut in ((left, edges[0], row_start + low - TILE), (right, edges[1], row_start + high)):
-        start, stop = cut[0]
-        if start < stop:
-            keep = cut[1][0:rows, start - cut[2] : stop - cut[2]]
-            hide_masked(tile_psum[:, start - column_start : stop - column_start], keep, fill)
-
-
-def hide_masked(tile: nl.NkiTensor, keep: nl.NkiTensor, fill: float) -> None:
-    """Fill the places where the uint8 tile `keep` is 0."""
+def fill_where_zero(tile: nl.NkiTensor, keep: nl.NkiTensor, fill: float) -> None:
     nisa.tensor_copy_predicated(dst=tile, src=fill, predicate=keep, reverse_pred=True)
 
 
-def same_segment(row_ids: nl.NkiTensor, column_ids: nl.NkiTensor) -> nl.NkiTensor:
-    """A uint8 tile for `hide_masked`: 1 where a row and a column have the same id."""
-    keep = nl.ndarray(column_ids.shape, dtype=nl.uint8, buffer=nl.sbuf)
-    nisa.tensor_scalar(dst=keep, data=column_ids, op0=nl.equal, operand0=row_ids)
+def same_segment(query_ids: nl.NkiTensor, key_ids: nl.NkiTensor) -> nl.NkiTensor:
+    keep = new_tile(key_ids.shape, nl.uint8)
+    nisa.tensor_scalar(dst=keep, data=key_ids, op0=nl.equal, operand0=query_ids)
     return keep
 
 
-def _keep_triangle(tile: nl.NkiTensor, step: int, offset: int, fill: float) -> None:
-    """Keep the places where step * (column - row) + offset >= 0."""
+def keep_triangle(tile: nl.NkiTensor, side: int, offset: int, fill: float) -> None:
+    """Keep the places where side * (column - row) + offset >= 0."""
     nisa.affine_select(
         dst=tile,
-        pattern=[[step, tile.shape[1]]],
-        channel_multiplier=-step,
+        pattern=[[side, tile.shape[1]]],
+        channel_multiplier=-side,
         offset=offset,
         cmp_op=nl.greater_equal,
         on_true_tile=tile,
         on_false_value=fill,
     )
+
+
+def part_of(hbm: nl.NkiTensor, batch: int, head: int, queries: Span, keys: Span) -> nl.NkiTensor:
+    """A 2-D view of a bias or mask, any of whose four axes may have size 1, and then keeps it."""
+    plane = hbm[batch % hbm.shape[0], head % hbm.shape[1]]
+    plane = plane[queries.slice, :] if plane.shape[0] > 1 else plane
+    return plane[:, keys.slice] if plane.shape[1] > 1 else plane

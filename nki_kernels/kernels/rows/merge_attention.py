@@ -5,29 +5,19 @@
     row_sum = sum of weight[i]
     out = sum of weight[i] * outs[i] / row_sum
 
-Rows are independent, so a partition takes several consecutive ones. That makes the transfers
-long, and lets one instruction work on the weights of all of a block's rows.
+Rows are independent, so a partition takes a run of them. That makes the transfers long, and lets
+one instruction work on the weights of a whole piece.
 """
 
 from __future__ import annotations
-
-from dataclasses import dataclass
 
 import nki
 import nki.isa as nisa
 import nki.language as nl
 
-from ..tiles import TILE, Span, core_share, slot, span, spans
-from ..tiles.softmax import LOWEST, float_tile, inverse_total, row_statistics
-
-
-@dataclass
-class MergePlan(nl.NKIObject):
-    """`depth` is the number of rows that a partition takes in one block."""
-
-    depth: int
-    out_dtype: str
-    statistics: str
+from ..pieces import Piece, pieces
+from ..tiles import TILE, core_share, new_tile, slot, softmax
+from .records import MergePlan
 
 
 @nki.jit
@@ -37,93 +27,52 @@ def merge_kernel(
     """Merge `outs`, (count, rows, dim), by their row_stats, (count, rows, 2), or lse, (..., 1)."""
     count, height, dim = outs.shape
     out = nl.ndarray((height, dim), dtype=plan.out_dtype, buffer=nl.shared_hbm)
-    lse = nl.ndarray(
-        (height, 1 if plan.statistics == "lse" else 2), dtype=nl.float32, buffer=nl.shared_hbm
+    lse = softmax.new_statistics((height,), plan.statistics)
+    ring, mine = (
+        [new_tile((TILE, plan.run, dim), outs.dtype) for _ in range(3)],
+        core_share(height),
     )
-    landings = []
-    for _ in range(3):
-        landings.append(nl.ndarray((TILE, plan.depth, dim), dtype=outs.dtype, buffer=nl.sbuf))
-
-    turn = 0
-    for rows in _blocks(core_share(height), plan.depth):
-        partitions, depth = _grid(rows)
-        weights = _weights(lse, lses, rows, plan.statistics)
-        total = float_tile((partitions, depth, dim))
-        result = nl.ndarray((partitions, depth, dim), dtype=plan.out_dtype, buffer=nl.sbuf)
+    for index, rows in enumerate(pieces(mine.start, mine.stop, plan.run)):
+        weights, statistics = _weights(lses, rows, plan.statistics)
+        nisa.dma_copy(dst=_in_runs(lse, rows), src=statistics)
+        shape = (rows.partitions, rows.run, dim)
+        sums, result = new_tile(shape), new_tile(shape, plan.out_dtype)
         for part in range(count):
-            landing = slot(landings, turn)[0:partitions, 0:depth, :]
-            turn += 1
-            nisa.dma_copy(dst=landing, src=_on_grid(outs[part], rows))
-            dst = result if part == count - 1 else total
-            _add_weighted(dst, landing, weights[:, part, :], total, part == 0)
-        nisa.dma_copy(dst=_on_grid(out, rows), src=result)
+            term = slot(ring, index * count + part)[0 : rows.partitions, 0 : rows.run]
+            nisa.dma_copy(dst=term, src=_in_runs(outs[part], rows))
+            dst = result if part == count - 1 else sums
+            _add_weighted(dst, term, weights[:, part], sums if part else None)
+        nisa.dma_copy(dst=_in_runs(out, rows), src=result)
     return out, lse
 
 
-def _blocks(rows: Span, depth: int) -> list[Span]:
-    """Blocks that give every partition equally many rows, and a last one of less than a tile."""
-    whole = rows.stop - rows.size % TILE
-    blocks = spans(rows.start, whole, TILE * depth)
-    if whole < rows.stop:
-        blocks.append(span(whole, rows.stop))
-    return blocks
+def _in_runs(hbm: nl.NkiTensor, rows: Piece) -> nl.NkiTensor:
+    return hbm[rows.slice].reshape_dim(0, (rows.partitions, rows.run))
 
 
-def _grid(rows: Span) -> tuple[int, int]:
-    """The partitions that a block uses, and the rows in each."""
-    return min(rows.size, TILE), max(1, rows.size // TILE)
-
-
-def _on_grid(tensor_hbm: nl.NkiTensor, rows: Span) -> nl.NkiTensor:
-    return tensor_hbm[rows.start : rows.stop].reshape_dim(0, _grid(rows))
-
-
-def _weights(lse_hbm: nl.NkiTensor, lses_hbm: nl.NkiTensor, rows: Span, form: str) -> nl.NkiTensor:
-    """Each part's share of each row, as (partitions, count, depth). Stores the merged lse."""
-    count = lses_hbm.shape[0]
-    partitions, depth = _grid(rows)
-    weights = float_tile((partitions, count, depth))
-    lses_on_grid = lses_hbm[:, rows.start : rows.stop].reshape_dim(1, (partitions, depth))
-    stats = float_tile((partitions, count, depth, lses_hbm.shape[2]))
-    nisa.dma_copy(dst=stats, src=lses_on_grid.permute((1, 0, 2, 3)))
-    maxima = stats[:, :, :, 0]
-
-    # The maximum has a floor, so a row that is empty in every part makes no NaN.
-    shift, total = float_tile((partitions, depth)), float_tile((partitions, depth))
-    by_row = weights.permute((0, 2, 1))
-    nisa.tensor_reduce(
-        dst=shift, op=nl.maximum, data=maxima.permute((0, 2, 1)), axis=2, negate=True
-    )
-    nisa.tensor_scalar(dst=shift, data=shift, op0=nl.minimum, operand0=-LOWEST)
-    nisa.tensor_tensor(dst=weights, data1=maxima, data2=_for_each(shift, count), op=nl.add)
-    nisa.activation(dst=weights, op=nl.exp, data=weights)
-    if stats.shape[3] == 2:
-        nisa.tensor_tensor(dst=weights, data1=weights, data2=stats[:, :, :, 1], op=nl.multiply)
-    nisa.tensor_reduce(dst=total, op=nl.add, data=by_row, axis=2)
-    inverse = _for_each(inverse_total(total), count)
+def _weights(lses: nl.NkiTensor, rows: Piece, form: str) -> tuple[nl.NkiTensor, nl.NkiTensor]:
+    """Each part's share of each row, as (partitions, count, run), and the rows' statistics."""
+    count = lses.shape[0]
+    parts_hbm = _in_runs(lses.permute((1, 0, 2)), rows).permute((0, 2, 1, 3))
+    parts, weights = new_tile(parts_hbm.shape), new_tile(parts_hbm.shape[:3])
+    nisa.dma_copy(dst=parts, src=parts_hbm)
+    neg_max = softmax.negated_max(parts[:, :, :, 0].permute((0, 2, 1)))
+    softmax.exp_of_many_rows(weights, parts[:, :, :, 0], neg_max.expand_dim(1).broadcast(1, count))
+    if parts.shape[3] == 2:
+        nisa.tensor_tensor(dst=weights, data1=weights, data2=parts[:, :, :, 1], op=nl.multiply)
+    row_sum = softmax.sum_rows(weights.permute((0, 2, 1)))
+    inverse = softmax.inverse_sum(row_sum).expand_dim(1).broadcast(1, count)
     nisa.tensor_tensor(dst=weights, data1=weights, data2=inverse, op=nl.multiply)
-    nisa.dma_copy(dst=_on_grid(lse_hbm, rows), src=row_statistics(shift, total, form))
-    return weights
-
-
-def _for_each(tile: nl.NkiTensor, count: int) -> nl.NkiTensor:
-    return tile.expand_dim(1).broadcast(1, count)
+    return weights, softmax.row_statistics(neg_max, row_sum, form)
 
 
 def _add_weighted(
-    dst: nl.NkiTensor, part: nl.NkiTensor, weights: nl.NkiTensor, total: nl.NkiTensor, first: bool
+    dst: nl.NkiTensor, term: nl.NkiTensor, weights: nl.NkiTensor, sums: nl.NkiTensor | None
 ) -> None:
-    """`dst = weights * part + total`. The first part has no total, and takes the idle engine."""
-    for row in range(part.shape[1]):
-        weight = weights[:, row : row + 1]
-        if first:
-            nisa.activation(dst=dst[:, row, :], op=nl.copy, data=part[:, row, :], scale=weight)
+    """`dst = weights * term + sums`. The first term has no sums, and takes the idle engine."""
+    for row in range(term.shape[1]):
+        target, data, weight = dst[:, row], term[:, row], weights[:, row : row + 1]
+        if sums is None:
+            nisa.activation(dst=target, op=nl.copy, data=data, scale=weight)
         else:
-            nisa.scalar_tensor_tensor(
-                dst=dst[:, row, :],
-                data=part[:, row, :],
-                op0=nl.multiply,
-                operand0=weight,
-                op1=nl.add,
-                operand1=total[:, row, :],
-            )
+            nisa.scalar_tensor_tensor(target, data, nl.multiply, weight, nl.add, sums[:, row])

@@ -1,47 +1,28 @@
 """Softmax over the rows of a matrix: `exp(x - max(x)) / sum(exp(x - max(x)))`.
 
-A step holds several rows in a tile of (lanes, stack, width), in one of two layouts:
+A step holds several rows in a tile of (partitions, stack, width), in one of two layouts:
 
     flat      a partition has `stack` whole rows: for many short rows
     folded    each of `stack` rows is spread over all the partitions: for few or long ones
 
 Either way a row is read once. Only a row that overflows SBUF even when folded is read twice, in
-chunks: once for its maximum and total, by the online softmax, and once to be written.
+chunks: once for its maximum and sum, by the online softmax, and once to be written.
 """
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import nki
 import nki.isa as nisa
 import nki.language as nl
 
-from ..pieces import due, pieces
-from ..tiles import TILE, ceil_div, copy_tile, core_share, new_accumulator, spans
-from ..tiles.softmax import (
-    HIDDEN,
-    LOWEST,
-    accumulate,
-    decay,
-    exponentiate,
-    float_tile,
-    inverse_total,
-)
-
-# From this width an instruction for each row of the stack beats passes that broadcast.
-WIDE = 64
-PREFETCH = 2
-
-
-@dataclass
-class SoftmaxPlan(nl.NKIObject):
-    """The fields of `nki_kernels.ops.rows.softmax_plan.SoftmaxPlan`, which describes them."""
-
-    folded: bool
-    stack: int
-    chunk: int
-    scalar_thirds: int
+from ..pieces import Piece, pieces
+from ..pipeline import run_pipeline
+from ..spans import TILE, ceil_div, spans
+from ..tiles import copy_tile, core_share, new_accumulator, new_tile, softmax
+from .records import WIDE_ROW, SoftmaxPlan
 
 
 @nki.jit
@@ -50,156 +31,133 @@ def softmax_kernel(x: nl.NkiTensor, plan: SoftmaxPlan) -> nl.NkiTensor:
     out = nl.ndarray(x.shape, dtype=x.dtype, buffer=nl.shared_hbm)
     mine = core_share(x.shape[0])
     if x.shape[1] > plan.chunk:
-        for row in range(mine.start, mine.stop):
-            _long_row(out[row : row + 1, :], x[row : row + 1, :], plan)
-    elif mine.size > 0:
-        _whole_rows(out[mine.start : mine.stop, :], x[mine.start : mine.stop, :], plan)
+        for row in spans(mine.start, mine.stop, 1):
+            _long_row(out[row.slice], x[row.slice], plan)
+        return out
+    parts = list(pieces(mine.start, mine.stop, plan.stack))
+    if plan.folded:
+        parts = [
+            Piece(rows.start, 1, rows.size) for rows in spans(mine.start, mine.stop, plan.stack)
+        ]
+    steps = [
+        Step(out[p.slice], x[p.slice], p.run, plan.folded, plan, i) for i, p in enumerate(parts)
+    ]
+    run_pipeline(steps, (-2, Step.load), (0, Step.exp), (1, Step.finish), (-1, Step.find_max))
     return out
 
 
-def _whole_rows(out: nl.NkiTensor, x: nl.NkiTensor, plan: SoftmaxPlan) -> None:
-    """A turn has one step's maxima, the powers of the step before, and the results of a third."""
-    steps = []
-    if plan.folded:
-        for rows in spans(0, x.shape[0], plan.stack):
-            steps.append((rows.start, 1, rows.size))
-    else:
-        steps = pieces(0, x.shape[0], plan.stack)
-    tiles, powers = [], []
-    shifts: list[nl.NkiTensor] = []
-    for turn in range(-PREFETCH, len(steps) + 1):
-        for i in due(turn + PREFETCH, len(steps)):
-            first, lanes, stack = steps[i]
-            tiles.append(_load(x[first : first + lanes * stack, :], stack, plan.folded))
-        for i in due(turn, len(steps)):
-            powers.append(_powers(tiles[i], shifts[i]))
-        for i in due(turn - 1, len(steps)):
-            first, lanes, stack = steps[i]
-            inverse = inverse_total(_sum_of_lanes(powers[i][1]) if plan.folded else powers[i][1])
-            result = _scaled(powers[i][0], inverse, x.dtype, i, plan)
-            _store(out[first : first + lanes * stack, :], result, plan.folded)
-        for i in due(turn + 1, len(steps)):
-            shift = _shift(tiles[i])
-            shifts.append(_least_of_lanes(shift) if plan.folded else shift)
-
-
 def _long_row(out: nl.NkiTensor, x: nl.NkiTensor, plan: SoftmaxPlan) -> None:
-    """Each lane keeps a shift and a total of its own, until the first pass ends."""
+    """Each partition keeps a maximum and a sum of its own, until the first pass ends."""
     chunks = spans(0, x.shape[1], plan.chunk)
-    tile = _load(x[:, 0 : plan.chunk], 1, True)
-    shift = _shift(tile)
-    total = _powers(tile, shift)[1]
-    for columns in chunks[1:]:
-        tile = _load(x[:, columns.start : columns.stop], 1, True)
-        old_shift, shift = shift, _shift(tile)
-        nisa.tensor_tensor(dst=shift, data1=shift, data2=old_shift, op=nl.minimum)
-        accumulate(total, decay(old_shift, shift), _powers(tile, shift)[1])
-    row_shift = _least_of_lanes(shift)
-    nisa.tensor_tensor(dst=total, data1=total, data2=decay(shift, row_shift), op=nl.multiply)
-    inverse = inverse_total(_sum_of_lanes(total))
-    for columns in chunks:
-        powers = _powers(_load(x[:, columns.start : columns.stop], 1, True), row_shift)[0]
-        result = _scaled(powers, inverse, x.dtype, 0, plan)
-        _store(out[:, columns.start : columns.stop], result, True)
+    steps = [Step(out[:, chunk.slice], x[:, chunk.slice], 1, True, plan) for chunk in chunks]
+    for before, step in zip([None, *steps], steps, strict=False):
+        step.load()
+        step.neg_max = softmax.negated_max(step.tile)
+        if before:
+            nisa.tensor_tensor(step.neg_max, step.neg_max, before.neg_max, op=nl.minimum)
+            alpha = softmax.find_alpha(before.neg_max, step.neg_max)
+        step.exp()
+        if before:
+            softmax.accumulate(steps[0].row_sum, alpha, step.row_sum)
+    neg_max, row_sum = _least_of_partitions(steps[-1].neg_max), steps[0].row_sum
+    alpha = softmax.find_alpha(steps[-1].neg_max, neg_max)
+    nisa.tensor_tensor(dst=row_sum, data1=row_sum, data2=alpha, op=nl.multiply)
+    inverse = softmax.inverse_sum(_sum_of_partitions(row_sum))
+    for step in steps:
+        step.load()
+        step.neg_max = neg_max
+        step.exp()
+        step.store(inverse)
 
 
-def _load(rows_hbm: nl.NkiTensor, stack: int, folded: bool) -> nl.NkiTensor:
-    rows, columns = rows_hbm.shape
-    shape = (TILE, stack, ceil_div(columns, TILE)) if folded else (rows // stack, stack, columns)
-    tile = nl.ndarray(shape, dtype=rows_hbm.dtype, buffer=nl.sbuf)
-    if folded and columns % TILE > 0:
-        nisa.memset(dst=tile[:, :, shape[2] - 1], value=HIDDEN, engine=nisa.engine.gpsimd)
-    for pair in _matching_parts(tile, rows_hbm, folded):
-        nisa.dma_copy(dst=pair[0], src=pair[1])
-    return tile
+@dataclass
+class Step:
+    out: nl.NkiTensor  # its part of these, in HBM
+    x: nl.NkiTensor
+    stack: int
+    is_folded: bool
+    plan: SoftmaxPlan
+    index: int = 0
+
+    def load(self) -> None:
+        rows, columns = self.x.shape
+        shape = (TILE, rows, ceil_div(columns, TILE))
+        self.tile = new_tile(
+            shape if self.is_folded else (rows // self.stack, self.stack, columns), self.x.dtype
+        )
+        if self.is_folded and columns % TILE:
+            nisa.memset(self.tile[:, :, shape[2] - 1], softmax.HIDDEN, engine=nisa.engine.gpsimd)
+        for part, part_hbm in self._matching_parts(self.tile, self.x):
+            nisa.dma_copy(dst=part, src=part_hbm)
+
+    def find_max(self) -> None:
+        neg_max = softmax.negated_max(self.tile)
+        self.neg_max = _least_of_partitions(neg_max) if self.is_folded else neg_max
+
+    def exp(self) -> None:
+        self.p = new_tile(self.tile.shape)
+        if self._is_narrow:
+            softmax.exp_of_many_rows(self.p, self.tile, self._along_rows(self.neg_max))
+            self.row_sum = softmax.sum_rows(self.p)
+            return
+        self.row_sum = new_tile(self.tile.shape[:2])
+        for row in range(self.stack):
+            neg_max, row_sum = self.neg_max[:, row : row + 1], self.row_sum[:, row : row + 1]
+            softmax.exp_with_sum(self.p[:, row], self.tile[:, row], neg_max, row_sum)
+
+    def finish(self) -> None:
+        row_sum = _sum_of_partitions(self.row_sum) if self.is_folded else self.row_sum
+        self.store(softmax.inverse_sum(row_sum))
+
+    def store(self, inverse: nl.NkiTensor) -> None:
+        """p * inverse. Two engines share wide rows, as neither alone keeps up with the DMA."""
+        result = new_tile(self.p.shape, self.x.dtype)
+        if self._is_narrow:
+            nisa.tensor_tensor(result, self.p, self._along_rows(inverse), op=nl.multiply)
+        for row in range(0 if self._is_narrow else self.stack):
+            dst, p, factor = result[:, row], self.p[:, row], inverse[:, row : row + 1]
+            if (self.index * self.stack + row) % 3 >= 3 - self.plan.scalar_thirds:
+                nisa.activation(dst=dst, op=nl.copy, data=p, scale=factor)
+            else:
+                nisa.tensor_scalar(dst, p, nl.multiply, factor, engine=nisa.engine.vector)
+        for part, part_hbm in self._matching_parts(result, self.out):
+            nisa.dma_copy(dst=part_hbm, src=part)
+
+    @property
+    def _is_narrow(self) -> bool:
+        return self.tile.shape[2] < WIDE_ROW and self.stack > 1
+
+    def _along_rows(self, numbers: nl.NkiTensor) -> nl.NkiTensor:
+        numbers_psum = nl.ndarray(numbers.shape, dtype=nl.float32, buffer=nl.psum)
+        copy_tile(numbers_psum, numbers)
+        return numbers_psum.expand_dim(2).broadcast(2, self.tile.shape[2])
+
+    def _matching_parts(self, tile: nl.NkiTensor, rows_hbm: nl.NkiTensor) -> Iterator[tuple]:
+        """Pairs of views, of SBUF and of HBM. What a fold leaves over goes down the last column."""
+        if not self.is_folded:
+            yield tile, rows_hbm.reshape(tile.shape)
+            return
+        width, rest = divmod(rows_hbm.shape[1], TILE)
+        if width:
+            runs_hbm = rows_hbm[:, 0 : width * TILE].reshape_dim(1, (TILE, width))
+            yield tile[:, :, 0:width], runs_hbm.permute((1, 0, 2))
+        if rest:
+            yield tile[0:rest, :, width], rows_hbm[:, width * TILE :].permute((1, 0))
 
 
-def _store(rows_hbm: nl.NkiTensor, tile: nl.NkiTensor, folded: bool) -> None:
-    for pair in _matching_parts(tile, rows_hbm, folded):
-        nisa.dma_copy(dst=pair[1], src=pair[0])
-
-
-def _matching_parts(
-    tile: nl.NkiTensor, rows_hbm: nl.NkiTensor, folded: bool
-) -> list[tuple[nl.NkiTensor, nl.NkiTensor]]:
-    """Pairs of views, of SBUF and of HBM. What a fold leaves over goes down the last column."""
-    if not folded:
-        return [(tile, rows_hbm.reshape(tile.shape))]
-    columns = rows_hbm.shape[1]
-    width, rest = columns // TILE, columns % TILE
-    parts = []
-    if width > 0:
-        runs_hbm = rows_hbm[:, 0 : width * TILE].reshape_dim(1, (TILE, width))
-        parts.append((tile[:, :, 0:width], runs_hbm.permute((1, 0, 2))))
-    if rest > 0:
-        rest_hbm = rows_hbm[:, width * TILE : columns]
-        parts.append((tile[0:rest, :, width], rest_hbm.permute((1, 0))))
-    return parts
-
-
-def _shift(tile: nl.NkiTensor) -> nl.NkiTensor:
-    """The (lanes, stack) negated maxima, kept finite so that a row of -inf makes no NaN."""
-    shift = float_tile((tile.shape[0], tile.shape[1]))
-    nisa.tensor_reduce(dst=shift, op=nl.maximum, data=tile, axis=2, negate=True)
-    nisa.tensor_scalar(dst=shift, data=shift, op0=nl.minimum, operand0=-LOWEST)
-    return shift
-
-
-def _powers(tile: nl.NkiTensor, shift: nl.NkiTensor) -> tuple[nl.NkiTensor, nl.NkiTensor]:
-    """exp(tile + shift), and its (lanes, stack) sums."""
-    lanes, stack, width = tile.shape
-    powers, totals = float_tile(tile.shape), float_tile((lanes, stack))
-    if width >= WIDE or stack == 1:
-        for row in range(stack):
-            column = shift[:, row : row + 1]
-            exponentiate(powers[:, row, :], tile[:, row, :], column, totals[:, row : row + 1])
-    else:
-        nisa.tensor_tensor(dst=powers, data1=tile, data2=_spread(shift, width), op=nl.add)
-        nisa.activation(dst=powers, op=nl.exp, data=powers)
-        nisa.tensor_reduce(dst=totals, op=nl.add, data=powers, axis=2)
-    return powers, totals
-
-
-def _scaled(
-    powers: nl.NkiTensor, inverse: nl.NkiTensor, dtype: str, turn: int, plan: SoftmaxPlan
-) -> nl.NkiTensor:
-    """powers * inverse. Two engines share the rows, as neither alone keeps up with the DMA."""
-    _, stack, width = powers.shape
-    result = nl.ndarray(powers.shape, dtype=dtype, buffer=nl.sbuf)
-    if width < WIDE and stack > 1:
-        nisa.tensor_tensor(dst=result, data1=powers, data2=_spread(inverse, width), op=nl.multiply)
-        return result
-    for row in range(stack):
-        dst, data, factor = result[:, row, :], powers[:, row, :], inverse[:, row : row + 1]
-        if (turn * stack + row) % 3 >= 3 - plan.scalar_thirds:
-            nisa.activation(dst=dst, op=nl.copy, data=data, scale=factor)
-        else:
-            nisa.tensor_scalar(
-                dst=dst, data=data, op0=nl.multiply, operand0=factor, engine=nisa.engine.vector
-            )
-    return result
-
-
-def _spread(numbers: nl.NkiTensor, width: int) -> nl.NkiTensor:
-    """Each row's number along the row. From PSUM, as two float32 inputs in SBUF halve the rate."""
-    numbers_psum = nl.ndarray(numbers.shape, dtype=nl.float32, buffer=nl.psum)
-    copy_tile(numbers_psum, numbers)
-    return numbers_psum.expand_dim(2).broadcast(2, width)
-
-
-def _least_of_lanes(shift: nl.NkiTensor) -> nl.NkiTensor:
-    """Each column's minimum, in every lane."""
-    maxima, greatest = float_tile(shift.shape), float_tile((1, shift.shape[1]))
-    nisa.tensor_scalar(dst=maxima, data=shift, op0=nl.multiply, operand0=-1.0)
+def _least_of_partitions(neg_max: nl.NkiTensor) -> nl.NkiTensor:
+    """Each column's minimum, in every partition."""
+    maxima, greatest = new_tile(neg_max.shape), new_tile((1, neg_max.shape[1]))
+    nisa.tensor_scalar(dst=maxima, data=neg_max, op0=nl.multiply, operand0=-1.0)
     nisa.tensor_partition_reduce(dst=greatest, op=nl.maximum, data=maxima)
-    return _sum_of_lanes(greatest, -1.0)
+    return _sum_of_partitions(greatest, -1.0)
 
 
-def _sum_of_lanes(tile: nl.NkiTensor, times: float = 1.0) -> nl.NkiTensor:
-    """Each column's sum, in all 128 lanes: only a matmul carries values between partitions."""
-    constant = float_tile((tile.shape[0], TILE))
+def _sum_of_partitions(tile: nl.NkiTensor, times: float = 1.0) -> nl.NkiTensor:
+    """Each column's sum, in all 128 partitions: only a matmul carries values between them."""
+    constant = new_tile((tile.shape[0], TILE))
     nisa.memset(dst=constant, value=times, engine=nisa.engine.gpsimd)
-    sums_psum, sums = new_accumulator(TILE, tile.shape[1]), float_tile((TILE, tile.shape[1]))
+    sums_psum, sums = new_accumulator(TILE, tile.shape[1]), new_tile((TILE, tile.shape[1]))
     nisa.nc_matmul(dst=sums_psum, stationary=constant, moving=tile, accumulate=False)
     copy_tile(sums, sums_psum)
     return sums

@@ -70,10 +70,10 @@ def instructions(
         return 4 if by_dma else rows * columns + max(rows, columns) + 2
 
     has_bias, has_mask = problem.bias_shape is not None, problem.mask_shape is not None
-    strip = 2 * (dims + v_dims) + 2 + 5 * bool(problem.softcap) + 2 * problem.has_segments
+    strip = 2 * (dims + v_dims) + 2 + 5 * problem.scoring.is_capped + 2 * problem.has_segments
     strip += has_bias + has_mask + bias_grad + 2
     step = strips * strip + dims * (columns + 1) + (1 if by_dma else turn(strips, columns))
-    step += bool(problem.softcap) + has_bias + has_mask + (strips + 11) * bias_grad
+    step += problem.scoring.is_capped + has_bias + has_mask + (strips + 11) * bias_grad
     # The band cuts at most two steps at each end of a query block, and lengths are ragged once.
     edges = min(counts.steps, 4 * counts.blocks) * (3 + bias_grad) * strips
     edges += 5 * min(counts.steps, counts.blocks + problem.group * counts.key_blocks)
@@ -100,7 +100,7 @@ def sbuf_bytes(
     keys = size * (PIPELINE_DEPTH * q + 3 * (q + v)) + (8 + 2 * size) * (q + v)
     keys += 12 * length * problem.has_segments
     options = 8 * (problem.bias_shape is not None) + 2 * (problem.mask_shape is not None)
-    scores = (7 * size + options + 12 * bias_grad + 4 * bool(problem.softcap)) * tiles * length
+    scores = (7 * size + options + 12 * bias_grad + 4 * problem.scoring.is_capped) * tiles * length
     # A stack lasts for several steps, so fewer of them are under way at once than single blocks.
     stacks = max(1.0, 0.7 * stack)
     return (
@@ -123,7 +123,7 @@ def walk_ns(
     rows, keys = min(block, problem.queries), min(block, problem.keys)
     strips, dims, v_dims = _tiles(rows), _tiles(problem.dim), _tiles(problem.v_dim)
     has_bias, has_mask = problem.bias_shape is not None, problem.mask_shape is not None
-    has_cap = bool(problem.softcap)
+    has_cap = problem.scoring.is_capped
     # Strips end with the band, so on average they are narrower than a block of keys.
     pairs = problem.visible_pairs * counts.blocks / _tiles(problem.queries, block)
     width = min(keys, pairs / max(counts.steps * rows, 1) + PARTITIONS / 2)

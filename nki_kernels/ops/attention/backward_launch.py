@@ -7,9 +7,10 @@ from nki_kernels.arrays import Array
 from nki_kernels.core.axes import Axes
 from nki_kernels.core.op import Arrays, Call, Op, Priced
 from nki_kernels.core.run import run
+from nki_kernels.kernels.attention.records import BackwardBlocking, BackwardLaunch
 from nki_kernels.kernels.spans import ceil_div
 from nki_kernels.ops.attention import backward_cost as costs
-from nki_kernels.ops.attention.backward_plan import BLOCKS, BackwardLaunch, Blocking
+from nki_kernels.ops.attention.backward_plan import BLOCKS
 from nki_kernels.ops.attention.description import ROWS
 from nki_kernels.ops.attention.problem import mask_bytes
 from nki_kernels.ops.rows.sums import SUM, sum_partials
@@ -28,7 +29,7 @@ def upstream_axes(arguments: Mapping[str, Any]) -> Axes:
     }
 
 
-def launch(call: Call, plan: Blocking) -> Arrays:
+def launch(call: Call, plan: BackwardBlocking) -> Arrays:
     problem, record = call.problem, _record(call, plan)
     options = (call.bias, mask_bytes(call.mask), call.q_ids, call.k_ids)
     is_hidden = problem.low > problem.high
@@ -56,23 +57,19 @@ def without_scores(call: Call) -> Arrays:
     return zeros | (sinks_gradient(call) if call.lse.size else {})
 
 
-def _record(call: Call, plan: Blocking) -> BackwardLaunch:
+def _record(call: Call, plan: BackwardBlocking) -> BackwardLaunch:
     p, dtypes = call.problem, dict.fromkeys(("dq", "dk", "dv"), "float32") | call.dtypes
-    is_shared = p.bias_shape != (p.batch, p.heads, p.queries, p.keys)
+    if "dbias" in dtypes and p.bias_shape != (p.batch, p.heads, p.queries, p.keys):
+        dtypes["dbias"] = "float32"
     return BackwardLaunch(
-        block=plan.block,
-        resident=plan.resident,
-        split_queries=plan.split_queries,
-        stack=plan.stack,
-        scale=p.scale,
-        softcap=p.softcap,
-        low=p.low,
-        high=p.high,
+        **vars(plan),
+        scoring=p.scoring,
+        band=p.band,
         transpose_v=p.transpose_v,
         dq_dtype=dtypes["dq"],
         dk_dtype=dtypes["dk"],
         dv_dtype=dtypes["dv"],
-        dbias_dtype="float32" if "dbias" in dtypes and is_shared else dtypes.get("dbias", ""),
+        dbias_dtype=dtypes.get("dbias"),
     )
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from nki_kernels.chips import LAUNCH_NS, MAX_INSTRUCTIONS, Chip
 from nki_kernels.core.op import Priced
+from nki_kernels.kernels.attention.records import BackwardBlocking
 from nki_kernels.kernels.spans import ceil_div
 from nki_kernels.ops.attention import backward_cost as costs
 from nki_kernels.ops.attention.problem import AttentionProblem
@@ -53,41 +54,6 @@ class AttentionBackwardPlan:
             )
 
 
-@dataclass(frozen=True)
-class Blocking:
-    """An `AttentionBackwardPlan` with every field chosen."""
-
-    block: int
-    resident: int
-    split_queries: bool
-    max_instructions: int
-    stack: int
-
-    @property
-    def cores(self) -> int:
-        """The cores that share a key head."""
-        return 2 if self.split_queries else 1
-
-
-@dataclass(frozen=True)
-class BackwardLaunch:
-    """What the kernel is told. A `dbias_dtype` of "" asks for no dbias."""
-
-    block: int
-    resident: int
-    split_queries: bool
-    stack: int
-    scale: float
-    softcap: float
-    low: int
-    high: int
-    transpose_v: bool
-    dq_dtype: str
-    dk_dtype: str
-    dv_dtype: str
-    dbias_dtype: str
-
-
 def plans(
     problem: AttentionProblem, chip: Chip, lnc: int, pins: AttentionBackwardPlan
 ) -> list[Priced]:
@@ -113,7 +79,7 @@ def plans(
     return sorted((_priced(problem, plan, chip, lnc) for plan in fitting), key=lambda p: p.ns)
 
 
-def _priced(problem: AttentionProblem, plan: Blocking, chip: Chip, lnc: int) -> Priced:
+def _priced(problem: AttentionProblem, plan: BackwardBlocking, chip: Chip, lnc: int) -> Priced:
     bias_grad, cores = problem.bias_grad, plan.cores
     counts = costs.walk(problem, plan.block, plan.resident, cores, shifted=False)
     walk_ns = costs.walk_ns(problem, chip, lnc, plan.block, plan.stack, counts, bias_grad)
@@ -127,7 +93,7 @@ def _priced(problem: AttentionProblem, plan: Blocking, chip: Chip, lnc: int) -> 
 
 def _candidates(
     problem: AttentionProblem, lnc: int, pins: AttentionBackwardPlan
-) -> Iterator[Blocking]:
+) -> Iterator[BackwardBlocking]:
     splits = (False, True)[:lnc] if pins.split_queries is None else (pins.split_queries,)
     heads = problem.batch * problem.heads
     stacks = [pins.stack] if pins.stack else [stack for stack in STACKS if stack < 2 * heads]
@@ -139,4 +105,4 @@ def _candidates(
             for stack in stacks:
                 if stack == 1 or (is_short and not split):
                     cap = pins.max_instructions or MAX_INSTRUCTIONS
-                    yield Blocking(block, resident, split, cap, stack)
+                    yield BackwardBlocking(block, resident, split, cap, stack)

@@ -11,7 +11,8 @@ import numpy as np
 from nki_kernels.arrays import as_dtype
 from nki_kernels.chips import LAUNCH_NS, MAX_INSTRUCTIONS, PARTITIONS, Chip
 from nki_kernels.core.op import Arrays, Call, Priced
-from nki_kernels.kernels.attention.decode_geometry import core_pieces
+from nki_kernels.kernels.attention.decode_schedule import key_pieces
+from nki_kernels.kernels.attention.records import DecodeLaunch, DecodePlan, Scoring
 from nki_kernels.kernels.spans import ceil_div, round_up
 from nki_kernels.ops.attention.decode_cost import StepShape
 from nki_kernels.ops.attention.problem import statistics
@@ -111,38 +112,6 @@ class DecodeProblem:
         return self.heads // self.kv_heads * self.tokens
 
 
-@dataclass(frozen=True)
-class DecodePlan:
-    """What the kernel is told: the problem's fields that its tensors don't show, then choices."""
-
-    kv_heads: int
-    tokens: int
-    v_dim: int
-    capacity: int
-    page_size: int
-    sliding: bool
-    left: int
-    scale: float
-    softcap: float
-    out_dtype: str
-    return_lse: bool
-    keys: int
-    """The problem's reach, in whole runs if the cache is paged."""
-    splits: int
-    """Parts of those keys. With more than one, the cores of a pair share every sequence."""
-    run: int
-    """Consecutive keys that a partition takes in a step."""
-    step_heads: int
-    """Key heads in a step: some of a sequence's, or a multiple of all."""
-    dma_turns: bool
-    """Whether the DMA transposes the keys as it loads them, rather than the tensor engine."""
-
-
-_SHARED_FIELDS = [
-    field.name for field in fields(DecodePlan) if field.name in DecodeProblem.__annotations__
-]
-
-
 def plans(problem: DecodeProblem, chip: Chip, lnc: int, pins: DecodePins) -> list[Priced]:
     """The legal plans, cheapest first. There are none if one sequence is too much for a launch."""
     if not _runs(problem, problem.page_size or 1):
@@ -154,7 +123,7 @@ def plans(problem: DecodeProblem, chip: Chip, lnc: int, pins: DecodePins) -> lis
     for plan in _candidates(problem, chip, lnc, pins.splits):
         steps = _group_steps(problem, plan, lnc)
         each = sum(shape.instructions * count for shape, count in steps.items())
-        groups = ceil_div(problem.batch, _group(plan))
+        groups = ceil_div(problem.batch, _group(problem, plan))
         priced.append(
             Priced(plan, _launch_ns(plan, groups, steps, chip, lnc), 100 + int(groups * each))
         )
@@ -163,21 +132,28 @@ def plans(problem: DecodeProblem, chip: Chip, lnc: int, pins: DecodePins) -> lis
 
 def launch(call: Call, plan: DecodePlan) -> Arrays:
     batch, heads, tokens, dim = call.q.shape
-    slots_a_row = plan.run if plan.page_size else 1
+    problem = call.problem
+    record = DecodeLaunch(
+        plan,
+        Scoring(problem.scale, problem.softcap),
+        statistics(call),
+        **{field.name: getattr(problem, field.name) for field in fields(DecodeLaunch)[3:]},
+    )
+    slots_a_row = plan.run if problem.page_size else 1
     lengths, sinks = call.lengths.reshape(1, batch), call.sinks
     if sinks is not None:
         sinks = np.broadcast_to(sinks.reshape(heads, 1), (batch, heads, tokens)).reshape(-1, 1)
     results = load("nki_kernels.kernels.attention.decode:decode_kernel")(
         call.q.reshape(-1, dim),
         call.k_cache.reshape(-1, slots_a_row * dim),
-        call.v_cache.reshape(-1, slots_a_row * plan.v_dim),
+        call.v_cache.reshape(-1, slots_a_row * problem.v_dim),
         lengths,
         np.full_like(lengths, call.first_key) if call.first_key else None,
         None if call.block_table is None else call.block_table.reshape(-1, 1),
         sinks,
-        vars(plan) | {"statistics": statistics(call)},
+        record,
     )
-    return {"out": results[0], "lse": results[1]} if plan.return_lse else {"out": results}
+    return {"out": results[0], "lse": results[1]} if record.statistics else {"out": results}
 
 
 def _candidates(
@@ -202,14 +178,7 @@ def _candidates(
         if 2 * problem.kv_heads * (keys // PARTITIONS) > lnc * MAX_INSTRUCTIONS:
             continue
         for count, dma_turns in itertools.product(counts, turns):
-            yield DecodePlan(
-                **{name: getattr(problem, name) for name in _SHARED_FIELDS},
-                keys=keys,
-                splits=count,
-                run=run,
-                step_heads=heads,
-                dma_turns=dma_turns,
-            )
+            yield DecodePlan(keys, count, run, heads, dma_turns)
 
 
 def _head_counts(problem: DecodeProblem, chip: Chip) -> list[int]:
@@ -246,32 +215,32 @@ def _keys_read(problem: DecodeProblem, run: int) -> int:
     return min(ceil_div(slots, run) * run, problem.capacity)
 
 
-def _group(plan: DecodePlan) -> int:
+def _group(problem: DecodeProblem, plan: DecodePlan) -> int:
     """The sequences that share their steps."""
-    return ceil_div(plan.step_heads, plan.kv_heads)
+    return ceil_div(plan.step_heads, problem.kv_heads)
 
 
 def _group_steps(problem: DecodeProblem, plan: DecodePlan, lnc: int) -> Counter[StepShape]:
     """How many steps of each shape a group takes, on the busier core if the two share it."""
     cores = lnc if plan.splits > 1 else 1
-    parts = core_pieces(plan.keys, plan.splits, plan.run, plan.page_size > 0, cores, cores - 1)
+    parts = list(key_pieces(plan, problem.page_size > 0, cores, cores - 1))
     pieces = Counter((lanes, run) for _, lanes, run in parts)
     most_rows = PARTITIONS // problem.tokens * problem.tokens
     steps: Counter[StepShape] = Counter()
-    for heads, head_units in _cut(_group(plan) * problem.kv_heads, plan.step_heads):
+    for heads, head_units in _cut(_group(problem, plan) * problem.kv_heads, plan.step_heads):
         for rows, row_units in _cut(heads * problem.head_rows, most_rows):
             for (lanes, run), count in pieces.items():
                 shape = StepShape(
                     lanes=lanes,
                     run=run,
                     heads=heads,
-                    sequences=_group(plan),
+                    sequences=_group(problem, plan),
                     rows=rows,
                     dma_turns=plan.dma_turns,
                     dim=problem.dim,
                     v_dim=problem.v_dim,
                     itemsize=problem.itemsize,
-                    paged=plan.page_size > 0,
+                    paged=problem.page_size > 0,
                     unit_steps=len(parts),
                     shared=cores > 1,
                 )

@@ -7,7 +7,7 @@ from nki_kernels.chips import PARTITIONS
 from nki_kernels.core.axes import Axes, Spans
 from nki_kernels.core.op import Call, Positions
 from nki_kernels.core.partition import split, split_by_work
-from nki_kernels.kernels.attention.geometry import columns_to_visit
+from nki_kernels.kernels.spans import span
 from nki_kernels.ops.attention.problem import AttentionProblem
 
 ROWS = ("batch", "heads", "queries")
@@ -39,7 +39,8 @@ def _shifted(call: Call, spans: Spans) -> dict[str, Any]:
 def _reach(call: Call, spans: Spans) -> range:
     """The keys that these queries see, from a tile's start, so a window's parts are alike."""
     p, rows = call.problem, spans["queries"]
-    return range(*columns_to_visit(p.low, p.high, rows.start, rows.stop, p.keys, PARTITIONS))
+    keys = p.band.to_visit(span(rows.start, rows.stop), p.keys)
+    return range(keys.start, keys.stop)
 
 
 def _shares(call: Call, count: int) -> list[Spans]:

@@ -10,6 +10,7 @@ from nki_kernels import chips
 from nki_kernels.arrays import as_dtype
 from nki_kernels.chips import PARTITIONS as TILE
 from nki_kernels.chips import Chip
+from nki_kernels.kernels.attention.records import ForwardBlocking
 from nki_kernels.kernels.spans import ceil_div
 from nki_kernels.ops.attention.problem import AttentionProblem
 
@@ -19,16 +20,6 @@ _SCALAR_START = 205
 _TABLE = 1560
 _SMALL_TILES_BYTES = 6144
 """Room for constants, maxima and the like, which are not counted one by one."""
-
-
-class Blocking(NamedTuple):
-    """The fields of an `AttentionPlan` that has all of them."""
-
-    head_block: int
-    query_block: int
-    key_block: int
-    step: int
-    piece: int
 
 
 class Counts(NamedTuple):
@@ -64,7 +55,7 @@ def pipeline_lag(chip: Chip, step: int) -> int:
     return 2 if step > 4096 and chip.generation >= 3 else 3
 
 
-def sbuf_bytes(problem: AttentionProblem, chip: Chip, plan: Blocking) -> int:
+def sbuf_bytes(problem: AttentionProblem, chip: Chip, plan: ForwardBlocking) -> int:
     """An upper bound for a partition, with the output in float32."""
     size, kv_heads = problem.itemsize, ceil_div(plan.head_block, problem.group)
     lanes = plan.head_block * plan.query_block // TILE
@@ -85,11 +76,11 @@ def sbuf_bytes(problem: AttentionProblem, chip: Chip, plan: Blocking) -> int:
     return total + _SMALL_TILES_BYTES
 
 
-def instructions(problem: AttentionProblem, chip: Chip, lnc: int, plan: Blocking) -> int:
+def instructions(problem: AttentionProblem, chip: Chip, lnc: int, plan: ForwardBlocking) -> int:
     """An upper bound on what the busier core unrolls to."""
     work = _count(problem, plan)
     depth, tiles = ceil_div(problem.dim, TILE), work.columns // TILE
-    per_piece = depth + 2 + 3 * (problem.softcap > 0) + 2 * problem.has_segments
+    per_piece = depth + 2 + 3 * (problem.scoring.is_capped) + 2 * problem.has_segments
     per_piece += 3 * (problem.bias_shape is not None) + 3 * (problem.mask_shape is not None)
     per_head = tiles + tiles * depth // 4 + tiles // 6 + work.pieces * per_piece
     per_head += work.strips * (13 + problem.has_segments) + work.lanes * 7
@@ -105,7 +96,7 @@ def instructions(problem: AttentionProblem, chip: Chip, lnc: int, plan: Blocking
     return int(heads * (per_head + 2 * work.jobs) + blocks * per_job + kv_heads * per_kv_head) + 20
 
 
-def price_ns(problem: AttentionProblem, chip: Chip, lnc: int, plan: Blocking) -> float:
+def price_ns(problem: AttentionProblem, chip: Chip, lnc: int, plan: ForwardBlocking) -> float:
     """The launch, the busiest engine's time, and the filling and draining of the pipeline."""
     work = _core_work(problem, lnc, plan)
     busy = (*_compute_ns(problem, chip, work), *_dma_ns(problem, chip, lnc, work))
@@ -124,7 +115,7 @@ def price_ns(problem: AttentionProblem, chip: Chip, lnc: int, plan: Blocking) ->
     return chips.LAUNCH_NS + ramps + stalls + overlap
 
 
-def _core_work(problem: AttentionProblem, lnc: int, plan: Blocking) -> CoreWork:
+def _core_work(problem: AttentionProblem, lnc: int, plan: ForwardBlocking) -> CoreWork:
     work = _count(problem, plan)
     heads = _heads_per_core(problem, lnc, work.lanes)
     blocks, kv_heads = _blocks(problem, plan, heads)
@@ -144,7 +135,7 @@ def _core_work(problem: AttentionProblem, lnc: int, plan: Blocking) -> CoreWork:
 def _compute_ns(problem: AttentionProblem, chip: Chip, work: CoreWork) -> tuple[float, ...]:
     """The busy time of the vector, scalar and tensor engines."""
     is_masked = problem.mask_shape is not None or problem.has_segments
-    has_bias, is_capped = problem.bias_shape is not None, problem.softcap > 0
+    has_bias, is_capped = problem.bias_shape is not None, problem.scoring.is_capped
     resumed = work.strips - work.lanes
     passes = 1 + has_bias + problem.has_segments + (is_capped and is_masked and not has_bias)
     vector = passes * (work.columns + work.pieces * _VECTOR_START)
@@ -182,7 +173,7 @@ def _token_ns(problem: AttentionProblem, chip: Chip, lnc: int) -> float:
     return nbytes * lnc / chip.hbm_gbps(lnc) + 2 * chips.DMA_RUN_NS / chips.DMA_ENGINES
 
 
-def _count(problem: AttentionProblem, plan: Blocking) -> Counts:
+def _count(problem: AttentionProblem, plan: ForwardBlocking) -> Counts:
     shape = (problem.queries, problem.keys, problem.low, problem.high)
     return _count_work(*shape, plan.query_block, plan.key_block, plan.piece)
 
@@ -219,7 +210,7 @@ def _heads_per_core(problem: AttentionProblem, lnc: int, lanes: int) -> float:
     return (each + odd * part) * problem.group
 
 
-def _blocks(problem: AttentionProblem, plan: Blocking, heads: float) -> tuple[float, float]:
+def _blocks(problem: AttentionProblem, plan: ForwardBlocking, heads: float) -> tuple[float, float]:
     """How many blocks of heads a core with `heads` has, and how many key heads they load."""
     groups = np.ceil(heads / problem.group)
     if plan.head_block < problem.group:

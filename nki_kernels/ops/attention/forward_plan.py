@@ -2,14 +2,14 @@
 
 import itertools
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, fields
+from dataclasses import dataclass, fields
 from numbers import Integral
 
 from nki_kernels.chips import PARTITIONS, PSUM_BANK_COLUMNS, Chip
 from nki_kernels.core.op import Arrays, Call, Priced
+from nki_kernels.kernels.attention.records import ForwardBlocking, ForwardLaunch
 from nki_kernels.kernels.spans import round_up
 from nki_kernels.ops.attention.forward_cost import (
-    Blocking,
     instructions,
     pipeline_lag,
     price_ns,
@@ -71,39 +71,21 @@ _ALLOWED = {
 }
 
 
-@dataclass(frozen=True)
-class _KernelPlan(AttentionPlan):
-    """A plan and the options that are compiled in."""
-
-    lag: int = 0
-    scale: float = 1.0
-    softcap: float = 0.0
-    low: int = 0
-    high: int = 0
-    transpose_v: bool = False
-    out_dtype: str = ""
-    statistics: str | None = None
-
-    def __post_init__(self) -> None:
-        """The plan's fields have been checked."""
-
-
 def launch(call: Call, plan: AttentionPlan) -> Arrays:
-    problem = call.problem
-    record = _KernelPlan(
-        **asdict(plan), scale=problem.scale, softcap=problem.softcap, low=problem.low,
-        high=problem.high, transpose_v=problem.transpose_v, out_dtype=call.dtypes["out"],
-        statistics=statistics(call), lag=pipeline_lag(current().chip, blocking(plan).step),
-    )  # fmt: skip
+    blocking = ForwardBlocking(**vars(plan))
+    record = ForwardLaunch(
+        **vars(blocking),
+        lag=pipeline_lag(current().chip, blocking.step),
+        scoring=call.problem.scoring,
+        band=call.problem.band,
+        transpose_v=call.transpose_v,
+        out_dtype=call.dtypes["out"],
+        statistics=statistics(call),
+    )
     kernel = load("nki_kernels.kernels.attention.forward:attention_kernel")
     options = (call.bias, mask_bytes(call.mask), call.q_ids, call.k_ids, call.sinks)
     results = kernel(call.q, call.k, call.v, *options, record)
     return {"out": results[0], "lse": results[1]} if record.statistics else {"out": results}
-
-
-def blocking(plan: AttentionPlan) -> Blocking:
-    """A whole plan, for the cost functions."""
-    return Blocking(*(getattr(plan, name) for name in Blocking._fields))
 
 
 def plans(problem: AttentionProblem, chip: Chip, lnc: int, pins: AttentionPlan) -> Iterator[Priced]:
@@ -127,10 +109,12 @@ def plans(problem: AttentionProblem, chip: Chip, lnc: int, pins: AttentionPlan) 
             f"{chip.name} has {chip.sbuf_bytes:,}: pin smaller blocks, or leave them as None"
         )
     for ns, _, blocks in sorted(priced):
-        yield Priced(AttentionPlan(*blocks), ns, instructions(problem, chip, lnc, blocks))
+        yield Priced(AttentionPlan(**vars(blocks)), ns, instructions(problem, chip, lnc, blocks))
 
 
-def _candidates(problem: AttentionProblem, chip: Chip, pins: AttentionPlan) -> Iterator[Blocking]:
+def _candidates(
+    problem: AttentionProblem, chip: Chip, pins: AttentionPlan
+) -> Iterator[ForwardBlocking]:
     """Pinned blocks are cut down to the problem, so that one plan serves all its launches."""
     group = problem.group
     head_blocks = [pins.head_block] if pins.head_block else _head_blocks(problem)
@@ -140,8 +124,8 @@ def _candidates(problem: AttentionProblem, chip: Chip, pins: AttentionPlan) -> I
     # Wider steps have a shallower pipeline, which pays only if no row is rescaled.
     if not pins.key_block and problem.keys <= MAX_STEP:
         key_blocks |= _widths(None, (MAX_STEP,), problem.keys)
-    # A softcap reloads the scalar engine's table twice a step, so it wants the fewest steps.
-    widths = (1024, 2048, 4096, MAX_STEP if problem.softcap else 4096)
+    # A cap reloads the scalar engine's table twice a step, so it wants the fewest steps.
+    widths = (1024, 2048, 4096, MAX_STEP if problem.scoring.is_capped else 4096)
     for heads, queries, keys in itertools.product(head_blocks, query_blocks, key_blocks):
         lanes = heads * queries // PARTITIONS
         if lanes > MAX_LANES and (
@@ -157,7 +141,7 @@ def _candidates(problem: AttentionProblem, chip: Chip, pins: AttentionPlan) -> I
                 piece = pins.piece or (_widest_piece(chip) if keys > 1024 else 1024)
                 # A wide head's scores are sums of two matmuls, and a tile of PSUM takes one sum.
                 piece = PSUM_BANK_COLUMNS if problem.dim > PARTITIONS else piece
-                yield Blocking(heads, queries, keys, step, piece)
+                yield ForwardBlocking(heads, queries, keys, step, piece)
 
 
 def _head_blocks(problem: AttentionProblem) -> list[int]:

@@ -1,7 +1,6 @@
 """Attention over all keys, from attention over disjoint ranges of them."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -12,6 +11,7 @@ from nki_kernels.chips import PARTITIONS
 from nki_kernels.core.axes import Axes
 from nki_kernels.core.op import Arrays, Call, Op, Priced, Reduction
 from nki_kernels.core.run import run
+from nki_kernels.kernels.rows.records import MergePlan
 from nki_kernels.kernels.spans import ceil_div
 from nki_kernels.runtime.kernel import load
 
@@ -58,22 +58,15 @@ def row_results(rows: tuple[str, ...], arguments: Mapping[str, Any]) -> Axes:
     return {"out": (*rows, "v_dim"), "lse": (*rows, 2) if arguments.get("row_stats") else rows}
 
 
-@dataclass(frozen=True)
-class _MergePlan:
-    depth: int
-    out_dtype: str
-    statistics: str
-
-
 def _plan(call: Call) -> Priced:
     count, rows, dim = call.outs.shape
     depth = max(1, min(BLOCK_ELEMENTS // max(dim, count), rows // (4 * PARTITIONS)))
     blocks = ceil_div(rows, PARTITIONS * depth) + 1
-    plan = _MergePlan(depth, call.dtypes["out"], "row_stats" if call.row_stats else "lse")
+    plan = MergePlan(depth, call.dtypes["out"], "row_stats" if call.row_stats else "lse")
     return Priced(plan, 0, blocks * (count * (depth + 1) + 24))
 
 
-def _launch(call: Call, plan: _MergePlan) -> Arrays:
+def _launch(call: Call, plan: MergePlan) -> Arrays:
     kernel = load("nki_kernels.kernels.rows.merge_attention:merge_kernel")
     out, lse = kernel(call.outs, call.lses, plan)
     return {"out": out, "lse": lse}

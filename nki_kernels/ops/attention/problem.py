@@ -7,6 +7,7 @@ import numpy as np
 
 from nki_kernels.arrays import Array, Spec, as_dtype
 from nki_kernels.core.op import Call
+from nki_kernels.kernels.attention.records import Diagonals, Scoring
 
 
 @dataclass(frozen=True)
@@ -80,6 +81,14 @@ class AttentionProblem:
             has_sinks=call.sinks is not None,
             bias_grad=call.arguments.get("bias_grad", False),
         )
+
+    @property
+    def scoring(self) -> Scoring:
+        return Scoring(self.scale, self.softcap)
+
+    @property
+    def band(self) -> Diagonals:
+        return Diagonals(self.low, self.high)
 
     @property
     def group(self) -> int:

@@ -15,13 +15,12 @@ from nki_kernels.chips import (
     Chip,
 )
 from nki_kernels.core.op import Arrays, Call, Priced
+from nki_kernels.kernels.rows.records import WIDE_ROW, SoftmaxPlan
 from nki_kernels.kernels.spans import ceil_div
 from nki_kernels.runtime.kernel import load
 
 MAX_COLUMNS = 2**29
 MAX_STACK = 512
-WIDE = 64
-"""From this width the kernel spends two instructions on each row of a stack."""
 
 
 @dataclass(frozen=True)
@@ -33,18 +32,6 @@ class SoftmaxProblem:
     @classmethod
     def of(cls, call: Call) -> Self:
         return cls(math.prod(call.x.shape[:-1]), call.x.shape[-1], call.x.dtype.name)
-
-
-@dataclass(frozen=True)
-class SoftmaxPlan:
-    folded: bool
-    """Whether a row is spread over all the partitions."""
-    stack: int
-    """Rows that a partition holds, or has a part of, in a step."""
-    chunk: int
-    """The most columns that are on chip at once. A longer row is read twice."""
-    scalar_thirds: int = 0
-    """How many rows in three the scalar engine divides by their total, for the vector engine."""
 
 
 def launch(call: Call, plan: SoftmaxPlan) -> Arrays:
@@ -65,7 +52,7 @@ def plans(problem: SoftmaxProblem, chip: Chip, lnc: int, pins: None) -> list[Pri
         chunk = problem.columns if width <= room else 4096 * PARTITIONS
         for power, thirds in itertools.product(range(max(1, most).bit_length()), range(3)):
             plan = SoftmaxPlan(folded, 2**power, chunk, thirds)
-            if not thirds or (width >= WIDE and chunk == problem.columns):
+            if not thirds or (width >= WIDE_ROW and chunk == problem.columns):
                 priced.append(_priced(problem, plan, chip, lnc))
     return sorted(priced, key=lambda each: each.ns)
 
@@ -75,7 +62,7 @@ def _priced(problem: SoftmaxProblem, plan: SoftmaxPlan, chip: Chip, lnc: int) ->
     width = ceil_div(chunk, PARTITIONS) if folded else chunk
     step_rows = stack if folded else stack * PARTITIONS
     visits = 1 if chunk == problem.columns else 2 * ceil_div(problem.columns, chunk)
-    instructions = visits * (2 * stack * (width >= WIDE) + (24 if folded else 14))
+    instructions = visits * (2 * stack * (width >= WIDE_ROW) + (24 if folded else 14))
     ragged_steps = 0 if folded else 2
     core_rows = ceil_div(problem.rows, lnc)
     lanes = PARTITIONS if folded else min(PARTITIONS, core_rows)
@@ -101,7 +88,7 @@ def _stage_ns(
     )
     share = plan.scalar_thirds / 3
     vector, scalar = 4 * elements + 600, elements + 200
-    if width >= WIDE or stack == 1:
+    if width >= WIDE_ROW or stack == 1:
         vector = elements + round((1 - share) * stack * (width + 100))
         scalar = stack * (width + 270) + round(share * stack * (width + 200))
     vector_ns = (vector + 8 * stack) / chip.vector_ghz + (1500 if folded else 500)

@@ -1,0 +1,197 @@
+"""The blocks of queries and of keys that the backward pass has on chip.
+
+Where a whole head is one block, the blocks of consecutive heads make a stack, and are loaded and
+stored together. Any other block is a stack of one. Names in `_t` have the head dim on partitions.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import nki.isa as nisa
+import nki.language as nl
+
+from ..spans import TILE, Span, ceil_div
+from ..tiles import (
+    broadcast_row,
+    can_dma_transpose,
+    load_stack,
+    load_stack_transposed,
+    new_stack,
+    new_tile,
+    occupied,
+    transpose_block,
+)
+from .backward_rows import RowTerms
+from .scores import fill_where_zero
+
+
+@dataclass
+class Operands:
+    """The inputs in HBM. Options that are off, and what a kernel doesn't need, are None."""
+
+    lse: nl.NkiTensor  # (batch, heads, queries, 1), or (..., 2) for each row's maximum and sum
+    q: nl.NkiTensor = None
+    k: nl.NkiTensor = None
+    v: nl.NkiTensor = None
+    out: nl.NkiTensor = None
+    d_out: nl.NkiTensor = None
+    d_lse: nl.NkiTensor = None
+    row_sums: nl.NkiTensor = None
+    bias: nl.NkiTensor = None
+    mask: nl.NkiTensor = None
+    q_ids: nl.NkiTensor = None
+    k_ids: nl.NkiTensor = None
+
+
+@dataclass(eq=False)
+class Stack:
+    heads: Span  # counted through the whole batch
+    tokens: Span
+
+    def of(self, hbm: nl.NkiTensor, axis: int = 1) -> nl.NkiTensor:
+        """Its 3-D part of a (batch, heads, ...) tensor, which has its tokens on `axis`."""
+        heads = hbm.flatten_dims(0, 1)[self.heads.slice]
+        return heads.slice(axis, self.tokens.start, self.tokens.stop)
+
+    def load_ids(self, ids: nl.NkiTensor, heads: int, load: Callable) -> list[nl.NkiTensor]:
+        """Each head's segment ids, from one `load` of a (1, tokens) view for each batch entry."""
+        entries = [h // heads % ids.shape[0] for h in range(self.heads.start, self.heads.stop)]
+        tiles = {b: load(ids[b : b + 1, self.tokens.slice]) for b in dict.fromkeys(entries)}
+        return [tiles[entry] for entry in entries]
+
+
+@dataclass(eq=False)
+class Queries(Stack):
+    sees: Span  # keys, widened to whole blocks
+    dq_t: nl.NkiTensor = None
+    row_sums: nl.NkiTensor = None  # what the renormalizing pass adds to
+
+    def key_blocks(self, block: int) -> range:
+        return range(
+            self.sees.start // block, ceil_div(self.sees.stop, block) if self.sees.size else 0
+        )
+
+    def load(self, hbm: Operands) -> None:
+        """Load whichever operands there are."""
+
+        def part(load: Callable, tensor: nl.NkiTensor | None) -> nl.NkiTensor | None:
+            return None if tensor is None else load(self.of(tensor))
+
+        self.lse = part(_loaded_rows, hbm.lse)
+        self.q_t: nl.NkiTensor = part(_loaded_transposed, hbm.q)
+        self.out = part(loaded, hbm.out)
+        self.d_out: nl.NkiTensor = part(loaded, hbm.d_out)
+        self.d_lse = part(_loaded_rows, None if hbm.d_lse is None else hbm.d_lse.expand_dim(3))
+        self.first_pass = part(_loaded_rows, hbm.row_sums)
+        self.d_out_t = None if hbm.q is None else part(_loaded_transposed, hbm.d_out)
+        self.q: nl.NkiTensor = part(loaded, hbm.q)
+        if hbm.q_ids is not None:
+            self.ids = self.load_ids(
+                hbm.q_ids, hbm.q.shape[1], lambda ids: _loaded_rows(ids.expand_dim(2))
+            )
+
+    def prepare(self, factor: float = 1.0) -> None:
+        """Make what isn't loaded, for scores that will still lack this `factor`."""
+        if self.q is not None and self.q_t is None:
+            self.q_t = _transposed(self.q, self.tokens.size)
+            self.d_out_t = None if self.d_out is None else _transposed(self.d_out, self.tokens.size)
+        self.rows = RowTerms(self.lse, factor, self.first_pass is not None or self.out is None)
+        if self.out is not None:
+            delta = new_rows(self.heads.size, self.tokens.size, 1)
+            self.rows.find_delta(delta, self.out, self.d_out, self.tokens.size)
+            self.rows.correct(self.first_pass, self.d_lse)
+
+
+@dataclass(eq=False)
+class Keys(Stack):
+    """Keys are loaded once for each few blocks of queries that see them."""
+
+    is_first: bool  # If not, their sums so far wait in HBM.
+    is_last: bool
+    dk_t: nl.NkiTensor = None  # those sums
+    dv_t: nl.NkiTensor = None
+    dk_psum: nl.NkiTensor = None  # what this time adds to them: a tile for each 128 of the dim
+    dv_psum: nl.NkiTensor = None
+
+    def load(self, hbm: Operands, transpose_v: bool) -> None:
+        self.k_t = _loaded_transposed(self.of(hbm.k)) if hbm.mask is None else None
+        self.v = self.v_t = None
+        if hbm.v is not None:
+            self.v_t = (
+                loaded(self.of(hbm.v, 2)) if transpose_v else _loaded_transposed(self.of(hbm.v))
+            )
+            self.v = loaded(self.of(hbm.v)) if self.v_t is None else None
+        self.k = loaded(self.of(hbm.k))
+        if hbm.k_ids is not None:
+            rows = min(TILE, hbm.q.shape[2])
+            self.ids = self.load_ids(hbm.k_ids, hbm.k.shape[1], lambda ids: repeated(ids, rows))
+
+    def prepare(self, is_masked: bool) -> None:
+        """Make the transposes that weren't loaded. Under a mask, first zero what isn't finite in K.
+
+        A hidden key's p of 0 would still carry its NaN into dq. A NaN in a key that is seen has
+        reached `out` and `lse`, and comes back from there.
+        """
+        for k in occupied(self.k, self.tokens.size) if is_masked else ():
+            is_finite = new_tile(k.shape, nl.uint8)
+            nisa.tensor_scalar(
+                dst=is_finite, data=k, op0=nl.multiply, operand0=0.0, op1=nl.equal, operand1=0.0
+            )
+            fill_where_zero(k, is_finite, 0.0)
+        if self.k_t is None:
+            self.k_t = _transposed(self.k, self.tokens.size)
+        if self.v is not None:
+            self.v_t = _transposed(self.v, self.tokens.size)
+
+
+def zeroed(tile: nl.NkiTensor) -> nl.NkiTensor:
+    """The tile, filled with zeros by the engine that has least to do."""
+    nisa.memset(dst=tile, value=0.0, engine=nisa.engine.gpsimd)
+    return tile
+
+
+def loaded(matrices_hbm: nl.NkiTensor) -> nl.NkiTensor:
+    """A fresh stack that holds a (heads, rows, columns) view of HBM."""
+    heads, rows, columns = matrices_hbm.shape
+    stack = new_stack(heads, rows, columns, matrices_hbm.dtype)
+    load_stack(stack, matrices_hbm)
+    return stack
+
+
+def repeated(row_hbm: nl.NkiTensor, rows: int) -> nl.NkiTensor:
+    """A fresh float32 tile with a (1, columns) view of HBM in each of its rows."""
+    tile = new_tile((rows, row_hbm.shape[1]))
+    broadcast_row(tile, row_hbm)
+    return tile
+
+
+def new_rows(heads: int, rows: int, columns: int) -> nl.NkiTensor:
+    """A float32 stack of a few numbers a row, zero past a ragged end so that it is used whole."""
+    stack = new_tile((min(rows, TILE), heads, ceil_div(rows, TILE), columns))
+    return zeroed(stack) if rows > TILE and rows % TILE else stack
+
+
+def _loaded_rows(rows_hbm: nl.NkiTensor) -> nl.NkiTensor:
+    stack = new_rows(*rows_hbm.shape)
+    load_stack(stack, rows_hbm)
+    return stack
+
+
+def _loaded_transposed(matrices_hbm: nl.NkiTensor) -> nl.NkiTensor | None:
+    """None where the DMA can't transpose."""
+    if not can_dma_transpose(matrices_hbm.dtype):
+        return None
+    heads, rows, columns = matrices_hbm.shape
+    stack = new_stack(heads, columns, rows, matrices_hbm.dtype)
+    load_stack_transposed(stack, matrices_hbm)
+    return stack
+
+
+def _transposed(stack: nl.NkiTensor, rows: int) -> nl.NkiTensor:
+    _, heads, _, columns = stack.shape
+    result = new_stack(heads, columns, rows, stack.dtype)
+    for head in range(heads):
+        transpose_block(result[:, head], stack[:, head], rows, columns, finite=True)
+    return result

@@ -1,0 +1,138 @@
+"""What the host tells the attention kernels. This module imports no NKI, so both use it."""
+
+from dataclasses import dataclass
+
+from ..spans import TILE, Span, span
+
+
+@dataclass(frozen=True)
+class Diagonals:
+    """The band that `causal` and `window` leave: query i sees key j if low <= j - i <= high."""
+
+    low: int
+    high: int
+
+    def visible(self, queries: Span, keys: Span) -> Span:
+        """The part of `keys` that some query sees, which may be empty."""
+        start = min(max(queries.start + self.low, keys.start), keys.stop)
+        stop = min(queries.stop + self.high, keys.stop) if self.low <= self.high else start
+        return span(start, max(stop, start))
+
+    def to_visit(self, queries: Span, keys: int) -> Span:
+        """The keys that some query sees, widened to start on a tile.
+
+        Queries that see nothing get the one nearest key. Masking then hides it, so they come out
+        as empty rows with no code of their own.
+        """
+        seen = self.visible(queries, span(0, keys))
+        start = min(seen.start, keys - 1)
+        return span(start - start % TILE, max(seen.stop, start + 1))
+
+    def edges(self, queries: Span, keys: Span) -> tuple[Span, Span]:
+        """The parts of `keys` that lie before the band, and beyond it, for some query."""
+        before = min(max(queries.stop - 1 + self.low, keys.start), keys.stop)
+        beyond = min(max(queries.start + self.high + 1, keys.start), keys.stop)
+        return span(keys.start, before), span(beyond, keys.stop)
+
+    def has_empty_rows(self, queries: Span, keys: int) -> bool:
+        first_reach, last_start = queries.start + self.high, queries.stop - 1 + self.low
+        return self.low > self.high or first_reach < 0 or last_start >= keys
+
+
+@dataclass(frozen=True)
+class Scoring:
+    """The options that turn q . k into a score, before any bias. A softcap of 0 is none."""
+
+    scale: float
+    softcap: float
+
+    @property
+    def is_capped(self) -> bool:
+        return self.softcap > 0
+
+    @property
+    def factor(self) -> float:
+        """What takes q . k, or under a cap its tanh, to a score without its bias."""
+        return self.softcap or self.scale
+
+
+@dataclass(frozen=True, order=True)
+class ForwardBlocking:
+    """An `AttentionPlan` with every field chosen."""
+
+    head_block: int
+    query_block: int
+    key_block: int
+    step: int
+    piece: int
+
+
+@dataclass(frozen=True)
+class ForwardLaunch(ForwardBlocking):
+    lag: int
+    """Steps between scores and their product with the values."""
+    scoring: Scoring
+    band: Diagonals
+    transpose_v: bool
+    out_dtype: str
+    statistics: str | None
+    """What comes with the output: "lse", "row_stats" or nothing."""
+
+
+@dataclass(frozen=True)
+class BackwardBlocking:
+    """An `AttentionBackwardPlan` with every field chosen."""
+
+    block: int
+    resident: int
+    split_queries: bool
+    max_instructions: int
+    stack: int
+
+    @property
+    def cores(self) -> int:
+        """The cores that share a key head."""
+        return 2 if self.split_queries else 1
+
+
+@dataclass(frozen=True)
+class BackwardLaunch(BackwardBlocking):
+    scoring: Scoring
+    band: Diagonals
+    transpose_v: bool
+    dq_dtype: str
+    dk_dtype: str
+    dv_dtype: str
+    dbias_dtype: str | None
+    """None asks for no dbias."""
+
+
+@dataclass(frozen=True)
+class DecodePlan:
+    keys: int
+    """The slots of each sequence that are read: in whole runs, if the cache is paged."""
+    splits: int
+    """Parts of those keys. With more than one, the cores of a pair share every sequence."""
+    run: int
+    """Consecutive keys that a partition takes in a step."""
+    step_heads: int
+    """Key heads in a step: some of a sequence's, or a multiple of all."""
+    dma_turns: bool
+    """Whether the DMA transposes the keys as it loads them, rather than the tensor engine."""
+
+
+@dataclass(frozen=True)
+class DecodeLaunch:
+    """A plan, and the fields of a `DecodeProblem` that the kernel's tensors don't show."""
+
+    plan: DecodePlan
+    scoring: Scoring
+    statistics: str | None
+    out_dtype: str
+    kv_heads: int
+    tokens: int
+    v_dim: int
+    capacity: int
+    page_size: int
+    sliding: bool
+    left: int

@@ -1,0 +1,26 @@
+"""What the host tells the kernels here. This module imports no NKI, so both use it."""
+
+from dataclasses import dataclass
+
+WIDE_ROW = 64
+"""From this width softmax gives each row of a stack instructions of its own."""
+
+
+@dataclass(frozen=True)
+class SoftmaxPlan:
+    folded: bool
+    """Whether a row is spread over all the partitions."""
+    stack: int
+    """Rows that a partition holds, or has a part of, in a step."""
+    chunk: int
+    """The most columns that are on chip at once. A longer row is read twice."""
+    scalar_thirds: int = 0
+    """How many rows in three the scalar engine divides by their sum, for the vector engine."""
+
+
+@dataclass(frozen=True)
+class MergePlan:
+    run: int
+    """The rows that a partition takes at a time."""
+    out_dtype: str
+    statistics: str
