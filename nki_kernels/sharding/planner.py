@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 
 from nki_kernels.chips import PARTITIONS
+from nki_kernels.core import costs
 from nki_kernels.core.axes import dimension_of
 from nki_kernels.core.op import Call, Planner, Work
 from nki_kernels.core.partition import volume
@@ -108,4 +109,7 @@ def _merge_ns(layout: Layout, merge: Merge) -> float:
     terms = PARTIAL_ITEMSIZE * len(merge.shards) * sum(map(volume, layout.outputs(merge).values()))
     others = (layout.inputs(merge) | layout.outputs(merge)).items()
     nbytes = terms + sum(layout.nbytes(name, box) for name, box in others)
-    return 1e3 * current().chip.roofline_us(0, nbytes, "float32", current().lnc)
+    chip, lnc = current().chip, current().lnc
+    # A small merge is all waiting: for each term's load in turn, and then for the store.
+    waits = 2 * costs.DMA_LATENCY_NS + costs.issue_ns(chip, len(merge.shards))
+    return 1e3 * chip.roofline_us(0, nbytes, "float32", lnc) + waits
