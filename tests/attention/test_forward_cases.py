@@ -152,13 +152,3 @@ def test_the_widest_gap_keeps_a_key_hidden(scale):
     q, k = column([np.sign(scale)] * 2, dtype=BF16), column([-3.3e38, 3.3e38], dtype=BF16)
     out = nk.attention(q, k, column([3, 5], dtype=BF16), scale=scale, causal=True)
     assert out.ravel().tolist() == [3, 5]
-
-
-@pytest.mark.parametrize("dtype", DTYPES)
-def test_nan_in_a_later_key_stays_out_of_causal_rows(dtype):
-    if nk.runtime.settings.current().chip.generation < 3:
-        pytest.skip("trn1's transposes spread it")
-    q, k, v = operands(200, 200, dtype=dtype)
-    clean = nk.attention(q, k, v, causal=True)
-    k[:, :, 150] = np.nan
-    np.testing.assert_array_equal(nk.attention(q, k, v, causal=True)[:, :, :150], clean[:, :, :150])

@@ -27,7 +27,15 @@ import nki.language as nl
 
 from ..pipeline import run_pipeline
 from ..spans import TILE, Span, ceil_div, round_up, spans
-from ..tiles import alternating, copy_tile, new_accumulator, new_block, new_stack, transpose
+from ..tiles import (
+    alternating,
+    copy_tile,
+    new_accumulator,
+    new_block,
+    new_stack,
+    new_tile,
+    transpose,
+)
 from .backward_blocks import Operands, zeroed
 from .backward_results import Gradients
 from .backward_schedule import Schedule, Step, Strip
@@ -84,7 +92,6 @@ class Stages(ScoreStages):
 
     def find_p_and_ds(self, step: Step) -> Iterator[None]:
         """p of each strip, and a strip behind it ds, so that neither engine waits for the other."""
-        self.cap_all(step)
         for strip, before in zip([*step.strips, None], [None, *step.strips], strict=True):
             if strip:
                 scores, rows = self.scores(step, strip), step.queries.rows
@@ -97,7 +104,7 @@ class Stages(ScoreStages):
             yield
 
     def find_ds(self, step: Step, strip: Strip) -> None:
-        """ds = p * (d_out @ v.T - delta), taken back through the cap if there is one."""
+        """The scores' gradient is p * (d_out @ v.T - delta). ds is that, taken through any cap."""
         rows, p, ds = step.queries.rows, strip.of(step.p), strip.of(step.ds)
         if rows.inverse is not None:
             inverse = strip.rows_of(rows.inverse)
@@ -105,17 +112,18 @@ class Stages(ScoreStages):
                 dst=p, data=p, op0=nl.multiply, operand0=inverse, op1=nl.minimum, operand1=1.0
             )
         dp_psum = strip.product(step.queries.d_out_t, step.keys.v_t, self.hbm.d_out.shape[3])
-        # The vector engine reads two float32 tiles twice as fast if one is in PSUM.
-        uncapped = ds if strip.tanh is None else dp_psum
-        dbias = uncapped if step.dbias is None else strip.of(step.dbias)
+        if step.dbias is not None:
+            d_scores = strip.of(step.dbias)
+        else:
+            d_scores = ds if strip.tanh is None else new_tile(ds.shape)
         delta = strip.rows_of(rows.delta)
         nisa.scalar_tensor_tensor(
-            dst=dbias, data=dp_psum, op0=nl.subtract, operand0=delta, op1=nl.multiply, operand1=p
+            dst=d_scores, data=dp_psum, op0=nl.subtract, operand0=delta, op1=nl.multiply, operand1=p
         )
         if strip.tanh is not None:
-            cap_backward(ds, dbias, strip.tanh)
+            cap_backward(ds, d_scores, strip.tanh)
         elif step.dbias is not None and step.dbias is not step.ds:
-            copy_tile(ds, dbias, "scalar")
+            copy_tile(ds, d_scores, "scalar")
 
     def multiply_dkv(self, step: Step) -> Iterator[None]:
         """dv.T += d_out.T @ p and dk.T += q.T @ ds in PSUM, a strip at a time."""
@@ -131,7 +139,6 @@ class Stages(ScoreStages):
                         dst=sum_psum[:, 0 : strip.keys.size],
                         stationary=strip.rows_of(stationary)[:, dims.slice],
                         moving=strip.of(moving),
-                        accumulate=not (step.starts_dkv and strip is step.strips[0]),
                     )
             yield
 
@@ -171,7 +178,6 @@ class Stages(ScoreStages):
                     dst=dq_psum[:, first - start : stop - start],
                     stationary=k[0 : keys.size, tile, dims.slice],
                     moving=step.ds_t[0 : keys.size, tile, first:stop],
-                    accumulate=tile > 0,
                 )
             sums = dq_t[0 : dims.size, dim_tile, start:stop]
             _add_scaled(sums, dq_psum, self.launch.scoring.scale, step.starts_dq)

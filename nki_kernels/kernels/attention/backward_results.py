@@ -190,7 +190,7 @@ def _sum_of_columns(stack: nl.NkiTensor, rows: int) -> nl.NkiTensor:
 def _sum_of_rows(stack: nl.NkiTensor, rows: int) -> nl.NkiTensor:
     ones, sums_psum = new_block(rows, 1, nl.float32), new_accumulator(1, stack.shape[3])
     nisa.memset(dst=ones, value=1.0, engine=nisa.engine.gpsimd)
-    block_matmul(sums_psum, ones, stack[:, 0], rows)
+    block_matmul(sums_psum, ones, stack[:, 0], rows, accumulate=None)
     result = new_stack(1, 1, stack.shape[3], nl.float32)
     copy_tile(result[:, 0, 0, :], sums_psum)
     return result

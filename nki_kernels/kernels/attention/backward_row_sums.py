@@ -64,7 +64,6 @@ class Stages(ScoreStages):
         queries, rows = step.queries, step.queries.rows
         if step.starts_dq:
             self._begin(queries, step.q_head)
-        self.cap_all(step)
         sums = queries.row_sums[:, step.q_head]
         terms = zeroed(new_tile(sums.shape))
         for strip in step.strips:

@@ -71,7 +71,7 @@ class Strip:
         product_psum = new_accumulator(self.rows.size, self.keys.size)
         stationary = rows_t[:, self.step.q_head, :, self.rows.slice]
         moving = columns_t[:, self.step.kv_head, :, 0 : self.keys.size]
-        block_matmul(product_psum, stationary, moving, dim)
+        block_matmul(product_psum, stationary, moving, dim, accumulate=None)
         return product_psum
 
 

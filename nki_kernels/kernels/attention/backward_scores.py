@@ -41,18 +41,14 @@ class ScoreStages:
         for strip, bias, keep in zip(step.strips, *tiles, strict=True):
             strip.bias, strip.keep = bias, keep
 
-    def cap_all(self, step: Step) -> None:
-        """The cap's tanh for all the strips in a row, since going between it and exp is slow."""
-        for strip in step.strips if self.launch.scoring.is_capped else ():
-            tanh = new_tile((strip.rows.size, strip.keys.size))
-            strip.tanh = cap(tanh, self._products(step, strip), self.launch.scoring)
-
     def scores(self, step: Step, strip: Strip, mask: Mask | None = None) -> nl.NkiTensor:
-        source = self._products(step, strip) if strip.tanh is None else strip.tanh
+        scoring = self.launch.scoring
+        products = strip.product(step.queries.q_t, step.keys.k_t, self.hbm.q.shape[3])
+        strip.tanh = new_tile(products.shape) if scoring.is_capped else None
         if self.is_plain:
-            return source
-        scores = new_tile(source.shape)
-        make_scores(scores, source, self.launch.scoring, strip.bias, mask, is_tanh=True)
+            return cap(strip.tanh, products, scoring) if scoring.is_capped else products
+        scores = new_tile(products.shape)
+        make_scores(scores, products, scoring, strip.bias, mask, tanh=strip.tanh)
         return scores
 
     def mask(self, step: Step, strip: Strip) -> Mask:
@@ -63,9 +59,6 @@ class ScoreStages:
             key_ids = step.keys.ids[step.kv_head][0 : queries.size, 0 : strip.keys.size]
             mask.segment_ids = query_ids, key_ids
         return mask
-
-    def _products(self, step: Step, strip: Strip) -> nl.NkiTensor:
-        return strip.product(step.queries.q_t, step.keys.k_t, self.hbm.q.shape[3])
 
     def _load_strips(self, source: nl.NkiTensor | None, step: Step) -> list[nl.NkiTensor]:
         """A step's part of a bias or mask, loaded at once, as a tile for each strip."""

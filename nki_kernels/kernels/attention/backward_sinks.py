@@ -58,6 +58,6 @@ def _sum_of_all(sums: nl.NkiTensor, dtype: str) -> nl.NkiTensor:
     nisa.tensor_reduce(dst=by_partition, op=nl.add, data=sums[:, 0, :, 0], axis=1)
     nisa.memset(dst=ones, value=1.0, engine=nisa.engine.gpsimd)
     sum_psum = new_accumulator(1, 1)
-    nisa.nc_matmul(dst=sum_psum, stationary=ones, moving=by_partition, accumulate=False)
+    nisa.nc_matmul(dst=sum_psum, stationary=ones, moving=by_partition)
     copy_tile(result, sum_psum)
     return result

@@ -187,7 +187,7 @@ class Stages:
                 pv_psum = new_accumulator(dims.size, queries.size)
                 for key in range(step.keys.run):
                     v, p = step.v[:, head, key, dims.slice], step.p[:, key, queries.slice]
-                    nisa.nc_matmul(dst=pv_psum, stationary=v, moving=p, accumulate=key > 0)
+                    nisa.nc_matmul(dst=pv_psum, stationary=v, moving=p)
                 copy_tile(step.pv_t[-1][:, queries.slice], pv_psum, "scalar")
 
     def accumulate(self, step: Step) -> None:
@@ -197,7 +197,7 @@ class Stages:
         step.sums = previous.sums if previous else new_tile((rows, v_dim + 2))
         terms_psum = [*map(transpose_to_psum, step.pv_t), new_accumulator(rows, 1)]
         ones = self.ones[0 : step.keys.partitions, :]
-        nisa.nc_matmul(dst=terms_psum[-1], stationary=step.p_sums, moving=ones, accumulate=False)
+        nisa.nc_matmul(dst=terms_psum[-1], stationary=step.p_sums, moving=ones)
         places = [*spans(0, v_dim, TILE), *spans(v_dim, v_dim + 1, 1)]
         for place, term_psum in zip(places, terms_psum, strict=True):
             if previous:

@@ -64,11 +64,6 @@ def _run_stages(
     """
     if pv:
         update_row_sums(memory, pv)
-    if exp and memory.launch.scoring.is_capped:
-        # All at once, as each change between exp and tanh reloads the scalar engine's table.
-        for strip in exp.strips:
-            exp_strip(memory, exp, strip)
-        exp = None
     pieces = qk.pieces(memory.launch.piece) if qk else []
     if qk:
         start_scores(memory, qk)

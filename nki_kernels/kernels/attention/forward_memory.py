@@ -17,12 +17,12 @@ from ..tiles import (
     slot,
     store_stack,
 )
-from ..tiles.softmax import LOWEST, new_statistics, row_statistics
+from ..tiles.softmax import HIDDEN, LOWEST, new_statistics, row_statistics
 from .forward_schedule import Block, Step, even_spans
 from .records import ForwardLaunch
 from .scores import keep_triangle
 
-# A log costs two switches of the scalar engine's table, so lse waits for so many tiles or blocks.
+# Finding lse takes six instructions, whatever their width, so it waits for many tiles.
 LSE_TILES = 256
 LSE_BLOCKS = 8
 
@@ -76,11 +76,11 @@ class Memory:
         self.scores = [new_tile((TILE, width)) for _ in two]
         self.p = [new_tile((TILE, width), dtype) for _ in range(launch.lag - 1)]
         self.p_t = [new_tile((TILE, width // TILE, TILE), dtype) for _ in range(launch.lag)]
-        # 1 in the band and 0 off it, at its left and right edges.
-        self.edges = [new_tile((TILE, 2 * TILE), nl.uint8), new_tile((TILE, TILE), nl.uint8)]
+        # 0 in the band and infinite off it, at its left and right edges.
+        self.edges = [new_tile((TILE, 2 * TILE)), new_tile((TILE, TILE))]
         for edge, side, offset in zip(self.edges, (1, -1), (-TILE, 0), strict=True):
-            nisa.memset(dst=edge, value=1, engine=nisa.engine.gpsimd)
-            keep_triangle(edge, side, offset, 0.0)
+            nisa.memset(dst=edge, value=0.0, engine=nisa.engine.gpsimd)
+            keep_triangle(edge, side, offset, HIDDEN if launch.scoring.scale > 0 else -HIDDEN)
         self._load_queries(q_blocks[0])
         self._load_keys(kv_blocks[0])
 

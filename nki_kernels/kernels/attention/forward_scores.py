@@ -10,11 +10,11 @@ import nki.isa as nisa
 import nki.language as nl
 
 from ..spans import BANK, TILE, Span, ceil_div, spans
-from ..tiles import block_matmul, copy_tile, new_accumulator, new_tile, slot
-from ..tiles.softmax import HIDDEN, LOWEST, exp_of_many_rows, scale_with_max
+from ..tiles import block_matmul, new_accumulator, new_tile, slot
+from ..tiles.softmax import LOWEST, exp_of_many_rows, scale_with_max
 from .forward_memory import Memory
 from .forward_schedule import Step, Strip
-from .scores import SMALLEST_NORMAL, Mask, fill_where_zero, make_scores, part_of, same_segment
+from .scores import SMALLEST_NORMAL, Mask, make_scores, part_of
 
 
 def start_scores(memory: Memory, step: Step) -> None:
@@ -45,15 +45,10 @@ def score_piece(memory: Memory, step: Step, strip: Strip, piece: int, keys: Span
         scale_with_max(scores, products_psum, scoring.scale, row_max)
         return
     bias, keep = (_load_piece(source, step, strip, keys) for source in (hbm.bias, hbm.mask))
+    mask = Mask(memory.launch.band, strip.queries, keys, keep)
     if hbm.q_ids is not None:
         query_ids = slot(memory.q_ids, step.queries.index)[0 : rows.size, 0, strip.tile]
-        same = same_segment(
-            query_ids, slot(memory.k_ids, step.keys.index)[0 : rows.size, held.slice]
-        )
-        if keep is not None:
-            nisa.tensor_tensor(dst=same, data1=same, data2=keep, op=nl.multiply)
-        keep = same
-    mask = Mask(memory.launch.band, strip.queries, keys, keep)
+        mask.segment_ids = query_ids, slot(memory.k_ids, step.keys.index)[0 : rows.size, held.slice]
     make_scores(scores, products_psum, scoring, bias, mask, row_max)
 
 
@@ -73,7 +68,7 @@ def _products(q_t: nl.NkiTensor, k_t: nl.NkiTensor, dim: int) -> nl.NkiTensor:
     """q @ k.T in PSUM. A tile takes one sum, or one-shot matmuls into a bank each."""
     products_psum = new_accumulator(q_t.shape[2], k_t.shape[2])
     if dim > TILE:
-        block_matmul(products_psum, q_t, k_t, dim)
+        block_matmul(products_psum, q_t, k_t, dim, accumulate=None)
     else:
         for bank in spans(0, k_t.shape[2], BANK):
             nisa.nc_matmul(products_psum[:, bank.slice], q_t[:, 0], k_t[:, 0, bank.slice])
@@ -91,27 +86,23 @@ def _is_plain(memory: Memory, queries: Span, keys: Span) -> bool:
 
 
 def _mask_edges(memory: Memory, products_psum: nl.NkiTensor, queries: Span, keys: Span) -> None:
-    """Replace the products off the band, in PSUM, by what scaling turns into -inf."""
-    band, fill = memory.launch.band, HIDDEN if memory.launch.scoring.scale > 0 else -HIDDEN
+    """Add to the products off the band what scaling turns into -inf. This mask keeps a NaN."""
+    band = memory.launch.band
     corners = (queries.start + band.low - TILE, queries.start + band.high)
     for edge, triangle, corner in zip(
         band.edges(queries, keys), memory.edges, corners, strict=True
     ):
         if edge.size:
-            keep = triangle[0 : queries.size, edge.shifted(-corner).slice]
-            fill_where_zero(products_psum[:, edge.shifted(-keys.start).slice], keep, fill)
+            part = products_psum[:, edge.shifted(-keys.start).slice]
+            term = triangle[0 : queries.size, edge.shifted(-corner).slice]
+            nisa.tensor_tensor(dst=part, data1=part, data2=term, op=nl.add)
 
 
 def _load_piece(source: nl.NkiTensor, step: Step, strip: Strip, keys: Span) -> nl.NkiTensor | None:
-    """A piece of a bias or mask, as a tile that may be written to."""
     if source is None:
         return None
     head = step.queries.heads.start + strip.head
     part = part_of(source, step.queries.batch, head, strip.queries, keys)
     tile = new_tile((step.rows, part.shape[1]), source.dtype)
     nisa.dma_copy(dst=tile, src=part if source.shape[2] > 1 else part.broadcast(0, step.rows))
-    if source.shape[3] > 1:
-        return tile
-    repeated = new_tile((step.rows, keys.size), source.dtype)
-    copy_tile(repeated, tile.broadcast(1, keys.size))
-    return repeated
+    return tile if source.shape[3] > 1 else tile.broadcast(1, keys.size)

@@ -79,7 +79,7 @@ def multiply_values(memory: Memory, step: Step, tiles: Span) -> None:
             v = slot(memory.v, step.keys.index)[:, strip.head // memory.group, key // TILE :, :]
             if part.start == start:
                 step.pv_psum = new_accumulator(step.rows, v.shape[2])
-            block_matmul(step.pv_psum, p_t, v, part.size, part.start > start)
+            block_matmul(step.pv_psum, p_t, v, part.size, accumulate=None)
             if part.stop == stop:
                 _finish_strip(memory, step, strip)
 

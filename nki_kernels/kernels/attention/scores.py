@@ -27,31 +27,27 @@ def make_scores(
     bias: nl.NkiTensor | None = None,
     mask: Mask | None = None,
     row_max: nl.NkiTensor | None = None,
-    is_tanh: bool = False,
+    tanh: nl.NkiTensor | None = None,
 ) -> None:
-    """dst = mask(softcap(scale * products) + bias), and each row's maximum if it has a place.
+    """dst = mask(softcap(scale * products) + bias). `products` may be in PSUM.
 
-    `products` may be in PSUM, and is then scratch. With `is_tanh` it has been through `cap`.
+    It also fills `row_max` with each row's maximum, and `tanh` as `cap` does, if they are given.
     """
     source, factor = products, scoring.factor
-    if scoring.is_capped and not is_tanh:
-        source = cap(dst, products, scoring)
+    if scoring.is_capped:
+        source = cap(dst if tanh is None else tanh, products, scoring)
     # The pass that finds the maximum can also multiply by a softcap, or else apply a data mask.
     scales_last = row_max is not None and scoring.is_capped and bias is None
-    selects = row_max is not None and not scales_last and mask and mask.keep is not None
-    target = products if selects else dst
     if bias is not None:
         nisa.scalar_tensor_tensor(
-            dst=target, data=source, op0=nl.multiply, operand0=factor, op1=nl.add, operand1=bias
+            dst=dst, data=source, op0=nl.multiply, operand0=factor, op1=nl.add, operand1=bias
         )
     elif not scales_last:
-        nisa.activation(dst=target, op=nl.copy, data=source, scale=factor)
-    if mask and selects:
-        mask.select_with_max(dst, target, row_max)
-        return
+        nisa.activation(dst=dst, op=nl.copy, data=source, scale=factor)
+    mask_finds_max = mask is not None and mask.is_data and not scales_last
     if mask:
-        mask.apply(dst, HIDDEN)
-    if row_max is not None:
+        mask.apply(dst, HIDDEN, row_max if mask_finds_max else None)
+    if row_max is not None and not mask_finds_max:
         scale_with_max(dst, dst, factor if scales_last else 1.0, row_max)
 
 
@@ -93,43 +89,35 @@ class Mask:
     segment_ids: tuple[nl.NkiTensor, nl.NkiTensor] | None = None
     """A column of the queries', and the keys' in every row."""
 
-    def apply(self, tile: nl.NkiTensor, fill: float) -> None:
-        """Fill the hidden places of a tile in SBUF."""
-        self._apply_band(tile, fill)
-        if self.keep is not None:
-            fill_where_zero(tile, self.keep, fill)
-        if self.segment_ids is not None:
-            fill_where_zero(tile, same_segment(*self.segment_ids), fill)
+    @property
+    def is_data(self) -> bool:
+        return self.keep is not None or self.segment_ids is not None
 
-    def select_with_max(self, dst: nl.NkiTensor, src: nl.NkiTensor, row_max: nl.NkiTensor) -> None:
-        """dst = the masked `src`, and its row maxima. `keep` must include any segments."""
-        self._apply_band(self.keep, 0.0)
-        nisa.select_reduce(
-            dst=dst,
-            predicate=self.keep,
-            on_true=src,
-            on_false=HIDDEN,
-            reduce_res=row_max,
-            reduce_cmd=nisa.reduce_cmd.reset_reduce,
-        )
-
-    def _apply_band(self, tile: nl.NkiTensor, fill: float) -> None:
-        """It touches only the columns that an edge of the band crosses."""
+    def apply(self, tile: nl.NkiTensor, fill: float, row_max: nl.NkiTensor | None = None) -> None:
+        """Fill the hidden places of a tile in SBUF. A mask that is data can also find `row_max`."""
         left, right = self.band.edges(self.queries, self.keys)
         for edge, side, bound in ((left, 1, self.band.low), (right, -1, self.band.high)):
             if edge.size:
                 offset = side * (edge.start - self.queries.start - bound)
                 keep_triangle(tile[:, edge.shifted(-self.keys.start).slice], side, offset, fill)
+        keep = self.keep
+        if self.segment_ids is not None:
+            keep, (query_ids, key_ids) = new_tile(tile.shape, nl.uint8), self.segment_ids
+            if self.keep is None:
+                nisa.tensor_scalar(dst=keep, data=key_ids, op0=nl.equal, operand0=query_ids)
+            else:
+                nisa.scalar_tensor_tensor(
+                    keep, key_ids, nl.equal, query_ids, nl.multiply, self.keep
+                )
+        if row_max is not None:
+            command = nisa.reduce_cmd.reset_reduce
+            nisa.select_reduce(tile, keep, tile, fill, reduce_res=row_max, reduce_cmd=command)
+        elif keep is not None:
+            fill_where_zero(tile, keep, fill)
 
 
 def fill_where_zero(tile: nl.NkiTensor, keep: nl.NkiTensor, fill: float) -> None:
     nisa.tensor_copy_predicated(dst=tile, src=fill, predicate=keep, reverse_pred=True)
-
-
-def same_segment(query_ids: nl.NkiTensor, key_ids: nl.NkiTensor) -> nl.NkiTensor:
-    keep = new_tile(key_ids.shape, nl.uint8)
-    nisa.tensor_scalar(dst=keep, data=key_ids, op0=nl.equal, operand0=query_ids)
-    return keep
 
 
 def keep_triangle(tile: nl.NkiTensor, side: int, offset: int, fill: float) -> None:

@@ -128,9 +128,7 @@ class Step:
         return self.tile.shape[2] < WIDE_ROW and self.stack > 1
 
     def _along_rows(self, numbers: nl.NkiTensor) -> nl.NkiTensor:
-        numbers_psum = nl.ndarray(numbers.shape, dtype=nl.float32, buffer=nl.psum)
-        copy_tile(numbers_psum, numbers)
-        return numbers_psum.expand_dim(2).broadcast(2, self.tile.shape[2])
+        return numbers.expand_dim(2).broadcast(2, self.tile.shape[2])
 
     def _matching_parts(self, tile: nl.NkiTensor, rows_hbm: nl.NkiTensor) -> Iterator[tuple]:
         """Pairs of views, of SBUF and of HBM. What a fold leaves over goes down the last column."""
@@ -158,6 +156,6 @@ def _sum_of_partitions(tile: nl.NkiTensor, times: float = 1.0) -> nl.NkiTensor:
     constant = new_tile((tile.shape[0], TILE))
     nisa.memset(dst=constant, value=times, engine=nisa.engine.gpsimd)
     sums_psum, sums = new_accumulator(TILE, tile.shape[1]), new_tile((TILE, tile.shape[1]))
-    nisa.nc_matmul(dst=sums_psum, stationary=constant, moving=tile, accumulate=False)
+    nisa.nc_matmul(dst=sums_psum, stationary=constant, moving=tile)
     copy_tile(sums, sums_psum)
     return sums

@@ -133,10 +133,7 @@ def inverse_sum(row_sum: nl.NkiTensor, may_be_empty: bool = True) -> nl.NkiTenso
 
 
 def log_sum_exp(shift: nl.NkiTensor, total: nl.NkiTensor) -> nl.NkiTensor:
-    """The lse of a `neg_max` and its `row_sum`, of any one shape. An empty row's is -inf.
-
-    The log may cost a switch of activation tables, so gather many rows' states for one call.
-    """
+    """The lse of a `neg_max` and its `row_sum`, of any one shape. An empty row's is -inf."""
     lse, is_empty = new_tile(total.shape), new_tile(total.shape, nl.uint8)
     nisa.activation(dst=lse, op=nl.log, data=_above_zero(total))
     nisa.tensor_tensor(dst=lse, data1=lse, data2=shift, op=nl.subtract)
