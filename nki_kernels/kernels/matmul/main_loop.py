@@ -91,15 +91,23 @@ def _load(step: Step, in_pieces: bool) -> tuple[Chunk, Chunk]:
     block = step.block
     a = step.product.a.chunk(block, step.depth, block.rows)
     b = step.product.b.chunk(block, step.depth, block.columns)
-    a_pieces, b_pieces = [span(0, a.width)], [span(0, b.width)]
+    whole = span(0, step.depth.size)
+    depths, a_pieces, b_pieces = [whole], [span(0, a.width)], [span(0, b.width)]
     if in_pieces and block.matrices == 1:
-        a_pieces = [span(0, min(TILE, a.width)), *spans(TILE, a.width, BANK)]
-        b_pieces = spans(0, b.width, BANK)
-    order = ((b, b_pieces[:1]), (a, a_pieces[:1]), (b, b_pieces[1:]), (a, a_pieces[1:]))
-    for chunk, pieces in order:
-        for piece in pieces:
-            chunk.load(piece)
+        a_pieces, b_pieces = _cut(a.width, TILE, BANK), spans(0, b.width, BANK)
+        if min(a.width, b.width) >= BANK:  # So much to multiply leaves time for more transfers.
+            depths, a_pieces = _cut(whole.size, 2 * TILE, whole.size), _cut(a.width, 2 * TILE, BANK)
+    for depth in depths:
+        b.load(depth, b_pieces[0])
+        a.load(depth, a_pieces[0])
+    for chunk, pieces in ((b, b_pieces), (a, a_pieces)):
+        for piece in pieces[1:]:
+            chunk.load(whole, piece)
     return a, b
+
+
+def _cut(size: int, first: int, later: int) -> list[Span]:
+    return [span(0, min(first, size)), *spans(first, size, later)]
 
 
 def _finish_next(loaded: deque[tuple[Chunk, Chunk]], part: int, parts: int) -> None:

@@ -25,8 +25,8 @@ class Chunk:
     buffer: nl.NkiTensor
     width: int
     matrices: int = 1
-    load: Callable[[Span], None] = lambda columns: None
-    """Starts the transfer of some of each matrix's columns, from the first of a tile."""
+    load: Callable[[Span, Span], None] = lambda depth, columns: None
+    """Starts the transfer of a piece of each matrix. It begins at a pair of tiles of K."""
     finishing: tuple[Callable[[], None], ...] = ()
     """What engines have to do once it has landed."""
 
@@ -69,23 +69,22 @@ class Operand:
         assert last_step < self.steps - self.stream.prefetch, "too few buffers for the prefetch"
         return buffer
 
-    def _load(self, target: nl.NkiTensor, chunk_hbm: nl.NkiTensor, columns: Span) -> None:
+    def _load(self, target: nl.NkiTensor, hbm: nl.NkiTensor, depth: Span, across: Span) -> None:
         route = self.stream.route
+        rows, columns = (across, depth) if route in ENGINES else (depth, across)
+        first_tile = rows.start // TILE // (2 if route == "unpair" else 1)
+        piece = target[:, first_tile:, columns.start :]
         if route == "copy":
-            tiles.load_stack(target[:, :, columns.start :], chunk_hbm[:, :, columns.slice])
+            tiles.load_stack(piece, hbm[:, depth.slice, across.slice])
         elif route == "copy pairs":
             for odd in range(2):
-                tiles.load_block(
-                    target[:, odd::2, columns.start :], chunk_hbm[0, odd::2, columns.slice]
-                )
+                tiles.load_block(piece[:, odd::2], hbm[0, depth.slice, across.slice][odd::2])
         else:
-            rows_hbm = chunk_hbm[:, columns.slice, :].flatten_dims(0, 1)
+            rows_hbm = hbm[:, across.slice, depth.slice].flatten_dims(0, 1)
             if route in ENGINES:
-                tiles.load_block(target[:, columns.start // TILE :, :], rows_hbm)
+                tiles.load_block(piece, rows_hbm)
             else:
-                tiles.load_block_transposed(
-                    target[:, :, columns.start :], rows_hbm.view(target.dtype)
-                )
+                tiles.load_block_transposed(piece, rows_hbm.view(piece.dtype))
 
     def _finishing(
         self, buffer: nl.NkiTensor, landing: nl.NkiTensor, depth: int, width: int

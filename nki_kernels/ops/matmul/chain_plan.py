@@ -152,4 +152,4 @@ def _priced(problem: ChainProblem, plan: ChainPlan, chip: Chip, lnc: int) -> Pri
     transposes = costs.transpose_cost(chip, problem.dtype, a_loads * k_tiles * row_tiles)
     instructions = h_tiles * (k_tiles + 1) + row_tiles * ceil_div(n, BANK) * (h_tiles + 5)
     instructions += 4 * steps + transposes.instructions * (chip.generation < 3)
-    return Priced(plan, costs.launch_ns(lnc) + float(ns), blocks * instructions + 16)
+    return Priced(plan, costs.launch_ns(lnc) + float(ns), blocks * instructions + 20)

@@ -179,7 +179,8 @@ class Layout:
     def store_rows(self) -> Grid:
         if self.stacked:
             return self.block_m
-        tiles = ceil_div(STORE_BYTES, self.block_n * itemsize(self.problem.out_dtype))
+        least = STORE_BYTES // (1 + (self.block_k >= BANK))  # A deep step leaves time for more.
+        tiles = ceil_div(least, self.block_n * itemsize(self.problem.out_dtype))
         return np.minimum(tiles, ceil_div(self.block_m, TILE)) * TILE
 
     @cached_property
@@ -231,7 +232,7 @@ class Layout:
         finish = len(problem.terms) + 2 * bool(problem.activation) + 1 + 2 * (self.divide == "k")
         total = self.tiles * (self.matmuls_per_tile + per_sum * self.chunks + finish)
         total = total + 2 * len(problem.terms) * self.term_loads + self.stores
-        first_pieces = 2 * (1 + ceil_div(self.block_m, BANK) + ceil_div(self.block_n, BANK))
+        first_pieces = 2 * (3 + ceil_div(self.block_m, BANK) + ceil_div(self.block_n, BANK))
         for stream in (self.a, self.b):
             total = total + self.loads(stream) * {"convert": 2, "unpair": 3}.get(stream.route, 1)
             total = total + self.transposes(stream).instructions

@@ -130,13 +130,14 @@ def _results_work(layout: Layout) -> _Work:
 
 def _first_loads_ns(layout: Layout) -> Grid:
     """Until the first row of tiles can run without a break."""
-    a_width, b_width = layout.a.width, layout.b.width
-    if not (layout.stacked or layout.a.landing):
-        a_width = np.minimum(a_width, TILE)
-    if not (layout.stacked or layout.b.landing):
+    a_width, b_width, depth = layout.a.width, layout.b.width, layout.block_k
+    if not (layout.stacked or layout.a.landing or layout.b.landing):
+        is_large = np.minimum(a_width, b_width) >= BANK
+        depth = np.where(is_large, np.clip(depth - 2 * TILE, 2 * TILE, depth), depth)
+        a_width = np.minimum(a_width, TILE * (1 + is_large))
         b_width = (b_width + np.minimum(b_width, BANK)) / 2
-    a_ns = _chunks_ns(layout, layout.a, layout.block_k * a_width, a_width)
-    b_ns = _chunks_ns(layout, layout.b, layout.block_k * b_width, b_width)
+    a_ns = _chunks_ns(layout, layout.a, depth * a_width, a_width)
+    b_ns = _chunks_ns(layout, layout.b, depth * b_width, b_width)
     return a_ns + np.maximum(b_ns, costs.issue_ns(layout.chip, 1))
 
 
