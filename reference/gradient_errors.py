@@ -52,10 +52,8 @@ class RowErrors(Rows):
     def power_range(self, low: np.ndarray, high: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The least and the most that exp(logit - lse) can be, for logits in this range."""
         low, high = low - self.lse, high - self.lse
-        if (np.abs(self.lse) >= 2**24).any():
-            # There a difference from lse may count in units of its last place.
-            per_unit = 1 / np.maximum(np.ldexp(ROUNDOFF, np.frexp(self.lse)[1]), 1)
-            low, high = np.minimum(low, low * per_unit), np.maximum(high, high * per_unit)
+        if (self.per_unit < 1).any():
+            low, high = np.minimum(low, low * self.per_unit), np.maximum(high, high * self.per_unit)
         error = exp_error(self.chip_errors) + self.lse_error
         error = error + 2 * ROUNDOFF * finite(np.abs(high))
         return np.exp(low - error), np.exp(np.minimum(high + error, LARGEST_EXPONENT))

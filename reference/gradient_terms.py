@@ -79,10 +79,15 @@ class Rows:
         """The rows that are whole but for the rounding of lse, which a huge bias makes large."""
         return self.call.finds_row_sums & (self.miss <= 4 * ROUNDOFF * np.abs(self.lse))
 
+    @cached_property
+    def per_unit(self) -> np.ndarray:
+        """1, but from 2^24 on a difference from lse counts in units of lse's last place."""
+        return 1 / np.maximum(np.ldexp(ROUNDOFF, np.frexp(self.lse)[1]), 1)
+
     def weights(self, logits: np.ndarray) -> np.ndarray:
         if self.call.out is None or self.call.lse is None:
             return self.strip.weights(logits)
-        given = np.exp(logits - self.lse)
+        given = np.exp((logits - self.lse) * self.per_unit)
         if not self.call.finds_row_sums:
             return given
         return np.where(self.is_renormalized, self.strip.weights(logits), given)

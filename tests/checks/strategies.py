@@ -70,7 +70,9 @@ def arrays(draw, shape, dtypes=FLOATS, patterns=VALUES, magnitudes=(1, 1, 1, 0.0
 @st.composite
 def broadcasts(draw, shape):
     """Any shape that broadcasts to `shape`."""
-    kept = tuple(draw(one(size, size, 1)) for size in shape)
+    if draw(seldom):
+        return shape
+    kept = tuple(draw(one(size, 1)) for size in shape)
     return kept[draw(one(0, 0, *range(len(shape) + 1))) :]
 
 

@@ -89,6 +89,15 @@ def test_a_slice_of_the_keys_is_checked_by_the_whole_rows_lse():
     np.testing.assert_allclose(found.dv, true.dv[:, :, :70], atol=1e-5)
 
 
+@pytest.mark.parametrize("renormalize", [False, True])
+def test_gradients_of_scores_past_the_last_place_of_lse_have_a_finite_reference(renormalize):
+    q, k, v = operands(30, 64, dtype="float32")
+    out, lse = attention(q, k, v, scale=1e10, return_lse=True)
+    arrays = (q, k, v, out.astype("f4"), lse.astype("f4"), q)
+    checked(nk.attention_backward, *arrays, scale=1e10, renormalize=renormalize)
+    assert np.abs(attention_backward(*arrays, scale=1e10, renormalize=renormalize).dv).max() < 100
+
+
 def test_a_long_sum_of_equal_terms_may_drift():
     a = np.full((1, 2**16), 0.7, np.float32)
     checked(nk.matmul, a, a, transpose_b=True, plan={"block_k": 128})
