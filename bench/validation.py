@@ -13,15 +13,21 @@ from .published import launch_of
 
 METHOD = """
 Each kernel runs from its checkout, in our model for trn2. `bench/measurements.json` gives the
-repository, commit and origin of each measurement, and the few edits that make a variant. Most
-are their authors' own notes, unreviewed. Nothing validates the model for trn1 or trn3.
+repository, commit and origin of each time, and the few edits that make a variant. Many are their
+authors' own notes, unreviewed. Nothing validates the model for trn1 or trn3. There are four kinds:
+
+- A **measurement** has a known kernel, shape and LNC.
+- An **inferred** time is AWS's, for a later version of the kernel than the one that runs here, and
+  doesn't state its LNC. These are small kernels, with half a measurement's weight in the fit.
+- A **table** entry is from nki-library's MLP tests, with no date or method, and has a fifth of the
+  weight; a tenth for prefill. Left out are a time that repeats another row's, and prefills of over
+  4096 x 8192 x 448, which are slow to trace.
+- A **bound** is an upper limit from its attention tests.
 
 A third of the points was set aside before the fit, by a hash of their names within each family
-(`bench/points.py`). They are the better guide, though not a perfect one: an earlier model's errors
-on most of them were known. The tables of nki-library's MLP tests hold more times, which have no
-date or method and may be of older kernels; they had a fifth of a measurement's weight in the
-fit. Left out of them are a time that repeats another row's, and prefills of over 4096 x 8192 x 448,
-which are slow to trace. Bounds are upper limits from its attention tests, not measurements.
+(`bench/points.py`), and no constant was fitted to them. They are not wholly unseen. An earlier
+model's errors on most of them were known, and they were looked at once (median 4.8%, worst 27.6%)
+before the inferred times led to a last change of the launch and vector costs.
 """
 MOST_MLP_WORK = 4096 * 8192 * 448
 _MARKERS = {"measurement": "o", "inferred": "s", "table": ".", "bound": "v"}

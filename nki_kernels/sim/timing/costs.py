@@ -26,6 +26,8 @@ RECIPROCAL_CYCLES_FROM_TRN2 = 6.1
 """Reported: 3.4 us for 512 elements."""
 UNPRICED_CYCLES_PER_ELEMENT = 8
 """Assumed for GpSimd's searches, which have no published cost: what `local_gather` takes."""
+SCATTERED_LOAD_CYCLES = 2
+"""Fitted: for each column of a stationary tile whose elements are scattered."""
 ARRAY_QUARTER = 32
 """The tensor engine's array divides into tiles of so many rows and columns."""
 
@@ -47,16 +49,31 @@ class Cost(NamedTuple):
     """Whether GpSimd makes the transfer's descriptors."""
 
 
+class _OperandForms(dict[Region, int]):
+    """Numbers regions by all that an instruction's cost depends on."""
+
+    def __init__(self) -> None:
+        self._numbers: dict[tuple, int] = {}
+
+    def __missing__(self, region: Region) -> int:
+        extent = region.first_partition, region.partitions, region.elements, region.run_bytes
+        form = region.buffer, region.dtype, extent, region.indirect, _is_scattered(region)
+        self[region] = self._numbers.setdefault(form, len(self._numbers))
+        return self[region]
+
+
 class Forms:
     """Numbers instructions by all that their cost depends on, so that each form is priced once."""
 
     def __init__(self) -> None:
         self._examples: list[Instruction] = []
         self._numbers: dict[tuple, int] = {}
+        self._operands = _OperandForms()
 
     def number(self, instruction: Instruction) -> int:
         name, engine, _, writes, reads, detail, tile = instruction
-        key = (name, engine, detail, tile, len(writes), *map(_form, writes + reads))
+        operands = map(self._operands.__getitem__, writes + reads)
+        key = (name, engine, detail, tile, len(writes), *operands)
         number = self._numbers.get(key)
         if number is None:
             number = self._numbers[key] = len(self._examples)
@@ -70,11 +87,6 @@ class Forms:
         ]
 
 
-def _form(region: Region) -> tuple:
-    extent = region.first_partition, region.partitions, region.elements, region.run_bytes
-    return region.buffer, region.dtype, extent, region.indirect, _is_scattered(region)
-
-
 def compute_cost(instruction: Instruction, chip: Chip, constants: Constants) -> Cost:
     if instruction.name == TABLE_LOAD:
         return Cost(chips.TABLE_LOAD_NS, 0.0)
@@ -83,9 +95,8 @@ def compute_cost(instruction: Instruction, chip: Chip, constants: Constants) -> 
     if instruction.engine == "tensor":
         return _tensor_cost(instruction, chip)
     if instruction.engine == "gpsimd":
-        return Cost(
-            (chips.GPSIMD_SETUP_CYCLES + _gpsimd_cycles(instruction)) / chip.scalar_ghz, 0.0
-        )
+        cycles = chips.GPSIMD_SETUP_CYCLES + _gpsimd_cycles(instruction)
+        return Cost(cycles / chip.scalar_ghz, 0.0)
     return _streaming_cost(instruction, chip, constants)
 
 
@@ -116,10 +127,11 @@ def _tensor_cost(instruction: Instruction, chip: Chip) -> Cost:
     cycle = passes / chip.tensor_ghz
     loading = min(chips.STATIONARY_LOAD_CYCLES, result.partitions)
     streaming = result.elements
-    if instruction.name == "nc_matmul" and _is_scattered(instruction.reads[0]):
+    is_matmul = instruction.name == "nc_matmul"  # A transpose has only a stationary operand.
+    if is_matmul and _is_scattered(instruction.reads[0]):
         streaming *= 2
-    if _is_scattered(instruction.reads[instruction.name == "nc_matmul"]):  # The stationary.
-        loading = 2 * result.partitions
+    if _is_scattered(instruction.reads[1 if is_matmul else 0]):
+        loading = SCATTERED_LOAD_CYCLES * result.partitions
     busy = (max(loading, streaming) + _gap_cycles(result.elements)) * cycle
     latency = chips.MATMUL_DRAIN_CYCLES / chip.tensor_ghz
     if instruction.tile is None:
@@ -139,7 +151,7 @@ def _gap_cycles(moving: int) -> float:
 def _gpsimd_cycles(instruction: Instruction) -> float:
     name, reads, writes = instruction.name, instruction.reads, instruction.writes
     if name == "local_gather":
-        # AWS: 28 cycles an index, and 4 an element, or a word of them. 16 partitions share indices.
+        # AWS: 7 cycles an index and one an element, by whole words. 16 partitions share indices.
         indices, elements = 16 * reads[1].elements, writes[0].elements
         together = min(4 / ITEMSIZE[writes[0].dtype], max(elements / indices, 1))
         return (7 * min(indices, elements) + elements) / together

@@ -92,14 +92,16 @@ class _Linker:
         for region in instruction.reads + instruction.writes:
             if region.buffer not in HBM:
                 self._use(region, event, index)
-        earlier_users -= sources | {event}
-        if queue != "dma on chip":
-            event.follow(other for other in earlier_users if other.queue == queue)
-            earlier_users = {other for other in earlier_users if other.queue != queue}
+        for other in earlier_users:
+            if other.queue != queue or queue == "dma on chip":
+                sources.add(other)
+            elif other not in sources and other is not event:
+                event.follow([other])
+        sources.discard(event)
         if instruction.name in _MEETINGS:
-            self.meetings.append((joined([*sources, *earlier_users], self._joins), event))
+            self.meetings.append((joined([*sources], self._joins), event))
         else:
-            event.wait_for(sources | earlier_users)
+            event.wait_for(sources)
         return event
 
     def _find_sources(self, region: Region, sources: set[Event]) -> None:

@@ -36,8 +36,10 @@ class Engines:
 
     def multiply(self, event: Event, cost: Cost, now: float) -> float:
         tiles = cost.units
-        free = max(self._whole_free, *(self._tile_free[t] for t in tiles)) if tiles else 0.0
-        event.start = start = max(now, free if tiles else self._array_free)
+        free = self._array_free
+        if tiles:
+            free = max(self._whole_free, *(self._tile_free[tile] for tile in tiles))
+        event.start = start = max(now, free)
         slowdown = self._slowdown(start)
         event.end = end = start + slowdown * cost.busy
         if end > self._array_free:
@@ -52,10 +54,10 @@ class Engines:
 
     def _slowdown(self, now: float) -> int:
         """The tensor engine's rate follows how busy it was in the last whole period."""
-        periods = (now - self._period_start) // chips.WARM_UP_NS
-        if periods >= 1:
-            self._warm = periods == 1 and self._period_busy >= chips.WARM_UP_NS / 2
-            self._period_start = self._period_start + chips.WARM_UP_NS if periods == 1 else now
+        if now >= self._period_start + chips.WARM_UP_NS:
+            follows = now < self._period_start + 2 * chips.WARM_UP_NS
+            self._warm = follows and self._period_busy >= chips.WARM_UP_NS / 2
+            self._period_start = self._period_start + chips.WARM_UP_NS if follows else now
             self._period_busy = 0.0
         return 1 if self._warm else 2
 
@@ -70,9 +72,10 @@ class Engines:
 
     def _ports(self, event: Event) -> tuple[object, ...]:
         """What serves one at a time: GpSimd and a PSUM bank, or on trn1 a memory's port."""
+        own = ("gpsimd",) * (event.queue == "gpsimd")
         if self._shares_ports:
-            return ("psum",) * bool(event.banks) + ("sbuf",) * (event.queue != "scalar")
-        return ("gpsimd",) if event.queue == "gpsimd" else event.banks
+            return own + ("psum",) * bool(event.banks) + ("sbuf",) * (event.queue != "scalar")
+        return own + event.banks
 
     def transfer(self, event: Event, cost: Cost, now: float) -> float:
         if cost.on_gpsimd:

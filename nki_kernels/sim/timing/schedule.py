@@ -96,7 +96,8 @@ class _Player:
         event.done = event.end + cost.latency
         if ready or arriving:
             self._wake(queue, now if ready else arriving[0][0], core, name)
-        self._release(self._freed_by(event, self._constants.signal_ns))
+        if freed := self._freed_by(event, self._constants.signal_ns):
+            self._release(freed)
 
     def _freed_by(self, event: Event, signal_ns: float) -> list[Event]:
         """The events for which this was the last need."""
