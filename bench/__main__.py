@@ -1,12 +1,11 @@
 """`python -m bench [NAME ...]` runs benchmarks; `--write` puts them in docs/performance.md."""
 
 import argparse
-import importlib
 import sys
 from pathlib import Path
 
-from .page import markdown, publish
-from .peers import VARIABLE, MissingPeer, Peers
+from .peers import VARIABLE, Peers
+from .runner import run_all
 
 
 def _benchmarks() -> list[str]:
@@ -20,23 +19,14 @@ def main() -> int:
     parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(known))
     parser.add_argument("--peers", type=Path, help=f"folder of checkouts (default: ${VARIABLE})")
     parser.add_argument("--write", action="store_true", help="update the page and its plots")
+    parser.add_argument("--jobs", type=int, default=1, help="how many to run at once (default: 1)")
     options = parser.parse_args()
+    if options.jobs < 1:
+        parser.error("--jobs must be at least 1")
     if unknown := set(options.names) - set(known):
         parser.error(f"no benchmark {min(unknown)!r}: choose from {', '.join(known)}")
     peers = Peers(options.peers) if options.peers else Peers.from_environment()
-    status = 0
-    for name in options.names or known:
-        try:
-            section = importlib.import_module(f"bench.{name}").run(peers)
-        except MissingPeer as error:
-            print(f"{name} did not run: {error}", file=sys.stderr)
-            status = 2
-            continue
-        print(markdown(section), flush=True)
-        if options.write:
-            publish(name, section)
-        status = max(status, not all(target.met for target in section.targets))
-    return status
+    return run_all(options.names or known, peers, options.write, options.jobs)
 
 
 if __name__ == "__main__":

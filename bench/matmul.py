@@ -27,7 +27,8 @@ MIB = 2**20
 METHOD = (
     "`nk.matmul` in bfloat16 on trn2 at LNC 1, with A stored (M, K) or (K, M) and B stored (K, N) "
     "or (N, K). The peers run unmodified on the same model. *Tutorial* is AWS's "
-    "`nki_matmul_fully_optimized_` at the best blocking that a coordinate search finds; it takes "
+    "`nki_matmul_fully_optimized_` at the best blocking that a coordinate search finds (on sizes "
+    "of at most 4096, where they divide); it takes "
     "only A as (K, M) and B as (K, N), and sums in bfloat16 between its blocks of K. *Hand-tuned* "
     "is nki-autotune's kernel for that layout of A; it takes only 2048-cube, with B as (K, N). "
     "Our other layouts are compared with the peers' own."

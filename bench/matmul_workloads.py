@@ -65,15 +65,25 @@ def cube(size: int, **fields: Any) -> Workload:
     return Workload(size, size, size, **fields)
 
 
-@functools.cache
 def tutorial(peers: Peers, m: int, k: int, n: int) -> Job | None:
     """AWS's tutorial kernel at its best blocking, if any suits the shape.
 
-    It runs on one core, with A stored (K, M) and B stored (K, N). The search is by coordinates:
-    each of its three block sizes in turn takes its best power of two, until none changes.
+    It runs on one core, with A stored (K, M) and B stored (K, N). Blocks of 4096 already hide the
+    loads, so the search cuts a size that is a multiple of that down to it.
     """
+    blocking = _best_blocking(peers, *(size if size % 4096 else 4096 for size in (m, k, n)))
+    return _tutorial_job(peers, m, k, n, blocking) if blocking else None
+
+
+def _tutorial_job(peers: Peers, m: int, k: int, n: int, blocking: tuple[int, ...]) -> Job:
     kernel = nk.load(f"{peers.path('aws-neuron-sdk', TUTORIAL)}:nki_matmul_fully_optimized_")
     a, b = Workload(m, k, n, transpose_a=True).operands
+    return Job(functools.partial(kernel, a, b, *blocking), peer=True)
+
+
+@functools.cache
+def _best_blocking(peers: Peers, m: int, k: int, n: int) -> tuple[int, ...] | None:
+    """Each of the three block sizes in turn takes its best power of two, until none changes."""
     choices = [
         [tiles for tiles in (1, 2, 4, 8, 16, 32) if size % (tiles * tile) == 0]
         for size, tile in ((m, 128), (n, 512), (k, 128))
@@ -81,13 +91,10 @@ def tutorial(peers: Peers, m: int, k: int, n: int) -> Job | None:
     if not all(choices):
         return None
 
-    def job(blocking: tuple[int, ...]) -> Job:
-        return Job(functools.partial(kernel, a, b, *blocking), peer=True)
-
     @functools.cache
     def latency(blocking: tuple[int, ...]) -> float:
         try:
-            return job(blocking).profile().latency_us
+            return _tutorial_job(peers, m, k, n, blocking).profile().latency_us
         except nk.KernelError:
             return math.inf
 
@@ -97,7 +104,7 @@ def tutorial(peers: Peers, m: int, k: int, n: int) -> Job | None:
         before = best
         for axis, options in enumerate(choices):
             best = min(((*best[:axis], tiles, *best[axis + 1 :]) for tiles in options), key=latency)
-    return job(best) if latency(best) < math.inf else None
+    return best if latency(best) < math.inf else None
 
 
 def hand_tuned(peers: Peers, workload: Workload) -> Job | None:

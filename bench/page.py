@@ -44,16 +44,20 @@ def _grid(columns: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
     return "\n".join(f"| {' | '.join(line)} |" for line in cells)
 
 
-def publish(name: str, section: Section) -> None:
-    """Draw the section's plots, and put its text in the page in place of the last."""
+def draw(section: Section) -> None:
+    """Save the section's plots beside the page."""
     (DOCS / "figures").mkdir(exist_ok=True)
     for plot in section.plots:
         figure = Figure(figsize=plot.size, layout="constrained")
         plot.draw(figure)
         figure.suptitle(plot.caption, fontsize="medium")
         figure.savefig(DOCS / "figures" / f"{plot.name}.png", dpi=110)
+
+
+def publish(name: str, section_text: str) -> None:
+    """Put a benchmark's Markdown in the page, in place of its last."""
     begin, end = f"<!-- bench {name} -->", f"<!-- end {name} -->"
-    block, text = f"{begin}\n{markdown(section)}{end}", PAGE.read_text(encoding="utf-8")
+    block, text = f"{begin}\n{section_text}{end}", PAGE.read_text(encoding="utf-8")
     old = re.search(f"{begin}.*{end}", text, re.DOTALL)
     text = text.replace(old[0], block) if old else f"{text}\n{block}\n"
     PAGE.write_text(text, encoding="utf-8")
