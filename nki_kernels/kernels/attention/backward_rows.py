@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import nki.isa as nisa
 import nki.language as nl
@@ -42,7 +43,7 @@ class RowTerms:
             return
         damping = _damping(lse, RENORMALIZED_UNIT if is_renormalized else UNIT)
         nisa.activation(dst=self.gain, op=nl.copy, data=damping, scale=factor)
-        _negated(self.offset, lse, nl.multiply, damping)
+        _two_steps(self.offset, lse, nl.multiply, -1.0, nl.multiply, damping)
 
     def find_delta(
         self, delta: nl.NkiTensor, out: nl.NkiTensor, d_out: nl.NkiTensor, rows: int
@@ -78,30 +79,21 @@ class RowTerms:
     def exp_of_sink(self, sink: nl.NkiTensor) -> nl.NkiTensor:
         """exp(gain * sink + offset), for a column that holds the sink. The factor must be 1."""
         p, sink = new_tile(self.gain.shape), sink[0 : self.gain.shape[0], :]
-        nisa.scalar_tensor_tensor(
-            dst=p, data=self.gain, op0=nl.multiply, operand0=sink, op1=nl.add, operand1=self.offset
-        )
+        _two_steps(p, self.gain, nl.multiply, sink, nl.add, self.offset)
         nisa.activation(dst=p, op=nl.exp, data=p)
         return p
 
     def _is_whole(self, row_sum: nl.NkiTensor) -> nl.NkiTensor:
         """A sum too small for rounding to explain belongs to a slice of the keys, or to no key."""
         least, is_whole = new_tile(row_sum.shape), new_tile(row_sum.shape, nl.uint8)
-        _negated(least, self.offset, nl.maximum, self.offset)
+        _two_steps(least, self.offset, nl.multiply, -1.0, nl.maximum, self.offset)
         widest, most = WIDEST_LOG / SLACK, math.exp(WIDEST_LOG)
         nisa.tensor_scalar(
             dst=least, data=least, op0=nl.add, operand0=SLACK_FLOOR, op1=nl.minimum, operand1=widest
         )
         nisa.activation(dst=least, op=nl.exp, data=least, scale=-SLACK)
         nisa.tensor_tensor(dst=is_whole, data1=row_sum, data2=least, op=nl.greater)
-        nisa.scalar_tensor_tensor(
-            dst=is_whole,
-            data=row_sum,
-            op0=nl.less,
-            operand0=most,
-            op1=nl.multiply,
-            operand1=is_whole,
-        )
+        _two_steps(is_whole, row_sum, nl.less, most, nl.multiply, is_whole)
         return is_whole
 
 
@@ -128,8 +120,9 @@ def _damping(lse: nl.NkiTensor, unit: float) -> nl.NkiTensor:
     return damping
 
 
-def _negated(dst: nl.NkiTensor, src: nl.NkiTensor, op: object, other: nl.NkiTensor) -> None:
-    """dst = op(-src, other)."""
-    nisa.scalar_tensor_tensor(
-        dst=dst, data=src, op0=nl.multiply, operand0=-1.0, op1=op, operand1=other
-    )
+def _two_steps(
+    dst: nl.NkiTensor, src: nl.NkiTensor, op0: Any, number: Any, op1: Any, other: nl.NkiTensor
+) -> None:
+    """dst = op1(op0(src, number), other). The instruction takes only three axes."""
+    dst, src, other = (stack[:, :, :, 0] for stack in (dst, src, other))
+    nisa.scalar_tensor_tensor(dst, src, op0, number, op1, other)
