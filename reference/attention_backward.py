@@ -5,22 +5,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .attention import attention, attention_tolerance
-from .attention_scores import (
-    Block,
-    Scores,
-    by_group,
-    grouped_matmul,
-    part_of,
-    rounded,
-)
+from .attention_scores import Block, Scores, by_group, grouped_matmul, part_of, rounded
 from .gradient_errors import RowErrors
 from .gradient_terms import BackwardCall, Rows
-from .rounding import (
-    Bounds,
-    finite,
-    sum_error,
-    with_rounding,
-)
+from .rounding import Bounds, finite, sum_error, with_rounding
 
 
 class Gradients(NamedTuple):

@@ -6,11 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from .attention_scores import (
-    Block,
-    grouped_matmul,
-    row_sums,
-)
+from .attention_scores import Block, grouped_matmul, row_sums
 from .gradient_terms import Rows, softcap_slope
 from .rounding import (
     LARGEST_EXPONENT,
@@ -31,7 +27,7 @@ _NOISE = (NOISE_ROUNDINGS + 4) * ROUNDOFF
 
 @dataclass
 class RowErrors(Rows):
-    """Bounds on the errors of those terms."""
+    """`forward_errors` are those of `out` and `lse`, where the call holds the exact ones."""
 
     chip_errors: bool
     forward_errors: tuple[np.ndarray, np.ndarray] | None
@@ -117,14 +113,14 @@ class RowErrors(Rows):
         scores = self.call.scores
         p, d_weights = self.weights(block.logits), self.d_weights(block)
         off = self.weight_error(block.logits, *block.logit_range(self.chip_errors))
+        # Renormalizing rounds the weights a second time.
         for _ in range(1 + self.call.finds_row_sums):
             off = self.stored(p, off)
         gap = np.abs(d_weights - self.delta)
         gap_error = self.d_weights_error(block, d_weights) + self.delta_error
-        d_scores, d_scores_error = p * gap, off * gap + (p + off) * gap_error
-        d_scores_error = d_products_error = (
-            self.stored(d_scores, d_scores_error) + _NOISE * d_scores
-        )
+        d_scores = p * gap
+        unrounded = off * gap + (p + off) * gap_error + _NOISE * d_scores
+        d_scores_error = d_products_error = self.stored(d_scores, unrounded)
         if scores.softcap is not None:
             slope = softcap_slope(block)
             tanh_error = block.capped_error(self.chip_errors) / scores.softcap

@@ -14,18 +14,8 @@ from typing import Any
 
 import numpy as np
 
-from .attention_scores import (
-    Block,
-    Scores,
-    Strip,
-    grouped_matmul,
-    rounded,
-    row_sums,
-)
-from .rounding import (
-    ROUNDOFF,
-    finite,
-)
+from .attention_scores import Block, Scores, Strip, grouped_matmul, rounded, row_sums
+from .rounding import ROUNDOFF, finite
 
 
 @dataclass

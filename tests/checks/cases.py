@@ -10,6 +10,7 @@ import numpy as np
 import nki_kernels as nk
 from nki_kernels.arrays import as_dtype
 from nki_kernels.ops.registry import OPS
+from nki_kernels.runtime.device import OtherHardwareError
 from nki_kernels.sim.inexact import chip_errors
 from nki_kernels.tuning.lookup import choosing
 from nki_kernels_reference.attention import attention
@@ -108,6 +109,8 @@ class Case:
         with nk.using(**self.settings), chip_errors(self.chip_errors), self._choosing():
             try:
                 returned = OPS[self.op].function(**arguments)
+            except OtherHardwareError as error:
+                raise RefusedError(error) from error
             except (TypeError, ValueError) as error:
                 if self._may_be_refused(str(error)):
                     raise RefusedError(error) from error

@@ -7,6 +7,7 @@ from nki_kernels_reference import softmax as reference
 from tests.checks import long_run
 from tests.checks.cases import Case, Random
 
+pytestmark = pytest.mark.simulator_only
 RUN = ["--only", "activation_backward", "softmax", "--cases", "10", "--batch", "3"]
 
 

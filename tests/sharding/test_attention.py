@@ -5,7 +5,7 @@ import pytest
 
 import nki_kernels as nk
 from nki_kernels_reference.attention import attention
-from nki_kernels_reference.attention_backward import attention_backward
+from tests.checks.helpers import checked
 from tests.sharding.helpers import normal
 
 pytestmark = pytest.mark.needs_cores(10)
@@ -17,21 +17,12 @@ def assert_close(got, expected):
 
 
 def check_forward(q, k, v, options, mesh):
-    got = nk.attention(q, k, v, return_lse=True, mesh=mesh, **options)
-    for pair in zip(got, attention(q, k, v, return_lse=True, **options), strict=True):
-        assert_close(*pair)
+    checked(nk.attention, q, k, v, return_lse=True, mesh=mesh, **options)
 
 
 def check_backward(q, k, v, options, mesh):
     out, lse = (np.float32(x) for x in attention(q, k, v, return_lse=True, **options))
-    arguments = (q, k, v, out, lse, normal(7, out.shape))
-    got = nk.attention_backward(*arguments, mesh=mesh, **options)
-    expected = attention_backward(*arguments, **options)
-    for name in ("dq", "dk", "dv", "dbias", "dsinks"):
-        if getattr(expected, name) is None:
-            assert getattr(got, name) is None
-        else:
-            assert_close(getattr(got, name), getattr(expected, name))
+    checked(nk.attention_backward, q, k, v, out, lse, normal(7, out.shape), mesh=mesh, **options)
 
 
 @pytest.mark.usefixtures("many_rounds")
