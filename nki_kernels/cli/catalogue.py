@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from nki_kernels.arrays import Spec
-from nki_kernels.cli.checking import as_results, formula
+from nki_kernels.cli.checking import Agreement, as_results, check, formula
 from nki_kernels.cli.operands import Operands
+from nki_kernels.cli.probes import PROBES, Probe
 from nki_kernels.ops.registry import OPS
 
 
@@ -45,6 +46,9 @@ class Case:
         results = zip(names, as_results(formula(forward.name)(**arguments)), strict=True)
         return made | {name: result.astype(made[name].dtype) for name, result in results}
 
+    def check(self, values: dict[str, Any], result: Any) -> Agreement:
+        return sum(check(self.op, values, as_results(result)), Agreement())
+
 
 CASES = sorted(
     (Case(op.name, title, *case) for op in OPS.values() for title, case in op.cases.items()),
@@ -52,9 +56,9 @@ CASES = sorted(
 )
 
 
-def select(quick: bool, only: Sequence[str] | None) -> list[Case]:
+def select(quick: bool, only: Sequence[str] | None) -> list[Case | Probe]:
     """All cases or the quick ones; with `only`, those whose name contains one of its strings."""
-    cases = [case for case in CASES if case.quick or not quick]
+    cases: list[Case | Probe] = [*PROBES, *(case for case in CASES if case.quick or not quick)]
     for text in only or ():
         if not any(text in case.name for case in cases):
             families = ", ".join(dict.fromkeys(case.op for case in cases))

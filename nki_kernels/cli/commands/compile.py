@@ -9,6 +9,7 @@ import typer
 
 from nki_kernels.cli import options
 from nki_kernels.cli.catalogue import Case, select
+from nki_kernels.cli.probes import Probe
 from nki_kernels.cli.progress import showing_progress
 from nki_kernels.runtime import sdk
 from nki_kernels.runtime.neffs import CompileError, compiled, compiler_flags
@@ -57,7 +58,7 @@ def command(
         raise typer.Exit(1)
 
 
-def _build(case: Case, settings: Settings) -> dict[str, Any]:
+def _build(case: Case | Probe, settings: Settings) -> dict[str, Any]:
     # As a simulator sees it, so that a mesh doesn't ask for this machine's cores.
     with using("simulator", settings.chip.name, settings.lnc):
         calls = launches_of(case.function, **case.arguments).calls

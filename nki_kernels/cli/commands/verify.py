@@ -10,8 +10,8 @@ import typer
 
 from nki_kernels.cli import options
 from nki_kernels.cli.catalogue import Case, select
-from nki_kernels.cli.checking import Agreement, as_results, check
 from nki_kernels.cli.diagnosis import diagnose
+from nki_kernels.cli.probes import Probe
 from nki_kernels.cli.progress import showing_progress
 from nki_kernels.cli.writing import check_writable
 from nki_kernels.ops.registry import OPS
@@ -81,16 +81,17 @@ def _injecting(is_asked_for: bool) -> Iterator[bool]:
         yield injected
 
 
-def _verify(case: Case) -> dict[str, Any]:
+def _verify(case: Case | Probe) -> dict[str, Any]:
     entry: dict[str, Any] = {"name": case.name, "family": case.op, "status": "failed"}
     try:
-        check_mesh(case.arguments.get("mesh"), OPS[case.op])
+        if "mesh" in case.arguments:
+            check_mesh(case.arguments["mesh"], OPS[case.op])
     except ValueError as too_few_cores:
         return entry | {"status": "skipped", "reason": str(too_few_cores)}
     started = time.perf_counter()
     try:
         op, arguments = case.function, case.values()
-        agreement = sum(check(case.op, arguments, as_results(op(**arguments))), Agreement())
+        agreement = case.check(arguments, op(**arguments))
         entry["check"] = agreement.to_dict()
         if agreement.wrong:
             entry["reason"] = str(agreement)
