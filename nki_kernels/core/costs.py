@@ -102,3 +102,15 @@ def dma_transpose_ns(
 def issue_ns(chip: Chip, instructions: Grid) -> Grid:
     """Making the descriptors of DMA instructions, which overlaps with moving bytes."""
     return instructions * chips.DMA_ISSUE_NS
+
+
+def read_out_ns(chip: Chip, engine: str, instructions: Grid) -> Grid:
+    """What `reduce_res` adds to instructions of the "vector" or "scalar" engine."""
+    if engine == "vector":
+        return instructions * chips.VECTOR_ACCUMULATOR_CYCLES / chip.vector_ghz
+    return instructions * chips.SCALAR_ACCUMULATOR_CYCLES / chip.scalar_ghz
+
+
+def gather_issue_ns(chip: Chip, instructions: Grid, runs: Grid) -> Grid:
+    """`issue_ns` for gathers of so many `runs` in all, which keeps GpSimd busy."""
+    return instructions * chips.GATHER_ISSUE_NS + runs * chips.GATHER_DESCRIPTOR_NS

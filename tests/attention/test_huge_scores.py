@@ -7,6 +7,7 @@ import pytest
 
 import nki_kernels as nk
 from tests.attention.helpers import BF16, DTYPES, operands
+from tests.core.helpers import launches
 
 HUGE = (-1e9, 1e9, -3e7, float(np.finfo(np.float32).min))
 
@@ -26,6 +27,23 @@ def test_a_mesh_counts_the_keys_under_a_huge_bias():
 def test_a_mesh_counts_tied_keys_and_the_sink(score):
     out, lse = nk.attention(*tied(5, score), sinks=[score], return_lse=True, mesh=nk.Mesh(keys=3))
     np.testing.assert_allclose([out.item(), lse.item()], [10 / 6, score + np.log(6)], rtol=1e-6)
+
+
+@pytest.mark.parametrize("score", HUGE)
+def test_launches_cut_along_the_keys_count_them_inside_a_mesh(score):
+    q, k, v = tied(10_000, score)
+    with nk.using(lnc=1, max_instructions=120):
+        assert len(launches(nk.attention, q, k, v)) > 2
+        out = nk.attention(q, k, v, mesh=nk.Mesh(keys=2))
+    np.testing.assert_allclose(out, 4999.5, rtol=1e-5)
+
+
+@pytest.mark.parametrize("score", HUGE)
+def test_decode_counts_tied_keys_across_launches(score):
+    arrays = (*tied(12_288, score), [9_000])
+    with nk.using(lnc=1, max_instructions=300):
+        assert len(launches(nk.decode_attention, *arrays)) > 1
+        np.testing.assert_allclose(nk.decode_attention(*arrays), 4499.5, rtol=1e-5)
 
 
 @pytest.mark.parametrize("score", HUGE)

@@ -61,9 +61,7 @@ def check_bounds(drawn, machine, cap, data):
         launches = launches_of(nk.attention_backward, *specs(*sizes), plan=pins, **options).calls
     for summary in (summary_of(call) for call in launches if "q" in call.arguments):
         assert summary.instructions <= cap
-        assert summary.peak_sbuf_bytes <= costs.sbuf_bytes(
-            problem, plan.block, plan.resident, plan.stack, problem.bias_grad
-        )
+        assert summary.peak_sbuf_bytes <= costs.sbuf_bytes(problem, plan)
         # The compiler may keep a bank for itself, to make DMA transposes on the tensor engine.
         assert summary.peak_psum_bytes <= 7 * 2048
 

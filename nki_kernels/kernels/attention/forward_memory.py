@@ -73,7 +73,7 @@ class Memory:
         self.v = [new_stack(kv_heads, keys, v_dim, dtype) for _ in two]
         self.k_ids = [new_tile((TILE, keys)) for _ in two]
         # By step.
-        self.scores = [new_tile((TILE, width)) for _ in two]
+        self.scores = [new_tile((TILE, width)) for _ in range(max(launch.lag - 1, 2))]
         self.p = [new_tile((TILE, width), dtype) for _ in range(launch.lag - 1)]
         self.p_t = [new_tile((TILE, width // TILE, TILE), dtype) for _ in range(launch.lag)]
         # 0 in the band and infinite off it, at its left and right edges.

@@ -80,7 +80,7 @@ def _is_plain(memory: Memory, queries: Span, keys: Span) -> bool:
     band, scoring = memory.launch.band, memory.launch.scoring
     if scoring.is_capped or memory.hbm.has_data_options:
         return False
-    is_cut = any(edge.size for edge in band.edges(queries, keys))
+    is_cut = band.cuts(queries, keys)
     is_sparse = band.has_empty_rows(queries, memory.hbm.k.shape[2])
     return not is_cut or (not is_sparse and abs(scoring.scale) >= SMALLEST_NORMAL)  # 0 * inf is NaN
 

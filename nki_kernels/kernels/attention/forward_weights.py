@@ -18,12 +18,13 @@ from ..tiles import (
 from ..tiles.softmax import accumulate, exp_with_sum, inverse_sum
 from .forward_memory import Memory
 from .forward_schedule import Step, Strip, even_spans
+from .records import EXP_COLUMNS
 
 # Columns in one transpose: enough to outlast its issue, few enough to follow exp closely.
 TRANSPOSE_LEAST = 1024
 TRANSPOSE_MOST = 1536
-# Below this width the scalar engine is the busier, and the vector engine takes half the outputs.
-NARROW_STRIP = 448
+# Below this width, and with no edge to mask, the vector engine has time for half of the outputs.
+NARROW_STRIP = 768
 
 
 def exp_strip(memory: Memory, step: Step, strip: Strip) -> None:
@@ -36,13 +37,14 @@ def exp_strip(memory: Memory, step: Step, strip: Strip) -> None:
     padded = round_up(columns.stop, TILE)
     if columns.stop < padded:
         nisa.memset(dst=p[:, columns.stop : padded], value=0.0, engine=nisa.engine.gpsimd)
-    for index, part in enumerate(even_spans(columns, TRANSPOSE_MOST)):
+    for index, part in enumerate(even_spans(columns, EXP_COLUMNS)):
         p_sum = step.p_sums[:, strip.index, index : index + 1]
         exp_with_sum(p[:, part.slice], scores[:, part.slice], neg_max, p_sum)
         ready = round_up(part.stop, TILE)
         is_due = ready == step.width or ready - step.transposed >= TRANSPOSE_LEAST
         if is_due and can_dma_transpose(p.dtype):
-            transpose_p(memory, step, span(step.transposed // TILE, ready // TILE))
+            for some in even_spans(span(step.transposed, ready), TRANSPOSE_MOST):
+                transpose_p(memory, step, span(some.start // TILE, some.stop // TILE))
             step.transposed = ready
 
 
@@ -86,7 +88,7 @@ def multiply_values(memory: Memory, step: Step, tiles: Span) -> None:
 
 def _new_p_sums(memory: Memory, step: Step) -> nl.NkiTensor:
     """Give each strip a place for each part's row sums, and a last one for its rows' so far."""
-    places = ceil_div(max(strip.keys.size for strip in step.strips), TRANSPOSE_MOST) + step.resumes
+    places = ceil_div(max(strip.keys.size for strip in step.strips), EXP_COLUMNS) + step.resumes
     if places == 1:
         return memory.state(memory.row_sum, step).expand_dim(2)
     p_sums = new_tile((step.rows, len(step.strips), places))
@@ -105,7 +107,8 @@ def _finish_strip(memory: Memory, step: Step, strip: Strip) -> None:
         accumulate(result, step.alpha[:, column], step.pv_psum)
     if step.is_last:
         out, inverse = slot(memory.outputs, step.queries.index)[place], step.inverses[:, column]
-        if strip.index % 2 and step.width < NARROW_STRIP * len(step.strips):
+        is_cut = memory.launch.band.cuts(strip.queries, strip.keys)
+        if strip.index % 2 and strip.keys.size < NARROW_STRIP and not is_cut:
             nisa.tensor_scalar(out, result, nl.multiply, inverse, engine=nisa.engine.vector)
         else:
             nisa.activation(dst=out, op=nl.copy, data=result, scale=inverse)

@@ -4,6 +4,9 @@ from dataclasses import dataclass
 
 from ..spans import TILE, Span, span
 
+EXP_COLUMNS = 2048
+"""The most in one exp of the forward pass, which holds up the outputs that queue behind it."""
+
 
 @dataclass(frozen=True)
 class Diagonals:
@@ -33,6 +36,9 @@ class Diagonals:
         before = min(max(queries.stop - 1 + self.low, keys.start), keys.stop)
         beyond = min(max(queries.start + self.high + 1, keys.start), keys.stop)
         return span(keys.start, before), span(beyond, keys.stop)
+
+    def cuts(self, queries: Span, keys: Span) -> bool:
+        return any(edge.size for edge in self.edges(queries, keys))
 
     def has_empty_rows(self, queries: Span, keys: int) -> bool:
         first_reach, last_start = queries.start + self.high, queries.stop - 1 + self.low

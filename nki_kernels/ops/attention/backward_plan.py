@@ -4,11 +4,12 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from nki_kernels.chips import LAUNCH_NS, MAX_INSTRUCTIONS, Chip
+from nki_kernels.chips import MAX_INSTRUCTIONS, Chip
+from nki_kernels.core import costs
 from nki_kernels.core.op import Priced
 from nki_kernels.kernels.attention.records import BackwardBlocking
 from nki_kernels.kernels.spans import ceil_div
-from nki_kernels.ops.attention import backward_cost as costs
+from nki_kernels.ops.attention import backward_cost
 from nki_kernels.ops.attention.problem import AttentionProblem
 
 BLOCKS = (512, 384, 256, 128)
@@ -66,10 +67,7 @@ def plans(
             f"plan has stack={pins.stack}, which takes a block that holds all queries and all "
             "keys, a resident that holds a group, and split_queries=False: leave it unpinned"
         )
-    needs = {
-        plan: costs.sbuf_bytes(problem, plan.block, plan.resident, plan.stack, problem.bias_grad)
-        for plan in candidates
-    }
+    needs = {plan: backward_cost.sbuf_bytes(problem, plan) for plan in candidates}
     fitting = [plan for plan in candidates if needs[plan] <= chip.sbuf_bytes]
     if not fitting:
         raise ValueError(
@@ -80,15 +78,16 @@ def plans(
 
 
 def _priced(problem: AttentionProblem, plan: BackwardBlocking, chip: Chip, lnc: int) -> Priced:
-    bias_grad, cores = problem.bias_grad, plan.cores
-    counts = costs.walk(problem, plan.block, plan.resident, cores, shifted=False)
-    walk_ns = costs.walk_ns(problem, chip, lnc, plan.block, plan.stack, counts, bias_grad)
-    walks = ceil_div(problem.batch * problem.kv_heads * cores, lnc)
+    counts = backward_cost.walk(problem, plan)
+    walk_ns = backward_cost.walk_ns(problem, chip, lnc, plan, counts)
+    walks = ceil_div(problem.batch * problem.kv_heads * plan.cores, lnc)
     fill_ns = (1 + plan.stack) * walk_ns / max(counts.steps, 1)
     dkv_floats = problem.batch * problem.kv_heads * problem.keys * (problem.dim + problem.v_dim)
-    exchange_ns = 8 * dkv_floats * (cores - 1) / chip.hbm_gbps(lnc)
-    instructions = walks * costs.instructions(problem, chip, plan.block, counts, bias_grad)
-    return Priced(plan, LAUNCH_NS + fill_ns + walks * walk_ns + exchange_ns, instructions)
+    exchange_ns = costs.dma_ns(chip, lnc, 4 * dkv_floats * (plan.cores - 1))
+    instructions = walks * backward_cost.instructions(problem, chip, plan.block, counts)
+    return Priced(
+        plan, costs.launch_ns(lnc) + fill_ns + walks * walk_ns + exchange_ns, instructions
+    )
 
 
 def _candidates(
@@ -100,7 +99,7 @@ def _candidates(
     for block, split in itertools.product((pins.block,) if pins.block else BLOCKS, splits):
         residents = (SWEEP,) if problem.keys <= block else RESIDENT
         for resident in (pins.resident,) if pins.resident else residents:
-            # The lanes of a stack are consecutive heads, each of them one step of one visit.
+            # A stack holds consecutive heads, each of them one step.
             is_short = max(problem.queries, problem.keys) <= block and problem.group <= resident
             for stack in stacks:
                 if stack == 1 or (is_short and not split):

@@ -4,22 +4,19 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from nki_kernels.chips import (
-    DMA_ENGINES,
-    DMA_ISSUE_NS,
-    DMA_RUN_NS,
-    DMA_TRANSPOSE_FROM_HBM,
-    PARTITIONS,
-    Chip,
-)
-from nki_kernels.kernels.spans import ceil_div
+from nki_kernels.chips import Chip
+from nki_kernels.core import costs
+from nki_kernels.kernels.spans import BANK, TILE, ceil_div
+
+CLOSE_BYTES = 16
+"""The tensor engine loads a stationary whose elements lie further apart at a quarter the rate."""
 
 
 @dataclass(frozen=True)
 class StepShape:
-    """A step's sizes. It bears an even share of what its unit costs to open and close."""
+    """A step's sizes. It is one of `steps` on its queries, and bears that share of their cost."""
 
-    lanes: int
+    partitions: int
     run: int
     heads: int
     sequences: int
@@ -27,25 +24,21 @@ class StepShape:
     dma_turns: bool
     dim: int
     v_dim: int
-    itemsize: int
+    dtype: str
     paged: bool
-    unit_steps: int
-    shared: bool
-
-    @property
-    def tiles(self) -> int:
-        return self.heads * self.run
+    steps: int
+    splits_keys: bool
 
     @property
     def k_tiles(self) -> int:
-        return self.tiles * ceil_div(self.dim, PARTITIONS)
+        return self.heads * self.run * ceil_div(self.dim, TILE)
 
     @property
     def v_tiles(self) -> int:
-        return self.tiles * ceil_div(self.v_dim, PARTITIONS)
+        return self.heads * self.run * ceil_div(self.v_dim, TILE)
 
     @property
-    def turned_tiles(self) -> int:
+    def transposes(self) -> int:
         return 0 if self.dma_turns else self.k_tiles
 
     @property
@@ -55,11 +48,11 @@ class StepShape:
     @property
     def instructions(self) -> float:
         """An upper bound."""
-        matmuls = self.turned_tiles + self.k_tiles + self.v_tiles
-        score_banks = ceil_div(self.run, 512 // self.rows)
-        copies = self.turned_tiles / 4 + 4 * score_banks + self.v_tiles // self.run
+        matmuls = self.transposes + self.k_tiles + self.v_tiles
+        score_banks = ceil_div(self.run, BANK // self.rows)
+        copies = self.transposes / 4 + 5 * score_banks + self.v_tiles // self.run
         loads = self.transfers + 13 * self.paged
-        return matmuls + copies + loads + 2 * self.sequences + 32 + 40 / self.unit_steps
+        return matmuls + copies + loads + 2 * self.sequences + 32 + 48 / self.steps
 
     def busy_ns(self, chip: Chip, lnc: int) -> float:
         """What the step adds to a full pipeline, where equally busy engines hinder each other."""
@@ -71,31 +64,37 @@ class StepShape:
     def latency_ns(self, chip: Chip, lnc: int) -> float:
         """What it takes beyond that when there is no other step to overlap with."""
         alone_ns = self._load_ns(chip, lnc) + 0.7 * sum(self._engines_ns(chip))
-        return alone_ns - self.busy_ns(chip, lnc) + 3000 * self.shared
+        return alone_ns - self.busy_ns(chip, lnc) + 1.5 * costs.DMA_LATENCY_NS * self.splits_keys
 
     def _load_ns(self, chip: Chip, lnc: int) -> float:
-        rate = chip.dma_gbps / DMA_ENGINES
-        k_bytes, v_bytes = (self.tiles * dim * self.itemsize for dim in (self.dim, self.v_dim))
-        runs_ns = self.heads * DMA_RUN_NS
-        k_ns = (
-            k_bytes / rate / DMA_TRANSPOSE_FROM_HBM if self.dma_turns else k_bytes / rate + runs_ns
+        runs = self.heads * self.partitions
+        k_run, v_run = (
+            self.run * dim * costs.itemsize(self.dtype) for dim in (self.dim, self.v_dim)
         )
-        engine_ns = min(self.lanes, PARTITIONS // DMA_ENGINES) * (k_ns + v_bytes / rate + runs_ns)
-        hbm_ns = self.lanes * (k_bytes + v_bytes) * lnc / chip.hbm_gbps(lnc)
-        transfers = self.transfers + 1 / self.unit_steps
-        return max(engine_ns, hbm_ns, transfers * DMA_ISSUE_NS)
+        moving = costs.dma_ns(chip, lnc, runs * v_run, v_run, self.partitions)
+        if self.dma_turns:
+            moving += costs.dma_transpose_ns(chip, lnc, runs * k_run)
+        else:
+            moving += costs.dma_ns(chip, lnc, runs * k_run, k_run, self.partitions)
+        if self.paged:
+            return max(
+                moving, costs.gather_issue_ns(chip, self.transfers, 2 * runs + self.partitions)
+            )
+        return max(moving, costs.issue_ns(chip, self.transfers + 1 / self.steps))
 
     def _engines_ns(self, chip: Chip) -> tuple[float, float, float]:
         """The time of the tensor, vector and scalar engines."""
-        passes = 4 if self.itemsize == 4 else 1
-        matmul = (max(64, self.rows // self.heads) + 16) * passes
-        tensor: float = (self.k_tiles + self.v_tiles) * matmul + 1200
-        tensor += self.turned_tiles * (self.lanes + 16) * self.itemsize / 2
-        scores, turned = self.run * self.rows, self.turned_tiles * self.lanes
-        cleared = self.tiles * self.v_dim * self.itemsize / 4
-        if chip.generation < 3:
-            cleared += self.tiles * self.dim * self.itemsize / 4
-        vector = cleared + 5 * scores + turned / 4 + 100 * self.sequences + 1400 + 600 * self.paged
-        scalar = 3 * scores + 0.8 * turned + 210 * self.heads + 800
-        vector += (500 + 600 * self.shared) / self.unit_steps
-        return tensor / chip.tensor_ghz, vector / chip.vector_ghz, scalar / chip.scalar_ghz
+        size, queries = costs.itemsize(self.dtype), self.rows // self.heads
+        is_strided = self.dma_turns and self.run * size > CLOSE_BYTES
+        qk_columns = 2 * self.partitions if is_strided else queries
+        tensor = self.k_tiles * costs.matmul_ns(chip, self.dtype, self.partitions, qk_columns)
+        tensor += self.v_tiles * costs.matmul_ns(chip, self.dtype, self.v_dim, queries)
+        tensor += (
+            self.transposes * size / 2 * costs.matmul_ns(chip, "bfloat16", TILE, self.partitions)
+        )
+        tensor += 2 * costs.matmul_ns(chip, "float32", TILE, TILE)
+        scores, copied = self.run * self.rows, self.transposes * self.partitions
+        cleared = self.heads * self.run * (self.v_dim + self.dim * (chip.generation < 3)) * size / 4
+        small = self.sequences + 14 + 6 * self.paged + (5 + 6 * self.splits_keys) / self.steps
+        vector = costs.vector_ns(chip, cleared + 5 * scores + copied / 4 + self.v_dim, small)
+        return tensor, vector, costs.scalar_ns(chip, 3 * scores + 0.8 * copied, self.heads + 4)

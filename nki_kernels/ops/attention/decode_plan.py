@@ -9,7 +9,8 @@ from typing import Self
 import numpy as np
 
 from nki_kernels.arrays import as_dtype
-from nki_kernels.chips import LAUNCH_NS, MAX_INSTRUCTIONS, PARTITIONS, Chip
+from nki_kernels.chips import MAX_INSTRUCTIONS, PARTITIONS, Chip
+from nki_kernels.core import costs
 from nki_kernels.core.op import Arrays, Call, Priced
 from nki_kernels.kernels.attention.decode_schedule import key_pieces
 from nki_kernels.kernels.attention.records import DecodeLaunch, DecodePlan, Scoring
@@ -25,7 +26,7 @@ MAX_CAPACITY = 2**22
 MAX_POOL_RUNS = 2**24
 """It numbers the runs of a pool of pages in float32 too."""
 MAX_PIECE_BYTES = 16 * 1024
-"""Of a partition. Up to eight pieces are alive at once: keys, values and turned keys."""
+"""Of a partition. Up to eight pieces are alive at once: keys, values and transposed keys."""
 MAX_SCORES = 2048
 MAX_SEQUENCES = 512
 
@@ -124,9 +125,9 @@ def plans(problem: DecodeProblem, chip: Chip, lnc: int, pins: DecodePins) -> lis
         steps = _group_steps(problem, plan, lnc)
         each = sum(shape.instructions * count for shape, count in steps.items())
         groups = ceil_div(problem.batch, _group(problem, plan))
-        priced.append(
-            Priced(plan, _launch_ns(plan, groups, steps, chip, lnc), 100 + int(groups * each))
-        )
+        on_a_core = groups if plan.splits > 1 else ceil_div(groups, lnc)
+        ns = _launch_ns(plan, groups, steps, chip, lnc)
+        priced.append(Priced(plan, ns, 100 + int(on_a_core * each)))
     return sorted(priced, key=lambda each: each.ns)
 
 
@@ -224,14 +225,14 @@ def _group_steps(problem: DecodeProblem, plan: DecodePlan, lnc: int) -> Counter[
     """How many steps of each shape a group takes, on the busier core if the two share it."""
     cores = lnc if plan.splits > 1 else 1
     parts = list(key_pieces(plan, problem.page_size > 0, cores, cores - 1))
-    pieces = Counter((lanes, run) for _, lanes, run in parts)
+    pieces = Counter((partitions, run) for _, partitions, run in parts)
     most_rows = PARTITIONS // problem.tokens * problem.tokens
     steps: Counter[StepShape] = Counter()
-    for heads, head_units in _cut(_group(problem, plan) * problem.kv_heads, plan.step_heads):
-        for rows, row_units in _cut(heads * problem.head_rows, most_rows):
-            for (lanes, run), count in pieces.items():
+    for heads, head_blocks in _cut(_group(problem, plan) * problem.kv_heads, plan.step_heads):
+        for rows, row_blocks in _cut(heads * problem.head_rows, most_rows):
+            for (partitions, run), count in pieces.items():
                 shape = StepShape(
-                    lanes=lanes,
+                    partitions=partitions,
                     run=run,
                     heads=heads,
                     sequences=_group(problem, plan),
@@ -239,12 +240,12 @@ def _group_steps(problem: DecodeProblem, plan: DecodePlan, lnc: int) -> Counter[
                     dma_turns=plan.dma_turns,
                     dim=problem.dim,
                     v_dim=problem.v_dim,
-                    itemsize=problem.itemsize,
+                    dtype=problem.dtype,
                     paged=problem.page_size > 0,
-                    unit_steps=len(parts),
-                    shared=cores > 1,
+                    steps=len(parts),
+                    splits_keys=cores > 1,
                 )
-                steps[shape] += head_units * row_units * count
+                steps[shape] += head_blocks * row_blocks * count
     return steps
 
 
@@ -259,6 +260,10 @@ def _launch_ns(
     """A step takes as long as its busiest engine, and the last one's latency comes on top."""
     group_ns = sum(shape.busy_ns(chip, lnc) * count for shape, count in steps.items())
     if plan.splits == 1:
-        units = round(sum(count / shape.unit_steps for shape, count in steps.items()))
-        groups = ceil_div(int(groups) * units, lnc) / units
-    return LAUNCH_NS + groups * group_ns + max(shape.latency_ns(chip, lnc) for shape in steps)
+        blocks = round(sum(count / shape.steps for shape, count in steps.items()))
+        groups = ceil_div(int(groups) * blocks, lnc) / blocks
+    return (
+        costs.launch_ns(lnc)
+        + groups * group_ns
+        + max(shape.latency_ns(chip, lnc) for shape in steps)
+    )

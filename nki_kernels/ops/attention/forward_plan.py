@@ -19,10 +19,10 @@ from nki_kernels.ops.attention.problem import AttentionProblem, mask_bytes, stat
 from nki_kernels.runtime.kernel import load
 from nki_kernels.runtime.settings import current
 
-MAX_LANES = 16
-"""Tiles of queries in a job. More save few loads, and their own transfers stall the pipeline."""
+MAX_TILES = 16
+"""Tiles of queries in a block. More save few loads, and their own transfers stall the pipeline."""
 MAX_GROUP = 64
-"""Heads of one group in a job, which may exceed `MAX_LANES` so that their keys are loaded once."""
+"""Heads of one group in a block. They may exceed `MAX_TILES`, so that keys are loaded once."""
 MAX_STEP = 8192
 
 
@@ -42,7 +42,7 @@ class AttentionPlan:
     step: int | None = None
     """Columns of scores that go through the pipeline together. At least `key_block`."""
     piece: int | None = None
-    """Columns of scores that leave PSUM in one instruction: 512, 1024 or 1536."""
+    """Columns of scores that leave PSUM in one instruction: 512, 1024 or 1536. 512 if dim > 128."""
 
     def __post_init__(self) -> None:
         for field in fields(self):
@@ -75,7 +75,7 @@ def launch(call: Call, plan: AttentionPlan) -> Arrays:
     blocking = ForwardBlocking(**vars(plan))
     record = ForwardLaunch(
         **vars(blocking),
-        lag=pipeline_lag(current().chip, blocking.step),
+        lag=pipeline_lag(call.problem, current().chip, blocking),
         scoring=call.problem.scoring,
         band=call.problem.band,
         transpose_v=call.transpose_v,
@@ -124,18 +124,16 @@ def _candidates(
     # Wider steps have a shallower pipeline, which pays only if no row is rescaled.
     if not pins.key_block and problem.keys <= MAX_STEP:
         key_blocks |= _widths(None, (MAX_STEP,), problem.keys)
-    # A cap reloads the scalar engine's table twice a step, so it wants the fewest steps.
-    widths = (1024, 2048, 4096, MAX_STEP if problem.scoring.is_capped else 4096)
     for heads, queries, keys in itertools.product(head_blocks, query_blocks, key_blocks):
-        lanes = heads * queries // PARTITIONS
-        if lanes > MAX_LANES and (
+        tiles = heads * queries // PARTITIONS
+        if tiles > MAX_TILES and (
             queries > min(query_blocks) or heads > max(group, min(head_blocks))
         ):
             continue
-        # Several groups in a job only save DMA instructions, which long keys don't need.
+        # Several groups in a block only save DMA instructions, which long keys don't need.
         if heads > group and keys < problem.keys and not pins.head_block:
             continue
-        steps = [pins.step] if pins.step else {max(keys, step) for step in widths}
+        steps = [pins.step] if pins.step else {max(keys, step) for step in (1024, 2048, 4096)}
         for step in steps:
             if step >= keys:
                 piece = pins.piece or (_widest_piece(chip) if keys > 1024 else 1024)
@@ -146,10 +144,10 @@ def _candidates(
 
 def _head_blocks(problem: AttentionProblem) -> list[int]:
     """Whole groups, so that keys are loaded once for a group, unless one is too large to hold."""
-    if problem.group > MAX_LANES:
-        return [MAX_LANES, min(problem.group, MAX_GROUP)]
+    if problem.group > MAX_TILES:
+        return [MAX_TILES, min(problem.group, MAX_GROUP)]
     counts = (problem.group * groups for groups in (1, 2, 3, 4, 6, 8, 12, 16))
-    return [count for count in counts if count <= min(problem.heads, MAX_LANES)]
+    return [count for count in counts if count <= min(problem.heads, MAX_TILES)]
 
 
 def _widths(pin: int | None, choices: tuple[int, ...], length: int) -> set[int]:

@@ -100,6 +100,17 @@ class AttentionProblem:
         return as_dtype(self.dtype).itemsize
 
     @property
+    def option_loads(self) -> int:
+        """How many of bias and mask there are."""
+        return (self.bias_shape is not None) + (self.mask_shape is not None)
+
+    @property
+    def option_bytes(self) -> int:
+        """Their bytes for each score."""
+        bias = as_dtype(self.bias_dtype).itemsize if self.bias_dtype else 0
+        return bias + (self.mask_shape is not None)
+
+    @property
     def is_banded(self) -> bool:
         """Whether the band hides any score."""
         return (self.low, self.high) != Band().bounds(self.queries, self.keys)
