@@ -112,8 +112,10 @@ class Op:
     positions: Positions | None = None
     longest: Mapping[str, int] = field(default_factory=dict)
     """The most of an axis that one launch takes, whatever its plan."""
-    schema: str | None = None
+    schema: str = ""
     """That of `torch.ops.nki_kernels.<name>`, if there is one."""
+    autocast: bool = False
+    """Whether `torch.autocast` lowers the tensors that it can't do without, as a matmul's."""
     backward: Op | None = None
     """It takes this op's arguments, its results, and their gradients as "d_<result>"."""
     cases: Mapping[str, Case] = field(default_factory=dict)

@@ -19,38 +19,43 @@ Gradients: TypeAlias = Callable[[Arguments, Collection[str]], dict[str, Tensor]]
 
 def differentiate(op: Op, gradients: Gradients, keeps_results: bool = True) -> None:
     """Give the custom op of a description its backward."""
-    save, backward = autograd_functions(op, gradients, keeps_results)
-    DESCRIBED[op].register_autograd(backward, setup_context=save)
 
-
-def autograd_functions(op: Op, gradients: Gradients, keeps_results: bool) -> tuple[Any, Any]:
-    """`setup_context` and `backward` for a function that takes the op's arguments."""
-    schema = op.schema or ""
-
-    def save(ctx: Any, inputs: tuple, output: Any) -> None:
-        values = named(schema, inputs)
-        ctx.results = list(op.results(values))
-        if keeps_results:
-            outputs = output if isinstance(output, tuple) else (output,)
-            values |= dict(zip(ctx.results, outputs, strict=True))
-            ctx.set_materialize_grads(False)
-        tensors = {name: x for name, x in values.items() if isinstance(x, Tensor)}
-        ctx.save_for_backward(*tensors.values())
-        ctx.tensors, ctx.others = list(tensors), values | dict.fromkeys(tensors)
-        note_settings(ctx)
+    def setup_context(ctx: Any, inputs: tuple, output: Any) -> None:
+        arguments = named(op.schema, inputs)
+        ctx.results = list(op.results(arguments))
+        outputs = output if isinstance(output, tuple) else (output,)
+        save(ctx, arguments, dict(zip(ctx.results, outputs, strict=True)) if keeps_results else {})
+        ctx.set_materialize_grads(not keeps_results)
 
     @as_in_forward
     def backward(ctx: Any, *upstream: Tensor | None) -> tuple[Tensor | None, ...]:
-        saved = ctx.others | dict(zip(ctx.tensors, ctx.saved_tensors, strict=True))
-        saved |= {f"d_{name}": x for name, x in zip(ctx.results, upstream, strict=True)}
-        if saved["d_out"] is None:
-            saved["d_out"] = torch.zeros_like(saved["out"])
-        needs = zip(parameters(schema), ctx.needs_input_grad, strict=False)
-        wanted = [name for name, is_needed in needs if is_needed]
-        found = gradients(saved, wanted)
-        return tuple(found.get(name) if name in wanted else None for name in parameters(schema))
+        names = (f"d_{name}" for name in ctx.results)
+        return input_gradients(ctx, gradients, dict(zip(names, upstream, strict=True)))
 
-    return save, backward
+    DESCRIBED[op].register_autograd(backward, setup_context=setup_context)
+
+
+def save(ctx: Any, arguments: Arguments, results: Arguments) -> None:
+    """Keep these for `input_gradients`. torch.compile traces both, so they take no `Op`."""
+    values = arguments | results
+    tensors = {name: x for name, x in values.items() if isinstance(x, Tensor)}
+    ctx.save_for_backward(*tensors.values())
+    ctx.inputs, ctx.tensors = list(arguments), list(tensors)
+    ctx.others = {name: x for name, x in values.items() if name not in tensors}
+    note_settings(ctx)
+
+
+def input_gradients(
+    ctx: Any, gradients: Gradients, upstream: Arguments
+) -> tuple[Tensor | None, ...]:
+    """What a backward returns: a gradient or None for each argument that `save` was given."""
+    saved = ctx.others | dict(zip(ctx.tensors, ctx.saved_tensors, strict=True)) | upstream
+    if saved["d_out"] is None:
+        saved["d_out"] = torch.zeros_like(saved["out"])
+    needs = zip(ctx.inputs, ctx.needs_input_grad, strict=False)
+    wanted = [name for name, is_needed in needs if is_needed]
+    found = gradients(saved, wanted)
+    return tuple(found.get(name) if name in wanted else None for name in ctx.inputs)
 
 
 def by_backward_op(op: Op) -> Gradients:
@@ -58,7 +63,7 @@ def by_backward_op(op: Op) -> Gradients:
 
     def gradients(saved: Arguments, wanted: Collection[str]) -> dict[str, Tensor]:
         flags = {f"{name}_grad": name in wanted for name in saved}
-        arguments = {name: (flags | saved)[name] for name in parameters(op.schema or "")}
+        arguments = {name: (flags | saved)[name] for name in parameters(op.schema)}
         made = DESCRIBED[op](**arguments)
         results = zip(
             op.results(arguments), made if isinstance(made, tuple) else [made], strict=True

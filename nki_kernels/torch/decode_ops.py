@@ -124,6 +124,7 @@ _BACKWARD = dataclasses.replace(
     },
     reduction=SUM,
     schema=BACKWARD_SCHEMA,
+    autocast=False,
 )
 
 decode_attention = custom_op(DECODE_ATTENTION, _forward)

@@ -28,9 +28,8 @@ WHOLE = Replicate()
 
 def _rules(op: Op, *args: Any) -> list[Rule]:
     """Everything whole, or sharded along any one axis that the op's meshes may share."""
-    schema = op.schema or ""
-    arguments, positions = named(schema, args), op.positions.axes if op.positions else ()
-    tensors = [name for name, each in parameters(schema).items() if "Tensor" in str(each.type)]
+    arguments, positions = named(op.schema, args), op.positions.axes if op.positions else ()
+    tensors = [name for name, x in parameters(op.schema).items() if "Tensor" in str(x.type)]
     sizes, axes = op.sizes_of(arguments), op.axes_of(arguments)
 
     def inputs(names: set[str | None]) -> list[Placement | None]:

@@ -27,7 +27,6 @@ def custom_op(
     op: Op, body: Body | None = None, check: Callable[[Arguments], None] = lambda arguments: None
 ) -> CustomOpDef:
     """`torch.ops.nki_kernels.<name>` of a description. By default it runs the op's function."""
-    assert op.schema is not None
 
     def checked(function: Body, arguments: Arguments) -> Any:
         tensors = {name: x for name, x in arguments.items() if isinstance(x, Tensor)}
@@ -41,9 +40,8 @@ def custom_op(
         return made if isinstance(made, Tensor) else _filled(arguments, made)
 
     fake = functools.partial(_fake, op)
-    is_forward = "d_out" not in parameters(op.schema)
     bodies = functools.partial(checked, real), functools.partial(checked, fake)
-    DESCRIBED[op] = define(op.name, op.schema, *bodies, autocast=is_forward)
+    DESCRIBED[op] = define(op.name, op.schema, *bodies, autocast=op.autocast)
     return DESCRIBED[op]
 
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,10 +11,12 @@ from nki_kernels.ops.matmul.chain import MATMUL_CHAIN
 from nki_kernels.ops.matmul.product import MATMUL
 from nki_kernels.ops.rows.activation_backward import ACTIVATION_BACKWARD
 from nki_kernels.ops.rows.sums import sum_partials
-from nki_kernels.torch.autograd import autograd_functions, differentiate
+from nki_kernels.torch.autograd import as_in_forward, differentiate, input_gradients, save
 from nki_kernels.torch.launch import run
-from nki_kernels.torch.library import Arguments, autocast_input, custom_op, define
+from nki_kernels.torch.library import Arguments, autocast_input, custom_op, define, parameters
 from nki_kernels.torch.tensors import check_floats, with_rank
+
+_PARAMETERS = tuple(parameters(MATMUL.schema))
 
 
 def _check(arguments: Arguments) -> None:
@@ -170,4 +173,11 @@ class _ProductAcrossDevices(torch.autograd.Function):
             return sums
         return epilogue(sums, bias, out_dtype, activation)
 
-    setup_context, backward = map(staticmethod, autograd_functions(MATMUL, _gradients, False))
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple, output: Tensor) -> None:
+        save(ctx, dict(zip(_PARAMETERS, inputs, strict=True)), {})
+
+    @staticmethod
+    @as_in_forward
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
+        return input_gradients(ctx, _gradients, {"d_out": d_out})

@@ -152,6 +152,32 @@ def decode():
     check(mesh, on_one_page, lambda *x: plain_attention(*x, keep)[0], pool, placements, [Shard(0)])
 
 
+def softmax():
+    mesh, pair = line(), (nkt.softmax, lambda x: x.softmax(-1))
+    for shape, axis in (((5, 7, 9), 0), ((5, 7, 9), 1), ((1, 6, 9), 1)):
+        check(mesh, *pair, random_tensors(shape), [[Shard(axis)]], [Shard(axis)])
+    for shape in ((5, 9), (9,)):
+        check(mesh, *pair, random_tensors(shape), [[Shard(len(shape) - 1)]])
+
+
+def chain():
+    mesh, shapes = line(), ((4, 5, 12), (12, 10), (10, 9))
+    pair = (
+        functools.partial(nkt.matmul_chain, activation="tanh"),
+        lambda a, b0, b1: (a @ b0).tanh() @ b1,
+    )
+    for places, result in (
+        ((Shard(0), WHOLE, WHOLE), [Shard(0)]),
+        ((WHOLE, WHOLE, Shard(1)), [Shard(2)]),
+        ((WHOLE, Shard(1), Shard(0)), [Partial()]),
+        ((Shard(2), Shard(0), WHOLE), None),  # The activation needs the whole sum over K.
+    ):
+        check(mesh, *pair, random_tensors(*shapes), [[place] for place in places], result)
+    narrow = random_tensors(*shapes, dtype=torch.bfloat16)
+    out = nkt.matmul_chain(*spread(mesh, narrow, [[WHOLE], [Shard(1)], [Shard(0)]]))
+    assert_close(out.full_tensor(), nkt.matmul_chain(*narrow).double())
+
+
 def compiled():
     ours, stock = linear_pair("silu")
     ours = torch.compile(ours, fullgraph=True, backend="aot_eager")

@@ -44,3 +44,10 @@ def test_opcheck():
     ops = torch.ops.nki_kernels
     for op, arguments in ((ops.softmax, (a,)), (ops.matmul_chain, (a, b0, b1, "silu"))):
         assert set(torch.library.opcheck(op.default, arguments).values()) == {"SUCCESS"}
+
+
+def test_autocast_lowers_the_chain_and_leaves_softmax_alone():
+    a, b0, b1 = random_tensors((5, 6), (6, 9), (9, 4))
+    with torch.autocast("cpu", torch.bfloat16):
+        assert nkt.matmul_chain(a, b0, b1).dtype == torch.bfloat16
+        assert nkt.softmax(a).dtype == a.softmax(-1).dtype == torch.float32

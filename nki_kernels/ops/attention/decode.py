@@ -170,6 +170,7 @@ DECODE_ATTENTION = Op(
         "Tensor? sinks=None, SymInt? window=None, float? scale=None, float? softcap=None) "
         "-> (Tensor, Tensor)"
     ),
+    autocast=True,
     cases=cases.DECODE,
 )
 BACKWARD_SCHEMA = (

@@ -128,6 +128,7 @@ ATTENTION = Op(
         "Tensor? segment_ids=None, Tensor? sinks=None, SymInt? low=None, SymInt? high=None, "
         "float? scale=None, float? softcap=None) -> (Tensor, Tensor)"
     ),
+    autocast=True,
     backward=ATTENTION_BACKWARD,
     cases=cases.FORWARD,
 )

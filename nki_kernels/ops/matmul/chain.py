@@ -106,5 +106,6 @@ MATMUL_CHAIN = Op(
     plans=Planner(ChainProblem.of, chain_plan.plans),
     launch=chain_plan.launch,
     schema="(Tensor a, Tensor b0, Tensor b1, str? activation=None) -> Tensor",
+    autocast=True,
     cases=cases.CHAIN,
 )

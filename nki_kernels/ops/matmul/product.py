@@ -146,5 +146,6 @@ MATMUL = Op(
         "(Tensor a, Tensor b, Tensor? bias=None, ScalarType? out_dtype=None, "
         "bool transpose_a=False, bool transpose_b=False, str? activation=None) -> Tensor"
     ),
+    autocast=True,
     cases=cases.MATMUL,
 )
