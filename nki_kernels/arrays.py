@@ -27,6 +27,11 @@ def as_dtype(dtype: Any) -> np.dtype:
     return DTYPES[dtype] if isinstance(dtype, str) and dtype in DTYPES else np.dtype(dtype)
 
 
+def with_rank(array: Array, rank: int) -> Array:
+    """With leading axes of size 1 added, if it has fewer than that."""
+    return array if array.ndim >= rank else array.reshape((1,) * (rank - array.ndim) + array.shape)
+
+
 @dataclass(frozen=True, init=False)
 class Spec:
     """An array's shape and dtype, without values: all that planning and profiling read.

@@ -76,7 +76,7 @@ class _Outcome:
 def run_job(job: Job, output: Path | None, limits: Limits, as_json: bool) -> None:
     """Run, check, write and print. Exits with 1, writing nothing, if a result is wrong."""
     call = call_of(OPS[job.op].function, **job.shapes)
-    if call:
+    if call and math.isfinite(limits.nbytes):
         _check_size(call, limits)
     names = list(call.results) if call else ["out"]
     if output is not None:

@@ -44,6 +44,10 @@ def _cheapest(
     best = next(plans, None)
     if best is None or best.instructions <= limit:
         return best
-    # A slower plan that fits is better, if it costs less than a second launch would.
-    close = itertools.takewhile(lambda each: each.ns <= best.ns + LAUNCH_NS, plans)
-    return next((each for each in close if each.instructions <= limit), best)
+
+    def with_launches(priced: Priced) -> float:
+        """A slower plan is better, if it saves launches that would cost more."""
+        return priced.ns + LAUNCH_NS * ((priced.instructions - 1) // limit)
+
+    close = itertools.takewhile(lambda each: each.ns < with_launches(best), plans)
+    return min([best, *close], key=with_launches)

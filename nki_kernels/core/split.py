@@ -4,6 +4,7 @@ import itertools
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from operator import attrgetter
 from typing import NamedTuple, NoReturn
 
 from nki_kernels.core.axes import Spans, dimension_of
@@ -38,11 +39,14 @@ class _Excess(NamedTuple):
     sizes: dict[str, int]
 
 
+_ratio = attrgetter("ratio")
+
+
 def parts_of(call: Call) -> list[Part]:
     """The parts of a simplified call, in the order that they run: none if it fits as it is."""
-    call = call.without_values()
     if _excess(call).ratio <= 1:
         return []
+    call = call.without_values()
     sizes = {axis: len(span) for axis, span in call.whole.items()}
     while True:
         samples = (call.part(p.spans, p.without) for p in _grid(call, sizes, _ends_and_middle))
@@ -78,10 +82,6 @@ def summed_results(call: Call, parts: list[Part]) -> set[str]:
     """Those of which several parts make the same box."""
     counts = Counter(place for part in parts for place in part.boxes(call).items())
     return {name for (name, _), count in counts.items() if count > 1}
-
-
-def _ratio(excess: _Excess) -> float:
-    return excess.ratio
 
 
 def _excess(launch: Call, part: Call | None = None) -> _Excess:

@@ -25,7 +25,7 @@ def describe(layout: Layout) -> str:
     lines.append(_table([name, str(t.shape), t.dtype.name] for name, t in layout.tensors.items()))
     rows = []
     for shard in (shard for shard in layout.shards if shard.round == 0):
-        boxes = layout.inputs(shard) | layout.outputs(shard)
+        boxes = layout.boxes(shard)
         rows.append(
             [f"device {shard.device}", *(_part(layout, n, boxes.get(n)) for n in layout.tensors)]
         )
@@ -64,9 +64,7 @@ def draw(layout: Layout, path: str | os.PathLike | None) -> Any:
 
 def _panel(axes: Any, layout: Layout, name: str) -> None:
     tensor = layout.tensors[name]
-    held = [
-        (shard.device, (layout.inputs(shard) | layout.outputs(shard))) for shard in layout.shards
-    ]
+    held = [(shard.device, layout.boxes(shard)) for shard in layout.shards]
     held += [(merge.device, layout.inputs(merge)) for merge in layout.merges]
     # A leading axis of 1 lets a vector be drawn as a row.
     parts = [(device, (range(1), *boxes[name])) for device, boxes in held if name in boxes]

@@ -19,20 +19,20 @@ from nki_kernels.sharding.transfers import transfers
 
 def execute(call: Call, layout: Layout) -> Arrays:
     """The whole results of a call. A shard that is past a limit is refused before any work."""
-    progress = _Progress(call, layout)
-    shapes = progress.each.without_values()
+    execution = _Execution(call, layout)
+    shapes = execution.each.without_values()
     for shard in layout.shards:
         parts_of(call.op.simplified(shapes.part(shard.spans, shard.without)))
     for step in transfers(layout):
         note_transfer(step.nbytes, step.microseconds(current().chip, current().lnc))
     for round_ in range(layout.rounds):
-        progress.run_shards(round_)
-        progress.run_merges(round_)
+        execution.run_shards(round_)
+        execution.run_merges(round_)
     next_phase()
-    return {name: joined(call, name, progress.finished.pop(name)) for name in layout.results}
+    return {name: joined(call, name, execution.finished.pop(name)) for name in layout.results}
 
 
-class _Progress:
+class _Execution:
     """The arrays of a call under way, each kept no longer than it is needed."""
 
     def __init__(self, call: Call, layout: Layout) -> None:

@@ -107,6 +107,9 @@ class Layout:
         names = (task.result, self.merged_with.get(task.result))
         return {name: self.results[name].box(spans) for name in names if name}
 
+    def boxes(self, task: Shard | Merge) -> dict[str, Box]:
+        return self.inputs(task) | self.outputs(task)
+
     def finished(self, task: Shard | Merge) -> dict[str, Box]:
         """Those of a task's outputs that are final."""
         boxes, merging = self.outputs(task).items(), isinstance(task, Merge)
@@ -122,11 +125,11 @@ class Layout:
 
     def slices(self, shard: Shard) -> dict[str, tuple[slice, ...]]:
         """The numpy index of a shard's part of each operand and result."""
-        return {name: index_of(box) for name, box in self._boxes(shard).items()}
+        return {name: index_of(box) for name, box in self.boxes(shard).items()}
 
     def shapes(self, shard: Shard) -> dict[str, tuple[int, ...]]:
         """The shape of a shard's part of each operand and result."""
-        return {name: shape_of(box) for name, box in self._boxes(shard).items()}
+        return {name: shape_of(box) for name, box in self.boxes(shard).items()}
 
     @cached_property
     def merges(self) -> tuple[Merge, ...]:
@@ -148,9 +151,6 @@ class Layout:
 
     def __str__(self) -> str:
         return display.describe(self)
-
-    def _boxes(self, shard: Shard) -> dict[str, Box]:
-        return self.inputs(shard) | self.outputs(shard)
 
     def _holders(self, name: str) -> dict[int, Box]:
         """The part of a result that each shard returns, by the shard's index."""

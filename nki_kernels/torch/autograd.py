@@ -17,15 +17,16 @@ Gradients: TypeAlias = Callable[[Arguments, Collection[str]], dict[str, Tensor]]
 """From arguments, results and their gradients "d_<result>", to those of the named inputs."""
 
 
-def differentiate(op: Op, gradients: Gradients, keeps_results: bool = True) -> None:
-    """Give the custom op of a description its backward."""
+def differentiate(op: Op, gradients: Gradients, reads: Collection[str]) -> None:
+    """Give the custom op of a description its backward, which reads these arguments and results."""
 
     def setup_context(ctx: Any, inputs: tuple, output: Any) -> None:
         arguments = named(op.schema, inputs)
         ctx.results = list(op.results(arguments))
         outputs = output if isinstance(output, tuple) else (output,)
-        save(ctx, arguments, dict(zip(ctx.results, outputs, strict=True)) if keeps_results else {})
-        ctx.set_materialize_grads(not keeps_results)
+        values = arguments | dict(zip(ctx.results, outputs, strict=True))
+        save(ctx, arguments.keys(), {name: x for name, x in values.items() if name in reads})
+        ctx.set_materialize_grads("out" not in reads)
 
     @as_in_forward
     def backward(ctx: Any, *upstream: Tensor | None) -> tuple[Tensor | None, ...]:
@@ -35,12 +36,11 @@ def differentiate(op: Op, gradients: Gradients, keeps_results: bool = True) -> N
     DESCRIBED[op].register_autograd(backward, setup_context=setup_context)
 
 
-def save(ctx: Any, arguments: Arguments, results: Arguments) -> None:
+def save(ctx: Any, inputs: Collection[str], values: Arguments) -> None:
     """Keep these for `input_gradients`. torch.compile traces both, so they take no `Op`."""
-    values = arguments | results
     tensors = {name: x for name, x in values.items() if isinstance(x, Tensor)}
     ctx.save_for_backward(*tensors.values())
-    ctx.inputs, ctx.tensors = list(arguments), list(tensors)
+    ctx.inputs, ctx.tensors = list(inputs), list(tensors)
     ctx.others = {name: x for name, x in values.items() if name not in tensors}
     note_settings(ctx)
 
@@ -48,7 +48,7 @@ def save(ctx: Any, arguments: Arguments, results: Arguments) -> None:
 def input_gradients(
     ctx: Any, gradients: Gradients, upstream: Arguments
 ) -> tuple[Tensor | None, ...]:
-    """What a backward returns: a gradient or None for each argument that `save` was given."""
+    """What a backward returns: a gradient or None for each of the inputs."""
     saved = ctx.others | dict(zip(ctx.tensors, ctx.saved_tensors, strict=True)) | upstream
     if saved["d_out"] is None:
         saved["d_out"] = torch.zeros_like(saved["out"])
@@ -58,8 +58,8 @@ def input_gradients(
     return tuple(found.get(name) if name in wanted else None for name in ctx.inputs)
 
 
-def by_backward_op(op: Op) -> Gradients:
-    """The gradients that the custom op of `op` makes. A flag "<x>_grad" asks it for that of x."""
+def differentiate_by(forward: Op, op: Op) -> None:
+    """Take the gradients from the custom op of `op`. A flag "<x>_grad" asks it for that of x."""
 
     def gradients(saved: Arguments, wanted: Collection[str]) -> dict[str, Tensor]:
         flags = {f"{name}_grad": name in wanted for name in saved}
@@ -70,7 +70,7 @@ def by_backward_op(op: Op) -> Gradients:
         )
         return {name.removeprefix("d"): gradient for name, gradient in results}
 
-    return gradients
+    differentiate(forward, gradients, parameters(op.schema))
 
 
 def note_settings(ctx: Any) -> None:

@@ -12,7 +12,7 @@ from nki_kernels.core.axes import Axes
 from nki_kernels.ops.attention.backward import attention_backward
 from nki_kernels.ops.attention.decode import BACKWARD_SCHEMA, DECODE_ATTENTION
 from nki_kernels.ops.rows.sums import SUM, sum_partials
-from nki_kernels.torch.autograd import by_backward_op, differentiate
+from nki_kernels.torch.autograd import differentiate_by
 from nki_kernels.torch.launch import run
 from nki_kernels.torch.library import Arguments, custom_op
 from nki_kernels.torch.sums import rounded
@@ -129,4 +129,4 @@ _BACKWARD = dataclasses.replace(
 
 decode_attention = custom_op(DECODE_ATTENTION, _forward)
 custom_op(_BACKWARD, lambda arguments: decode_attention_backward(**arguments))
-differentiate(DECODE_ATTENTION, by_backward_op(_BACKWARD))
+differentiate_by(DECODE_ATTENTION, _BACKWARD)

@@ -109,7 +109,8 @@ def _gradients(saved: Arguments, wanted: Collection[str]) -> dict[str, Tensor]:
         terms = (d_out, a, True, flip_a) if flip_b else (a, d_out, not flip_a, False)
         found["b"] = _gradient(b, *terms)
     if bias is not None and "bias" in wanted:
-        found["bias"] = column_sums(d_out.flatten(0, -2), bias.dtype).reshape(bias.shape)
+        rows = d_out.reshape(d_out.numel(), 1) if bias.numel() == 1 else d_out.flatten(0, -2)
+        found["bias"] = column_sums(rows, bias.dtype).reshape(bias.shape)
     return found
 
 
@@ -150,8 +151,8 @@ def _fold(x: Tensor, axes: list[int], k_first: bool) -> Tensor:
     return x.permute(kept + rows + columns).reshape([x.shape[axis] for axis in kept] + matrix)
 
 
-differentiate(MATMUL, _gradients, keeps_results=False)
-differentiate(MATMUL_CHAIN, _chain_gradients, keeps_results=False)
+differentiate(MATMUL, _gradients, _PARAMETERS)
+differentiate(MATMUL_CHAIN, _chain_gradients, parameters(MATMUL_CHAIN.schema))
 
 
 class _ProductAcrossDevices(torch.autograd.Function):
@@ -175,7 +176,7 @@ class _ProductAcrossDevices(torch.autograd.Function):
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple, output: Tensor) -> None:
-        save(ctx, dict(zip(_PARAMETERS, inputs, strict=True)), {})
+        save(ctx, _PARAMETERS, dict(zip(_PARAMETERS, inputs, strict=True)))
 
     @staticmethod
     @as_in_forward

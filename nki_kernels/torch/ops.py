@@ -2,7 +2,7 @@
 
 from nki_kernels.ops.registry import OPS
 from nki_kernels.torch import attention_ops, decode_ops, matmul_ops  # noqa: F401 (they adapt some)
-from nki_kernels.torch.autograd import by_backward_op, differentiate
+from nki_kernels.torch.autograd import differentiate_by
 from nki_kernels.torch.library import DESCRIBED, custom_op
 
 for _op in OPS.values():
@@ -10,4 +10,4 @@ for _op in OPS.values():
         custom_op(_op)
 for _op in OPS.values():
     if _op.backward:
-        differentiate(_op, by_backward_op(_op.backward))
+        differentiate_by(_op, _op.backward)

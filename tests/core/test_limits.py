@@ -1,13 +1,19 @@
 """Every op refuses work of too many launches before it makes one, and cuts what is below that."""
 
+import dataclasses
 import math
 
 import pytest
 
 import nki_kernels as nk
-from nki_kernels.core.split import MAX_ELEMENTS
+from nki_kernels.core.costs import LAUNCH_NS
+from nki_kernels.core.op import Call, Planner, Priced
+from nki_kernels.core.plans import cheapest
+from nki_kernels.core.split import MAX_ELEMENTS, estimate
+from nki_kernels.ops.rows.softmax import SOFTMAX
 from nki_kernels.runtime.launches import intercepting
 from nki_kernels.runtime.profiling import launches_of
+from nki_kernels.sharding.run import call_of
 from tests.core.helpers import launches
 
 
@@ -85,6 +91,33 @@ def test_a_pool_is_judged_after_it_is_sharded():
         calls = launches_of(nk.decode_attention, *arguments, block_table=table, mesh=mesh).calls
         sizes = [x.nbytes for x in calls[0].arguments.values() if isinstance(x, nk.Spec)]
         assert max(sizes) == pool.nbytes // len({call.device for call in calls}) < 2**32
+
+
+WIDE, TALL = spec(8, 1_500_000), spec(1_500_000, 8)
+
+
+@pytest.mark.parametrize(
+    ("function", "args", "mesh"),
+    [
+        (decode, (1, 2048, 128), nk.Mesh(heads=2)),
+        (nk.matmul_chain, (spec(8, 8), spec(8, 8), WIDE), nk.Mesh(n=2)),
+        (nk.matmul_chain, (spec(8, 8), WIDE, TALL), nk.Mesh(hidden=2)),
+    ],
+)
+def test_a_size_is_judged_after_it_is_sharded(function, args, mesh):
+    with pytest.raises(ValueError, match="on one device"):
+        nk.profile(function, *args)
+    call = call_of(function, *args, mesh=mesh)
+    for shard in nk.layout(function, *args, mesh=mesh).shards:
+        assert estimate(call.part(shard.spans)).instructions > 0
+
+
+@pytest.mark.parametrize(("extra_launches", "winner"), [(2.5, "short"), (3.5, "fast")])
+def test_a_plan_is_judged_with_the_launches_that_it_takes(extra_launches, winner):
+    plans = [Priced("fast", 0, 600), Priced("short", extra_launches * LAUNCH_NS, 300)]
+    op = dataclasses.replace(SOFTMAX, plans=Planner(lambda call: None, lambda *where: plans))
+    with nk.using(max_instructions=100):
+        assert cheapest(Call(op, {}, {})).plan == winner
 
 
 @pytest.mark.parametrize(

@@ -226,3 +226,9 @@ def test_cuda_tensors_are_refused():
         x = torch.empty(4, 4, device="cuda")
         with pytest.raises(ValueError, match=r"cuda.*move it"):
             nkt.matmul(x, x)
+
+
+def test_the_op_takes_one_bias_for_all_columns():
+    tensors = random_tensors((2, 5, 6), (6, 9), (1,))
+    expected = value_and_gradients(lambda a, b, bias: a @ b + bias, tensors)
+    torch.testing.assert_close(value_and_gradients(torch.ops.nki_kernels.matmul, tensors), expected)

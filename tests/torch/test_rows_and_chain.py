@@ -51,3 +51,11 @@ def test_autocast_lowers_the_chain_and_leaves_softmax_alone():
     with torch.autocast("cpu", torch.bfloat16):
         assert nkt.matmul_chain(a, b0, b1).dtype == torch.bfloat16
         assert nkt.softmax(a).dtype == a.softmax(-1).dtype == torch.float32
+
+
+def test_softmax_keeps_only_its_result_for_the_backward():
+    (x,) = random_tensors((3, 5))
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.data_ptr()), id):
+        out = nkt.softmax(x.requires_grad_())
+    assert saved == [out.data_ptr()]

@@ -126,9 +126,8 @@ def _shares(call: Call, count: int) -> list[Spans]:
 
 
 def _simplified(call: Call) -> Call:
+    decode_checks.check_share(call)
     if call.k_cache.size and call.sizes["keys"]:
-        if call.block_table is not None:
-            decode_checks.check_pools(k_cache=call.k_cache, v_cache=call.v_cache)
         return call
     # A kernel takes no empty tensor, yet the sinks still decide `lse`.
     slot = (call.sizes["batch"], call.sizes["kv_heads"], 1)

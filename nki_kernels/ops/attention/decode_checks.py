@@ -6,6 +6,7 @@ import numpy as np
 
 from nki_kernels import checks
 from nki_kernels.arrays import Array
+from nki_kernels.core.op import Call
 from nki_kernels.core.split import MAX_BYTES
 from nki_kernels.ops.attention import options
 from nki_kernels.ops.attention.decode_plan import MAX_CAPACITY, MAX_HEADS, MAX_TOKENS
@@ -39,8 +40,6 @@ def check_operands(q: Any, k_cache: Any, v_cache: Any, paged: bool) -> tuple[Arr
             f"q has {tokens} new tokens, and decode takes at most {MAX_TOKENS}: "
             "use nk.attention with causal=True"
         )
-    if heads > MAX_HEADS:
-        raise ValueError(f"q has {heads} heads: pass at most {MAX_HEADS} in a call")
     options.check_heads(heads, k_cache.shape[1])
     options.check_dim("q", dim)
     options.check_dim("v_cache", v_cache.shape[3])
@@ -88,10 +87,14 @@ def _integers(name: str, value: Any) -> Array:
     return value if isinstance(value, np.ndarray) else checks.array(name, value, ["int32"])
 
 
-def check_pools(**pools: Array) -> None:
-    """Of one device, since a mesh may share out a larger pool's heads."""
-    for name, pool in pools.items():
-        if pool.nbytes > MAX_BYTES:
+def check_share(call: Call) -> None:
+    """The limits on one device's share, since a mesh may divide the heads of a larger call."""
+    if (heads := call.sizes["heads"]) > MAX_HEADS:
+        raise ValueError(
+            f"q has {heads} heads on one device: pass at most {MAX_HEADS}, or use a mesh over heads"
+        )
+    for name, pool in (("k_cache", call.k_cache), ("v_cache", call.v_cache)):
+        if call.block_table is not None and pool.nbytes > MAX_BYTES:
             raise ValueError(
                 f"{name} is a pool of {pool.nbytes / 2**30:.1f} GiB on one device, and a gather "
                 "reaches less than 4 GiB: keep a pool for each layer, or use a mesh over heads"

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from nki_kernels import checks
-from nki_kernels.arrays import Array
+from nki_kernels.arrays import Array, with_rank
 from nki_kernels.ops.attention.problem import Band
 
 MAX_DIM = 256
@@ -208,12 +208,12 @@ def _check_ids(value: Any, batch: int, length: int) -> Array:
         )
     if isinstance(ids, np.ndarray):
         ids = ids.astype(np.int64)
-    return ids if ids.ndim == 2 else ids.reshape(1, length)
+    return with_rank(ids, 2)
 
 
 def _with_four_axes(name: str, array: Array, scores: tuple[int, ...]) -> Array:
     checks.broadcastable(name, array, scores)
-    return array.reshape((1,) * (4 - array.ndim) + tuple(array.shape))
+    return with_rank(array, 4)
 
 
 def _is_integer(value: Any) -> bool:

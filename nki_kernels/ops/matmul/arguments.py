@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from nki_kernels import checks
-from nki_kernels.arrays import Array, Spec
+from nki_kernels.arrays import Array, Spec, with_rank
 from nki_kernels.chips import Chip
 from nki_kernels.ops.matmul.plan import MatmulPlan
 from nki_kernels.ops.rows.activation_backward import ACTIVATIONS
@@ -40,8 +40,8 @@ def check_matmul(
     shape = tuple(size for size, keep in zip(full_shape, kept, strict=True) if keep)
     epilogue = _epilogue(given, shape, kept)
     arguments = epilogue | {
-        "a": _with_rank(a, len(kept)),
-        "b": _with_rank(b if b.ndim > 1 else b.reshape(b.shape[0], 1), len(kept)),
+        "a": with_rank(a, len(kept)),
+        "b": with_rank(b if b.ndim > 1 else b.reshape(b.shape[0], 1), len(kept)),
         "transpose_a": transpose_a,
         "transpose_b": transpose_b,
         "compute_dtype": compute_dtype,
@@ -95,7 +95,7 @@ def _term(name: str, value: Any, shape: tuple[int, ...], kept: list[bool]) -> Ar
             f"pass shape ({shape[-1]},)"
         )
     checks.broadcastable(name, term, shape)
-    sizes = iter(_with_rank(term, len(shape)).shape)
+    sizes = iter(with_rank(term, len(shape)).shape)
     full = term.reshape([next(sizes) if keep else 1 for keep in kept])
     if 1 in full.shape[-2:]:
         return _narrowed(name, full) if full.dtype.name in NARROWED else full
@@ -114,7 +114,7 @@ def _narrowed(name: str, term: Array) -> Array:
         return Spec(term.shape, dtype)
     with np.errstate(all="ignore"):
         narrow = term.astype(dtype)
-    lost = narrow != term if _is_integer(term) else np.isinf(narrow) & np.isfinite(term)
+    lost = narrow != term if _holds_integers(term) else np.isinf(narrow) & np.isfinite(term)
     if lost.any():
         raise ValueError(f"{name} holds {term[lost][0]}: pass values that fit {dtype}")
     return narrow
@@ -125,12 +125,8 @@ def _is_number(value: Any) -> bool:
     return is_scalar or isinstance(value, numbers.Number | str | np.generic)
 
 
-def _is_integer(array: Array) -> bool:
+def _holds_integers(array: Array) -> bool:
     return array.dtype.kind in "iu"
-
-
-def _with_rank(array: Array, rank: int) -> Array:
-    return array.reshape((1,) * (rank - array.ndim) + tuple(array.shape))
 
 
 def _compute_dtype(a: str, b: str, value: Any) -> str | None:
@@ -185,7 +181,9 @@ def _integer_result(epilogue: dict[str, Any], is_asked_for: bool) -> str:
         f"activation={activation!r}": activation not in (None, "relu"),
     }
     for name in ("bias", "residual"):
-        causes[f"a float {name}"] = epilogue[name] is not None and not _is_integer(epilogue[name])
+        causes[f"a float {name}"] = epilogue[name] is not None and not _holds_integers(
+            epilogue[name]
+        )
     cause = next((cause for cause, present in causes.items() if present), None)
     if cause and is_asked_for:
         raise TypeError(

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from nki_kernels import checks
-from nki_kernels.arrays import Array
+from nki_kernels.arrays import Array, with_rank
 from nki_kernels.chips import PARTITIONS
 from nki_kernels.core.axes import Axes, batch_axes
 from nki_kernels.core.op import Call, Op, Planner, Work
@@ -34,8 +34,7 @@ def matmul_chain(
     if activation is not None:
         checks.choice("activation", activation, ACTIVATIONS)
     batch = _check_shapes(a, b0, b1)
-    rank, arrays = len(batch) + 2, {"a": a, "b0": b0, "b1": b1}
-    arguments = {name: x.reshape((1,) * (rank - x.ndim) + x.shape) for name, x in arrays.items()}
+    arguments = {n: with_rank(x, len(batch) + 2) for n, x in {"a": a, "b0": b0, "b1": b1}.items()}
     call = Call(MATMUL_CHAIN, arguments | {"activation": activation}, {"out": a.dtype.name})
     shape = (*batch, *a.shape[-2:-1], b1.shape[-1])
     if b1.shape[-2] == 0:
@@ -48,11 +47,6 @@ def _check_shapes(a: Array, b0: Array, b1: Array) -> tuple[int, ...]:
     for name, x, least, axes in (("a", a, 1, "M, K"), ("b0", b0, 2, "K, H"), ("b1", b1, 2, "H, N")):
         if x.ndim < least:
             raise ValueError(f"{name} has shape {x.shape}: reshape it to ({axes})")
-        if x.shape[-1] > MAX_SIZE:
-            raise ValueError(
-                f"{name} has shape {x.shape}, and a chain takes at most {MAX_SIZE} columns: "
-                "call nk.matmul twice instead"
-            )
     for left, x, right, y in (("a", a, "b0", b0), ("b0", b0, "b1", b1)):
         if x.shape[-1] != y.shape[-2]:
             raise ValueError(
@@ -84,6 +78,12 @@ def _work(call: Call) -> Work:
 
 
 def _simplified(call: Call) -> Call:
+    for name, x in call.operands.items():
+        if x.shape[-1] > MAX_SIZE:
+            raise ValueError(
+                f"{name} has shape {x.shape}, and a chain takes at most {MAX_SIZE} columns on one "
+                "device: call nk.matmul twice instead"
+            )
     a, b0, b1 = call.a, call.b0, call.b1
     if call.sizes["k"] == 0:  # The middle is activation(0), which need not be 0.
         a = call.zeros((*a.shape[:-1], 1), a.dtype)

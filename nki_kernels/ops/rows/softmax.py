@@ -1,7 +1,7 @@
 """`nk.softmax`, and its description."""
 
 from nki_kernels import checks
-from nki_kernels.arrays import Array, Spec
+from nki_kernels.arrays import Array, Spec, with_rank
 from nki_kernels.core.axes import row_axes
 from nki_kernels.core.op import Call, Case, Op, Planner, Work
 from nki_kernels.ops.rows import softmax_plan
@@ -24,10 +24,8 @@ def softmax(x: Array, *, mesh: Mesh | int | None = None) -> Array:
     columns = x.shape[-1]
     if columns > MAX_COLUMNS:
         raise ValueError(f"x has rows of {columns} elements: pass rows of at most {MAX_COLUMNS}")
-    matrices = x.reshape((1,) * (2 - x.ndim) + x.shape)
-    return run_on(mesh, Call(SOFTMAX, {"x": matrices}, {"out": x.dtype.name}))["out"].reshape(
-        x.shape
-    )
+    call = Call(SOFTMAX, {"x": with_rank(x, 2)}, {"out": x.dtype.name})
+    return run_on(mesh, call)["out"].reshape(x.shape)
 
 
 SOFTMAX = Op(

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from nki_kernels import checks
-from nki_kernels.arrays import Array, as_dtype
+from nki_kernels.arrays import Array, as_dtype, with_rank
 from nki_kernels.chips import PARTITIONS
 from nki_kernels.core.axes import Axes, batch_axes
 from nki_kernels.core.op import Arrays, Call, Op, Priced, Reduction
@@ -44,15 +44,11 @@ def sum_partials(
         columns = math.gcd(size, BLOCK_ELEMENTS)
         is_wider = columns > matrices[-1] and size >= PARTITIONS * columns
         matrices = (-1, columns if is_wider else matrices[-1])
-    arguments = {
-        name: None if x is None else x.reshape((1,) * (len(matrices) - x.ndim) + tuple(x.shape))
-        for name, x in terms.items()
-    }
+    arguments = {n: None if x is None else with_rank(x, len(matrices)) for n, x in terms.items()}
     stacked = np.stack(parts).reshape(len(parts), *matrices)
     arguments |= {"parts": stacked, "factor": factor, "activation": activation}
-    return run(Call(SUM_PARTIALS, arguments, {"out": as_dtype(out_dtype).name}))["out"].reshape(
-        shape
-    )
+    call = Call(SUM_PARTIALS, arguments, {"out": as_dtype(out_dtype).name})
+    return run(call)["out"].reshape(shape)
 
 
 def _operands(arguments: Mapping[str, Any]) -> Axes:
