@@ -37,5 +37,5 @@ jobs:
           path: ${{ runner.temp }}/peers
           # That file pins the commits.
           key: peers-${{ hashFiles('bench/peers.py') }}
-      - run: python3 -m bench.peers "$NKI_KERNELS_PEERS" aws-neuron-sdk nki-library nki-autotune
+      - run: python3 -m bench.peers "$NKI_KERNELS_PEERS" aws-neuron-sdk nki-library
       - run: python3 run.py test tests/peers -m "slow or not slow"

@@ -53,6 +53,20 @@ _NO_INSTRUCTION = {
     "nki.language.mod": "compute the remainder at compile time",
     "nki.language.fmod": "compute the remainder at compile time",
 }
+_SCALARS = ("nki.isa.NkiScalar", "nki.isa.scalar_load", "nki.isa.scalar_store")
+_NEW_FUNCTIONS = {
+    *("alloc_blocks", "alloc_tiles", "blocks", "tiles", "log1p", "sendrecv_compute"),
+    *("profiler_region_open", "profiler_region_close"),
+}
+_NEW_ARGUMENTS = {
+    "activate2": ("engine",),
+    "activation": ("engine",),
+    "empty_like": ("transpose_axes", "address"),
+    "scalar_tensor_tensor": ("reduce_cmd", "reduce_op", "reduce_res"),
+    "tensor_scalar_reduce": ("reduce_res_negate",),
+    "topk": ("sorted",),
+}
+"""What the release notes of NKI 0.7 add."""
 
 
 def outside(node: ast.AST, what: str, remedy: str) -> Objection:
@@ -114,10 +128,18 @@ def judge_kernel_parameters(node: ast.arguments) -> Iterator[Objection]:
 
 
 def judge_parsed_name(node: ast.AST, name: str, call: ast.Call | None) -> Iterator[Objection]:
-    """The parser evaluates a kernel itself, so it can't call into other libraries."""
-    if call and name.partition(".")[0] in HOST_LIBRARIES:
+    """The parser can't call into other libraries, and is older than some of NKI."""
+    library, function = name.partition(".")[0], name.rpartition(".")[2]
+    if name in _SCALARS:
+        yield Objection(node, f"{name} needs NKI 0.7's tracer: use a register")
+    elif call and library in HOST_LIBRARIES:
         message = f"NKI may not be able to call {name}: {_HOST}"
         yield Objection(node, message, "warning", "host call")
+    elif library == "nki":
+        given = (keyword.arg for keyword in call.keywords) if call else ()
+        new = [f"{name}'s {each}" for each in given if each in _NEW_ARGUMENTS.get(function, ())]
+        for what in [name] if function in _NEW_FUNCTIONS else new:
+            yield Objection(node, f"{what} needs NKI 0.7, whose default is the tracer", "warning")
 
 
 def judge_traced_name(node: ast.AST, name: str) -> Iterator[Objection]:

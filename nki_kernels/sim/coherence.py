@@ -91,7 +91,7 @@ def _start_marking(argument: Storage) -> None:
     assert argument.data is not None
     argument.data = argument.data.copy()
     argument.marks = np.full(argument.data.size, _SETTLED, np.uint8)
-    for read in map(_Read._make, argument.reads):
+    for read in argument.reads:
         _mark(_marks(NkiTensor(argument, *read.layout)), _READ[read.core])
 
 
@@ -136,7 +136,7 @@ def _race_on(target: NkiTensor) -> str:
 
 def _late_reads(core: Core, target: NkiTensor) -> Iterator[np.ndarray]:
     """The marks of what the other core has read in this tensor since their last sendrecv."""
-    for read in map(_Read._make, reversed(target.storage.reads)):
+    for read in reversed(target.storage.reads):
         if read.core != core.index:
             if read.swaps < core.swaps:
                 return

@@ -25,20 +25,15 @@ class Function(Operator):
     """The operators that a kernel holds, which it can also call."""
 
     def __call__(self, *args: Any, **kwargs: Any) -> NkiTensor:
-        return apply_operator(self, *args, **kwargs)
-
-
-def apply_operator(op: Operator, x: Any, *args: Any, **kwargs: Any) -> NkiTensor:
-    """An operator called as a function, as in `nl.add(x, y)`."""
-    if op.name in _REDUCERS:
-        return reduced(Operator(_REDUCERS[op.name]), x, *args, **kwargs)
-    if op.name in _SPECIAL:
-        return _SPECIAL[op.name](x, *args, **kwargs)
-    if op.name in ACTIVATIONS:
-        return activated(op, x, *args, **kwargs)
-    if op.name in (*BINARY, *BITWISE, "divide", "mod", "fmod"):
-        return combined(op, x, *args, **kwargs)
-    refuse(f"the simulator lacks {op!r} as a function: use the instructions of nki.isa")
+        if self.name in _REDUCERS:
+            return reduced(Operator(_REDUCERS[self.name]), *args, **kwargs)
+        if self.name in _SPECIAL:
+            return _SPECIAL[self.name](*args, **kwargs)
+        if self.name in ACTIVATIONS:
+            return activated(self, *args, **kwargs)
+        if self.name in (*BINARY, *BITWISE, "divide", "mod", "fmod"):
+            return combined(self, *args, **kwargs)
+        refuse("it is only an operator: pass it to an instruction of nki.isa")
 
 
 def tile_like(x: NkiTensor, dtype: str | None = None) -> NkiTensor:
@@ -104,7 +99,7 @@ _SPECIAL: dict[str, Callable[..., NkiTensor]] = {
     "copy": copied,
     "log1p": _log1p,
     "reciprocal": inverted,
-    "sin": lambda x, dtype=None: sine(x, dtype),
+    "sin": sine,
     "rsqrt": lambda x, dtype=None: combined(Operator("rsqrt"), x, None, dtype),
     "invert": lambda x, dtype=None: combined(Operator("invert"), x, None, dtype),
     "logical_not": lambda x, dtype=None: combined(Operator("logical_xor"), x, 1, dtype),

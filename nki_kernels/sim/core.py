@@ -89,8 +89,6 @@ class Core:
                 f"the tile needs {start + tile.nbytes} bytes a partition, "
                 f"and {tile.buffer.name.upper()} on {self.chip.name} has {room}"
             )
-        if self.loops.running:
-            self.loops.born_in[tile] = self.loops.running[-1]
         if tile.address is None:
             return Storage(tile, self.fresh(tile.partitions * tile.nbytes), tile.nbytes)
         if tile.buffer not in self._memories:
@@ -108,21 +106,24 @@ class Core:
         tile: tuple[int, ...] | None = None,
     ) -> Instruction:
         """Add an instruction to the trace, and check what it reads. Operands come by name."""
-        now, inputs = len(self.program.instructions), reads
+        now, site, inputs = len(self.program.instructions), caller()[1], reads
         for role, tensor in (*reads.items(), *writes.items()):
             if tensor.indirection:
                 tiles = enumerate(tensor.indirection.tiles, 1)
                 inputs = inputs | {f"offset {number} of {role}": each for number, each in tiles}
+        if self.loops.begun:
+            self.loops.check(site, inputs | writes)
+        if self.machine.uses is not None:
+            self.machine.uses.setdefault(running_use(engine), site)
+        if self.loops.rehearsing:
+            written, read = (tuple(map(region_of, each.values())) for each in (writes, inputs))
+            return Instruction(name, engine, site, written, read, detail, tile)
         read = tuple([self._read(role, tensor, now) for role, tensor in inputs.items()])
         written = tuple([self._write(name, tensor, now) for tensor in writes.values()])
-        instruction = Instruction(name, engine, caller()[1], written, read, detail, tile)
+        instruction = Instruction(name, engine, site, written, read, detail, tile)
         self.program.instructions.append(instruction)
-        if self.loops.begun:
-            self.loops.check(instruction.site, inputs | writes)
         if self.machine.following:
             self.values = self._follower.follows(instruction, [*writes.values()], [*reads.values()])
-        if self.machine.uses is not None:
-            self.machine.uses.setdefault(running_use(engine), instruction.site)
         if self.machine.progress and (now + 1) % PROGRESS_STEP == 0:
             self.machine.progress(PROGRESS_STEP)
         return instruction

@@ -51,7 +51,6 @@ class Follower:
         known = (
             all(placed)
             and (bool(reads) or issued.name in _FROM_NOTHING)
-            and not issued.name.startswith("sendrecv")
             and all(each.value is not None for each in arguments.values() if _is_register(each))
             and all(map(_is_known, reads + writes if keeps else reads))
             and all(_fits(tensor.storage) for tensor in reads + writes)
@@ -88,6 +87,7 @@ class Follower:
         assumed = [iteration for iteration in self._running if iteration.loop.assumed]
         for iteration in assumed:
             iteration.offsets += offsets[inside].tolist()
+            iteration.skipped |= skips and not inside.any() and offsets.min() >= 0
         if skips and tensor.buffer not in ON_CHIP:
             region.elements = math.ceil(region.elements * inside.mean())
         elif not skips and not inside.all():
@@ -96,6 +96,11 @@ class Follower:
             assumed[-1].overran = True
             return False
         return True
+
+
+def hide(tensor: NkiTensor) -> None:
+    """For what an instruction finds only later that it can't compute."""
+    _mark(tensor, not tensor.indirection, hidden=True)
 
 
 def _is_register(value: Any) -> bool:

@@ -13,6 +13,8 @@ class Register:
     dtype: str = "int32"
     tiles: tuple[Any, ...] = ()
     """The tiles through which it was loaded. What uses it reads them, and so waits for it."""
+    born_in: Any = None
+    """For a scalar that a loop's body made: the iteration, with which it ends."""
 
     def __repr__(self) -> str:
         return f"a run-time {self.dtype}"

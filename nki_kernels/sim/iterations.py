@@ -11,7 +11,7 @@ from typing import Any
 from .faults import Place, Site, breach, refuse
 from .indices import Register
 from .memory import Allocation
-from .names import ON_CHIP, PSUM
+from .names import PSUM
 from .tensor import NkiTensor
 from .uses import running_instruction
 
@@ -31,11 +31,13 @@ class Loop:
 class Iteration:
     loop: Loop
     body: list[tuple[Site, list]] = field(default_factory=list)
-    """Its own instructions with their arguments, without those of inner loops."""
+    """Its own instructions and arithmetic with their arguments, but not an inner loop's."""
     offsets: list[int] = field(default_factory=list)
     """The known run-time offsets that it has used."""
     overran: bool = False
     """Whether one of them was out of bounds."""
+    skipped: bool = False
+    """Whether `oob_mode.skip` left out a whole transfer, as past the end of its tensor."""
 
 
 @dataclass
@@ -44,21 +46,41 @@ class Loops:
     running: list[Iteration] = field(default_factory=list)
     """The outermost first."""
     born_in: dict[Allocation, Iteration] = field(default_factory=dict)
+    rehearsing: bool = False
+    """Whether it is in a body that runs no times: its calls are checked, and have no effect."""
+
+    @property
+    def innermost(self) -> Iteration | None:
+        return self.running[-1] if self.running else None
 
     def check(self, site: Site, operands: dict[str, NkiTensor]) -> None:
         """Of an instruction that is issued in a loop, or after one."""
-        now = self.running[-1] if self.running else None
+        now = self.innermost
         for role, tensor in operands.items():
             birth = self.born_in.get(tensor.storage.allocation)
-            if birth and birth.loop.traced and birth not in self.running:
+            if self._has_ended(birth):
                 problem = f"{role} ({tensor}) was allocated in a loop's body, and ends with it"
                 breach("loop-scope", f"{problem}: allocate it before the loop")
             elif now and tensor.buffer is PSUM and birth is not now:
                 problem = f"PSUM can't be carried between iterations: allocate {role} ({tensor})"
                 breach("loop-psum", f"{problem} in the loop's body")
-        if now and now.loop.traced:
-            arguments = running_instruction()[1].values()
-            now.body.append((site, [self._as_compiled(value) for value in arguments]))
+            if tensor.indirection and isinstance(tensor.indirection.offsets, Register):
+                self.check_scalar(tensor.indirection.offsets)
+        if now:
+            self.record(site, *running_instruction()[1].values())
+
+    def check_scalar(self, scalar: Register) -> None:
+        if self._has_ended(scalar.born_in):
+            problem = "the scalar was made in a loop's body, and ends with it"
+            breach("loop-scope", f"{problem}: compute it from the index, or store it in a tile")
+
+    def record(self, site: Site, *arguments: Any) -> None:
+        """Note a step of the running body, which its other calls must repeat."""
+        if self.innermost and self.innermost.loop.traced:
+            self.innermost.body.append((site, self._as_compiled(arguments)))
+
+    def _has_ended(self, birth: Iteration | None) -> bool:
+        return birth is not None and birth.loop.traced and birth not in self.running
 
     def _as_compiled(self, value: Any) -> Any:
         """What the compiler keeps of an argument."""
@@ -67,8 +89,7 @@ class Loops:
         if not isinstance(value, NkiTensor):
             return value.dtype if isinstance(value, Register) else repr(value)
         home = value.storage.allocation
-        is_older = value.buffer in ON_CHIP and home not in self.born_in
-        place = home if is_older else (home.site, home.name)
+        place = (home.site, home.name) if home in self.born_in else home
         return place, value.dtype, value.shape, value.strides, value.offset
 
 

@@ -37,12 +37,16 @@ def ndarray(
     buffer = member(MemoryRegion, buffer)
     nbytes, site = math.prod(shape) * width, caller()[1]
     if buffer in HBM:
-        return _in_hbm(core, Allocation(name, buffer, site, 1, nbytes), shape, dtype)
-    if len(shape) < 2:
+        tensor = _in_hbm(core, Allocation(name, buffer, site, 1, nbytes), shape, dtype)
+    elif len(shape) < 2:
         refuse(f"a tile on chip needs a partition and a free dimension, not the shape {shape}")
-    place = None if address is None else (address[0], address[1])
-    tile = Allocation(name, buffer, site, shape[0], nbytes // shape[0], place)
-    return AssignableTensor(core.place(tile), dtype, shape, row_major(shape))
+    else:
+        place = None if address is None else (address[0], address[1])
+        tile = Allocation(name, buffer, site, shape[0], nbytes // shape[0], place)
+        tensor = AssignableTensor(core.place(tile), dtype, shape, row_major(shape))
+    if core.loops.running:
+        core.loops.born_in[tensor.storage.allocation] = core.loops.running[-1]
+    return tensor
 
 
 def _checked_shape(shape: Any) -> tuple[int, ...]:
@@ -123,7 +127,7 @@ def shared_constant(constant: np.ndarray | str) -> NkiTensor:
 
 
 def device_print(print_prefix: str, tensor: NkiTensor) -> None:
-    if running().machine.values:
+    if running().machine.values and not running().loops.rehearsing:
         print(print_prefix, elements(tensor))
 
 

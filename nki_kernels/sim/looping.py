@@ -7,15 +7,25 @@ from .faults import Place, breach
 from .iterations import Iteration, Loop, check_progress, check_repeats
 
 
-def iterations(at: Place, goes_on: Callable[[int], bool | None], traced: bool) -> Iterator[int]:
+def iterations(
+    at: Place, goes_on: Callable[[int], bool | None], traced: bool
+) -> Iterator[int | None]:
     """Count a loop's iterations, for as long as `goes_on` says of the next one.
 
-    Where it can't tell, the loop goes on until one of its offsets would leave a tensor.
+    Where it can't tell, the loop goes on until one of its offsets would leave a tensor. If there
+    are none, the compiler still traces the body, so it is rehearsed once, with the count None.
     """
     core, loop = running(), Loop(at, traced)
     if core.in_order:
         breach("loop-in-no-reorder", "put nl.no_reorder inside the loop's body, not around it", at)
     core.loops.begun.append(loop)
+    if not core.loops.rehearsing:
+        yield from _run(core, loop, goes_on)
+    if traced and loop.count == 0 and not loop.assumed:
+        yield from _rehearse(core, loop)
+
+
+def _run(core: Core, loop: Loop, goes_on: Callable[[int], bool | None]) -> Iterator[int]:
     program, outer = core.program, list(core.loops.running)
     seen: set[tuple[int, ...]] = set()
     while (verdict := goes_on(loop.count)) is not False:
@@ -27,7 +37,7 @@ def iterations(at: Place, goes_on: Callable[[int], bool | None], traced: bool) -
         program.loop_marks.append(start)
         yield loop.count
         core.loops.running[:] = outer
-        if iteration.overran:
+        if loop.assumed and _is_one_too_many(core, iteration):
             _undo(core, start, counted)
             break
         check_repeats(iteration)
@@ -38,6 +48,24 @@ def iterations(at: Place, goes_on: Callable[[int], bool | None], traced: bool) -
     program.loop_marks.append(len(program.instructions))
     if loop.assumed:
         _note_assumption(core, loop, [each for each in outer if each.loop.assumed])
+
+
+def _rehearse(core: Core, loop: Loop) -> Iterator[None]:
+    before = core.values, core.loops.rehearsing
+    core.values, core.loops.rehearsing = False, True
+    core.loops.running.append(Iteration(loop))
+    yield None
+    core.loops.running.pop()
+    core.values, core.loops.rehearsing = before
+
+
+def _is_one_too_many(core: Core, iteration: Iteration) -> bool:
+    """Whether it has left a tensor. The cores of a pair run equally often, so either may have."""
+    here = iteration.overran or (iteration.skipped and not iteration.offsets)
+    if core.machine.lnc == 1:
+        return here
+    there, _ = core.machine.meet(core.index, "the end of a run-time loop's body", here)
+    return here or there
 
 
 def _note_assumption(core: Core, loop: Loop, assumed_outer: list[Iteration]) -> None:

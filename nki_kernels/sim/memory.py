@@ -7,6 +7,7 @@ so overlap is exact for any strides. Equal regions are one object, which knows a
 import functools
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -77,7 +78,7 @@ class Storage:
     """For HBM that the kernel writes: which core has written and read each byte."""
     hidden: np.ndarray | bool = False
     """In a trace that follows values: whether its bytes, or which of them, are unknown."""
-    reads: list[tuple] = field(default_factory=list)
+    reads: list[Any] = field(default_factory=list)
     """For shared HBM: each read since the last barrier."""
 
 

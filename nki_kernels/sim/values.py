@@ -6,7 +6,7 @@ import numpy as np
 
 from .faults import refuse
 from .indices import Register
-from .memory import pattern_extent
+from .memory import FRESH, pattern_extent
 from .names import ON_CHIP
 from .numerics import DTYPES, F32, ITEMSIZE, rounded
 from .tensor import NkiTensor
@@ -84,6 +84,11 @@ def resolved(tensor: NkiTensor, skip: bool) -> list[tuple[slice, NkiTensor]]:
         view = NkiTensor(tensor.storage, tensor.dtype, shape, tensor.strides, offset)
         views.append((slice(row, row + 1) if per_partition else slice(None), view))
     return views
+
+
+def unwritten(height: int, like: np.ndarray) -> np.ndarray:
+    """So many rows of fresh memory, with the length and dtype of those in `like`."""
+    return np.full((height, like[0].nbytes), FRESH, np.uint8).view(like.dtype)
 
 
 def bits(tile: NkiTensor) -> np.ndarray:

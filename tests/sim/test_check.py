@@ -214,6 +214,21 @@ def test_what_the_tracer_refuses(write, text, expected):
     assert expected in message
 
 
+@pytest.mark.parametrize(
+    ("call", "severity"),
+    [
+        ("nisa.scalar_load(x)", "error"),
+        ("nl.tiles(x, (8, 8))", "warning"),
+        ("nisa.topk(x, x, x, 8, sorted=True)", "warning"),
+    ],
+)
+def test_the_parser_objects_to_what_came_with_the_tracer(write, call, severity):
+    file = write(kernel(call))
+    (finding,) = check(file).findings
+    assert (finding.severity, "NKI 0.7" in finding.message) == (severity, True)
+    assert messages(file, frontend="tracer") == []
+
+
 def test_our_tile_layer_is_held_to_the_tracer_unless_it_is_asked_for(write, tmp_path, monkeypatch):
     ours = write("def fill(xs):\n    return [nisa.memset(x) for x in xs]\n", "ours/tiles.py")
     monkeypatch.setattr("nki_kernels.sim.check._OUR_KERNELS", ours.parent.resolve())

@@ -128,6 +128,15 @@ ERRORS = [
     ("c, t = iter(range(9)), sb(1, 1); nl.fori_loop(0, i, lambda n: nisa.memset(t, next(c)))",
      "loop-traced-once"),
     ("ring = [sb(1, 1), sb(1, 1)]; nl.fori_loop(0, 2, lambda n: nl.copy(ring.pop()))", "traced-on"),
+    ("c = [1, 2]; nl.fori_loop(0, 2, lambda n: nl.load(a[n + c.pop()]))", "loop-traced-once"),
+    ("at = [i]; nl.fori_loop(0, 2, lambda n: at.append(at[-1] + 1))", "scalar was made .*scope"),
+    ("at = []; nl.fori_loop(0, 2, at.append); nl.load(a[at[0]])", "scalar was made .*scope"),
+    ("at = []; nl.fori_loop(0, 2, at.append); nl.fori_loop(0, at[0], id)", "loop-scope"),
+    ("kept = []; nl.fori_loop(0, 1, lambda n: kept.append(hbm(1, 1))); nl.load(kept[0])", "scope"),
+    ("t = sb(1, 8); nisa.dma_compute(t, [t, a[i]], nl.add)", "indirect-sum"),
+    ("nl.fori_loop(0, i - 3, lambda n: nl.add(product(), product()))", "both-in-psum"),
+    ("nl.fori_loop(0, 0, lambda _: nl.fori_loop(0, i, lambda n: sb(129, 1)))", "129 exceed"),
+    ("nl.while_loop(nisa.register_alloc(0), id)", "must be a register"),
 ]
 WARNINGS = [
     ("for n in nl.dynamic_range(i): nl.load(a[n])", "use nl.fori_loop"),
@@ -148,6 +157,38 @@ def test_errors(run, body, message):
 def test_warnings(run, body, message):
     with pytest.warns(nk.KernelWarning, match=rf"case\.py:\d+: .*{message}"):
         run(f"{I}\n{body}", X, number(3))
+
+
+@pytest.mark.parametrize("values", [False, True])
+def test_a_body_that_runs_no_times_leaves_no_mark(launched, capsys, values):
+    body = f"""
+        {I}
+        t, go, result = sb(8, 8), nisa.register_alloc(0), shared(2, 8, 8)
+        def body(n):
+            nisa.nc_matmul(p := ps(8, 8), t, t, accumulate=False)
+            nisa.nc_matmul(p, t, t, accumulate=True)
+            t[...] = p
+            nl.load(a[(i + 100) // i])
+            nisa.register_move(go, 1)
+            nisa.sendrecv(t, t, 1 - core, 1 - core, 0)
+            nisa.core_barrier(result, (0, 1))
+            nl.device_print("t", t)
+        nl.fori_loop(0, i, body)
+        nl.fori_loop(0, go, body)
+        result[core] = t
+        return result
+    """
+    result, trace = launched(body, X, number(0), values=values, lnc=2)
+    names = [name for name, _ in listing(trace)[0]]
+    assert names == ["dma_copy", "register_load", "memset", "dma_copy"]
+    assert (trace.programs[0].iterations, capsys.readouterr().out) == (0, "")
+    assert not values or (result == 1).all()
+
+
+def test_what_only_such_a_body_writes_stays_unwritten(run):
+    body = "t = nl.ndarray((1, 1), float32); nl.fori_loop(0, 0, lambda n: nisa.memset(t, 0))"
+    with pytest.warns(nk.KernelWarning, match="unwritten-read"):
+        run(f"{body}; nl.copy(t)")
 
 
 def test_a_body_may_have_psum_and_inner_loops_of_its_own(run):
@@ -208,6 +249,37 @@ def test_nested_loops_of_unknown_length_fill_their_tensor(launched):
     """
     _, trace = launched(body, nk.Spec.of(X), nk.Spec((1, 1), "int32"))
     assert trace.programs[0].iterations == 6 + 6 * 8
+
+
+def test_the_core_with_less_room_limits_a_loop_of_unknown_length(launched):
+    body = f"""
+        {I}
+        def body(n):
+            row = nl.load(a[nl.ds(n + 4 * core, 1)])
+            nisa.sendrecv(row, sb(1, 8), 1 - core, 1 - core, 0)
+        nl.fori_loop(0, i, body)
+    """
+    _, trace = launched(body, nk.Spec.of(X), nk.Spec((1, 1), "int32"), lnc=2)
+    assert [program.iterations for program in trace.programs] == [2, 2]
+
+
+@pytest.mark.parametrize(("spoil", "count"), [("", 3), ("if core: t[...] = a[:1, :1]", 6)])
+def test_a_count_that_the_cores_agree_on_is_known_if_both_parts_are(launched, spoil, count):
+    body = f"""
+        t = nl.add(nl.load(b), core)
+        {spoil}
+        nisa.sendrecv_compute(t, t, 1 - core, 1 - core, nl.maximum)
+        nl.fori_loop(0, nisa.scalar_load(t), lambda n: nl.load(a[n]))
+    """
+    _, trace = launched(body, nk.Spec.of(X), number(2), lnc=2)
+    assert [program.iterations for program in trace.programs] == [count, count]
+
+
+def test_a_loop_of_unknown_length_ends_where_all_is_skipped(launched):
+    load = "nisa.dma_copy(sb(1, 8), a[nl.ds(n - 1, 1)], oob_mode=oob_mode.skip)"
+    body = f"{I}; nl.fori_loop(0, i, lambda n: {load})"
+    _, trace = launched(body, nk.Spec.of(X), nk.Spec((1, 1), "int32"))
+    assert trace.programs[0].iterations == 7
 
 
 def test_a_loop_that_nothing_limits_asks_for_the_array(launched):

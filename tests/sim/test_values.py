@@ -215,6 +215,17 @@ def test_unwritten_memory_is_nan_even_times_zero(run):
         assert np.isnan(run("return out(nl.multiply(nl.ndarray((2, 2), bfloat16), 0.0))")).all()
 
 
+@pytest.mark.parametrize(("fold", "expected"), [("abs_max", -5), ("abs_min", -1)])
+def test_a_reduction_by_magnitude_keeps_the_sign(run, fold, expected):
+    body = f"""
+        x, r = nl.load(a), sb(1, 1)
+        nisa.activate2(x, nl.copy, x, 0.0, 0.0, nl.bypass, nl.bypass, reduce_op=nl.{fold},
+                       reduce_res=r, reduce_cmd=reduce_cmd.reset_reduce)
+        return out(r)
+    """
+    assert run(body, np.float32([[3, -5, -1, 2]]), target="trn3") == expected
+
+
 def test_an_idle_vector_instruction_spoils_the_accumulator(run):
     with pytest.warns(nk.KernelWarning, match="leftovers"):
         run("""

@@ -8,12 +8,16 @@ from ...chips import PARTITIONS
 from ..core import Core
 from ..faults import breach, refuse
 from ..names import reduce_cmd
-from ..numerics import F32, REDUCTIONS
+from ..numerics import BINARY, F32, REDUCTIONS
 from ..tensor import NkiTensor
 from ..values import read, write
 
 WITHOUT_LOAD = ("idle", "reset", "reduce", "reset_reduce")
 WITHOUT_IDLE = ("reduce", "reset_reduce", "load_reduce")
+_FOLDS = REDUCTIONS | {
+    "abs_max": (np.frompyfunc(BINARY["abs_max"], 2, 1), 0.0),
+    "abs_min": (np.frompyfunc(BINARY["abs_min"], 2, 1), np.inf),
+}
 
 
 def check_initial(command: reduce_cmd, role: str, given: bool) -> None:
@@ -38,7 +42,7 @@ def accumulator(
     core.accumulated_at[unit] = now
     registers = core.accumulators[unit][:rows]
     if command in (reduce_cmd.reset, reduce_cmd.reset_reduce):
-        registers[...] = REDUCTIONS[op][1]
+        registers[...] = _FOLDS[op][1]
     elif command is reduce_cmd.load_reduce:
         registers[...] = read(initial)
     return registers
@@ -63,7 +67,7 @@ def reduce_into(
             return
     registers = accumulator(core, unit, len(values), op, command, initial)
     if command not in (reduce_cmd.idle, reduce_cmd.reset):
-        function = REDUCTIONS[op][0]
+        function = _FOLDS[op][0]
         registers[...] = function(registers, function.reduce(values, axis=1, keepdims=True))
     if result is not None:
         write(result, -registers if negate else registers)

@@ -109,8 +109,8 @@ def dma_compute(
     operator_name("reduce_op", reduce_op, ("add",))
     if not 1 <= len(srcs) <= MAX_SUMMED or list(scales or [1] * len(srcs)) != [1] * len(srcs):
         refuse(f"srcs must be 1 to {MAX_SUMMED} tensors, and scales 1.0 for each")
-    if any(src.indirection for src in srcs) and (len(srcs) != 2 or not unique_indices):
-        refuse("with a run-time offset, srcs must be two tensors and the indices unique")
+    if any(tensor.indirection for tensor in (dst, *srcs)):
+        _check_update(dst, srcs, unique_indices)
     for role, src in sources.items():
         _check_count(dst, role, src)
     oob_mode = member(names.oob_mode, oob_mode)
@@ -120,6 +120,15 @@ def dma_compute(
         skip = oob_mode is names.oob_mode.skip
         terms = [_gather(core, src, skip)[0].astype(F32).reshape(dst.shape) for src in srcs]
         _scatter(core, dst, rounded(sum(terms), dst.dtype), skip)
+
+
+def _check_update(dst: NkiTensor, srcs: Sequence[NkiTensor], unique_indices: bool) -> None:
+    """A sum with run-time offsets adds gathered rows to a tile, or a tile to scattered rows."""
+    if len(srcs) != 2 or not unique_indices:
+        refuse("with a run-time offset, srcs must be two tensors and the indices unique")
+    kinds = {tensor.indirection.kind for tensor in (dst, *srcs) if tensor.indirection}
+    if kinds != {"vector"} or not any(src.storage is dst.storage for src in srcs):
+        breach("indirect-sum", f"it takes only a vector_offset, with dst ({dst}) as one of srcs")
 
 
 def _check_count(dst: NkiTensor, role: str, src: NkiTensor) -> None:

@@ -4,10 +4,9 @@ import numpy as np
 
 from ..core import running
 from ..faults import breach, refuse
-from ..memory import FRESH
 from ..names import SBUF
 from ..tensor import NkiTensor
-from ..values import read, rows, write
+from ..values import read, rows, unwritten, write
 from .operands import compute, of_dtype, require, row_length, since, with_rows
 
 CORE_PARTITIONS = 16
@@ -48,7 +47,7 @@ def local_gather(
         gathered = np.take_along_axis(rows(src_buffer), np.where(outside, 0, places), axis=1)
         if outside.any():
             breach("gather-index", f"index has {starts.max()}, past a row of {src_buffer}")
-            gathered[outside] = _unwritten(gathered)[outside]
+            gathered[outside] = unwritten(len(gathered), gathered)[outside]
         write(dst, gathered)
 
 
@@ -144,10 +143,6 @@ def _snakes(values: np.ndarray) -> np.ndarray:
 
 def _write_snakes(tile: NkiTensor, snakes: np.ndarray) -> None:
     """The reverse of `_snakes`. What lies past their ends is undefined."""
-    padded = _unwritten(_snakes(rows(tile)))
+    padded = unwritten(len(snakes), _snakes(rows(tile)))
     padded[:, : snakes.shape[1]] = snakes
     write(tile, padded.reshape(len(snakes), -1, CORE_PARTITIONS).transpose(0, 2, 1))
-
-
-def _unwritten(like: np.ndarray) -> np.ndarray:
-    return np.full((len(like), like[0].nbytes), FRESH, np.uint8).view(like.dtype)

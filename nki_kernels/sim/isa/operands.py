@@ -4,11 +4,13 @@ from collections.abc import Collection
 from enum import Enum
 from typing import Any, TypeVar
 
+import numpy as np
+
 from ..core import Core, running
 from ..faults import breach, refuse
 from ..names import ON_CHIP, PSUM, SBUF, MemoryRegion, engine
-from ..numerics import ITEMSIZE, Operator
-from ..tensor import NkiTensor
+from ..numerics import INTEGERS, ITEMSIZE, Operator
+from ..tensor import MAX_DIMS, NkiTensor
 from ..trace import Instruction
 
 REACH = {"tensor": ON_CHIP, "vector": ON_CHIP, "scalar": ON_CHIP, "gpsimd": (SBUF,)}
@@ -16,6 +18,14 @@ REACH = {"tensor": ON_CHIP, "vector": ON_CHIP, "scalar": ON_CHIP, "gpsimd": (SBU
 
 ROWS_FROM = {0: 128, 32: 32, 64: 64, 96: 32}
 """Where a compute operand may start, and how many partitions it may then have."""
+
+MAX_RANK = {
+    **dict.fromkeys(("activate2", "scalar_tensor_tensor", "tensor_tensor_scan"), 3),
+    **dict.fromkeys(("activation", "exponential", "nc_matmul", "tensor_copy_predicated"), 4),
+    **dict.fromkeys(("tensor_scalar", "tensor_scalar_cumulative", "tensor_scalar_reduce"), 4),
+    "tensor_tensor": 4,
+}
+"""The instructions whose operands have fewer dimensions than a view can."""
 
 FLOAT32 = ("float32",)
 GENERATIONS = {2: "trn1", 3: "trn2", 4: "trn3"}
@@ -62,6 +72,22 @@ def of_dtype(dtypes: Collection[str], **tiles: NkiTensor) -> None:
     for role, tile in tiles.items():
         if tile.dtype not in dtypes:
             breach("operand-dtype", f"{role} ({tile}) must be {' or '.join(sorted(dtypes))}")
+
+
+def of_rank(most: int, **tiles: NkiTensor) -> None:
+    for role, tile in tiles.items():
+        if len(tile.shape) > most:
+            problem = f"{role} ({tile}) has more than {most} dimensions"
+            breach("operand-rank", f"{problem}: reshape it, or take one slice at a time")
+
+
+def of_kind(dst: NkiTensor, role: str, number: Any) -> None:
+    """A number that is written as it is: an integer for a tile of integers."""
+    if not isinstance(number, int | float | np.number):
+        refuse(f"{role} must be a compile-time number, not {number!r}")
+    if dst.dtype in INTEGERS and not isinstance(number, int | np.integer):
+        rule = "number-kind" if float(number).is_integer() else "operand-dtype"
+        breach(rule, f"{role} must be an integer for dst ({dst}), not {number!r}")
 
 
 def same_size(dst: NkiTensor, **inputs: Any) -> None:
@@ -141,6 +167,7 @@ def compute(
 ) -> Instruction:
     """Issue an instruction on a compute engine, whose operands it must be able to reach."""
     instruction, reach = core.issue(name, unit, writes, reads, detail, tile), REACH[unit]
+    of_rank(MAX_RANK.get(name, MAX_DIMS), **writes, **reads)
     for region in instruction.writes + instruction.reads:
         from_zero = region.partition_bits == (1 << region.partitions) - 1
         if region.buffer not in reach or not from_zero or region.dtype == "int64":

@@ -1,12 +1,14 @@
 """The instructions that join the two cores of a pair."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from .. import coherence, names
 from ..core import Core, running
 from ..faults import breach, refuse
+from ..following import hide
 from ..names import PRIVATE_HBM, SBUF, SHARED_HBM, MemoryRegion
 from ..numerics import BINARY, F32, Operator, rounded
 from ..tensor import NkiTensor
@@ -34,8 +36,7 @@ def sendrecv(
         refuse(
             f"gpsimd_dma moves up to {MAX_GPSIMD_ELEMENTS} elements a partition, not src ({src})"
         )
-    core.issue("sendrecv", "dma", {"dst": dst}, {"src": src})
-    received = _swap(core, src, f"sendrecv of {src} on pipe {pipe_id}")
+    received = _swap(core, "sendrecv", dst, src, f" on pipe {pipe_id}")
     if core.values:
         write(dst, received)
 
@@ -54,11 +55,10 @@ def sendrecv_compute(
     require((src.buffer,), dst=dst)
     _check_swap(core, src, dst, send_to_rank, recv_from_rank)
     combine = BINARY[operator_name("reduce_op", reduce_op, ("add", "maximum", "minimum"))]
-    core.issue("sendrecv_compute", "dma", {"dst": dst}, {"src": src})
-    received = _swap(core, src, f"sendrecv_compute of {src}")
+    received = _swap(core, "sendrecv_compute", dst, src)
     if core.values:
         result = rounded(combine(elements(src).astype(F32), received.astype(F32)), dst.dtype)
-        if dst.buffer is SBUF:
+        if dst.buffer is SBUF or not core.machine.values:
             write(dst, result)
         else:
             coherence.store(core, dst, result)
@@ -80,6 +80,8 @@ def core_barrier(
     if ranks != [0, 1]:
         refuse(f"cores must be (0, 1), not {cores}")
     core.issue("core_barrier", "gpsimd", {"data": data}, {"data": data})
+    if core.loops.rehearsing:
+        return
     coherence.check_fills(core, data.storage)
     file, line = data.storage.allocation.site
     purpose = f"core_barrier on the tensor from {file}:{line}"
@@ -106,10 +108,15 @@ def _check_swap(core: Core, src: NkiTensor, dst: NkiTensor, *ranks: int) -> None
         refuse(f"core {core.index} would hang: both ranks must be {1 - core.index}", "deadlock")
 
 
-def _swap(core: Core, src: NkiTensor, purpose: str) -> np.ndarray:
-    """Meet the other core, and give the values of its `src`."""
-    received, _ = core.machine.meet(
-        core.index, purpose, elements(src).copy() if core.values else None
-    )
+def _swap(core: Core, name: str, dst: NkiTensor, src: NkiTensor, channel: str = "") -> Any:
+    """Issue the instruction, meet the other core, and give the values of its `src`."""
+    core.issue(name, "dma", {"dst": dst}, {"src": src})
+    if core.loops.rehearsing:
+        return None
     core.swaps += 1
+    sent = elements(src).copy() if core.values else None
+    received, _ = core.machine.meet(core.index, f"{name} of {src}{channel}", sent)
+    if core.values and received is None:  # Of a trace that follows what it can know.
+        core.values = False
+        hide(dst)
     return received

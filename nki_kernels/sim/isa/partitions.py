@@ -8,12 +8,11 @@ import numpy as np
 from ...chips import PARTITIONS
 from ..core import running
 from ..faults import breach, refuse
-from ..memory import FRESH
 from ..names import ON_CHIP, SBUF
 from ..numerics import BINARY, BITWISE_REDUCTIONS, F32, INTEGERS, Operator, rounded
 from ..tensor import NkiTensor
-from ..values import bits, copied, read, rows, write, write_bits
-from .operands import ROWS_FROM, compute, of_dtype, operator_name, require, same_size
+from ..values import bits, copied, read, rows, unwritten, write, write_bits
+from .operands import ROWS_FROM, compute, of_dtype, operator_name, require, row_length, same_size
 
 _COMPARISONS = ("equal", "not_equal", "less", "less_equal", "greater", "greater_equal")
 _ACROSS: dict[str, Callable] = {"add": np.sum, "average": np.mean, "max": np.max, "maximum": np.max}
@@ -84,7 +83,7 @@ def tensor_partition_reduce(
     fold = operator_name("op", op, _ACROSS, BITWISE_REDUCTIONS)
     if fold not in _ACROSS:
         of_dtype(INTEGERS, dst=dst, data=data)
-    if dst.shape[0] != 1 or dst.size != data.size // data.shape[0]:
+    if dst.shape[0] != 1 or dst.size != row_length(data):
         refuse(f"dst ({dst}) must be one partition of data ({data})")
     compute(core, "tensor_partition_reduce", "gpsimd", {"dst": dst}, {"data": data})
     if core.values and fold in _ACROSS:
@@ -99,7 +98,7 @@ def nc_stream_shuffle(
     """Within each 32 partitions, partition i takes partition shuffle_mask[i] of `src`."""
     core = running()
     require(ON_CHIP, dst=dst, src=src)
-    if dst.dtype != src.dtype or dst.size // dst.shape[0] != src.size // src.shape[0]:
+    if dst.dtype != src.dtype or row_length(dst) != row_length(src):
         refuse(f"dst ({dst}) and src ({src}) must have one dtype and row length")
     if len(shuffle_mask) != _QUADRANT or set(shuffle_mask) - {*range(_QUADRANT), _UNCHANGED}:
         refuse(f"shuffle_mask must have 32 entries from 0 to 31, or {_UNCHANGED}: {shuffle_mask}")
@@ -116,7 +115,7 @@ def nc_stream_shuffle(
         origin = np.take(shuffle_mask, lane)
         moved = origin != _UNCHANGED
         result, given = rows(dst).copy(), rows(src)
-        source = np.full((PARTITIONS, result[0].nbytes), FRESH, np.uint8).view(result.dtype)
+        source = unwritten(PARTITIONS, result)
         source[: len(given)] = given
         result[moved] = source[(quadrant * _QUADRANT + origin)[moved]]
         write(dst, result)

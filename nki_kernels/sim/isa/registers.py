@@ -26,7 +26,7 @@ _COMPARISON = "comparison, which can't be used"
 class VirtualRegister(Register):
     frozen: bool = False
     """The index of a loop can't be written."""
-    _loop: Iterator[int] | None = None
+    _loop: Iterator[int | None] | None = None
 
     def __bool__(self) -> bool:
         """The old parser's `while register:`."""
@@ -48,14 +48,17 @@ class VirtualRegister(Register):
 
 def _arithmetic(function: Callable[[int, int], int], reverse: bool = False) -> Any:
     def arithmetic(self: "NkiScalar", other: Any) -> "NkiScalar":
+        loops = running().loops
+        loops.check_scalar(self)
+        loops.record(caller()[1], function, reverse, other)
         other = _scalar(other, self.dtype)
         left, right = (other, self) if reverse else (self, other)
         if function in (operator.floordiv, operator.mod):
             _check_narrow(self)
-            if right.value == 0:
+            if right.value == 0 and not loops.rehearsing:
                 refuse("it divides by zero")
         value = None
-        if left.value is not None and right.value is not None:
+        if left.value is not None and right.value is not None and not loops.rehearsing:
             low = int(np.iinfo(self.dtype).min)
             value = (function(left.value, right.value) - low) % (-2 * low) + low
         return NkiScalar(value, self.dtype, tuple(dict.fromkeys(self.tiles + other.tiles)))
@@ -65,6 +68,9 @@ def _arithmetic(function: Callable[[int, int], int], reverse: bool = False) -> A
 
 class NkiScalar(Register):
     """An integer with arithmetic, which wraps at its width."""
+
+    def __init__(self, value: int | None, dtype: str = "int32", tiles: tuple = ()) -> None:
+        super().__init__(value, dtype, tiles, running().loops.innermost)
 
     __add__ = __radd__ = _arithmetic(operator.add)
     __mul__ = __rmul__ = _arithmetic(operator.mul)
@@ -95,6 +101,7 @@ def _scalar(value: Any, dtype: str) -> NkiScalar:
         return NkiScalar(value, dtype)
     if not isinstance(value, NkiScalar) or value.dtype != dtype:
         refuse(f"it needs an {dtype} scalar, or an integer that fits one, not {value!r}")
+    running().loops.check_scalar(value)
     return value
 
 
@@ -129,7 +136,8 @@ def register_move(dst: VirtualRegister, src: Register | int) -> None:
     if not isinstance(dst, VirtualRegister) or dst.frozen:
         refuse("dst must be a register from register_alloc")
     src = src if isinstance(src, VirtualRegister) else _scalar(src, "int32")
-    dst.value, dst.tiles = src.value, src.tiles
+    if not running().loops.rehearsing:
+        dst.value, dst.tiles = src.value, src.tiles
 
 
 def register_load(dst: VirtualRegister, src: NkiTensor) -> None:

@@ -15,6 +15,7 @@ from .accumulators import WITHOUT_LOAD, reduce_into
 from .operands import FLOAT32, compute, member, operator_name, per_row, same_size, since
 
 _BIAS_DTYPES = ITEMSIZE.keys() - {"tfloat32"}
+_FOLDS = ("add", "maximum", "minimum", "abs_max", "abs_min")
 _STEPS = {
     *(("multiply", second) for second in ("add", "subtract", "bypass")),
     *((first, "bypass") for first in ("add", "subtract", "bypass")),
@@ -134,7 +135,7 @@ def activate2(
     steps = (operator_name("op0", op0, BINARY), operator_name("op1", op1, BINARY))
     if steps not in _STEPS:
         refuse(f"op0 and op1 can't be {op0} and {op1}: it multiplies, then adds or subtracts")
-    fold = operator_name("reduce_op", reduce_op or Operator("add"), ("add", "maximum", "minimum"))
+    fold = operator_name("reduce_op", reduce_op or Operator("add"), _FOLDS)
     reduce_cmd = member(names.reduce_cmd, reduce_cmd, *WITHOUT_LOAD)
     inputs = {"data": data} | per_row(data, None, imm0=imm0, imm1=imm1, relu_param=relu_param)
     outputs = {"dst": dst} | per_row(data, None, reduce_res=reduce_res)

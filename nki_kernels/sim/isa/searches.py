@@ -9,7 +9,7 @@ from ..faults import refuse
 from ..names import ON_CHIP
 from ..tensor import NkiTensor
 from ..values import read, rows, write, write_bits
-from .operands import compute, of_dtype, require, row_length, same_size, with_rows
+from .operands import compute, of_dtype, of_rank, require, row_length, same_size, with_rows
 
 MAX_SEARCHED = 16_384
 _INDEX_DTYPES = ("uint16", "uint32")
@@ -48,6 +48,7 @@ def nc_find_index8(
     """The index of each of eight values in its row, or all ones."""
     core = running()
     _check_searchable("data", data, dst=dst, vals=vals)
+    of_rank(3, dst=dst, vals=vals)
     of_dtype(_INDEX_DTYPES, dst=dst)
     compute(core, "nc_find_index8", "vector", {"dst": dst}, {"data": data, "vals": vals})
     if core.values:
@@ -67,6 +68,7 @@ def nc_match_replace8(
     indices = {} if dst_idx is None else {"dst_idx": dst_idx}
     _check_searchable("data", data, vals=vals, **indices)
     same_size(dst, data=data)
+    of_rank(3, vals=vals)
     of_dtype(_INDEX_DTYPES, **indices)
     inputs = {"data": data, "vals": vals}
     compute(core, "nc_match_replace8", "vector", {"dst": dst} | indices, inputs)

@@ -4,7 +4,7 @@ import numpy as np
 
 from .. import names
 from ..core import running
-from ..faults import refuse
+from ..faults import breach, refuse
 from ..names import ON_CHIP
 from ..numerics import BINARY, F32, FLOATS, ITEMSIZE, Operator, rounded
 from ..tensor import NkiTensor
@@ -16,9 +16,11 @@ from .operands import (
     member,
     not_both_in_psum,
     of_dtype,
+    of_kind,
     operator_name,
     per_row,
     require,
+    row_length,
     same_size,
     since,
 )
@@ -44,6 +46,12 @@ def tensor_copy_predicated(
     if isinstance(src, NkiTensor):
         not_both_in_psum(src=src, predicate=predicate)
         of_dtype((dst.dtype,), src=src)
+        if reverse_pred:
+            breach("reversed-predicate", "reverse_pred needs a number as src: invert the predicate")
+    else:
+        of_kind(dst, "src", src)
+        if dst.dtype in FLOATS and isinstance(src, int):
+            breach("number-kind", f"src must be a float for dst ({dst}), not {src}")
     compute(core, "tensor_copy_predicated", "vector", {"dst": dst}, inputs)
     if core.values:
         new = rows(src) if isinstance(src, NkiTensor) else rounded(src, dst.dtype)
@@ -75,13 +83,13 @@ def range_select(
     reduce_cmd = member(names.reduce_cmd, reduce_cmd, *WITHOUT_LOAD)
     if F32(on_false_value) != FLOAT32_MIN:
         refuse(f"on_false_value must be float32's minimum, not {on_false_value}")
-    if abs(range_start) + dst.size // dst.shape[0] > 2**24:
+    if abs(range_start) + row_length(dst) > 2**24:
         refuse(f"range_start {range_start} takes the index past 2**24, where float32 is inexact")
     inputs = {"on_true_tile": on_true_tile} | per_row(dst, FLOAT32, bound0=bound0, bound1=bound1)
     outputs = {"dst": dst} | per_row(dst, None, reduce_res=reduce_res)
     compute(core, "range_select", "vector", outputs, inputs)
     if core.values:
-        index = np.arange(dst.size // dst.shape[0], dtype=F32) + F32(range_start)
+        index = np.arange(row_length(dst), dtype=F32) + F32(range_start)
         keep = BINARY[first](index, read(bound0)) & BINARY[second](index, read(bound1))
         result = np.where(keep, read(on_true_tile), F32(FLOAT32_MIN))
         write(dst, result)

@@ -15,7 +15,7 @@ from ..tensor import NkiTensor
 from ..trace import Instruction
 from ..values import elements, read, rows, write
 from .accumulation import accumulates
-from .operands import compute, engine_name, member, require, since
+from .operands import compute, engine_name, member, of_rank, require, row_length, since
 
 _WIDE = ("float32", "tfloat32")
 MAX_VECTOR_TRANSPOSE = 32
@@ -52,18 +52,11 @@ def nc_matmul(
         _check_tiling(stationary, pairs, tile_position, tile_size)
     region = region_of(dst)
     _check_banks(core, dst, region)
-    adds = accumulates(core, dst, region, accumulate)
+    adds = not core.loops.rehearsing and accumulates(core, dst, region, accumulate)
     detail = "transpose" if is_transpose else ""
     inputs = {"moving": moving, "stationary": stationary}
-    compute(
-        core,
-        "nc_matmul",
-        "tensor",
-        {"dst": dst},
-        inputs,
-        detail,
-        (*tile_position, *tile_size) or None,
-    )
+    tiling = (*tile_position, *tile_size) or None
+    compute(core, "nc_matmul", "tensor", {"dst": dst}, inputs, detail, tiling)
     if not core.values:
         return
     if is_transpose and core.chip.generation >= 3:
@@ -142,12 +135,11 @@ def _check_dtypes(
 
 
 def _check_shapes(dst: NkiTensor, stationary: NkiTensor, moving: NkiTensor, pairs: int) -> None:
-    depth = stationary.shape[0]
-    if moving.shape[0] != depth:
+    if moving.shape[0] != stationary.shape[0]:
         refuse(f"stationary ({stationary}) and moving ({moving}) differ in their partitions")
     if pairs == 2 and not stationary.shape[1] == moving.shape[1] == 2:
         refuse(f"double_row needs (partitions, 2, columns), not {stationary} and {moving}")
-    height, width = stationary.size // (depth * pairs), moving.size // (depth * pairs)
+    height, width = row_length(stationary) // pairs, row_length(moving) // pairs
     if height > MAX_STATIONARY:
         refuse(f"stationary ({stationary}) has more than {MAX_STATIONARY} columns")
     if dst.shape[0] != height or dst.size != height * width:
@@ -163,7 +155,7 @@ def _check_tiling(
         since(3, "a tile_size of 32 rows")
     if pairs == 2 and size[1] != MAX_STATIONARY:
         refuse(f"double_row can't be combined with the column tiling of tile_size {size}")
-    extents = (stationary.shape[0], stationary.size // (stationary.shape[0] * pairs))
+    extents = (stationary.shape[0], row_length(stationary) // pairs)
     for start, length, extent in zip(position, size, extents, strict=True):
         if length not in (32, 64, 128) or start % length or start >= 128 or extent > length:
             refuse(f"stationary ({stationary}) doesn't fit a tile of {size} at {position}")
@@ -199,12 +191,14 @@ def nc_transpose(
     """Swap the partitions of `data` with its flattened free dimensions."""
     core = running()
     require(ON_CHIP, dst=dst, data=data)
-    height, width = data.shape[0], data.size // data.shape[0]
+    height, width = data.shape[0], row_length(data)
     if dst.shape[0] != width or dst.size != data.size:
         refuse(f"dst ({dst}) must hold data ({data}) as {width} x {height}")
     through_psum = dst.buffer is PSUM and data.buffer is SBUF
     unit = engine_name(engine, *(("tensor", "vector") if through_psum else ("vector",)))
+    of_rank(2, dst=dst)
     if unit == "tensor":
+        of_rank(4, data=data)
         _check_transposed_dtype(core, dst, data)
         _check_banks(core, dst, region_of(dst))
     elif max(height, width) > MAX_VECTOR_TRANSPOSE or dst.dtype != data.dtype:

@@ -24,7 +24,7 @@ from ..numerics import (
     Operator,
 )
 from ..tensor import NkiTensor
-from ..values import bits, copied, read, rows, write, write_bits
+from ..values import bits, read, rows, write, write_bits
 from .accumulators import WITHOUT_IDLE, check_initial, reduce_into
 from .operands import (
     FLOAT32,
@@ -33,6 +33,7 @@ from .operands import (
     member,
     not_both_in_psum,
     of_dtype,
+    of_kind,
     operator_name,
     per_row,
     require,
@@ -73,8 +74,11 @@ def _step(number: int, op: Any, operand: Any, *tables: Collection[str]) -> str:
     return function
 
 
-def _warn_if_inexact(dst: NkiTensor, data: NkiTensor, result: np.ndarray) -> None:
-    if dst.dtype in _EXACT and data.dtype in _EXACT and (np.abs(result) > 2**24).any():
+def _warn_if_inexact(dst: NkiTensor, data: NkiTensor, *more: Any) -> None:
+    """Of integers that go through float32: those of `data`, and `more` operands and results."""
+    if dst.dtype not in _EXACT or data.dtype not in _EXACT:
+        return
+    if any((np.abs(values) > 2**24).any() for values in (read(data), *more)):
         breach(
             "inexact-integers",
             f"dst ({dst}) is computed in float32, inexact past 2**24: only GpSimd is exact",
@@ -94,8 +98,11 @@ def tensor_copy(
     core = since(3, "a copy on the scalar engine") if unit == "scalar" else running()
     same_size(dst, src=src)
     compute(core, "tensor_copy", unit, {"dst": dst}, {"src": src}, _choice(engine))
-    if core.values:
-        write(dst, read(src) if unit == "scalar" else copied(src, dst))
+    if core.values and dst.dtype == src.dtype and unit != "scalar":
+        write(dst, rows(src))
+    elif core.values:
+        _warn_if_inexact(dst, src)
+        write(dst, read(src))
 
 
 def memset(
@@ -104,10 +111,7 @@ def memset(
     core = running()
     require(ON_CHIP, dst=dst)
     unit = engine_name(engine, "vector", "gpsimd")
-    if not isinstance(value, int | float | np.number):
-        refuse(f"value must be a compile-time number, not {value!r}")
-    if dst.dtype in INTEGERS and not float(value).is_integer():
-        breach("operand-dtype", f"value must be an integer for dst ({dst}), not {value!r}")
+    of_kind(dst, "value", value)
     compute(core, "memset", unit, {"dst": dst}, {}, _choice(engine))
     if core.values:
         write(dst, value)
@@ -144,7 +148,7 @@ def tensor_tensor(
         write(dst, BINARY[function](rows(data1), rows(data2)).astype(dst.dtype))
     else:
         result = _apply(function, read(data1), read(data2))
-        _warn_if_inexact(dst, data1, result)
+        _warn_if_inexact(dst, data1, read(data2), result)
         write(dst, result)
 
 
@@ -175,7 +179,7 @@ def tensor_scalar(
     if bitwise:
         of_dtype(INTEGERS, dst=dst, data=data)
     unit = _engine_for([step[0] for step in steps], engine)
-    columns = per_row(data, None if bitwise else FLOAT32, operand0=operand0, operand1=operand1)
+    columns = per_row(data, INTEGERS if bitwise else FLOAT32, operand0=operand0, operand1=operand1)
     compute(core, "tensor_scalar", unit, {"dst": dst}, {"data": data} | columns)
     if core.values and bitwise:
         result = bits(data)

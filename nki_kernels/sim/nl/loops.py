@@ -42,20 +42,21 @@ def dynamic_range(
     return (VirtualRegister(index, frozen=True) for index in indices)
 
 
-def _indices(lower: Bound, upper: Bound, step: int, traced: bool) -> Iterator[int]:
+def _indices(lower: Bound, upper: Bound, step: int, traced: bool) -> Iterator[int | None]:
     if not isinstance(step, int) or step < 1:
         refuse(f"step must be a positive compile-time integer, not {step!r}")
     first, end, at = _bound(lower), _bound(upper), caller()
-    if first is None:
+    if first is None and not running().loops.rehearsing:
         running().machine.need_values()
         running().machine.assumptions[at[1]] = "it starts at 0, since its start is not known"
     start = first or 0
     counts = iterations(at, lambda n: None if end is None else start + n * step < end, traced)
-    return (start + count * step for count in counts)
+    return (None if count is None else start + count * step for count in counts)
 
 
 def _bound(bound: Bound) -> int | None:
     if isinstance(bound, Register) and bound.dtype == "int32":
+        running().loops.check_scalar(bound)
         return bound.value
     if not isinstance(bound, int):
         refuse(f"a bound must be an integer, a register or an int32 scalar, not {bound!r}")
@@ -64,12 +65,17 @@ def _bound(bound: Bound) -> int | None:
 
 def while_loop(init: VirtualRegister, body_fun: Callable[..., VirtualRegister]) -> None:
     def goes_on(count: int) -> bool | None:
-        if not isinstance(init, VirtualRegister):
-            refuse(f"init, and what body_fun returns, must be a register, not {init!r}")
-        return init.is_set()
+        return condition.is_set()
 
+    condition = _condition(init)
     for _ in iterations(caller(), goes_on, traced=True):
-        init = body_fun(init)
+        condition = _condition(body_fun(condition))
+
+
+def _condition(register: Any) -> VirtualRegister:
+    if not isinstance(register, VirtualRegister):
+        refuse(f"init, and what body_fun returns, must be a register, not {register!r}")
+    return register
 
 
 @contextlib.contextmanager

@@ -66,7 +66,7 @@ def gather_flattened(
     """Within each partition, the elements of `data` at `indices`."""
     require(ON_CHIP, data=data, indices=indices)
     if axis != 0:
-        refuse("the simulator lacks any axis but the default, as AWS's page doesn't define one")
+        refuse("the simulator lacks any axis but 0, as AWS's page defines none", "not-simulated")
     result = tile_like(indices, data.dtype)
     nc_n_gather(result, data, indices)
     return result if dtype in (None, data.dtype) else copied(result, dtype)
