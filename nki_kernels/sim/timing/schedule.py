@@ -123,9 +123,8 @@ class _Player:
                 heappush(queue.arriving, (event.ready, event.place))
                 self._wake(queue, event.ready, event.core, event.queue)
             else:
-                event.done = event.ready + chips.LOOP_ITERATION_NS * (
-                    event.instruction is ITERATION
-                )
+                delay = chips.LOOP_ITERATION_NS if event.instruction is ITERATION else 0.0
+                event.done = event.ready + delay
                 events += self._freed_by(event, 0.0)
 
     def _wake(self, queue: _Queue, time: float, core: int, name: str) -> None:
