@@ -10,7 +10,7 @@ import nki_kernels as nk
 from nki_kernels.chips import CHIPS
 from nki_kernels.core.plans import cheapest
 from nki_kernels.core.split import typical_launch
-from nki_kernels.ops.matmul.plan import layout_of
+from nki_kernels.ops.matmul.schedule import layout_of
 from nki_kernels.ops.rows.activation_backward import ACTIVATIONS
 from nki_kernels.sharding.run import call_of
 from tests.matmul.helpers import LAYOUTS, MACHINES, checked_matmul, operands, random

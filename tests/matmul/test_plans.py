@@ -7,9 +7,9 @@ import pytest
 import nki_kernels as nk
 from nki_kernels.chips import TRN2
 from nki_kernels.ops.matmul import matmul_plan
-from nki_kernels.ops.matmul.plan import layout_of, plans
+from nki_kernels.ops.matmul.plan import plans
 from nki_kernels.ops.matmul.problem import MatmulProblem
-from nki_kernels.ops.matmul.schedule import schedule
+from nki_kernels.ops.matmul.schedule import layout_of, schedule
 
 KERNEL = "nki_kernels.kernels.matmul.kernel:matmul_kernel"
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from itertools import product
 from typing import Self
 
@@ -17,6 +18,7 @@ from nki_kernels.runtime.settings import current
 
 MAX_SIZE = 1_000_000
 """Of K, H and N: beyond it a sum takes over 8,000 matmuls, or a chunk's rows span 4 GiB."""
+HEIGHTS = (512, 384, 256, 128, 64, 16)
 
 
 @dataclass(frozen=True)
@@ -78,16 +80,13 @@ def _candidates(problem: ChainProblem, lnc: int) -> Iterator[ChainPlan]:
     """Each choice has first what is best if the rooflines are level."""
     depths = (256, 128, 512) if problem.dtype == "float32" else (512, 256, 1024)
     keeping = [(True, True)] * (problem.items == 1) + [(True, False), (False, False)]
-    for divide, rows in product(
-        {False, lnc > 1 and problem.h > TILE}, (512, 384, 256, 128, 64, 16)
-    ):
+    divisions = {False, lnc > 1 and problem.h > TILE}
+    for divide, rows, keeps, prefetch in product(divisions, HEIGHTS, keeping, (8, 4, 2)):
         block_m, hidden = min(problem.m, rows), _hidden(problem, divide)
         # A panel's sums take at most 6 banks, which leaves PSUM room for a transpose.
         widths = [(768, 4 * BANK // ceil_div(block_m, TILE))] * (block_m <= 256) + [(BANK, BANK)]
         staggers = (problem.items * problem.m > block_m, False)
-        for keeps, prefetch, (width0, width1), depth, stagger in product(
-            keeping, (8, 4, 2), widths, depths, staggers
-        ):
+        for (width0, width1), depth, stagger in product(widths, depths, staggers):
             first = min(problem.k, depth), min(hidden, width0)
             second = min(hidden, max(TILE, depth * BANK // width1)), min(problem.n, width1)
             yield ChainPlan(divide, block_m, *first, *second, prefetch, *keeps, stagger)
@@ -105,13 +104,12 @@ def _schedule(problem: ChainProblem, plan: ChainPlan, chip: Chip) -> ChainSchedu
 
     k, h, n = problem.k, _hidden(problem, plan.divide_hidden), problem.n
     route: Route = "transpose" if chip.generation >= 3 else "tensor"
+    strip_rows = round_up(plan.block_m, TILE)
     return ChainSchedule(
         a=stream(route, plan.depth0, plan.block_m, *(k,) * plan.keep_a),
         b0=stream("copy", plan.depth0, plan.width0, *(k, h) * plan.keep_weights),
         b1=stream("copy", plan.depth1, plan.width1, *(h, n) * plan.keep_weights),
-        out=Strips(
-            2 + 2 * plan.stagger, round_up(plan.block_m, TILE), plan.width1, problem.out_dtype
-        ),
+        out=Strips(2 + 2 * plan.stagger, strip_rows, plan.width1, problem.out_dtype),
         activation=problem.activation,
         divide_hidden=plan.divide_hidden,
         stagger=plan.stagger,
@@ -133,17 +131,12 @@ def _priced(problem: ChainProblem, plan: ChainPlan, chip: Chip, lnc: int) -> Pri
     cores = 1 if plan.divide_hidden else lnc
     tiles = ceil_div(problem.items * ceil_div(problem.m, min(TILE, rows)), cores)
     blocks = min(tiles, ceil_div(tiles, row_tiles) + problem.items - 1)
-    first = k_tiles * costs.matmul_ns(chip, problem.dtype, TILE, tiles / blocks * min(TILE, rows))
-    second = (
-        tiles
-        / blocks
-        * ceil_div(n, BANK)
-        * costs.matmul_ns(chip, problem.dtype, rows, min(n, BANK))
-    )
+    core_rows, matmul_ns = tiles * min(TILE, rows), partial(costs.matmul_ns, chip, problem.dtype)
+    first_ns = blocks * h_tiles * k_tiles * matmul_ns(TILE, core_rows / blocks)
+    second_ns = tiles * h_tiles * ceil_div(n, BANK) * matmul_ns(rows, min(n, BANK))
     a_loads = 1 if plan.keep_a else ceil_div(h, plan.width0)
-    weights = (1 if plan.keep_weights else blocks) * h * (k + n)
-    nbytes = (weights + tiles * min(TILE, rows) * (a_loads * k + n)) * costs.itemsize(problem.dtype)
-    ns = max(blocks * h_tiles * (first + second), costs.dma_ns(chip, lnc, nbytes))
+    moved = (1 if plan.keep_weights else blocks) * h * (k + n) + core_rows * (a_loads * k + n)
+    ns = max(first_ns + second_ns, costs.dma_ns(chip, lnc, moved * costs.itemsize(problem.dtype)))
     if plan.divide_hidden:
         ns += costs.DMA_LATENCY_NS + costs.issue_ns(chip, tiles * ceil_div(n, plan.width1))
 

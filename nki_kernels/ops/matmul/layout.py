@@ -98,7 +98,7 @@ class Traffic(Stream):
     """In all of those."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class Layout:
     """Block sizes are at most the share's. Stacks have whole matrices as blocks and chunks."""
 
@@ -115,38 +115,17 @@ class Layout:
     block_k: Grid
     prefetch: Grid
 
-    @property
-    def lnc(self) -> int:
-        return 1 if self.divide == "none" else 2
-
-    @cached_property
-    def downs(self) -> Grid:
-        return ceil_div(self.share.m, self.block_m)
-
-    @cached_property
-    def acrosses(self) -> Grid:
-        return ceil_div(self.share.n, self.block_n)
-
-    @cached_property
-    def blocks(self) -> Grid:
-        return ceil_div(self.share.items, self.block_items) * self.downs * self.acrosses
-
-    @cached_property
-    def chunks(self) -> Grid:
-        return self.share.over_parts(lambda depth: ceil_div(depth, self.block_k))
-
-    @cached_property
-    def depth_tiles(self) -> Grid:
-        return self.share.over_parts(lambda depth: pieces(depth, self.block_k, TILE))
-
-    @cached_property
-    def row_tiles(self) -> Grid:
-        return self.share.items * pieces(self.share.m, self.block_m, TILE)
-
-    @cached_property
-    def tiles(self) -> Grid:
-        """Of the result, each a PSUM bank at most."""
-        return self.row_tiles * pieces(self.share.n, self.block_n, BANK)
+    def __post_init__(self) -> None:
+        share = self.share
+        self.lnc = 1 if self.divide == "none" else 2
+        self.downs, self.acrosses = ceil_div(share.m, self.block_m), ceil_div(share.n, self.block_n)
+        self.blocks = ceil_div(share.items, self.block_items) * self.downs * self.acrosses
+        self.chunks = share.over_parts(lambda depth: ceil_div(depth, self.block_k))
+        self.depth_tiles = share.over_parts(lambda depth: pieces(depth, self.block_k, TILE))
+        self.row_tiles = share.items * pieces(share.m, self.block_m, TILE)
+        self.tiles = self.row_tiles * pieces(share.n, self.block_n, BANK)
+        self.a = self._traffic("a", share.m, self.block_m, uses=self.acrosses)
+        self.b = self._traffic("b", share.n, self.block_n, uses=self.downs)
 
     @cached_property
     def paired(self) -> bool:
@@ -166,14 +145,6 @@ class Layout:
         return self.share.over_parts(
             lambda depth: depth // chunk * in_pairs(chunk) + in_pairs(depth % chunk)
         )
-
-    @cached_property
-    def a(self) -> Traffic:
-        return self._stream("a", self.share.m, self.block_m, uses=self.acrosses)
-
-    @cached_property
-    def b(self) -> Traffic:
-        return self._stream("b", self.share.n, self.block_n, uses=self.downs)
 
     @cached_property
     def store_rows(self) -> Grid:
@@ -257,7 +228,7 @@ class Layout:
         ragged_chunks = np.where(self.block_k % TILE, self.chunks, self.problem.k % TILE > 0)
         return stream.panels * (self.chunks + (self.block_k > TILE) * ragged_chunks)
 
-    def _stream(self, name: str, size: int, block: Grid, uses: Grid) -> Traffic:
+    def _traffic(self, name: str, size: int, block: Grid, uses: Grid) -> Traffic:
         """`uses` is the number of blocks of one result that read each panel."""
         problem, items = self.problem, self.share.items
         a_dtype, b_dtype = problem.engine_dtypes(self.chip)

@@ -1,11 +1,11 @@
 """Plans for `nk.matmul`: list the legal ones, price each in closed form, take the cheapest."""
 
-import numbers
 from collections.abc import Iterator
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
+from nki_kernels import checks
 from nki_kernels.chips import Chip
 from nki_kernels.core.costs import itemsize
 from nki_kernels.core.op import Priced
@@ -55,35 +55,17 @@ class MatmulPlan:
     """What transposes where the DMA can't: "tensor" or "vector"."""
 
     def __post_init__(self) -> None:
-        for field in fields(self):
-            name, value = field.name, getattr(self, field.name)
-            if value is None:
-                continue
-            if name in _CHOICES:
-                if not isinstance(value, str) or value not in _CHOICES[name]:
-                    choices = ", ".join(map(repr, _CHOICES[name]))
-                    raise ValueError(f"{name}={value!r} is unknown: use one of {choices}")
-            elif isinstance(value, bool) or not isinstance(value, numbers.Integral):
-                raise TypeError(f"{name}={value!r} is not an integer: pass a positive int")
-            elif int(value) < 1:
-                raise ValueError(f"{name}={value} is too small: pass a positive int")
-            elif name == "prefetch" and int(value) > MAX_PREFETCH:
-                raise ValueError(f"prefetch={value} is too large: pass at most {MAX_PREFETCH}")
-            else:
-                object.__setattr__(self, name, int(value))
+        for name, value in vars(self).items():
+            if value is not None and name in _CHOICES:
+                checks.choice(name, value, _CHOICES[name])
+            elif value is not None:
+                object.__setattr__(self, name, checks.integer(name, value))
+        if (self.prefetch or 0) > MAX_PREFETCH:
+            raise ValueError(f"prefetch={self.prefetch} is too large: pass at most {MAX_PREFETCH}")
 
     def __repr__(self) -> str:
         pinned = (f"{name}={value!r}" for name, value in vars(self).items() if value is not None)
         return f"MatmulPlan({', '.join(pinned)})"
-
-
-def layout_of(problem: MatmulProblem, chip: Chip, plan: MatmulPlan) -> Layout:
-    """The layout of a plan that has every field set."""
-    assert plan.divide and plan.split_k and plan.resident and plan.transpose_engine  # noqa: PT018
-    share = Share.of(problem, plan.divide, plan.split_k)
-    choices = plan.divide, plan.resident, plan.transpose_engine
-    sizes = [getattr(plan, name) for name in _SIZES]
-    return Layout(problem, chip, share, *choices, plan.block_items != 1, *sizes)
 
 
 def plans(problem: MatmulProblem, chip: Chip, lnc: int, pins: MatmulPlan) -> Iterator[Priced]:

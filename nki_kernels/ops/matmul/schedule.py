@@ -1,7 +1,7 @@
 """A plan spelled out for its kernel, which decides nothing."""
 
 import functools
-from dataclasses import fields
+from dataclasses import asdict, fields
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,8 @@ import numpy as np
 from nki_kernels.chips import Chip
 from nki_kernels.core.op import Arrays, Call
 from nki_kernels.kernels.matmul.schedule import Schedule, Stream, Strips
-from nki_kernels.ops.matmul.plan import MatmulPlan, layout_of
+from nki_kernels.ops.matmul.layout import Layout, Share
+from nki_kernels.ops.matmul.plan import MatmulPlan
 from nki_kernels.ops.matmul.problem import MatmulProblem
 from nki_kernels.runtime.kernel import load
 from nki_kernels.runtime.settings import current
@@ -41,6 +42,12 @@ def schedule(problem: MatmulProblem, chip: Chip, plan: MatmulPlan, scale: float)
         divide=layout.divide,
         core_cut=layout.share.cut,
     )
+
+
+def layout_of(problem: MatmulProblem, chip: Chip, plan: MatmulPlan) -> Layout:
+    chosen = asdict(plan)
+    share = Share.of(problem, chosen["divide"], chosen.pop("split_k"))
+    return Layout(problem, chip, share, stacked=plan.block_items != 1, **chosen)
 
 
 def _with_ints(kind: Any, record: Any) -> Any:

@@ -1,7 +1,7 @@
 """Planning softmax by a rule of thumb: how rows lie on the partitions, and how many make a step."""
 
-import itertools
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Self
 
@@ -35,31 +35,37 @@ def launch(call: Call, plan: SoftmaxPlan) -> Arrays:
 
 def plans(problem: SoftmaxProblem, chip: Chip, lnc: int, pins: None) -> list[Priced]:
     """The plans that fit, each priced at the roofline. The rule's comes first."""
-    rows, columns, size = (
-        ceil_div(problem.rows, lnc),
-        problem.columns,
-        costs.itemsize(problem.dtype),
-    )
+    rows, columns = ceil_div(problem.rows, lnc), problem.columns
+    size = costs.itemsize(problem.dtype)
     # An element of a step is in three inputs, two float32 powers and a result; the rest is slack.
     room = min(16384, int(0.9 * chip.sbuf_bytes) // (4 * size + 8))
-    chunk = columns if columns <= room * TILE else 4096 * TILE
-    visits = 1 if chunk == columns else 2 * ceil_div(columns, chunk)
-    ns = costs.launch_ns(lnc) + costs.dma_ns(chip, lnc, (2 + (visits > 1)) * rows * columns * size)
-    priced = []
     # Folding costs each row as much as a flat step pays for about 128 columns.
-    for folded in (True,) if columns > room else (columns > TILE * rows, columns <= TILE * rows):
-        width = ceil_div(columns, TILE) if folded else columns
-        runs, is_wide = rows if folded else rows // TILE, width >= WIDE_ROW
-        most = max(1, min(MAX_STACK, room // (width + 4), runs))
-        best = max(1, min(STEP_ELEMENTS // width, runs // 4, 4 if is_wide else most))
-        stacks = sorted((2**n for n in range(most.bit_length())), key=lambda s: (s > best, -s))
-        thirds = (
-            ((1, 0, 2) if width >= 4 * TILE else (0, 1, 2)) if is_wide and visits == 1 else (0,)
-        )
-        for stack, scalar_thirds in itertools.product(stacks, thirds):
-            steps = ceil_div(rows, stack) if folded else ceil_div(rows, stack * TILE) + 2
-            instructions = steps * visits * (2 * stack * is_wide + (24 if folded else 14))
-            priced.append(
-                Priced(SoftmaxPlan(folded, stack, chunk, scalar_thirds), ns, instructions)
-            )
-    return priced
+    folds = columns > TILE * rows
+    layouts = (True,) if columns > room else (folds, not folds)
+    passes = 2 if columns <= room * TILE else 3
+    ns = costs.launch_ns(lnc) + costs.dma_ns(chip, lnc, passes * rows * columns * size)
+    candidates = [plan for folded in layouts for plan in _candidates(rows, columns, folded, room)]
+    return [Priced(plan, ns, _instructions(plan, rows, columns)) for plan in candidates]
+
+
+def _candidates(rows: int, columns: int, folded: bool, room: int) -> Iterator[SoftmaxPlan]:
+    """First the tallest stack that leaves four steps, and at most four wide rows in one."""
+    width, depth = (ceil_div(columns, TILE), rows) if folded else (columns, rows // TILE)
+    if width > room:
+        yield SoftmaxPlan(folded, 1, 4096 * TILE)
+        return
+    most = max(1, min(MAX_STACK, room // (width + 4), depth))
+    best = max(1, min(STEP_ELEMENTS // width, depth // 4, 4 if width >= WIDE_ROW else most))
+    stacks = [2**power for power in range(most.bit_length())]
+    for stack in sorted(stacks, key=lambda stack: (stack > best, -stack)):
+        for thirds in (1, 0, 2) if width >= 4 * TILE else range(3 if width >= WIDE_ROW else 1):
+            yield SoftmaxPlan(folded, stack, columns, thirds)
+
+
+def _instructions(plan: SoftmaxPlan, rows: int, columns: int) -> int:
+    if not plan.folded:
+        steps = ceil_div(rows, plan.stack * TILE) + 2
+        return steps * (14 + 2 * plan.stack * (columns >= WIDE_ROW))
+    visits = 1 if plan.chunk == columns else 2 * ceil_div(columns, plan.chunk)
+    is_wide = ceil_div(columns, TILE) >= WIDE_ROW
+    return ceil_div(rows, plan.stack) * visits * (24 + 2 * plan.stack * is_wide)
