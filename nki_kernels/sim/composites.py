@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from .faults import refuse
+from .isa.operands import row_length
 from .isa.scalar_engine import activation
 from .isa.vector_engine import (
     reciprocal,
@@ -47,14 +48,21 @@ def activated(op: Operator, x: NkiTensor, dtype: str | None = None) -> NkiTensor
 
 
 def combined(op: Operator, x: Any, y: Any, dtype: str | None = None) -> NkiTensor:
-    swap = not isinstance(x, NkiTensor)
+    """Either operand may be a number, or one value for each partition."""
+    swap = _is_per_row(x, y)
     data, other = (y, x) if swap else (x, y)
     result = ndarray(data.shape, dtype or data.dtype)
-    if isinstance(other, NkiTensor):
-        tensor_tensor(result, x, y, op)
-    else:
+    if _is_per_row(other, data):
         tensor_scalar(result, data, op, other, reverse0=swap)
+    else:
+        tensor_tensor(result, x, y, op)
     return result
+
+
+def _is_per_row(operand: Any, data: Any) -> bool:
+    if not isinstance(operand, NkiTensor):
+        return True
+    return isinstance(data, NkiTensor) and row_length(operand) == 1 < row_length(data)
 
 
 def reduced(

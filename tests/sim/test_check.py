@@ -218,7 +218,7 @@ def test_what_the_tracer_refuses(write, text, expected):
     ("call", "severity"),
     [
         ("nisa.scalar_load(x)", "error"),
-        ("nl.tiles(x, (8, 8))", "warning"),
+        ("nl.tiles(x, tile_shape=(8, 8))", "warning"),
         ("nisa.topk(x, x, x, 8, sorted=True)", "warning"),
     ],
 )

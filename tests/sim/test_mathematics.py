@@ -34,6 +34,8 @@ def rms_norm(axis):
     ("call", "expected"),
     [
         ("cos(x)", np.cos(X)),
+        ("subtract(x, w[:, 0, :1])", X - W[:, :1, :1]),
+        ("subtract(w[:, 0, :1], x)", W[:, :1, :1] - X),
         ("tan(x)", np.tan(X)),
         ("var(x, 2)", X.var(2, keepdims=True)),
         ("var(nl.add(x, 1000.0), (1, 2))", X.var((1, 2), keepdims=True)),

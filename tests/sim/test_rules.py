@@ -84,7 +84,7 @@ ERRORS = [
     (ALL, "nl.copy(sb(128, 8)[32:96])", "partition 32 with 64 rows"),
     (ALL, "sb(8, 8, at=(8, 0))", "dst starts at partition 8"),
     (ALL, "nisa.tensor_tensor(sb(8, 8), sb(8, 8), sb(1, 8), nl.add)", "data2 .* broadcasts"),
-    (ALL, "nl.add(sb(8, 8), sb(8, 1))", "nl.add: .* nothing broadcasts"),
+    (ALL, "nl.add(sb(8, 8), sb(1, 8))", "nl.add: .* nothing broadcasts"),
     (ALL, f"nisa.tensor_scalar({ONES}, nl.add, sb(1, 1))", r"operand0 .* shape \(8, 1\)"),
     (ALL, f"nisa.tensor_scalar({ONES}, nl.add, sb(8, 1, {BF16}))", "operand0 .* be float32"),
     (ALL, f"nisa.activation(sb(8, 8), nl.exp, sb(8, 8), scale=sb(8, 1, {BF16}))", "be float32"),

@@ -148,7 +148,7 @@ def _checked(role: str, shape: Any, ranks: Sequence[int]) -> Shape:
     return shape
 
 
-def tiles(source: NkiTensor | NkiGrid, tile_shape: Shape | None = None) -> NkiTileGrid:
+def tiles(source: NkiTensor | NkiGrid, *, tile_shape: Shape | None = None) -> NkiTileGrid:
     if isinstance(source, NkiTileGrid) and tile_shape is None:
         return source
     if isinstance(source, NkiGrid):
@@ -165,9 +165,12 @@ def tiles(source: NkiTensor | NkiGrid, tile_shape: Shape | None = None) -> NkiTi
 
 
 def blocks(
-    source: NkiTensor | NkiGrid, tile_shape: Shape | None = None, block_shape: Shape | None = None
+    source: NkiTensor | NkiGrid,
+    *,
+    tile_shape: Shape | None = None,
+    block_shape: Shape | None = None,
 ) -> NkiBlockGrid:
-    grid = tiles(source, tile_shape)
+    grid = tiles(source, tile_shape=tile_shape)
     counts = iter(_checked("block_shape", block_shape, [len(grid.tile_shape)]))
     return NkiBlockGrid(
         grid._tensor, [a.grouped(next(counts)) if a.tile else a for a in grid._axes]
@@ -175,6 +178,7 @@ def blocks(
 
 
 def alloc_tiles(
+    *,
     tile_shape: Shape,
     element_shape: Shape,
     buffer: MemoryRegion,
@@ -182,9 +186,20 @@ def alloc_tiles(
     address: tuple[int, int] | None = None,
     name: str = "",
 ) -> NkiTileGrid:
+    return _allocated(tile_shape, element_shape, buffer, dtype, address, name)
+
+
+def _allocated(
+    tile_shape: Shape,
+    element_shape: Shape,
+    buffer: MemoryRegion,
+    dtype: str,
+    address: tuple[int, int] | None,
+    name: str,
+) -> NkiTileGrid:
     """On chip, each row of tiles lies beside the one above it, in the same partitions."""
     if buffer not in ON_CHIP:
-        return tiles(ndarray(element_shape, dtype, buffer, name, address), tile_shape)
+        return tiles(ndarray(element_shape, dtype, buffer, name, address), tile_shape=tile_shape)
     height, *widths = _checked("tile_shape", tile_shape, range(2, 5))
     rows, *columns = _checked("element_shape", element_shape, [len(tile_shape)])
     padded = [math.ceil(size / tile) * tile for size, tile in zip(columns, widths, strict=True)]
@@ -196,6 +211,7 @@ def alloc_tiles(
 
 
 def alloc_blocks(
+    *,
     tile_shape: Shape,
     block_shape: Shape,
     element_shape: Shape,
@@ -204,7 +220,7 @@ def alloc_blocks(
     address: tuple[int, int] | None = None,
     name: str = "",
 ) -> NkiBlockGrid:
-    grid = alloc_tiles(tile_shape, element_shape, buffer, dtype, address, name)
+    grid = _allocated(tile_shape, element_shape, buffer, dtype, address, name)
     return blocks(grid, block_shape=block_shape)
 
 
@@ -225,7 +241,7 @@ def empty_like(
     if not isinstance(x, NkiGrid):
         return ndarray(shape, dtype, buffer, name, address)
     old = [x._kept[dim] for dim in order]
-    grid = alloc_tiles(tuple(a.tile for a in old if a.tile), shape, buffer, dtype, address, name)
+    grid = _allocated(tuple(a.tile for a in old if a.tile), shape, buffer, dtype, address, name)
     axes = [
         dataclasses.replace(new.grouped(axis.block), indexed=axis.indexed)
         for new, axis in zip(grid._axes, old, strict=True)
