@@ -85,6 +85,11 @@ def test_the_generic_layers_name_no_op(layer):
     assert words.isdisjoint(OPS)
 
 
+def test_an_option_of_attention_stands_in_few_files():
+    files = [file.name for file in FILES if "softcap" in file.read_text(encoding="utf-8")]
+    assert 0 < len(files) <= 16, files
+
+
 def test_the_references_import_nothing_of_ours():
     names = {name[0] for file in (ROOT / "reference").glob("*.py") for name in imports_of(file)}
     assert "numpy" in names
