@@ -8,7 +8,7 @@ from typing import Any
 
 from nki_kernels.cli.catalogue import CASES
 from nki_kernels.cli.probes import PROBES
-from nki_kernels.runtime.call import Call
+from nki_kernels.runtime.call import Launch
 from nki_kernels.runtime.launches import intercepting
 from nki_kernels.sim.faults import Site
 from nki_kernels.sim.uses import Use, recorded_uses
@@ -117,7 +117,7 @@ def _uses_of(calls: Iterable[Callable[[], Any]], machine: str) -> dict[Use, Site
     """From shapes alone. Each distinct launch is traced once."""
     outputs: dict[tuple, Any] = {}
 
-    def trace(call: Call) -> Any:
+    def trace(call: Launch) -> Any:
         if call.key not in outputs:
             outputs[call.key] = trace_shapes(call)
         return outputs[call.key]

@@ -23,7 +23,7 @@ from typing import Any
 
 import nki_kernels as nk
 from nki_kernels.cli.catalogue import select
-from nki_kernels.runtime.call import Call
+from nki_kernels.runtime.call import Launch
 from nki_kernels.runtime.launches import intercepting
 from nki_kernels.sim.api import MODULES
 from nki_kernels.sim.core import running
@@ -67,7 +67,7 @@ def _observed(name: str, function: Callable[..., Any], observer: Observer) -> Ca
     return instruction
 
 
-def trace_shapes(call: Call) -> Any:
+def trace_shapes(call: Launch) -> Any:
     """Run a launch on shapes alone, without the timing model."""
     function = call.source.function(simulated=True)
     return launch(function, call.shapes().bound(function), call.chip, call.lnc, values=False)[0]
@@ -82,7 +82,7 @@ def listing(function: Callable[..., Any], arguments: dict[str, Any]) -> list[str
     """A line for each launch that a call makes, and for each instruction of each core."""
     devices: dict[int, list[str]] = {}
 
-    def list_launch(call: Call) -> Any:
+    def list_launch(call: Launch) -> Any:
         cores: list[list[str]] = [[] for _ in range(call.lnc)]
         tiles: list[dict[Any, int]] = [{} for _ in range(call.lnc)]
 

@@ -14,7 +14,7 @@ import numpy as np
 
 from nki_kernels import checks
 from nki_kernels.runtime import device
-from nki_kernels.runtime.call import Call
+from nki_kernels.runtime.call import Launch
 from nki_kernels.runtime.kernel import on_host
 from nki_kernels.runtime.launches import Recording, intercepting, recording
 from nki_kernels.runtime.neffs import compiled
@@ -85,11 +85,11 @@ def _measure(run: Callable[[], Any], warmup: int, iters: int, keep: Path | None)
     return dataclasses.replace(report, latency_us=timing.median_us, timing=timing)
 
 
-def _launches(run: Callable[[], Any]) -> tuple[Recording, list[Call]]:
+def _launches(run: Callable[[], Any]) -> tuple[Recording, list[Launch]]:
     """Run once on the chip, to learn each launch with its values, in the recording's order."""
-    by_device: defaultdict[int, list[Call]] = defaultdict(list)
+    by_device: defaultdict[int, list[Launch]] = defaultdict(list)
 
-    def execute(call: Call) -> Any:
+    def execute(call: Launch) -> Any:
         call = on_host(filled(call))
         by_device[call.device].append(call)
         return device.run_on_chip(call)

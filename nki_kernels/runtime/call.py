@@ -29,7 +29,7 @@ class Record:
 
 
 @dataclass(frozen=True, eq=False)
-class Call:
+class Launch:
     source: Source
     arguments: dict[str, Any]
     """By parameter name."""
@@ -46,12 +46,12 @@ class Call:
         source = self.source
         return (source.module, source.name, source.version, self.chip.name, self.lnc, shapes)
 
-    def shapes(self) -> "Call":
+    def shapes(self) -> "Launch":
         """This call with a `Spec` for each array."""
         arguments = {name: _without_values(value) for name, value in self.arguments.items()}
         return dataclasses.replace(self, arguments=arguments, integers={})
 
-    def recorded(self) -> "Call":
+    def recorded(self) -> "Launch":
         """As `shapes`, but with a copy of what may be lengths and indices."""
         integers = {
             name: _with_integers(value)

@@ -15,7 +15,7 @@ import numpy as np
 
 from nki_kernels.errors import KernelError
 from nki_kernels.runtime import machine, sdk
-from nki_kernels.runtime.call import Call
+from nki_kernels.runtime.call import Launch
 from nki_kernels.runtime.explorer import explore
 from nki_kernels.runtime.neffs import compiled, compiler_flags
 from nki_kernels.runtime.profiling import outputs_of
@@ -62,7 +62,7 @@ def require_chip() -> None:
         raise RuntimeError("; also, ".join(missing))
 
 
-def require_hardware(call: Call) -> None:
+def require_hardware(call: Launch) -> None:
     """Refuse, before compiling, a launch that this process's cores could not run."""
     require_chip()
     sdk.require_frontend_for(call.source)
@@ -86,7 +86,7 @@ def require_hardware(call: Call) -> None:
         )
 
 
-def run_on_chip(call: Call) -> Any:
+def run_on_chip(call: Launch) -> Any:
     """The kernel's result: an array, or a tuple of them."""
     with _core_for(call) as core:
         runtime = sdk.neff_runtime()
@@ -99,7 +99,7 @@ def run_on_chip(call: Call) -> Any:
             return _results(outputs or allocated, loaded)
 
 
-def time_on_chip(call: Call, warmup: int, iters: int, trace: Path | None = None) -> list[float]:
+def time_on_chip(call: Launch, warmup: int, iters: int, trace: Path | None = None) -> list[float]:
     """Device time of each of `iters` runs in microseconds, and a profile in `trace` if given."""
     with _core_for(call) as core:
         runtime = sdk.neff_runtime()
@@ -122,7 +122,7 @@ def time_on_chip(call: Call, warmup: int, iters: int, trace: Path | None = None)
 
 
 @contextlib.contextmanager
-def _core_for(call: Call) -> Iterator[_Core]:
+def _core_for(call: Launch) -> Iterator[_Core]:
     with _process_lock:
         require_hardware(call)
         # The runtime reads this once, when it starts, so the first launch decides it.
@@ -132,7 +132,7 @@ def _core_for(call: Call) -> Iterator[_Core]:
         yield core
 
 
-def _load(call: Call, core: _Core, runtime: sdk.NeffRuntime) -> _Loaded:
+def _load(call: Launch, core: _Core, runtime: sdk.NeffRuntime) -> _Loaded:
     key = (call.key, *compiler_flags())
     if key not in core.loaded:
         neff, outputs = compiled(call), _output_specs(call)
@@ -145,7 +145,7 @@ def _load(call: Call, core: _Core, runtime: sdk.NeffRuntime) -> _Loaded:
     return core.loaded[key]
 
 
-def _output_specs(call: Call) -> Any:
+def _output_specs(call: Launch) -> Any:
     """Shapes and dtypes of the outputs, since the runtime forgets dtypes."""
     try:
         return outputs_of(call)
@@ -154,7 +154,7 @@ def _output_specs(call: Call) -> Any:
         return None
 
 
-def _tensors(call: Call, loaded: _Loaded, runtime: sdk.NeffRuntime) -> tuple[dict, dict | None]:
+def _tensors(call: Launch, loaded: _Loaded, runtime: sdk.NeffRuntime) -> tuple[dict, dict | None]:
     """Inputs and outputs on the core, by their names in the NEFF."""
 
     def placed(name: str, value: Any) -> Any:
@@ -182,7 +182,7 @@ def _results(outputs: dict, loaded: _Loaded) -> Any:
     return arrays if isinstance(loaded.outputs, tuple) or len(arrays) != 1 else arrays[0]
 
 
-def _run_in_worker(call: Call) -> Any:
+def _run_in_worker(call: Launch) -> Any:
     with tempfile.TemporaryDirectory(prefix="nki-kernels-") as folder, _explained(call):
         outcome = call_in_worker(call, _host_core(call), Path(folder))
         if outcome.status:
@@ -190,7 +190,7 @@ def _run_in_worker(call: Call) -> Any:
     return outcome.result
 
 
-def _host_core(call: Call) -> int:
+def _host_core(call: Launch) -> int:
     """The host's number for the core that this process counts as `call.device`."""
     visible = machine.visible_cores()
     return call.device if visible is None else visible[call.device]
@@ -206,7 +206,7 @@ def _slower_core_us(durations_ms: list[float], lnc: int) -> float:
 
 
 @contextlib.contextmanager
-def _explained(call: Call) -> Iterator[None]:
+def _explained(call: Launch) -> Iterator[None]:
     """The runtime's errors are little more than a status code: add what ran where."""
     try:
         yield

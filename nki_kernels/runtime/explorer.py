@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from nki_kernels.runtime import sdk
-from nki_kernels.runtime.call import Call
+from nki_kernels.runtime.call import Launch
 from nki_kernels.runtime.worker import environment
 
 PROGRAMS = ("neuron-explorer", "neuron-profile")
@@ -18,7 +18,7 @@ PROGRAMS = ("neuron-explorer", "neuron-profile")
 
 
 def explore(
-    call: Call, neff: Path, core: int, warmup: int, iters: int, trace: Path | None
+    call: Launch, neff: Path, core: int, warmup: int, iters: int, trace: Path | None
 ) -> list[float]:
     """Microseconds of `iters` runs, each captured after its own warm-up. The last is `trace`."""
     program = sdk.find_program(*PROGRAMS)
@@ -61,7 +61,7 @@ def total_time_us(output: str) -> float:
     raise RuntimeError(f"the profiler's summary has no usable total_time: {output[:300]!r}")
 
 
-def _saved_inputs(call: Call, folder: Path) -> list[str]:
+def _saved_inputs(call: Launch, folder: Path) -> list[str]:
     """Pairs of name and file: a kernel's time may depend on its values, as decode's on lengths."""
     pairs = []
     for name, value in call.arguments.items():

@@ -9,7 +9,7 @@ import numpy as np
 from ..arrays import Spec
 from ..sim.launch import launch
 from . import launches
-from .call import Call, arguments_for, is_array
+from .call import Launch, arguments_for, is_array
 from .settings import current, using
 from .source import Source, find_source
 
@@ -28,7 +28,7 @@ class Kernel:
         with using(lnc=self.lnc):
             settings = current()
         arguments = arguments_for(self.source, args, kwargs)
-        call = Call(self.source, arguments, settings.chip, settings.lnc, settings.device)
+        call = Launch(self.source, arguments, settings.chip, settings.lnc, settings.device)
         executor = launches.begin(call)
         return executor(call) if executor else _run(on_host(call), settings.mode)
 
@@ -43,7 +43,7 @@ def load(reference: str | os.PathLike[str]) -> Kernel:
     return Kernel(source)
 
 
-def on_host(call: Call) -> Call:
+def on_host(call: Launch) -> Launch:
     """The call with each array as contiguous numpy memory."""
     arguments = {name: _contiguous(name, value) for name, value in call.arguments.items()}
     return dataclasses.replace(call, arguments=arguments)
@@ -57,7 +57,7 @@ def _contiguous(name: str, value: Any) -> Any:
     return np.ascontiguousarray(value, value.dtype.newbyteorder("=")) if is_array(value) else value
 
 
-def _run(call: Call, mode: str) -> Any:
+def _run(call: Launch, mode: str) -> Any:
     if mode == "baremetal":
         from .device import run_on_chip
 

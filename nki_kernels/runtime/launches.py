@@ -8,7 +8,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from .call import Call
+from .call import Launch
 
 T = TypeVar("T")
 
@@ -21,7 +21,7 @@ class Cancelled(Exception):
 class Recording:
     """What ran within a `recording` block. Its calls hold no values but those of integers."""
 
-    phases: list[list[Call]] = field(default_factory=lambda: [[]])
+    phases: list[list[Launch]] = field(default_factory=lambda: [[]])
     """Within a phase, devices run side by side. A phase waits for the one before it."""
     flops: float = 0.0
     hbm_bytes: float = 0.0
@@ -31,12 +31,12 @@ class Recording:
     transfer_us: float = 0.0
 
     @property
-    def calls(self) -> list[Call]:
+    def calls(self) -> list[Launch]:
         return [call for phase in self.phases for call in phase]
 
 
 _RECORDINGS: ContextVar[tuple[Recording, ...]] = ContextVar("recordings", default=())
-_EXECUTOR: ContextVar[Callable[[Call], Any] | None] = ContextVar("executor", default=None)
+_EXECUTOR: ContextVar[Callable[[Launch], Any] | None] = ContextVar("executor", default=None)
 _WATCHERS: ContextVar[tuple[Callable[[int], None], ...]] = ContextVar("watchers", default=())
 
 
@@ -58,7 +58,7 @@ def recording(alone: bool = False) -> Iterator[Recording]:
         yield record
 
 
-def intercepting(executor: Callable[[Call], Any]) -> AbstractContextManager[None]:
+def intercepting(executor: Callable[[Launch], Any]) -> AbstractContextManager[None]:
     """Have `executor` run the block's launches, whatever the mode."""
     return _set(_EXECUTOR, executor)
 
@@ -108,7 +108,7 @@ def note_progress(instructions: int) -> None:
         callback(instructions)
 
 
-def begin(call: Call) -> Callable[[Call], Any] | None:
+def begin(call: Launch) -> Callable[[Launch], Any] | None:
     """Announce a launch, and give the executor that intercepts it, if any does."""
     note_progress(0)
     for record in _RECORDINGS.get():

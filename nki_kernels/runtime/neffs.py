@@ -18,7 +18,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from nki_kernels.runtime import sdk
-from nki_kernels.runtime.call import Call
+from nki_kernels.runtime.call import Launch
 from nki_kernels.runtime.storage import cache_folder, replacing
 from nki_kernels.runtime.worker import call_in_worker
 
@@ -40,7 +40,7 @@ def compiler_flags() -> list[str]:
         raise ValueError(f"{sdk.FLAGS_VARIABLE}={text!r} can't be read: {error}") from None
 
 
-def compiled(call: Call) -> Path:
+def compiled(call: Launch) -> Path:
     """The NEFF for this launch: from the cache if it is there and whole, else compiled into it."""
     sdk.require_compiler()
     sdk.require_frontend_for(call.source)
@@ -59,7 +59,7 @@ def compiled(call: Call) -> Path:
     return entry / "kernel.neff"
 
 
-def entry_name(call: Call) -> str:
+def entry_name(call: Launch) -> str:
     """A hash of all that the compiler's output depends on."""
     versions = [sdk.installed_version(package) for package in ("nki", "neuronx-cc")]
     if frontend := os.environ.get(sdk.FRONTEND_VARIABLE):
@@ -96,7 +96,7 @@ def _private_cache() -> Path:
     return Path(folder)
 
 
-def _compile_into(entry: Path, call: Call) -> None:
+def _compile_into(entry: Path, call: Launch) -> None:
     with tempfile.TemporaryDirectory(prefix="nki-kernels-") as scratch:
         folder = Path(scratch)
         outcome = call_in_worker(call.shapes(), _NO_CORE, folder)

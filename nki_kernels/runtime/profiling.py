@@ -14,7 +14,7 @@ from ..sim.timing.events import Event
 from ..sim.timing.schedule import schedule
 from ..sim.timing.summary import ENGINES, Summary, summarise
 from ..sim.trace import Trace
-from .call import Call
+from .call import Launch
 from .launches import Recording, intercepting, recording
 from .report import Line, Report
 from .settings import current
@@ -50,18 +50,18 @@ def launches_of(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Recording:
     return record
 
 
-def outputs_of(call: Call) -> Any:
+def outputs_of(call: Launch) -> Any:
     """The `Spec` of a launch's output, or a tuple of them."""
     with _MODELLING:
         known = _MODELLED.get(_key(call))
         return (known or _modelled(call.recorded())).outputs
 
 
-def summary_of(call: Call) -> Summary:
+def summary_of(call: Launch) -> Summary:
     return _modelled(call.recorded()).summary
 
 
-def timeline_of(call: Call) -> list[Event]:
+def timeline_of(call: Launch) -> list[Event]:
     """Each instruction of a launch, with its modelled start and end."""
     with collector_paused():
         graph = graph_of(_traced(call.recorded())[1])
@@ -82,7 +82,7 @@ class Replay:
         calls = self._record.calls
         return _latency(self._record, [times[call.key, call.digest] / 1e3 for call in calls])
 
-    def _outputs_of(self, call: Call) -> Any:
+    def _outputs_of(self, call: Launch) -> Any:
         call = call.recorded()
         if (call.key, call.digest) not in self._launches:
             with collector_paused():
@@ -91,17 +91,17 @@ class Replay:
         return self._launches[call.key, call.digest][0]
 
 
-def _traced(call: Call) -> tuple[Any, Trace]:
+def _traced(call: Launch) -> tuple[Any, Trace]:
     function = call.source.function(simulated=True)
     arguments = call.bound(function) | call.integers
     return launch(function, arguments, call.chip, call.lnc, values=False)
 
 
-def _key(call: Call) -> tuple:
+def _key(call: Launch) -> tuple:
     return call.key, *sorted(chosen_levels().items())
 
 
-def _modelled(call: Call) -> _Modelled:
+def _modelled(call: Launch) -> _Modelled:
     """Of a recorded call. Most kernels take the same time whatever their integers are."""
     with _MODELLING:
         any_values, these_values = _key(call), (*_key(call), call.digest)
@@ -115,7 +115,7 @@ def _modelled(call: Call) -> _Modelled:
         return modelled
 
 
-def _model(call: Call) -> _Modelled:
+def _model(call: Launch) -> _Modelled:
     with collector_paused():
         outputs, trace = _traced(call)
         summary = summarise(trace, graph_of(trace))
@@ -160,7 +160,7 @@ def report_of(record: Recording, latencies_us: Sequence[float] | None = None) ->
     )
 
 
-def _per_device(calls: Sequence[Call], times: Sequence[float]) -> dict[int, float]:
+def _per_device(calls: Sequence[Launch], times: Sequence[float]) -> dict[int, float]:
     devices: dict[int, float] = {}
     for call, time in zip(calls, times, strict=True):
         devices[call.device] = devices.get(call.device, 0.0) + time

@@ -18,7 +18,7 @@ from typing import Any
 
 from packaging.version import InvalidVersion, Version
 
-from nki_kernels.runtime.call import Call
+from nki_kernels.runtime.call import Launch
 from nki_kernels.runtime.source import Source
 from nki_kernels.sim.importer import DEVICE_CODE, PREFIX
 
@@ -187,13 +187,13 @@ def find_program(*names: str) -> str | None:
     return next(filter(None, (shutil.which(name, path=search_path()) for name in names)), None)
 
 
-def run_sdk_simulator(call: Call) -> Any:
+def run_sdk_simulator(call: Launch) -> Any:
     """Run one launch in `nki.simulate`."""
     with _targeting(call.chip.name):
         return launch(call, sdk_simulator())
 
 
-def launch(call: Call, wrapper: Callable[..., Any] | None = None) -> Any:
+def launch(call: Launch, wrapper: Callable[..., Any] | None = None) -> Any:
     """`kernel[lnc](*arguments)` with AWS's `nki`, or that call through `wrapper`."""
     kernel = kernel_of(call.source)
     arguments = {name: as_argument(value) for name, value in call.bound(kernel).items()}

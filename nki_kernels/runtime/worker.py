@@ -17,7 +17,7 @@ import numpy as np
 
 from nki_kernels.arrays import Spec
 from nki_kernels.runtime import sdk
-from nki_kernels.runtime.call import Call
+from nki_kernels.runtime.call import Launch
 
 _REQUEST, _RESULT = "request.pickle", "result.pickle"
 
@@ -32,7 +32,7 @@ class Outcome:
     result: Any = None
 
 
-def environment(call: Call, core: int) -> dict[str, str]:
+def environment(call: Launch, core: int) -> dict[str, str]:
     """What a child process needs in order to use this target, this LNC and only this core."""
     variables = os.environ | {
         sdk.TARGET_VARIABLE: call.chip.name,
@@ -46,7 +46,7 @@ def environment(call: Call, core: int) -> dict[str, str]:
     return variables
 
 
-def call_in_worker(call: Call, core: int, folder: Path) -> Outcome:
+def call_in_worker(call: Launch, core: int, folder: Path) -> Outcome:
     """Make the call, with zeros for each `Spec`. The compiler's files go to folder/artifacts."""
     (folder / _REQUEST).write_bytes(pickle.dumps(call))
     finished = subprocess.run(
@@ -67,7 +67,7 @@ def call_in_worker(call: Call, core: int, folder: Path) -> Outcome:
     return Outcome(0, output, pickle.loads((folder / _RESULT).read_bytes()))
 
 
-def filled(call: Call) -> Call:
+def filled(call: Launch) -> Launch:
     """The call with zeros in place of each `Spec`."""
     arguments = {name: _zeros_for(value) for name, value in call.arguments.items()}
     return dataclasses.replace(call, arguments=arguments)

@@ -13,7 +13,7 @@ from torch._subclasses.fake_tensor import is_fake
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from nki_kernels.arrays import Spec
-from nki_kernels.runtime.call import Call
+from nki_kernels.runtime.call import Launch
 from nki_kernels.runtime.launches import intercepting
 from nki_kernels.runtime.sdk import as_argument, kernel_of
 from nki_kernels.runtime.settings import chosen_mode, using
@@ -53,7 +53,7 @@ def _as_tensor(device: torch.device, array: Any) -> Tensor:
     return from_numpy(array).to(device)
 
 
-def _launch(device: torch.device, call: Call) -> Any:
+def _launch(device: torch.device, call: Launch) -> Any:
     """Launch AWS's compiled kernel on device tensors, or add it to the graph that is traced."""
     torch_neuronx = _import_torch_neuronx(device)
     kernel = kernel_of(call.source)

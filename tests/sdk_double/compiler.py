@@ -11,7 +11,7 @@ import numpy as np
 
 from nki_kernels.chips import chip_named
 from nki_kernels.errors import KernelError
-from nki_kernels.runtime.call import Call, Record
+from nki_kernels.runtime.call import Launch, Record
 from nki_kernels.runtime.source import find_source
 from nki_kernels.sim.launch import launch
 from nki_kernels.sim.records import NKIObject
@@ -54,7 +54,7 @@ class Kernel:
         module, file = self.func.__module__, self.func.__code__.co_filename
         place = module if module.startswith("nki_kernels.") else file
         source = find_source(f"{place}:{self.func.__name__}")
-        return Call(source, arguments, chip_named(target), self._lnc, 0)
+        return Launch(source, arguments, chip_named(target), self._lnc, 0)
 
     def _compile(self, host, call):
         flags = os.environ.get("NEURON_CC_FLAGS", "")
