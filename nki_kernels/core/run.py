@@ -38,12 +38,7 @@ def _in_parts(call: Call, parts: list[Part]) -> Arrays:
     waiting: dict[tuple[str, Box], dict[str, list[Array]]] = {}
 
     for part in parts:
-        made = {
-            name: x[
-                index_of(each.results[name].box(part.fresh), each.results[name].box(part.spans))
-            ]
-            for name, x in run(each.part(part.spans, part.without)).items()
-        }
+        made = _fresh_results(each, part)
         for name, box in part.boxes(call).items():
             if name not in summed:
                 finished[name][box] = made[name]
@@ -58,6 +53,13 @@ def _in_parts(call: Call, parts: list[Part]) -> Arrays:
                 elif len(terms[name]) == MOST_TERMS:
                     terms.update({n: [x] for n, x in _merged(each, name, box, terms).items()})
     return {name: joined(call, name, pieces) for name, pieces in finished.items()}
+
+
+def _fresh_results(call: Call, part: Part) -> Arrays:
+    """Run a part, and drop what an earlier one has made."""
+    made = run(call.part(part.spans, part.without))
+    tensors = {name: call.results[name] for name in made}
+    return {n: made[n][index_of(t.box(part.fresh), t.box(part.spans))] for n, t in tensors.items()}
 
 
 def _merged(call: Call, name: str, box: Box, terms: dict[str, list[Array]]) -> Arrays:

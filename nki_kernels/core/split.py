@@ -24,7 +24,8 @@ class Part(NamedTuple):
     spans: Spans
     fresh: Spans
     """What no earlier part has made. The last part reaches back, to have the others' shape."""
-    without: tuple[str, ...]
+    without: tuple[str, ...] = ()
+    """Operands and results that it leaves to another part, as they must count only once."""
 
     def boxes(self, call: Call) -> dict[str, Box]:
         """What it adds to each result."""
@@ -164,11 +165,10 @@ def _grid(
         varies = [bool(positions and axis in positions.axes) for axis in axes]
         cuts = [pick(cut) if varied else cut[:1] for cut, varied in zip(cuts, varies, strict=True)]
     for place in itertools.product(*cuts):
-        spans, fresh = (
-            {axis: span for cut in place for axis, span in cut[side].items()} for side in (0, 1)
-        )
+        spans = {axis: span for cut in place for axis, span in cut.spans.items()}
+        fresh = {axis: span for cut in place for axis, span in cut.fresh.items()}
         if positions is None:
-            yield Part(spans, fresh, ())
+            yield Part(spans, fresh)
             continue
         reached = _reached(call, last, sizes[last], positions.reach(call, spans))
         for span in pick(reached) if pick else reached:
@@ -176,25 +176,24 @@ def _grid(
             yield Part(spans | {last: span}, fresh | {last: span}, without)
 
 
-def _cuts(call: Call, axis: str, size: int) -> list[tuple[Spans, Spans]]:
-    """The spans of each part along one axis, and what of them is fresh."""
+def _cuts(call: Call, axis: str, size: int) -> list[Part]:
+    """The parts along one axis."""
     group, counter = _group(call, axis), call.op.groups.get(axis)
     names = {axis, counter} - {None} if size >= group else {axis}
     # An axis that some result is summed over must be covered exactly once.
     may_overlap = all(names.intersection(tensor.axes) for tensor in call.results.values())
 
     def with_groups(span: range) -> Spans:
-        groups = (
-            {counter: range(span.start // group, ceil_div(span.stop, group))} if counter else {}
-        )
-        return {axis: span, **groups}
+        if counter is None:
+            return {axis: span}
+        return {axis: span, counter: range(span.start // group, ceil_div(span.stop, group))}
 
     cuts = []
     for extent in _extents(call, axis, size):
         for start in range(0, len(extent), size):
             fresh = extent[start : start + size]
             span = extent[-size:] if may_overlap and len(fresh) < size else fresh
-            cuts.append((with_groups(span), with_groups(fresh)))
+            cuts.append(Part(with_groups(span), with_groups(fresh)))
     return cuts
 
 

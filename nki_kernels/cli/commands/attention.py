@@ -87,11 +87,8 @@ def stored_shapes(
             raise ValueError("--kv-heads, --keys and --v-dim go with --shape: files have a shape")
         return None
     batch, heads, queries, dim = options.parse_shape(text, "BATCHxHEADSxLENGTHxDIM")
-    leading, keys, v_dim = (
-        (batch, kv_heads or heads),
-        queries if keys is None else keys,
-        v_dim or dim,
-    )
+    leading = (batch, kv_heads or heads)
+    keys, v_dim = queries if keys is None else keys, v_dim or dim
     values = (v_dim, keys) if transpose_v else (keys, v_dim)
     return [(batch, heads, queries, dim), (*leading, keys, dim), (*leading, *values)]
 

@@ -87,12 +87,10 @@ def command(
     results = {}
     with using(mode, target, lnc), showing_progress() as stages:
         for text, arguments in calls.items():
-            search: Arguments = {
-                "trials": trials or None,
-                "save": save,
-                "progress": _advancing(stages, text),
-            }
-            results[text] = tune(function, **search, **arguments)
+            progress = _advancing(stages, text)
+            results[text] = tune(
+                function, trials=trials or None, save=save, progress=progress, **arguments
+            )
     if as_json:
         listed = [{"shape": text, **result.to_dict()} for text, result in results.items()]
         typer.echo(options.to_json({"results": listed}))

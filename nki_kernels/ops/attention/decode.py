@@ -139,10 +139,9 @@ def _work(call: Call) -> Work:
     """Only the keys that some token sees count. Lengths that can't be read count as full."""
     batch, heads, tokens, dim = call.q.shape
     capacity, dims = call.sizes["keys"] * slots_a_key(call), dim + call.sizes["v_dim"]
-    known = isinstance(call.lengths, np.ndarray)
-    lengths, repeats = (
-        (call.lengths.astype(np.int64), 1) if known else (np.array([capacity]), batch)
-    )
+    lengths, repeats = np.array([capacity]), batch
+    if isinstance(call.lengths, np.ndarray):
+        lengths, repeats = call.lengths.astype(np.int64), 1
     window = capacity if call.left is None else call.left + 1
     pairs = repeats * int(np.clip(lengths[:, None] - np.arange(tokens), 0, window).sum())
     keys = repeats * int(np.minimum(lengths, window + tokens - 1).sum())

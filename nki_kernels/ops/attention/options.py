@@ -192,10 +192,8 @@ def check_segments(
     if any(np.any((ids > MAX_EXACT_ID) | (ids < -MAX_EXACT_ID)) for ids in (q_ids, k_ids)):
         # Ids are only names, so those that a kernel could confuse are replaced by their ranks.
         ranks = np.unique(np.append(q_ids, k_ids), return_inverse=True)[1]
-        q_ids, k_ids = (
-            ranks[: q_ids.size].reshape(q_ids.shape),
-            ranks[q_ids.size :].reshape(k_ids.shape),
-        )
+        q_ranks, k_ranks = np.split(ranks, [q_ids.size])
+        q_ids, k_ids = q_ranks.reshape(q_ids.shape), k_ranks.reshape(k_ids.shape)
     return q_ids.astype(np.int32), k_ids.astype(np.int32)
 
 

@@ -71,9 +71,8 @@ def _operands(arguments: Mapping[str, Any]) -> Axes:
     batch = batch_axes(arguments["a"], arguments["b"])
     a_axes = ("k", "m") if arguments.get("transpose_a") else ("m", "k")
     b_axes = ("n", "k") if arguments.get("transpose_b") else ("k", "n")
-    return {"a": (*batch, *a_axes), "b": (*batch, *b_axes)} | dict.fromkeys(
-        TERMS, (*batch, "m", "n")
-    )
+    terms = dict.fromkeys(TERMS, (*batch, "m", "n"))
+    return {"a": (*batch, *a_axes), "b": (*batch, *b_axes), **terms}
 
 
 def _partial(call: Call, results: Collection[str]) -> Call:
