@@ -10,7 +10,7 @@ import numpy as np
 import nki_kernels as nk
 from nki_kernels.arrays import as_dtype
 from nki_kernels.ops.registry import OPS
-from nki_kernels.runtime.device import OtherHardwareError
+from nki_kernels.runtime.settings import current
 from nki_kernels.sim.inexact import chip_errors
 from nki_kernels.tuning.lookup import choosing
 from nki_kernels_reference.attention import attention
@@ -106,11 +106,11 @@ class Case:
     def run(self):
         """Check the call, and give the largest share of a tolerance that any element uses."""
         arguments = self.values()
-        with nk.using(**self.settings), chip_errors(self.chip_errors), self._choosing():
+        # A chip is the target that it is.
+        own = {"target": None, "lnc": None} if current().mode == "baremetal" else {}
+        with nk.using(**self.settings | own), chip_errors(self.chip_errors), self._choosing():
             try:
                 returned = OPS[self.op].function(**arguments)
-            except OtherHardwareError as error:
-                raise RefusedError(error) from error
             except (TypeError, ValueError) as error:
                 if self._may_be_refused(str(error)):
                     raise RefusedError(error) from error

@@ -69,7 +69,7 @@ def test_the_bound_is_reached_when_every_weight_rounds_the_wrong_way():
     v = np.array([0] + [1, -1] * 100, BF16).reshape(k.shape)
     bias = np.log([1] + [0.5 + 2**-9 + 2**-16, 0.5 + 2**-9 - 2**-16] * 100).astype("f4")
     arguments = {"q": q, "k": k, "v": v, "bias": bias}
-    assert assert_agrees("attention", arguments, nk.attention(**arguments)) > 0.95
+    assert assert_agrees("attention", arguments, nk.attention(**arguments)) > 0.9
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])

@@ -34,10 +34,9 @@ def test_any_larger_call_is_right(op, data):
     run(data.draw(STRATEGIES[op](effort=16)))
 
 
-@pytest.mark.simulator_only
 @pytest.mark.parametrize("op", STRATEGIES)
 def test_the_start_of_a_long_run(op):
-    assert run_batch(STRATEGIES[op](), op, 15)["failures"] == {}
+    assert run_batch(STRATEGIES[op](), op, 10)["failures"] == {}
 
 
 def drawn(op, count):

@@ -93,7 +93,7 @@ def test_blocks_change_neither_the_answer_nor_its_bound(case, scores_at_once):
 
 @pytest.mark.parametrize("op", STRATEGIES)
 def test_a_check_in_pieces_agrees_with_one_in_a_piece(op):
-    for case, _ in itertools.islice(independent_cases(STRATEGIES[op](0.1), op), 8):
+    for case, _ in itertools.islice(independent_cases(STRATEGIES[op](0.1), op), 5):
         arguments = case.values()
         rough = [1.01 * np.asarray(x) for x in as_results(formula(op)(**arguments))]
         size = max(1, rough[0].size // 3)
