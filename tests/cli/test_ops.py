@@ -142,6 +142,15 @@ def test_no_limits_lifts_the_limits(limits):
     run_job(job, None, Limits.unless(True), as_json=False)
 
 
+def test_without_limits_launches_are_counted_on_each_device():
+    inputs = {name: Operands().random(name, nk.Spec((1, 8, 128, 8), "float32")) for name in "qkv"}
+    with nk.using(lnc=1, max_instructions=200, max_launches=1):
+        with pytest.raises(ValueError, match="more than 1 launches"):
+            run_job(Job("attention", inputs, {}), None, Limits.unless(True), as_json=False)
+        job = Job("attention", inputs, {"mesh": nk.Mesh(heads=8)})
+        run_job(job, None, Limits.unless(True), as_json=False)
+
+
 def test_a_mismatch_is_shown_and_exits_with_1(monkeypatch):
     softmax = nk.softmax
 
