@@ -41,7 +41,7 @@ def op_version(modules: tuple[str, ...]) -> str:
                 waiting += [
                     name for name in _named(trees[file], file) if name.startswith(_OPS_CODE)
                 ]
-    code = "".join(_without_prose(trees[file]) for file in sorted(trees))
+    code = "".join(_without_prose(file, trees[file]) for file in sorted(trees))
     return hashlib.sha256(code.encode()).hexdigest()[:16]
 
 
@@ -96,8 +96,10 @@ def _named(tree: ast.Module, file: Path) -> Iterator[str]:
                 yield name if is_module else module
 
 
-def _without_prose(tree: ast.Module) -> str:
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant):
-            node.value = ast.Constant(None)
-    return "\n".join(line for line in ast.unparse(tree).splitlines() if line.strip() != "None")
+def _without_prose(file: Path, tree: ast.Module) -> str:
+    """The lines of code as they are written, since `ast.unparse` differs between Pythons."""
+    statements = (node for node in ast.walk(tree) if isinstance(node, ast.Expr))
+    docstrings = [node for node in statements if isinstance(node.value, ast.Constant)]
+    prose = {n for node in docstrings for n in range(node.lineno, (node.end_lineno or 0) + 1)}
+    lines = enumerate(file.read_text(encoding="utf-8").splitlines(), 1)
+    return "\n".join(line for n, line in lines if n not in prose and line.strip()[:1] not in "#")
