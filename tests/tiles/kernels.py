@@ -45,6 +45,17 @@ def swap_ends(x, engine, carrier):
 
 
 @nki.jit
+def transpose_even_columns(x):
+    out = nl.ndarray(x.shape, dtype=x.dtype, buffer=nl.shared_hbm)
+    src, dst = tiles.new_tile(x.shape, x.dtype), tiles.new_tile(x.shape, x.dtype)
+    nisa.dma_copy(dst=src, src=x)
+    tiles.copy_tile(dst, src)
+    tiles.transpose_tile(dst[:, 0::2], src[:, 0::2])
+    nisa.dma_copy(dst=out, src=dst)
+    return out
+
+
+@nki.jit
 def transpose_each(x):
     count, rows, columns = x.shape
     out = nl.ndarray((count, columns, rows), dtype=x.dtype, buffer=nl.shared_hbm)

@@ -68,6 +68,14 @@ def test_tiles_transposed_together_keep_every_bit(one_core, dtype, engine, carri
     assert got.tobytes() == x.swapaxes(0, 3).tobytes()
 
 
+def test_views_with_a_step_are_transposed(one_core):
+    x = random((8, 16))
+    x[1, 4] = np.inf
+    expected = x.copy()
+    expected[:, 0::2] = x[:, 0::2].T
+    assert np.array_equal(kernel("transpose_even_columns")(x), expected)
+
+
 @pytest.mark.parametrize("shape", [(1, 130, 7), (5, 20, 200)])
 def test_a_stack_is_loaded_transposed(one_core, shape):
     x = random(shape)

@@ -47,8 +47,12 @@ def transpose(
     if engine == "dma" and can_dma_transpose(src.dtype):
         nisa.dma_transpose(dst=dst, src=src)
         return
-    carried = _is_trn1() and not finite
-    if dst.dtype != src.dtype and (carried or engine == "vector"):
+    carried = _is_trn1() and engine != "vector" and not finite
+    if carried and _has_gaps(src):
+        src, gapped = new_tile(src.shape, src.dtype), src
+        copy_tile(src, gapped)
+    converts = dst.dtype != src.dtype
+    if (converts and engine == "vector") or (carried and (converts or _has_gaps(dst))):
         unconverted = new_tile(dst.shape, src.dtype)
         transpose(unconverted, src, engine, copier, finite=finite, carrier=carrier)
         copy_tile(dst, unconverted)
@@ -173,6 +177,12 @@ def load_stack_transposed(
 
 def _is_trn1() -> bool:
     return nisa.get_nc_version() < nisa.nc_version.gen3
+
+
+def _has_gaps(view: nl.NkiTensor) -> bool:
+    """Whether its last axis skips elements, so that it can't be viewed as their bytes."""
+    step, size = view.get_pattern()[-1]
+    return step != 1 and size > 1
 
 
 def _equal_tiles(size: int, most: int) -> list[tuple[int, int, int]]:
