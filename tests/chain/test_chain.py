@@ -55,7 +55,8 @@ def test_a_middle_too_wide_for_sbuf_takes_several_launches():
     arrays = operands(16, 2, 360_001, 2, np.float32)
     with nk.using(target="trn1", lnc=1), recording() as record:
         assert_matches_reference(arrays, "relu")
-    assert len(record.calls) == 3
+    *parts, last = (call.source.name for call in record.calls)
+    assert (set(parts), last) == ({"chain_kernel"}, "sum_kernel")
 
 
 def test_a_vector():

@@ -56,10 +56,10 @@ def transpose_even_columns(x):
 
 
 @nki.jit
-def transpose_each(x):
+def transpose_each(x, dtype):
     count, rows, columns = x.shape
-    out = nl.ndarray((count, columns, rows), dtype=x.dtype, buffer=nl.shared_hbm)
-    stack = tiles.new_stack(count, columns, rows, x.dtype)
+    out = nl.ndarray((count, columns, rows), dtype=dtype, buffer=nl.shared_hbm)
+    stack = tiles.new_stack(count, columns, rows, dtype)
     tiles.load_stack_transposed(stack, x)
     tiles.store_stack(out, stack)
     return out

@@ -77,9 +77,10 @@ def test_views_with_a_step_are_transposed(one_core):
 
 
 @pytest.mark.parametrize("shape", [(1, 130, 7), (5, 20, 200)])
-def test_a_stack_is_loaded_transposed(one_core, shape):
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_a_stack_is_loaded_transposed(one_core, shape, dtype):
     x = random(shape)
-    assert np.array_equal(kernel("transpose_each")(x), x.swapaxes(1, 2))
+    assert np.array_equal(kernel("transpose_each")(x, dtype), x.swapaxes(1, 2))
 
 
 def test_stacks(one_core):

@@ -13,6 +13,8 @@ ROW_ALIGNMENT_BYTES = 32
 
 def itemsize(dtype: str) -> int:
     """Bytes in one element."""
+    if dtype == nl.int64:
+        return 8
     if dtype in (nl.float32, nl.tfloat32, nl.int32, nl.uint32):
         return 4
     if dtype in (nl.bfloat16, nl.float16, nl.int16, nl.uint16):

@@ -166,7 +166,8 @@ def load_stack_transposed(
 ) -> None:
     """`load_block_transposed` for each matrix of a 3-D view of HBM, in the fewest instructions."""
     matrices, columns, rows = stack_hbm.shape
-    if can_dma_transpose(stack.dtype) and matrices > ceil_div(rows, TILE):
+    by_dma = can_dma_transpose(stack.dtype) and stack.dtype == stack_hbm.dtype
+    if by_dma and matrices > ceil_div(rows, TILE):
         for tile, part in enumerate(spans(0, rows, TILE)):
             tiles_hbm = stack_hbm[:, :, part.slice].permute((1, 0, 2))
             transpose(stack[0 : part.size, 0:matrices, tile, 0:columns], tiles_hbm, "dma")

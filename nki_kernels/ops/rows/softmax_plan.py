@@ -34,18 +34,21 @@ def launch(call: Call, plan: SoftmaxPlan) -> Arrays:
 
 
 def plans(problem: SoftmaxProblem, chip: Chip, lnc: int, pins: None) -> list[Priced]:
-    """The plans that fit, each priced at the roofline. The rule's comes first."""
+    """The plans that fit, the rule's first. Its layout costs the roofline, and the other more."""
     rows, columns = ceil_div(problem.rows, lnc), problem.columns
     size = costs.itemsize(problem.dtype)
     # An element of a step is in three inputs, two float32 powers and a result; the rest is slack.
     room = min(16384, int(0.9 * chip.sbuf_bytes) // (4 * size + 8))
     # Folding costs each row as much as a flat step pays for about 128 columns.
     folds = columns > TILE * rows
-    layouts = (True,) if columns > room else (folds, not folds)
+    layouts = {True: 1} if columns > room else {folds: 1, not folds: 4}
     passes = 2 if columns <= room * TILE else 3
     ns = costs.launch_ns(lnc) + costs.dma_ns(chip, lnc, passes * rows * columns * size)
-    candidates = [plan for folded in layouts for plan in _candidates(rows, columns, folded, room)]
-    return [Priced(plan, ns, _instructions(plan, rows, columns)) for plan in candidates]
+    return [
+        Priced(plan, ns * slowdown, _instructions(plan, rows, columns))
+        for folded, slowdown in layouts.items()
+        for plan in _candidates(rows, columns, folded, room)
+    ]
 
 
 def _candidates(rows: int, columns: int, folded: bool, room: int) -> Iterator[SoftmaxPlan]:
