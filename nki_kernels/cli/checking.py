@@ -74,7 +74,8 @@ def _compare_run(
         same = (got == expected) | (np.isnan(got) & np.isnan(expected))
         same |= np.isinf(tolerance) & np.isfinite(expected) & (got == expected * np.inf)
         # An infinite tolerance lets a result overflow, and not be just any number.
-        tolerance = np.where(np.abs(expected) > largest, np.abs(expected) / 2, tolerance)
+        may_overflow = np.isinf(tolerance) & (np.abs(expected) > largest / 2)
+        tolerance = np.where(may_overflow, np.abs(expected) / 2, tolerance)
         error = np.where(same, 0.0, np.abs(got - expected))
         error = np.where(np.isnan(error), np.inf, error)
         used = np.where(same, 0.0, error / tolerance)

@@ -178,10 +178,13 @@ def test_a_mismatch_is_shown_and_exits_with_1(monkeypatch):
         (np.inf, 1, 1e9, 1),
         (np.inf, 1e5, np.inf, 0),
         (-np.inf, 1e5, np.inf, 1),
+        (np.inf, 65500, np.inf, 0),
+        (65440, 65500, np.inf, 0),
+        (0, 65500, np.inf, 1),
     ],
 )
 def test_nan_and_infinity_are_right_only_where_they_belong(got, expected, tolerance, wrong):
-    assert compare(np.array([got], float), np.array([expected], float), tolerance).wrong == wrong
+    assert compare(np.float16([got]), np.float64([expected]), tolerance).wrong == wrong
 
 
 @pytest.mark.parametrize(
