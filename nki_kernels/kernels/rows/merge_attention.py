@@ -28,10 +28,8 @@ def merge_kernel(
     count, height, dim = outs.shape
     out = nl.ndarray((height, dim), dtype=plan.out_dtype, buffer=nl.shared_hbm)
     lse = softmax.new_statistics((height,), plan.statistics)
-    ring, mine = (
-        [new_tile((TILE, plan.run, dim), outs.dtype) for _ in range(3)],
-        core_share(height),
-    )
+    ring = [new_tile((TILE, plan.run, dim), outs.dtype) for _ in range(3)]
+    mine = core_share(height)
     for index, rows in enumerate(pieces(mine.start, mine.stop, plan.run)):
         weights, statistics = _weights(lses, rows, plan.statistics)
         nisa.dma_copy(dst=_in_runs(lse, rows), src=statistics)

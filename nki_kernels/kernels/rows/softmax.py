@@ -18,7 +18,7 @@ import nki
 import nki.isa as nisa
 import nki.language as nl
 
-from ..pieces import Piece, pieces
+from ..pieces import pieces
 from ..pipeline import run_pipeline
 from ..spans import TILE, ceil_div, spans
 from ..tiles import copy_tile, core_share, new_accumulator, new_tile, softmax
@@ -34,22 +34,21 @@ def softmax_kernel(x: nl.NkiTensor, plan: SoftmaxPlan) -> nl.NkiTensor:
         for row in spans(mine.start, mine.stop, 1):
             _long_row(out[row.slice], x[row.slice], plan)
         return out
-    parts = list(pieces(mine.start, mine.stop, plan.stack))
     if plan.folded:
-        parts = [
-            Piece(rows.start, 1, rows.size) for rows in spans(mine.start, mine.stop, plan.stack)
-        ]
-    steps = [
-        Step(out[p.slice], x[p.slice], p.run, plan.folded, plan, i) for i, p in enumerate(parts)
-    ]
-    run_pipeline(steps, (-2, Step.load), (0, Step.exp), (1, Step.finish), (-1, Step.find_max))
+        parts = [(rows.slice, rows.size) for rows in spans(mine.start, mine.stop, plan.stack)]
+    else:
+        parts = [(rows.slice, rows.run) for rows in pieces(mine.start, mine.stop, plan.stack)]
+    steps = [RowStack(out[rows], x[rows], stack, plan, i) for i, (rows, stack) in enumerate(parts)]
+    run_pipeline(
+        steps, (-2, RowStack.load), (0, RowStack.exp), (1, RowStack.finish), (-1, RowStack.find_max)
+    )
     return out
 
 
 def _long_row(out: nl.NkiTensor, x: nl.NkiTensor, plan: SoftmaxPlan) -> None:
     """Each partition keeps a maximum and a sum of its own, until the first pass ends."""
     chunks = spans(0, x.shape[1], plan.chunk)
-    steps = [Step(out[:, chunk.slice], x[:, chunk.slice], 1, True, plan) for chunk in chunks]
+    steps = [RowStack(out[:, chunk.slice], x[:, chunk.slice], 1, plan) for chunk in chunks]
     for before, step in zip([None, *steps], steps, strict=False):
         step.load()
         step.neg_max = softmax.negated_max(step.tile)
@@ -71,28 +70,30 @@ def _long_row(out: nl.NkiTensor, x: nl.NkiTensor, plan: SoftmaxPlan) -> None:
 
 
 @dataclass
-class Step:
-    out: nl.NkiTensor  # its part of these, in HBM
+class RowStack:
+    """A step's part of `out` and `x` in HBM, and the stages that it goes through."""
+
+    out: nl.NkiTensor
     x: nl.NkiTensor
     stack: int
-    is_folded: bool
     plan: SoftmaxPlan
     index: int = 0
 
     def load(self) -> None:
         rows, columns = self.x.shape
-        shape = (TILE, rows, ceil_div(columns, TILE))
-        self.tile = new_tile(
-            shape if self.is_folded else (rows // self.stack, self.stack, columns), self.x.dtype
-        )
-        if self.is_folded and columns % TILE:
-            nisa.memset(self.tile[:, :, shape[2] - 1], softmax.HIDDEN, engine=nisa.engine.gpsimd)
+        if self.plan.folded:
+            self.tile = new_tile((TILE, rows, ceil_div(columns, TILE)), self.x.dtype)
+            if columns % TILE:
+                last_column = self.tile[:, :, columns // TILE]
+                nisa.memset(dst=last_column, value=softmax.HIDDEN, engine=nisa.engine.gpsimd)
+        else:
+            self.tile = new_tile((rows // self.stack, self.stack, columns), self.x.dtype)
         for part, part_hbm in self._matching_parts(self.tile, self.x):
             nisa.dma_copy(dst=part, src=part_hbm)
 
     def find_max(self) -> None:
         neg_max = softmax.negated_max(self.tile)
-        self.neg_max = _least_of_partitions(neg_max) if self.is_folded else neg_max
+        self.neg_max = _least_of_partitions(neg_max) if self.plan.folded else neg_max
 
     def exp(self) -> None:
         self.p = new_tile(self.tile.shape)
@@ -106,22 +107,26 @@ class Step:
             softmax.exp_with_sum(self.p[:, row], self.tile[:, row], neg_max, row_sum)
 
     def finish(self) -> None:
-        row_sum = _sum_of_partitions(self.row_sum) if self.is_folded else self.row_sum
+        row_sum = _sum_of_partitions(self.row_sum) if self.plan.folded else self.row_sum
         self.store(softmax.inverse_sum(row_sum))
 
     def store(self, inverse: nl.NkiTensor) -> None:
-        """p * inverse. Two engines share wide rows, as neither alone keeps up with the DMA."""
         result = new_tile(self.p.shape, self.x.dtype)
         if self._is_narrow:
             nisa.tensor_tensor(result, self.p, self._along_rows(inverse), op=nl.multiply)
-        for row in range(0 if self._is_narrow else self.stack):
+        else:
+            self._normalize_wide_rows(result, inverse)
+        for part, part_hbm in self._matching_parts(result, self.out):
+            nisa.dma_copy(dst=part_hbm, src=part)
+
+    def _normalize_wide_rows(self, result: nl.NkiTensor, inverse: nl.NkiTensor) -> None:
+        """p * inverse. Two engines share the rows, as neither alone keeps up with the DMA."""
+        for row in range(self.stack):
             dst, p, factor = result[:, row], self.p[:, row], inverse[:, row : row + 1]
             if (self.index * self.stack + row) % 3 >= 3 - self.plan.scalar_thirds:
                 nisa.activation(dst=dst, op=nl.copy, data=p, scale=factor)
             else:
                 nisa.tensor_scalar(dst, p, nl.multiply, factor, engine=nisa.engine.vector)
-        for part, part_hbm in self._matching_parts(result, self.out):
-            nisa.dma_copy(dst=part_hbm, src=part)
 
     @property
     def _is_narrow(self) -> bool:
@@ -132,7 +137,7 @@ class Step:
 
     def _matching_parts(self, tile: nl.NkiTensor, rows_hbm: nl.NkiTensor) -> Iterator[tuple]:
         """Pairs of views, of SBUF and of HBM. What a fold leaves over goes down the last column."""
-        if not self.is_folded:
+        if not self.plan.folded:
             yield tile, rows_hbm.reshape(tile.shape)
             return
         width, rest = divmod(rows_hbm.shape[1], TILE)
