@@ -83,17 +83,37 @@ def _first_fields(text: str) -> dict[str, Any]:
 
 
 def _named(tree: ast.Module, file: Path) -> Iterator[str]:
-    """The modules that a file imports, or names in a "module:kernel"."""
-    package = file.relative_to(_ROOT).parts[:-1]
+    """The modules that a file takes something from, or names in a "module:kernel"."""
+    imported = _imported(tree, file)
+    yield from map(_home, imported.values())
     for node in ast.walk(tree):
-        if isinstance(node, ast.Constant) and isinstance(node.value, str) and ":" in node.value:
-            yield node.value.partition(":")[0]
-        elif isinstance(node, ast.ImportFrom):
+        match node:
+            case ast.Constant(str(text)) if ":" in text:
+                yield text.partition(":")[0]
+            case ast.Attribute(ast.Name(name), member) if name in imported:
+                yield _home(f"{imported[name]}.{member}")
+
+
+def _imported(tree: ast.Module, file: Path) -> dict[str, str]:
+    """The dotted name of each thing that a file imports, by its name there."""
+    package, found = file.relative_to(_ROOT).parts[:-1], {}
+    for node in ast.walk(tree):
+        if isinstance(node, ast.ImportFrom):
             base = package[: len(package) + 1 - node.level] if node.level else ()
             module = ".".join([*base, *filter(None, [node.module])])
-            for name in (f"{module}.{alias.name}" for alias in node.names):
-                is_module = _ROOT.joinpath(*name.split(".")).with_suffix(".py").is_file()
-                yield name if is_module else module
+            found |= {each.asname or each.name: f"{module}.{each.name}" for each in node.names}
+    return found
+
+
+@functools.cache
+def _home(dotted: str) -> str:
+    """The module that defines a name. A package only passes it on, among much that isn't used."""
+    path, (parent, _, name) = _ROOT.joinpath(*dotted.split(".")), dotted.rpartition(".")
+    if path.with_suffix(".py").is_file():
+        return dotted
+    index = path.with_name("__init__.py")
+    passed_on = _imported(ast.parse(index.read_bytes()), index) if index.is_file() else {}
+    return parent if passed_on.get(name, dotted) == dotted else _home(passed_on[name])
 
 
 def _without_prose(file: Path, tree: ast.Module) -> str:

@@ -69,3 +69,10 @@ def test_a_change_makes_only_its_own_op_stale(tmp_path):
         after = versions(file, "CHANGED = 1\n")
         assert {name for name in before if after[name] != before[name]} == {op}
         before = after
+
+    # Of the tile layer, an op's version covers only the modules that it uses.
+    assert versions("kernels/tiles/__init__.py", "ADDED = 1\n") == before
+    after = versions("kernels/tiles/softmax.py", "CHANGED = 1\n")
+    assert after["attention"] != before["attention"]
+    assert (after["matmul"], after["matmul_chain"]) == (before["matmul"], before["matmul_chain"])
+    assert versions("kernels/tiles/transposes.py", "CHANGED = 1\n")["matmul"] != before["matmul"]
