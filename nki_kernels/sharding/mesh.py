@@ -11,8 +11,6 @@ from nki_kernels.core.op import Op
 from nki_kernels.runtime.machine import chips_present, logical_cores
 from nki_kernels.runtime.settings import current
 
-DIMENSIONS = ("batch", "m", "n", "k", "heads", "keys", "hidden")
-
 
 @dataclass(frozen=True, init=False, repr=False)
 class Mesh:
@@ -60,10 +58,18 @@ class Mesh:
         return f"Mesh({', '.join(f'{name}={count}' for name, count in self.factors.items())})"
 
 
+DIMENSIONS = tuple(Mesh.__annotations__)
+
+
 def check_mesh(mesh: Any, op: Op) -> None:
     """Refuse a `mesh` argument that `op` can't use on this machine."""
     if mesh is None:
         return
+    if unknown := [name for name in op.mesh if name not in DIMENSIONS]:
+        raise ValueError(
+            f"{op.name} is described as sharing {unknown[0]!r}, a dimension that Mesh lacks: "
+            f"call that axis one of {', '.join(DIMENSIONS)}, or add it to Mesh's fields"
+        )
     if isinstance(mesh, Mesh):
         for name in mesh.factors:
             if name not in op.mesh:

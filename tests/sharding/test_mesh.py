@@ -1,5 +1,6 @@
 """The mesh value, and the arithmetic of cutting."""
 
+import dataclasses
 import itertools
 import math
 import pickle
@@ -106,3 +107,8 @@ def test_cells_name_the_boxes_that_overlap():
         ((range(2, 4), range(2)), ("a", "b")),
         ((range(4, 6), range(2)), ("b",)),
     ]
+
+
+def test_a_description_may_share_only_a_meshs_dimensions():
+    with pytest.raises(ValueError, match=r"'columns', a dimension that Mesh lacks.*fields"):
+        check_mesh(2, dataclasses.replace(MATMUL, mesh=("m", "columns")))
