@@ -171,13 +171,16 @@ class Layout:
             in_round[merge.round] += _merge_work(merge)
         devices = len(self.devices)
         named = [axis for axis, follows in enumerate(self.results[name].axes) if follows]
+        if not named:
+            yield from whole
+            return
         for merge in whole:
             work, shape = _merge_work(merge), shape_of(merge.box)
             shares = round(work * devices / in_round[merge.round])
             parts = max(1, min(shares, work // SMALLEST_MERGE))
             # The outermost axis that is long enough is cut, which keeps the rows long.
-            axis = max(named, key=lambda axis: min(shape[axis], 8 * parts), default=0)
-            for span in filter(None, split(merge.box[axis], parts if named else 1)):
+            axis = max(named, key=lambda axis: min(shape[axis], 8 * parts))
+            for span in filter(None, split(merge.box[axis], parts)):
                 yield replace(merge, box=(*merge.box[:axis], span, *merge.box[axis + 1 :]))
 
 

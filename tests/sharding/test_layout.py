@@ -1,5 +1,6 @@
 """Layouts cover their problems exactly once, print, draw, and are chosen well."""
 
+import dataclasses
 import itertools
 
 import numpy as np
@@ -9,7 +10,11 @@ from hypothesis import strategies as st
 
 import nki_kernels as nk
 from nki_kernels.chips import TRN2
+from nki_kernels.core.op import Call
 from nki_kernels.core.partition import index_of
+from nki_kernels.ops.rows.softmax import SOFTMAX
+from nki_kernels.ops.rows.sums import SUM
+from nki_kernels.sharding.run import run_on
 from nki_kernels.sharding.transfers import Transfer, transfers
 from nki_kernels_reference.attention import visible
 from tests.sharding.helpers import meshes
@@ -198,3 +203,15 @@ def test_the_planner_leaves_devices_idle_where_that_is_faster():
 def test_an_empty_call_has_no_layout():
     with pytest.raises(ValueError, match="empty dimension"):
         matmul_layout(0, 4, 4, 2)
+
+
+@pytest.mark.parametrize("mesh", [nk.Mesh(m=3), 2])
+def test_a_result_without_axes_is_merged(mesh):
+    total = dataclasses.replace(
+        SOFTMAX,
+        results=lambda arguments: {"total": ()},
+        reduction=SUM,
+        launch=lambda call, plan: {"total": np.asarray(call.x.sum())},
+    )
+    call = Call(total, {"x": np.ones((5, 4), np.float32)}, {"total": "float32"})
+    assert run_on(mesh, call)["total"] == 20
