@@ -24,6 +24,7 @@ from .sharding.layout import Layout
 from .sharding.mesh import Mesh
 from .sharding.run import layout
 from .sim.inexact import chip_errors
+from .sim.looping import worst_case
 from .sim.rules import rules
 from .tuning.cache import TuningWarning
 from .tuning.tune import tune
@@ -59,4 +60,5 @@ __all__ = [
     "timeline",
     "tune",
     "using",
+    "worst_case",
 ]

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..sim.launch import collector_paused, launch
+from ..sim.looping import WORST_CASE
 from ..sim.rules import chosen_levels
 from ..sim.timing.constants import FITTED, Constants
 from ..sim.timing.dependencies import Graph, graph_of
@@ -38,7 +39,8 @@ def profile(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Report:
 
     A `Spec` serves in place of any array. Only integer arrays are read, for the trip counts of
     run-time loops and the rows that a gather skips. Where a `Spec` decides those, it is taken at
-    its worst case, and the report's `assumptions` say so.
+    its worst case, but for a loop that its kernel marks as rare, such as attention's guard. The
+    report's `assumptions` say so.
     """
     return report_of(launches_of(fn, *args, **kwargs))
 
@@ -98,7 +100,7 @@ def _traced(call: Launch) -> tuple[Any, Trace]:
 
 
 def _key(call: Launch) -> tuple:
-    return call.key, *sorted(chosen_levels().items())
+    return call.key, WORST_CASE.get(), *sorted(chosen_levels().items())
 
 
 def _modelled(call: Launch) -> _Modelled:

@@ -69,7 +69,7 @@ class Report:
     iterations: int = 0
     """Of run-time loops, on the slowest device."""
     assumptions: tuple[str, ...] = ()
-    """What the model took at its worst case, having a `Spec` where values decide."""
+    """What the model assumed, where values that it lacks decide."""
 
     @property
     def with_transfers_us(self) -> float:
@@ -124,7 +124,7 @@ class Report:
         ]
         if self.iterations:
             rows.append(("loops", f"{self.iterations:,} run-time iterations"))
-        rows += [("worst case", assumption) for assumption in self.assumptions]
+        rows += [("assumed", assumption) for assumption in self.assumptions]
         if len(self.devices_us) > 1:
             times = f"{min(self.devices_us):,.1f} to {max(self.devices_us):,.1f} us"
             moved = f"{self.transfer_bytes / 2**20:,.1f} MiB"

@@ -1,10 +1,31 @@
 """Running a run-time loop, which the trace holds as if it were unrolled."""
 
+import contextlib
 from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 
 from .core import Core, running
 from .faults import Place, breach
 from .iterations import Iteration, Loop, check_progress, check_repeats
+
+WORST_CASE: ContextVar[bool] = ContextVar("worst_case", default=False)
+
+
+@contextlib.contextmanager
+def worst_case() -> Iterator[None]:
+    """Within the block, profiles also run the loops that their kernels mark as `rarely` run."""
+    token = WORST_CASE.set(True)
+    try:
+        yield
+    finally:
+        WORST_CASE.reset(token)
+
+
+def rare_iterations(at: Place, reason: str) -> int:
+    """The count of a loop that runs once or, as its kernel says is usual, not at all."""
+    usual = f"no iterations, as the kernel says is usual; with one, {reason} (see nk.worst_case)"
+    running().machine.assumptions[at[1]] = f"1 iteration: {reason}" if WORST_CASE.get() else usual
+    return int(WORST_CASE.get())
 
 
 def iterations(

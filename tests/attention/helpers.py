@@ -82,4 +82,5 @@ def plans(draw):
         key_block=key_block,
         step=draw(st.sampled_from((None, key_block, key_block + 128, 4224))),
         piece=draw(st.sampled_from((None, 512, 1024))),
+        exact=draw(st.sampled_from((None, False, False, True))),
     )

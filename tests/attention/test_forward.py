@@ -128,13 +128,14 @@ def test_a_mesh_keeps_the_output_dtype():
     np.testing.assert_allclose(out, reference.attention(q, k, v), atol=3e-4)
 
 
-def test_read_only_views_give_what_copies_give():
+@pytest.mark.parametrize("exact", [False, True])
+def test_read_only_views_give_what_copies_give(exact):
     q, k, v = (x.transpose(0, 2, 1, 3) for x in operands(2, 2, heads=150, kv_heads=150))
     mask = np.broadcast_to(np.arange(150)[::-1] % 3 > 0, (1, 2, 150, 150))
     for array in (q, k, v):
         array.flags.writeable = False
-    want = nk.attention(q.copy(), k.copy(), v.copy(), mask=mask.copy())
-    np.testing.assert_array_equal(nk.attention(q, k, v, mask=mask), want)
+    want = nk.attention(q.copy(), k.copy(), v.copy(), mask=mask.copy(), plan={"exact": exact})
+    np.testing.assert_array_equal(nk.attention(q, k, v, mask=mask, plan={"exact": exact}), want)
 
 
 @pytest.mark.parametrize(

@@ -31,7 +31,7 @@ def problems(*arrays, **options):
 def check_bounds(q, k, v, options, pins, target):
     chip, lnc = CHIPS[target[0]], target[1]
     options = options | {"plan": pins, "return_lse": True, "out_dtype": "float32"}
-    with nk.using(target=chip.name, lnc=lnc):
+    with nk.using(target=chip.name, lnc=lnc), nk.worst_case():
         report = nk.profile(nk.attention, q, k, v, **options)
         ((call, plan),) = launches(nk.attention, q, k, v, **options)
     assert report.instructions <= forward_cost.instructions(call.problem, chip, lnc, plan)
@@ -128,11 +128,11 @@ def test_a_broadcast_bias_is_not_copied_out():
 
 
 def test_two_cores_share_one_causal_head_evenly():
-    def vector_us(lnc):
+    def scalar_us(lnc):
         with nk.using(target="trn2", lnc=lnc):
-            return nk.profile(nk.attention, *specs(1, 1, 4096), causal=True).busy_us["vector"]
+            return nk.profile(nk.attention, *specs(1, 1, 4096), causal=True).busy_us["scalar"]
 
-    assert vector_us(2) < 0.55 * vector_us(1)
+    assert scalar_us(2) < 0.55 * scalar_us(1)
 
 
 @pytest.mark.parametrize("options", [{}, {"causal": True}, {"window": 100}])
@@ -175,13 +175,13 @@ def test_32_heads_of_32k_are_planned_under_the_cap(target, causal):
         for call, plan in launched
     }
     assert max(counts.values()) <= MAX_INSTRUCTIONS
-    assert len(counts) == 1 or (causal and chip.name == "trn1")
+    assert len(counts) <= (4 if lnc == 1 else 1)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("target", TARGETS[:3])
 def test_32_heads_of_32k_unroll_under_the_cap(target):
-    with nk.using(target=target[0], lnc=target[1]):
+    with nk.using(target=target[0], lnc=target[1]), nk.worst_case():
         report = nk.profile(nk.attention, *specs(32, 32, 32768), causal=True)
     assert report.launches > 1
     assert report.instructions <= MAX_INSTRUCTIONS

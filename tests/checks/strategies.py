@@ -248,6 +248,7 @@ ATTENTION_PINS = pins(
     key_block=one(128, 256, 384, 640),
     step=one(640, 768, 4224),
     piece=one(512, 1024),
+    exact=st.booleans(),
 )
 
 

@@ -33,7 +33,7 @@ def test_an_iteration_costs_10_us_and_overlaps_no_other():
 def test_a_spec_is_taken_at_its_worst_case_and_the_report_says_so():
     worst = profile("row_blocks", ROWS, nk.Spec((1, 1), "int32"))
     assert worst.latency_us == profile("row_blocks", ROWS, count(8)).latency_us
-    assert "worst case" in str(worst)
+    assert "assumed" in str(worst)
     assert "8 iterations" in worst.to_dict()["assumptions"][0]
     assert profile("row_blocks", ROWS, count(1)).iterations == 1
 

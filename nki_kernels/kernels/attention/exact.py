@@ -1,4 +1,4 @@
-"""Flash attention, forward: out = softmax(mask(scores of q @ k.T + bias)) @ v.
+"""The forward pass's exact path: an online softmax, which subtracts each row's true maximum.
 
 Queries lie on the partitions and stay on chip while keys and values stream past:
 
@@ -16,34 +16,22 @@ softmax's bookkeeping, paid once a step, competes with the scores for the vector
 
 from __future__ import annotations
 
-import nki
-import nki.language as nl
+from dataclasses import replace
 
 from ..tiles import TILE, can_dma_transpose, share
-from .forward_memory import Memory, Operands
-from .forward_schedule import Step, schedule
-from .forward_scores import finish_scores, score_piece, start_scores
-from .forward_weights import exp_strip, multiply_values, transpose_p, update_row_sums
-from .records import ForwardLaunch
+from .exact_memory import Memory
+from .exact_schedule import Step, schedule
+from .exact_scores import finish_scores, score_piece, start_scores
+from .exact_weights import exp_strip, multiply_values, transpose_p, update_row_sums
+from .forward_schedule import Block, Tensors
 
 
-@nki.jit
-def attention_kernel(
-    q: nl.NkiTensor,
-    k: nl.NkiTensor,
-    v: nl.NkiTensor,
-    bias: nl.NkiTensor | None,
-    mask: nl.NkiTensor | None,
-    q_ids: nl.NkiTensor | None,
-    k_ids: nl.NkiTensor | None,
-    sinks: nl.NkiTensor | None,
-    launch: ForwardLaunch,
-) -> nl.NkiTensor | tuple[nl.NkiTensor, nl.NkiTensor]:
-    """The output, and the rows' statistics if the launch asks for them."""
-    memory = Memory(Operands(q, k, v, bias, mask, q_ids, k_ids, sinks), launch)
-    q_blocks, kv_blocks, steps = schedule(q.shape, k.shape, sinks is not None, launch)
-    if steps:
-        memory.begin(q_blocks, kv_blocks)
+def attend_exactly(hbm: Tensors, blocks: list[Block]) -> None:
+    """Compute and store the results of these blocks of queries."""
+    if not blocks:
+        return
+    steps = schedule(hbm, [replace(block, index=index) for index, block in enumerate(blocks)])
+    memory, launch = Memory(hbm, steps), hbm.launch
     for tick in range(len(steps) + launch.lag):
         lags = (0, 1, 2, launch.lag)
         due = [steps[tick - lag] if 0 <= tick - lag < len(steps) else None for lag in lags]
@@ -51,7 +39,6 @@ def attention_kernel(
         _run_stages(memory, *due)
         if due[3] and due[3].closes_queries:
             memory.store_results(due[3].queries)
-    return (memory.out, memory.lse) if launch.statistics else memory.out
 
 
 def _run_stages(

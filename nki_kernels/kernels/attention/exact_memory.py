@@ -1,8 +1,6 @@
-"""The forward pass's tensors in HBM, its buffers in SBUF, and the transfers between them."""
+"""The exact path's buffers in SBUF, and the transfers to and from them."""
 
 from __future__ import annotations
-
-from dataclasses import dataclass
 
 import nki.isa as nisa
 import nki.language as nl
@@ -17,9 +15,10 @@ from ..tiles import (
     slot,
     store_stack,
 )
-from ..tiles.softmax import HIDDEN, LOWEST, new_statistics, row_statistics
-from .forward_schedule import Block, Step, even_spans
-from .records import ForwardLaunch
+from ..tiles.softmax import HIDDEN, LOWEST, row_statistics
+from .exact_schedule import Step
+from .forward_options import Options
+from .forward_schedule import Block, Tensors, even_spans
 from .scores import keep_triangle
 
 # Finding lse takes six instructions, whatever their width, so it waits for many tiles.
@@ -27,36 +26,14 @@ LSE_TILES = 256
 LSE_BLOCKS = 8
 
 
-@dataclass
-class Operands:
-    """Options that are off are None."""
-
-    q: nl.NkiTensor
-    k: nl.NkiTensor
-    v: nl.NkiTensor
-    bias: nl.NkiTensor
-    mask: nl.NkiTensor
-    q_ids: nl.NkiTensor
-    k_ids: nl.NkiTensor
-    sinks: nl.NkiTensor
-
-    @property
-    def has_data_options(self) -> bool:
-        return any(option is not None for option in (self.bias, self.mask, self.q_ids))
-
-
 class Memory:
-    def __init__(self, hbm: Operands, launch: ForwardLaunch) -> None:
-        self.hbm, self.launch, self.group = hbm, launch, hbm.q.shape[1] // hbm.k.shape[1]
-        shape = (*hbm.q.shape[:3], hbm.v.shape[2 if launch.transpose_v else 3])
-        self.out = nl.ndarray(shape, dtype=launch.out_dtype, buffer=nl.shared_hbm)
-        if launch.statistics:
-            self.lse = new_statistics(shape[:3], launch.statistics)
-
-    def begin(self, q_blocks: list[Block], kv_blocks: list[Block]) -> None:
+    def __init__(self, hbm: Tensors, steps: list[Step]) -> None:
         """Allocate rings in SBUF, none of whose sizes grows with a length, and start to load."""
-        self.q_blocks, self.kv_blocks, launch = q_blocks, kv_blocks, self.launch
-        dtype, dim, v_dim = self.hbm.q.dtype, self.hbm.q.shape[3], self.out.shape[3]
+        self.hbm, self.launch, self.group, launch = hbm, hbm.launch, hbm.group, hbm.launch
+        self.q_blocks = [step.queries for step in steps if step.opens_queries]
+        self.kv_blocks = [step.keys for step in steps if step.opens_keys]
+        self.options = Options(hbm)
+        dtype, dim, v_dim = self.hbm.q.dtype, self.hbm.q.shape[3], self.hbm.out.shape[3]
         heads, kv_heads = launch.head_block, ceil_div(launch.head_block, self.group)
         queries, keys, width, two = launch.query_block, launch.key_block, launch.step, range(2)
         # By block of queries. The states are (partitions, blocks, tiles), in alternating halves.
@@ -81,8 +58,8 @@ class Memory:
         for edge, side, offset in zip(self.edges, (1, -1), (-TILE, 0), strict=True):
             nisa.memset(dst=edge, value=0.0, engine=nisa.engine.gpsimd)
             keep_triangle(edge, side, offset, HIDDEN if launch.scoring.scale > 0 else -HIDDEN)
-        self._load_queries(q_blocks[0])
-        self._load_keys(kv_blocks[0])
+        self._load_queries(self.q_blocks[0])
+        self._load_keys(self.kv_blocks[0])
 
     def state(self, states: nl.NkiTensor, step: Step) -> nl.NkiTensor:
         """A step's (rows, strips) part of `neg_max` or `row_sum`."""
@@ -104,20 +81,22 @@ class Memory:
 
     def store_results(self, block: Block) -> None:
         """Store a block's output, and the lse of a half of the states once its last has ended."""
-        store_stack(block.of(self.out), slot(self.outputs, block.index))
+        store_stack(block.of(self.hbm.out), slot(self.outputs, block.index))
         half, form = self.neg_max.shape[1] // 2, self.launch.statistics
         done = span(block.index - block.index % half, block.index + 1)
         if form and (done.size == half or block is self.q_blocks[-1]):
             held = span(0, done.size).shifted(done.start % (2 * half)).slice
             lse = row_statistics(self.neg_max[:, held], self.row_sum[:, held], form)
             for index, each in enumerate(self.q_blocks[done.slice]):
-                store_stack(each.of(self.lse), _by_head(lse[:, index], each).permute((0, 2, 1, 3)))
+                store_stack(
+                    each.of(self.hbm.lse), _by_head(lse[:, index], each).permute((0, 2, 1, 3))
+                )
 
     def _load_queries(self, block: Block) -> None:
         hbm = self.hbm
         load_stack_transposed(slot(self.q_t, block.index), block.of(hbm.q))
         if hbm.q_ids is not None:
-            load_stack(slot(self.q_ids, block.index), _ids(hbm.q_ids, block).expand_dim(2))
+            load_stack(slot(self.q_ids, block.index), block.ids(hbm.q_ids).expand_dim(2))
         if hbm.sinks is not None:
             broadcast_row(slot(self.sinks, block.index), hbm.sinks[block.heads.slice].expand_dim(0))
 
@@ -128,12 +107,11 @@ class Memory:
             k_t = slot(self.k_t, block.index)[:, :, :, part.slice]
             load_stack_transposed(k_t, block.of(self.hbm.k)[:, part.slice, :])
         if self.hbm.k_ids is not None:
-            broadcast_row(slot(self.k_ids, block.index), _ids(self.hbm.k_ids, block))
+            broadcast_row(slot(self.k_ids, block.index), block.ids(self.hbm.k_ids))
 
     def _load_values(self, block: Block) -> None:
         if self.launch.transpose_v:
-            v_t = self.hbm.v[block.batch, block.heads.slice, :, block.tokens.slice]
-            load_stack_transposed(slot(self.v, block.index), v_t)
+            load_stack_transposed(slot(self.v, block.index), block.of_transposed(self.hbm.v))
         else:
             load_stack(slot(self.v, block.index), block.of(self.hbm.v))
 
@@ -149,10 +127,6 @@ class Memory:
             sinks = sinks.expand_dim(1).broadcast(1, neg_max.shape[1])
             nisa.tensor_scalar(neg_max, sinks, nl.maximum, LOWEST, op1=nl.multiply, operand1=-1.0)
             nisa.tensor_scalar(dst=row_sum, data=sinks, op0=nl.greater_equal, operand0=LOWEST)
-
-
-def _ids(ids_hbm: nl.NkiTensor, block: Block) -> nl.NkiTensor:
-    return ids_hbm[block.batch % ids_hbm.shape[0], block.tokens.slice].expand_dim(0)
 
 
 def _by_head(state: nl.NkiTensor, block: Block) -> nl.NkiTensor:

@@ -1,28 +1,15 @@
-"""What one core does in the forward pass, and in what order."""
+"""The steps of the exact path."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import pairwise
 
 import nki.language as nl
 
-from ..spans import TILE, Span, ceil_div, round_up, span, spans
+from ..spans import TILE, Span, round_up, span, spans
+from .forward_schedule import Block, Tensors, even_spans, visits
 from .records import ForwardLaunch
-
-
-@dataclass(frozen=True)
-class Block:
-    """Some queries, or some keys, of some heads of one batch entry."""
-
-    batch: int
-    heads: Span
-    tokens: Span
-    index: int = field(compare=False)  # in the order of loading
-
-    def of(self, hbm: nl.NkiTensor) -> nl.NkiTensor:
-        return hbm[self.batch, self.heads.slice, self.tokens.slice, :]
 
 
 @dataclass(frozen=True)
@@ -59,7 +46,7 @@ class Step:
     p_sums: nl.NkiTensor = None
     transposed: int = 0
     inverses: nl.NkiTensor = None
-    pv_psum: nl.NkiTensor = None
+    pv_psums: dict[int, nl.NkiTensor] = field(default_factory=dict)
 
     def pieces(self, widest: int) -> list[tuple[Strip, int, Span]]:
         """(strip, index within it, keys) of each part that is computed in PSUM at once."""
@@ -67,35 +54,16 @@ class Step:
         return [(strip, index, keys) for strip, some in parts for index, keys in enumerate(some)]
 
 
-def schedule(
-    q_shape: tuple[int, ...], k_shape: tuple[int, ...], has_sinks: bool, launch: ForwardLaunch
-) -> tuple[list[Block], list[Block], list[Step]]:
-    """This core's blocks of queries and of keys, and its steps. Queries in a row may share keys."""
-    group, length = q_shape[1] // k_shape[1], k_shape[2]
-    q_blocks = [Block(*part, i) for i, part in enumerate(_query_blocks(q_shape, k_shape, launch))]
-    kv_blocks: list[Block] = []
+def schedule(hbm: Tensors, blocks: list[Block]) -> list[Step]:
     steps: list[Step] = []
-    for queries in q_blocks:
-        kv_heads = span(0, ceil_div(queries.heads.size, group)).shifted(
-            queries.heads.start // group
+    for queries, keys in visits(hbm, blocks):
+        steps += reversed(
+            _pack_strips(queries, keys, hbm.k.shape[2], hbm.sinks is not None, hbm.launch)
         )
-        is_short = length <= launch.key_block
-        seen = span(0, length) if is_short else launch.band.to_visit(queries.tokens, length)
-        for tokens in spans(seen.start, seen.stop, launch.key_block):
-            keys = Block(queries.batch, kv_heads, tokens, len(kv_blocks))
-            if keys not in kv_blocks[-1:]:
-                kv_blocks.append(keys)
-            steps += reversed(_pack_strips(queries, kv_blocks[-1], length, has_sinks, launch))
     for before, step in pairwise(steps):
         step.index, step.opens_keys = before.index + 1, step.keys is not before.keys
         before.closes_queries = step.opens_queries = step.queries is not before.queries
-    return q_blocks, kv_blocks, steps
-
-
-def even_spans(whole: Span, widest: int) -> list[Span]:
-    """The fewest spans of whole tiles, and of about one width: a short one lets engines idle."""
-    tiles = ceil_div(ceil_div(whole.size, TILE), ceil_div(whole.size, widest))
-    return spans(whole.start, whole.stop, tiles * TILE)
+    return steps
 
 
 def _pack_strips(
@@ -119,44 +87,3 @@ def _pack_strips(
 def _can_join(step: Step, number: int, kind: tuple[int, bool, bool], widest: int) -> bool:
     is_next = step.first + len(step.strips) == number
     return is_next and step.width <= widest and kind == (step.rows, step.is_first, step.is_last)
-
-
-def _query_blocks(
-    q_shape: tuple[int, ...], k_shape: tuple[int, ...], launch: ForwardLaunch
-) -> Iterator[tuple[int, Span, Span]]:
-    """Late queries go first, so that causal work ends on its shortest steps."""
-    group = q_shape[1] // k_shape[1]
-    for batch, heads, tokens in _core_shares(q_shape, group, k_shape[2], launch):
-        # A block's heads are whole groups, or lie within one.
-        for groups in spans(heads.start, heads.stop, max(group, launch.head_block)):
-            for some in spans(groups.start, groups.stop, launch.head_block):
-                for part in reversed(spans(tokens.start, tokens.stop, launch.query_block)):
-                    yield batch, some, part
-
-
-def _core_shares(
-    q_shape: tuple[int, ...], group: int, keys: int, launch: ForwardLaunch
-) -> Iterator[tuple[int, Span, Span]]:
-    """Each core takes half of the key heads. An odd one is cut where its work is halved."""
-    (batch, heads, queries, _), core = q_shape, nl.program_id(0)
-    kv_heads, odd = divmod(batch * heads // group, nl.num_programs(0))
-    for entry in range(batch):
-        start = core * kv_heads * group - entry * heads
-        yield entry, span(max(start, 0), min(start + kv_heads * group, heads)), span(0, queries)
-    if odd and group % 2 == 0:
-        yield batch - 1, spans(heads - group, heads, group // 2)[core], span(0, queries)
-    elif odd:
-        cuts = (0, _middle_query(queries, keys, launch), queries)
-        yield batch - 1, span(heads - group, heads), span(cuts[core], cuts[core + 1])
-
-
-def _middle_query(queries: int, keys: int, launch: ForwardLaunch) -> int:
-    """The first query of the tile that parts a head's scores most evenly."""
-    tiles = spans(0, queries, TILE)
-    works = [ceil_div(launch.band.to_visit(tile, keys).size, TILE) for tile in tiles]
-    lead = -sum(works)
-    for tile, work in zip(tiles, works, strict=True):
-        if lead + work > 0:
-            return tile.start
-        lead += 2 * work
-    return queries

@@ -1,4 +1,4 @@
-"""The forward pass's first stage: a step's scores, in SBUF, and their row maxima.
+"""The exact path's first stage: a step's scores, in SBUF, and their row maxima.
 
 The vector engine sets the pace, so a plain score passes through it once: one instruction takes a
 piece of several banks out of PSUM, scales it and finds its maximum. Each option adds a pass.
@@ -12,8 +12,8 @@ import nki.language as nl
 from ..spans import BANK, TILE, Span, ceil_div, spans
 from ..tiles import block_matmul, new_accumulator, new_tile, slot
 from ..tiles.softmax import LOWEST, exp_of_many_rows, scale_with_max
-from .forward_memory import Memory
-from .forward_schedule import Step, Strip
+from .exact_memory import Memory
+from .exact_schedule import Step, Strip
 from .scores import SMALLEST_NORMAL, Mask, make_scores, part_of
 
 

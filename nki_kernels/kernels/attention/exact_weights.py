@@ -1,11 +1,11 @@
-"""The forward pass's later stages: from a step's scores to p, and from that to outputs."""
+"""The exact path's later stages: from a step's scores to p, and from that to outputs."""
 
 from __future__ import annotations
 
 import nki.isa as nisa
 import nki.language as nl
 
-from ..spans import TILE, Span, ceil_div, round_up, span
+from ..spans import BANK, TILE, Span, ceil_div, round_up, span, spans
 from ..tiles import (
     block_matmul,
     can_dma_transpose,
@@ -16,8 +16,9 @@ from ..tiles import (
     transpose,
 )
 from ..tiles.softmax import accumulate, exp_with_sum, inverse_sum
-from .forward_memory import Memory
-from .forward_schedule import Step, Strip, even_spans
+from .exact_memory import Memory
+from .exact_schedule import Step, Strip
+from .forward_schedule import even_spans
 from .records import EXP_COLUMNS
 
 # Columns in one transpose: enough to outlast its issue, few enough to follow exp closely.
@@ -40,6 +41,8 @@ def exp_strip(memory: Memory, step: Step, strip: Strip) -> None:
     for index, part in enumerate(even_spans(columns, EXP_COLUMNS)):
         p_sum = step.p_sums[:, strip.index, index : index + 1]
         exp_with_sum(p[:, part.slice], scores[:, part.slice], neg_max, p_sum)
+        blocks, keys = (step.queries, step.keys), part.shifted(strip.keys.start - strip.column)
+        memory.options.drop_from_rows(p[:, part.slice], blocks, strip.head, strip.queries, keys)
         ready = round_up(part.stop, TILE)
         is_due = ready == step.width or ready - step.transposed >= TRANSPOSE_LEAST
         if is_due and can_dma_transpose(p.dtype):
@@ -72,6 +75,8 @@ def multiply_values(memory: Memory, step: Step, tiles: Span) -> None:
         queries, keys = span(0, memory.hbm.q.shape[2]), memory.hbm.k.shape[2]
         is_sparse = memory.hbm.has_data_options or memory.launch.band.has_empty_rows(queries, keys)
         step.inverses = inverse_sum(memory.state(memory.row_sum, step), is_sparse)
+        if memory.options.gain != 1:
+            nisa.tensor_scalar(step.inverses, step.inverses, nl.multiply, memory.options.gain)
     for strip in step.strips:
         start, stop = strip.column, strip.column + strip.keys.size
         part = span(max(tiles.start * TILE, start), min(tiles.stop * TILE, stop))
@@ -79,11 +84,12 @@ def multiply_values(memory: Memory, step: Step, tiles: Span) -> None:
             key = strip.keys.start - step.keys.tokens.start + part.start - start
             p_t = slot(memory.p_t, step.index)[:, part.start // TILE :, 0 : step.rows]
             v = slot(memory.v, step.keys.index)[:, strip.head // memory.group, key // TILE :, :]
-            if part.start == start:
-                step.pv_psum = new_accumulator(step.rows, v.shape[2])
-            block_matmul(step.pv_psum, p_t, v, part.size, accumulate=None)
-            if part.stop == stop:
-                _finish_strip(memory, step, strip)
+            for index, columns in enumerate(spans(0, v.shape[2], BANK)):
+                if part.start == start:
+                    step.pv_psums[index] = new_accumulator(step.rows, columns.size)
+                block_matmul(step.pv_psums[index], p_t, v[:, :, columns.slice], part.size, None)
+                if part.stop == stop:
+                    _finish_strip(memory, step, strip, columns, step.pv_psums[index])
 
 
 def _new_p_sums(memory: Memory, step: Step) -> nl.NkiTensor:
@@ -96,15 +102,15 @@ def _new_p_sums(memory: Memory, step: Step) -> nl.NkiTensor:
     return p_sums
 
 
-def _finish_strip(memory: Memory, step: Step, strip: Strip) -> None:
+def _finish_strip(
+    memory: Memory, step: Step, strip: Strip, columns: Span, pv_psum: nl.NkiTensor
+) -> None:
     """Add a strip's p @ v to its rows' output. After their last strip, divide by the row sum."""
-    place, column = (
-        (slice(0, step.rows), strip.head, strip.tile),
-        slice(strip.index, strip.index + 1),
-    )
-    result = step.pv_psum if step.is_first else memory.unfinished[place]
+    place = (slice(0, step.rows), strip.head, strip.tile, columns.slice)
+    column = slice(strip.index, strip.index + 1)
+    result = pv_psum if step.is_first else memory.unfinished[place]
     if not step.is_first:
-        accumulate(result, step.alpha[:, column], step.pv_psum)
+        accumulate(result, step.alpha[:, column], pv_psum)
     if step.is_last:
         out, inverse = slot(memory.outputs, step.queries.index)[place], step.inverses[:, column]
         is_cut = memory.launch.band.cuts(strip.queries, strip.keys)

@@ -4,8 +4,12 @@ from dataclasses import dataclass
 
 from ..spans import TILE, Span, span
 
+STEP_ROWS = 2 * TILE
+"""Queries in a step of the forward pass. Each tile of them takes a bank of PSUM for its sums."""
+FIRST_LOAD = 1536
+"""Keys in each part of its first load."""
 EXP_COLUMNS = 2048
-"""The most in one exp of the forward pass, which holds up the outputs that queue behind it."""
+"""The most in one exp of the exact path, which holds up the outputs that queue behind it."""
 
 
 @dataclass(frozen=True)
@@ -71,12 +75,18 @@ class ForwardBlocking:
     key_block: int
     step: int
     piece: int
+    exact: bool
 
 
 @dataclass(frozen=True)
 class ForwardLaunch(ForwardBlocking):
     lag: int
-    """Steps between scores and their product with the values."""
+    """On the exact path, steps between scores and their product with the values."""
+    squares: int
+    """On the other, the most tiles of scores in a step."""
+    parts: int
+    """What the guard divides a core's blocks into. A part is computed again as a whole."""
+    drop_rate: float
     scoring: Scoring
     band: Diagonals
     transpose_v: bool

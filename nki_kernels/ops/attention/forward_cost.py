@@ -1,4 +1,7 @@
-"""What the forward kernel takes under a plan, in closed form: SBUF, instructions and time."""
+"""What the forward kernel takes under a plan, in closed form: SBUF, instructions and time.
+
+The exact path is part of every kernel, so it counts towards the first two. See `exact_cost.py`.
+"""
 
 import functools
 import math
@@ -8,178 +11,184 @@ import numpy as np
 
 from nki_kernels.chips import Chip
 from nki_kernels.core import costs
-from nki_kernels.kernels.attention.records import EXP_COLUMNS, Diagonals, ForwardBlocking
-from nki_kernels.kernels.spans import BANK, TILE, ceil_div, round_up
+from nki_kernels.kernels.attention.records import FIRST_LOAD, STEP_ROWS, Diagonals, ForwardBlocking
+from nki_kernels.kernels.spans import BANK, TILE, ceil_div, round_up, span
+from nki_kernels.ops.attention import exact_cost
 from nki_kernels.ops.attention.problem import AttentionProblem
 
-_SMALL_TILES_BYTES = 7168
-"""Room for constants, maxima and the like, which are not counted one by one."""
+PART_NS = 60_000
+"""The least work in a part of the guard. Computing one again costs about 20 us more than that."""
+MAX_PARTS = 16
 
 
-class Work(NamedTuple):
-    """Counts for the busier core. A strip is a tile of queries against a block of keys."""
+class Steps(NamedTuple):
+    """Counts for the busier core. A run is a step's rows against one block of keys."""
 
-    query_tiles: float
+    rows: float
+    runs: float
+    steps: float
+    key_tiles: float
     columns: float
-    strips: float
-    pieces: float
-    q_blocks: float
-    kv_blocks: float
-    loaded_keys: float
 
 
-def pipeline_lag(problem: AttentionProblem, chip: Chip, plan: ForwardBlocking) -> int:
-    """Steps between scores and their product with the values. Each needs buffers.
+def can_guard(problem: AttentionProblem, chip: Chip) -> bool:
+    """Whether the kernel can do without row maxima. Rows that the band leaves empty would fail."""
+    is_sparse = problem.band.has_empty_rows(span(0, problem.queries), problem.keys)
+    is_narrow = problem.dim <= TILE and problem.v_dim < BANK
+    return chip.generation >= 3 and problem.dtype == "bfloat16" and is_narrow and not is_sparse
 
-    A very wide step outlasts its own transposes. On trn1 those are a stage of their own.
-    """
-    if chip.generation < 3:
-        return 3
-    if plan.step > 4096:
-        return 2
-    return 4 if _sbuf_bytes(problem, chip, plan, 4) <= chip.sbuf_bytes else 3
+
+def squares(problem: AttentionProblem) -> int:
+    """The most in a step. Two steps take the banks of PSUM that the sums, and dropout, leave."""
+    return 4 if problem.dropout else 12
+
+
+def parts(problem: AttentionProblem, chip: Chip, lnc: int, plan: ForwardBlocking) -> int:
+    if plan.exact:
+        return 1
+    blocks = math.ceil(exact_cost.work_of(problem, lnc, plan).q_blocks)
+    return max(min(int(_usual_ns(problem, chip, lnc, plan) / PART_NS), blocks, MAX_PARTS), 1)
 
 
 def sbuf_bytes(problem: AttentionProblem, chip: Chip, plan: ForwardBlocking) -> int:
     """An upper bound for a partition, with the output in float32."""
-    return _sbuf_bytes(problem, chip, plan, pipeline_lag(problem, chip, plan))
-
-
-def _sbuf_bytes(problem: AttentionProblem, chip: Chip, plan: ForwardBlocking, lag: int) -> int:
-    size, kv_heads = problem.itemsize, ceil_div(plan.head_block, problem.group)
-    tiles = plan.head_block * plan.query_block // TILE
-    q_row, v_row = round_up(problem.dim, TILE), round_up(problem.v_dim, 16)
-    outputs = 3 if problem.keys > plan.key_block else 2
-    total = tiles * (2 * q_row * size + outputs * v_row * 4) + 40 * max(4 * tiles, 256)
-    total += 2 * kv_heads * plan.key_block // TILE * (q_row + v_row) * size
-    total += plan.step * (4 * max(lag - 1, 2) + (2 * lag - 1) * size)
-    # Options come a piece at a time. With room for three, their loads run ahead.
-    total += 3 * plan.piece * problem.option_bytes
-    if problem.has_segments:
-        total += 2 * 4 * plan.key_block + 3 * plan.piece
-    if chip.generation < 3:
-        # Operands are loaded as stored before they are transposed.
-        longest = max(plan.key_block, plan.query_block)
-        total += 2 * longest // TILE * max(q_row, round_up(problem.v_dim, TILE)) * size
-    return total + _SMALL_TILES_BYTES
+    exact = exact_cost.sbuf_bytes(problem, chip, plan)
+    if plan.exact:
+        return exact
+    tiles, keys = plan.head_block * plan.query_block // TILE, plan.key_block
+    v_row, step = round_up(problem.v_dim + 1, 16), squares(problem) * TILE
+    # Beside a block and the next, those of the last three steps are still in use.
+    steps = plan.head_block * ceil_div(plan.query_block, STEP_ROWS)
+    blocks = 2 + ceil_div(3, steps)
+    if problem.is_banded and problem.keys <= keys:
+        steps *= max(ceil_div(problem.queries, plan.query_block) // 2, 1)
+    else:
+        steps *= ceil_div(keys, step)
+    kv_heads = (2 + ceil_div(3, steps)) * ceil_div(plan.head_block, problem.group)
+    total = blocks * tiles * (2 * TILE + 8 * v_row + 32) + 16 * v_row
+    total += kv_heads * keys // TILE * 2 * (TILE + v_row)
+    total += step * (8 + 4 * (problem.bias_shape is not None or problem.scoring.is_capped))
+    # Tiles of options are made ahead, and kept for the other heads.
+    held = 5 * step + 2 * keys * (plan.head_block > 1)
+    total += held * (problem.option_bytes + 3 * (problem.mask_shape is not None))
+    total += problem.has_segments * (2 * held + 4 * blocks * plan.query_block)
+    total += blocks * exact_cost.code_bytes(problem, plan) + 4 * step * bool(problem.dropout)
+    return max(total + 40 * tiles + 2048, exact + 512)
 
 
 def instructions(problem: AttentionProblem, chip: Chip, lnc: int, plan: ForwardBlocking) -> int:
     """An upper bound on what the busier core unrolls to."""
-    work, depth = _work(problem, lnc, plan), ceil_div(problem.dim, TILE)
-    squares, kv_heads = work.columns / TILE, ceil_div(plan.head_block, problem.group)
-    per_piece = depth + 3 + 3 * problem.scoring.is_capped + 2 * problem.has_segments
-    total = squares * (1 + depth / 4 + 1 / 6) + work.pieces * (per_piece + 3 * problem.option_loads)
-    total += work.strips * (14 + problem.has_segments) + work.query_tiles * 7
-    total += work.q_blocks * (18 + 2 * plan.head_block) + work.kv_blocks * kv_heads * 7
-    if chip.generation < 3:
-        key_tiles = work.loaded_keys / TILE + work.kv_blocks * kv_heads
-        operands = depth * (work.query_tiles + key_tiles)
-        operands += ceil_div(problem.v_dim, TILE) * problem.transpose_v * key_tiles
-        total += costs.transpose_cost(chip, problem.dtype, operands).instructions
-        total += 1.25 * squares + work.strips
-    return int(total) + 24
+    exact = exact_cost.instructions(problem, chip, lnc, plan)
+    if plan.exact:
+        return exact
+    work, steps = exact_cost.work_of(problem, lnc, plan), _steps(problem, lnc, plan)
+    drops, kv_heads = bool(problem.dropout), ceil_div(plan.head_block, problem.group)
+    total = work.columns / TILE * (1 + drops) + work.strips * (1 + drops)
+    total += steps.key_tiles * (1 + 2 * drops + problem.has_segments + problem.option_loads / 2)
+    total += steps.steps * (1 + 3 * problem.scoring.is_capped + 5 * problem.option_loads)
+    total += 2 * steps.steps * problem.has_segments + 8 * steps.rows
+    total += 4 * work.query_tiles * problem.is_banded + work.q_blocks * (28 + 2 * plan.head_block)
+    total += (
+        (work.kv_blocks + plan.key_block / FIRST_LOAD) * kv_heads * (7 + 8 * problem.option_loads)
+    )
+    return exact + int(total) + 40 * parts(problem, chip, lnc, plan)
 
 
 def price_ns(problem: AttentionProblem, chip: Chip, lnc: int, plan: ForwardBlocking) -> float:
+    """The usual time. That of the exact path counts a little, so that it has good steps too."""
+    exact = exact_cost.price_ns(problem, chip, lnc, plan)
+    return exact if plan.exact else 0.99 * _usual_ns(problem, chip, lnc, plan) + 0.01 * exact
+
+
+def _usual_ns(problem: AttentionProblem, chip: Chip, lnc: int, plan: ForwardBlocking) -> float:
     """The launch, the busiest engine's time, and the filling and draining of the pipeline."""
-    work, latency = _work(problem, lnc, plan), costs.DMA_LATENCY_NS
-    strips_a_step = max(plan.step * work.strips / work.columns - 0.5, 1)
-    steps = max(work.strips / strips_a_step, work.q_blocks, work.kv_blocks)
-    busy = (*_compute_ns(problem, chip, work, steps), *_dma_ns(problem, chip, lnc, work, steps))
-    step_ns, token_ns = max(busy) / steps, _token_ns(problem, chip, lnc)
-    first_keys = ceil_div(plan.head_block, problem.group) * min(plan.key_block, plan.piece)
-    burst = plan.head_block * plan.query_block * token_ns
-    ramps = burst + first_keys / 2 * token_ns + 3 * latency + min(step_ns, 1.5 * plan.step)
-    # A step that is over before its transposes have arrived stalls the pipeline.
-    shortest = latency * {2: 4, 3: 1.5, 4: 1}[pipeline_lag(problem, chip, plan)]
-    stalls = steps * max(shortest - step_ns, 0) / 4
-    # A large block's queries and output move in bursts, which hold the transposes up.
-    stalls += work.q_blocks * max(burst - 2 * latency, 0)
-    # Engines never overlap perfectly, least of all when several are nearly as busy.
-    return costs.launch_ns(lnc) + ramps + stalls + math.hypot(*(ns**8 for ns in busy)) ** (1 / 8)
+    work, steps = exact_cost.work_of(problem, lnc, plan), _steps(problem, lnc, plan)
+    busy = (*_compute_ns(problem, chip, plan, work, steps), *_dma_ns(problem, chip, lnc, plan))
+    token_ns = exact_cost.token_ns(problem, chip, lnc)
+    first_keys = ceil_div(plan.head_block, problem.group) * min(plan.key_block, FIRST_LOAD)
+    ramps = (plan.head_block * plan.query_block + first_keys / 2) * token_ns
+    ramps += 2 * costs.DMA_LATENCY_NS + 3500 + 1000 * (lnc - 1)
+    return costs.launch_ns(lnc) + ramps + math.hypot(*(ns**16 for ns in busy)) ** (1 / 16)
 
 
-def _compute_ns(problem: AttentionProblem, chip: Chip, work: Work, steps: float) -> list[float]:
-    """The busy time of the vector, scalar and tensor engines."""
-    is_masked = problem.mask_shape is not None or problem.has_segments
-    has_bias, is_capped = problem.bias_shape is not None, problem.scoring.is_capped
-    resumed, squares = work.strips - work.query_tiles, work.columns / TILE
-    passes = 1 + has_bias + problem.has_segments + (is_capped and is_masked and not has_bias)
-    vector = passes * costs.vector_ns(chip, work.columns, work.pieces)
-    vector += costs.vector_ns(chip, resumed * problem.v_dim, resumed + 3 * steps)
-    vector += costs.read_out_ns(chip, "vector", work.pieces)
-    exps = max(work.strips, work.columns / EXP_COLUMNS)
-    scalar = costs.scalar_ns(chip, work.columns, exps) + costs.read_out_ns(chip, "scalar", exps)
-    scalar += costs.scalar_ns(
-        chip, work.query_tiles * problem.v_dim, work.query_tiles + 3 * resumed
-    )
-    if is_capped or (is_masked and not has_bias):
-        scalar += costs.scalar_ns(chip, work.columns, work.pieces)
-    qk_ns = ceil_div(problem.dim, TILE) * costs.matmul_ns(chip, problem.dtype, TILE, BANK)
-    tensor = squares * (qk_ns / 4 + costs.matmul_ns(chip, problem.dtype, TILE, problem.v_dim))
-    if chip.generation < 3:
-        # p is transposed through PSUM, which the two engines can't use at once.
-        copies = costs.scalar_ns(chip, work.columns, work.columns / BANK)
-        tensor += costs.transpose_cost(chip, problem.dtype, squares, carrier=None).tensor_ns
-        return [vector + copies, scalar + copies, tensor]
-    return [vector, scalar, tensor]
+def _compute_ns(
+    problem: AttentionProblem,
+    chip: Chip,
+    plan: ForwardBlocking,
+    work: exact_cost.Work,
+    steps: Steps,
+) -> tuple[float, float, float]:
+    """The busy time of the scalar, tensor and vector engines."""
+    width, tiles = steps.columns / steps.key_tiles, work.columns / TILE
+    scalar = (1 + problem.scoring.is_capped) * costs.scalar_ns(chip, steps.columns, steps.steps)
+    scores_ns = steps.key_tiles * costs.matmul_ns(chip, problem.dtype, TILE, width)
+    tensor = scores_ns + tiles * costs.matmul_ns(chip, problem.dtype, TILE, problem.v_dim + 1)
+    passes = (problem.bias_shape is not None) + (_has_keep(problem) or problem.has_segments) / 2
+    totals = (work.strips + 3 * work.query_tiles) * (problem.v_dim + 3)
+    count = work.strips + work.query_tiles + 4 * steps.rows + 6 * work.q_blocks
+    if (passes or problem.dropout) and not problem.scoring.is_capped:
+        scalar += costs.scalar_ns(chip, 2 * work.query_tiles * problem.v_dim, 2 * work.query_tiles)
+        totals, count = (
+            totals - 1.5 * work.query_tiles * problem.v_dim,
+            count - 2 * work.query_tiles,
+        )
+    vector = costs.vector_ns(chip, totals, count)
+    vector += passes * costs.vector_ns(chip, steps.columns, steps.steps)
+    if problem.has_segments:
+        vector += costs.vector_ns(chip, steps.columns / 2, steps.key_tiles) / plan.head_block
+    if problem.dropout:
+        tensor += scores_ns + tiles * costs.matmul_ns(chip, problem.dtype, TILE, 1)
+        vector += costs.vector_ns(chip, steps.columns, steps.key_tiles)
+    return scalar, float(tensor), vector
 
 
 def _dma_ns(
-    problem: AttentionProblem, chip: Chip, lnc: int, work: Work, steps: float
-) -> list[float]:
+    problem: AttentionProblem, chip: Chip, lnc: int, plan: ForwardBlocking
+) -> tuple[float, float]:
     """The time to move the bytes, and to issue the instructions."""
-    moving = (work.loaded_keys + work.query_tiles * TILE) * _token_ns(problem, chip, lnc)
-    moving += costs.dma_ns(chip, lnc, work.columns * TILE * problem.option_bytes)
-    issued = 3 * work.q_blocks + 2 * work.kv_blocks + problem.option_loads * work.pieces
-    if chip.generation >= 3:
-        p_bytes = work.columns * TILE * problem.itemsize
-        moving += costs.dma_transpose_ns(chip, lnc, p_bytes, on_chip=True)
-        issued += max(steps, work.columns / 1280)
-    return [moving, costs.issue_ns(chip, issued)]
+    work, steps = exact_cost.work_of(problem, lnc, plan), _steps(problem, lnc, plan)
+    moving = (work.loaded_keys + work.query_tiles * TILE) * exact_cost.token_ns(problem, chip, lnc)
+    issued = 2.0 * (work.q_blocks + work.kv_blocks)
+    bias = problem.bias_shape, costs.itemsize(problem.bias_dtype or "uint8"), False
+    for shape, size, is_mask in (bias, (problem.mask_shape, 2, True)):
+        if shape is None or (is_mask and not _has_keep(problem)):
+            continue
+        sharing = plan.head_block if shape[1] == 1 else 1
+        issued += steps.steps / sharing * (5 if is_mask else 1)
+        if min(shape[2:]) > 1:
+            nbytes = steps.columns * TILE * size / sharing
+            moving += costs.dma_transpose_ns(chip, lnc, nbytes)
+            moving += is_mask * costs.dma_transpose_ns(chip, lnc, nbytes, on_chip=True)
+    return moving, costs.issue_ns(chip, issued)
 
 
-def _token_ns(problem: AttentionProblem, chip: Chip, lnc: int) -> float:
-    """Moving a key and its value, or a query and its output."""
-    nbytes = (problem.dim + problem.v_dim) * problem.itemsize
-    return costs.dma_ns(chip, lnc, nbytes, nbytes / 2)
+def _has_keep(problem: AttentionProblem) -> bool:
+    """Whether the mask takes a pass over the weights, as one of keys doesn't."""
+    shape = problem.mask_shape
+    return shape is not None and not (shape[2] == 1 and 1 in (shape[1], problem.group))
 
 
-def _work(problem: AttentionProblem, lnc: int, plan: ForwardBlocking) -> Work:
-    sizes = (plan.query_block, plan.key_block, plan.piece)
-    head = _work_of_a_head(problem.queries, problem.keys, problem.band, *sizes)
-    # Half of an odd head may be off by a tile that has twice the mean work.
-    each, odd = divmod(problem.batch * problem.kv_heads, lnc)
-    groups = each + odd * (0.5 if problem.group % 2 == 0 else min(0.5 + 1 / head.query_tiles, 1))
-    # The heads of a block share its loads.
-    blocks = kv_heads = math.ceil(groups) * ceil_div(problem.group, plan.head_block)
-    if plan.head_block >= problem.group:
-        blocks = ceil_div(kv_heads * ceil_div(problem.heads, plan.head_block), problem.kv_heads)
-    times = (*[groups * problem.group] * 4, blocks, blocks, kv_heads)
-    return Work(*(count * by for count, by in zip(head, times, strict=True)))
+def _steps(problem: AttentionProblem, lnc: int, plan: ForwardBlocking) -> Steps:
+    sizes = (plan.query_block, plan.key_block, squares(problem))
+    head = _steps_of_a_head(problem.queries, problem.keys, problem.band, *sizes)
+    heads = exact_cost.work_of(problem, lnc, plan).query_tiles / ceil_div(problem.queries, TILE)
+    return Steps(*(count * heads for count in head))
 
 
 @functools.lru_cache(maxsize=1024)
-def _work_of_a_head(
-    queries: int, keys: int, band: Diagonals, query_block: int, key_block: int, piece: int
-) -> Work:
-    def seen(block: int) -> np.ndarray:
-        """How many keys each block of queries visits, in whole tiles."""
-        first = np.arange(0, queries, block)
-        start = np.clip(first + band.low, 0, keys - 1) // TILE * TILE
-        stop = np.minimum(np.minimum(first + block, queries) + band.high, keys)
-        return np.maximum(-((start - stop) // TILE), 1) * TILE
-
-    widths, reach = seen(TILE), seen(query_block)
-    whole, rest = np.divmod(widths, key_block)
-    strips = int((whole + (rest > 0)).sum())
-    pieces = int((whole * ceil_div(key_block, piece) - (-rest // piece)).sum())
-    if keys <= key_block:
-        loads, loaded_keys = 1, keys
-    else:
-        loads, loaded_keys = int(-(-reach // key_block).sum()), int(reach.sum())
-        if reach.max() > key_block and band.low > 1 - queries:
-            # A window slides across the blocks' edges, which may cut a tile's keys once more.
-            strips, pieces = strips + len(widths), pieces + len(widths)
-    return Work(len(widths), int(widths.sum()), strips, pieces, len(reach), loads, loaded_keys)
+def _steps_of_a_head(
+    queries: int, keys: int, band: Diagonals, query_block: int, key_block: int, most: int
+) -> Steps:
+    first = np.arange(0, queries, TILE)
+    first = first[first % query_block % STEP_ROWS == 0]
+    last = np.append(first[1:], queries)
+    start = np.clip(first + band.low, 0, keys - 1) // TILE
+    tiles = np.maximum(ceil_div(np.minimum(last + band.high, keys), TILE) - start, 1)
+    widest = most // ceil_div(last - first, TILE)
+    whole, rest = np.divmod(tiles, key_block // TILE)
+    runs = int((whole + (rest > 0)).sum())
+    steps = int((whole * ceil_div(key_block // TILE, widest) + ceil_div(rest, widest)).sum())
+    # A window slides across the blocks' edges, which may cut the rows' keys once more.
+    cut = len(first) * (keys > key_block and band.low > 1 - queries)
+    columns = int((tiles * (last - first)).sum())
+    return Steps(len(first), runs + cut, steps + cut, int(tiles.sum()), columns)

@@ -2,19 +2,18 @@
 
 import itertools
 from collections.abc import Iterator
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from numbers import Integral
 
+from nki_kernels import checks
 from nki_kernels.chips import PARTITIONS, PSUM_BANK_COLUMNS, Chip
 from nki_kernels.core.op import Arrays, Call, Priced
 from nki_kernels.kernels.attention.records import ForwardBlocking, ForwardLaunch
 from nki_kernels.kernels.spans import round_up
-from nki_kernels.ops.attention.forward_cost import (
-    instructions,
-    pipeline_lag,
-    price_ns,
-    sbuf_bytes,
-)
+from nki_kernels.ops.attention import forward_cost
+from nki_kernels.ops.attention.dropout import TABLES
+from nki_kernels.ops.attention.exact_cost import pipeline_lag
+from nki_kernels.ops.attention.forward_cost import instructions, price_ns, sbuf_bytes
 from nki_kernels.ops.attention.problem import AttentionProblem, mask_bytes, statistics
 from nki_kernels.runtime.kernel import load
 from nki_kernels.runtime.settings import current
@@ -40,21 +39,25 @@ class AttentionPlan:
     key_block: int | None = None
     """Keys and values loaded at a time. A multiple of 128."""
     step: int | None = None
-    """Columns of scores that go through the pipeline together. At least `key_block`."""
+    """On the exact path, columns of scores that go through together. At least `key_block`."""
     piece: int | None = None
-    """Columns of scores that leave PSUM in one instruction: 512, 1024 or 1536. 512 if dim > 128."""
+    """On the exact path, columns that leave PSUM at once: 512, 1024 or 1536. 512 if dim > 128."""
+    exact: bool | None = None
+    """True always finds the row maxima, with no run-time loop. False does without where it can."""
 
     def __post_init__(self) -> None:
-        for field in fields(self):
-            value = getattr(self, field.name)
+        if self.exact is not None:
+            object.__setattr__(self, "exact", checks.flag("plan's exact", self.exact))
+        for name in _ALLOWED:
+            value = getattr(self, name)
             if value is None:
                 continue
             if isinstance(value, bool) or not isinstance(value, Integral):
-                raise TypeError(f"plan has {field.name}={value!r}: pass an integer or None")
-            allowed, remedy = _ALLOWED[field.name]
+                raise TypeError(f"plan has {name}={value!r}: pass an integer or None")
+            allowed, remedy = _ALLOWED[name]
             if int(value) not in allowed:
-                raise ValueError(f"plan has {field.name}={value}: pass {remedy}")
-            object.__setattr__(self, field.name, int(value))
+                raise ValueError(f"plan has {name}={value}: pass {remedy}")
+            object.__setattr__(self, name, int(value))
         if self.step and self.key_block and self.step < self.key_block:
             raise ValueError(
                 f"plan has step={self.step}: raise it to at least key_block={self.key_block}"
@@ -72,10 +75,13 @@ _ALLOWED = {
 
 
 def launch(call: Call, plan: AttentionPlan) -> Arrays:
-    blocking = ForwardBlocking(**vars(plan))
+    blocking, chip = ForwardBlocking(**vars(plan)), current().chip
     record = ForwardLaunch(
         **vars(blocking),
-        lag=pipeline_lag(call.problem, current().chip, blocking),
+        lag=pipeline_lag(call.problem, chip, blocking),
+        squares=forward_cost.squares(call.problem),
+        parts=forward_cost.parts(call.problem, chip, current().lnc, blocking),
+        drop_rate=call.problem.dropout,
         scoring=call.problem.scoring,
         band=call.problem.band,
         transpose_v=call.transpose_v,
@@ -84,7 +90,9 @@ def launch(call: Call, plan: AttentionPlan) -> Arrays:
     )
     kernel = load("nki_kernels.kernels.attention.forward:attention_kernel")
     options = (call.bias, mask_bytes(call.mask), call.q_ids, call.k_ids, call.sinks)
-    results = kernel(call.q, call.k, call.v, *options, record)
+    results = kernel(
+        call.q, call.k, call.v, *options, *(call.arguments[name] for name in TABLES), record
+    )
     return {"out": results[0], "lse": results[1]} if record.statistics else {"out": results}
 
 
@@ -117,6 +125,8 @@ def _candidates(
 ) -> Iterator[ForwardBlocking]:
     """Pinned blocks are cut down to the problem, so that one plan serves all its launches."""
     group = problem.group
+    paths = [False, True] if pins.exact is None else [pins.exact]
+    paths = paths if forward_cost.can_guard(problem, chip) else [True]
     head_blocks = [pins.head_block] if pins.head_block else _head_blocks(problem)
     head_blocks = [min(h if h < group else h - h % group, problem.heads) for h in head_blocks]
     query_blocks = _widths(pins.query_block, (128, 256, 512, 1024, 2048), problem.queries)
@@ -134,12 +144,14 @@ def _candidates(
         if heads > group and keys < problem.keys and not pins.head_block:
             continue
         steps = [pins.step] if pins.step else {max(keys, step) for step in (1024, 2048, 4096)}
-        for step in steps:
+        for step, exact in itertools.product(steps, paths):
             if step >= keys:
                 piece = pins.piece or (_widest_piece(chip) if keys > 1024 else 1024)
                 # A wide head's scores are sums of two matmuls, and a tile of PSUM takes one sum.
                 piece = PSUM_BANK_COLUMNS if problem.dim > PARTITIONS else piece
-                yield ForwardBlocking(heads, queries, keys, step, piece)
+                if problem.dropout or problem.v_dim > PSUM_BANK_COLUMNS:  # They take banks too.
+                    piece = min(piece, _widest_piece(chip) - PSUM_BANK_COLUMNS)
+                yield ForwardBlocking(heads, queries, keys, step, piece, exact)
 
 
 def _head_blocks(problem: AttentionProblem) -> list[int]:

@@ -8,6 +8,7 @@ import numpy as np
 
 from nki_kernels import checks
 from nki_kernels.arrays import Array, with_rank
+from nki_kernels.ops.attention.dropout import check_dropout
 from nki_kernels.ops.attention.problem import Band
 
 MAX_DIM = 256
@@ -36,6 +37,7 @@ def check_attention(given: Mapping[str, Any]) -> dict[str, Any]:
         "q_ids": q_ids,
         "k_ids": k_ids,
         "transpose_v": transpose_v,
+        **check_dropout(given, q, keys),
     }
 
 

@@ -62,6 +62,7 @@ class AttentionProblem:
     has_sinks: bool = False
     bias_grad: bool = False
     """Whether a backward pass makes the gradient of the bias."""
+    dropout: float = 0.0
 
     @classmethod
     def of(cls, call: Call) -> Self:
@@ -80,6 +81,7 @@ class AttentionProblem:
             has_segments=call.q_ids is not None,
             has_sinks=call.sinks is not None,
             bias_grad=call.arguments.get("bias_grad", False),
+            dropout=call.dropout,
         )
 
     @property

@@ -8,7 +8,7 @@ from ..core import running
 from ..faults import breach, caller, refuse
 from ..indices import DynamicSlice, Register
 from ..isa.registers import NkiScalar, VirtualRegister
-from ..looping import iterations
+from ..looping import iterations, rare_iterations
 from ..tensor import NkiTensor
 
 Bound = Register | int
@@ -29,7 +29,17 @@ def ds(start: Bound | NkiTensor, size: int) -> slice | DynamicSlice:
 
 def fori_loop(lower: Bound, upper: Bound, body_fun: Callable[..., Any], step: int = 1) -> None:
     in_register = any(isinstance(bound, VirtualRegister) for bound in (lower, upper))
-    for index in _indices(lower, upper, step, traced=True):
+    traced, reason = True, getattr(body_fun, "rarely", None)
+    if (
+        reason
+        and isinstance(lower, int)
+        and lower == 0
+        and _bound(upper) is None
+        and not running().loops.rehearsing
+    ):
+        upper = rare_iterations(caller(), reason)
+        traced = upper > 0  # A profile spends no time on a body that it takes not to run.
+    for index in _indices(lower, upper, step, traced):
         body_fun(VirtualRegister(index, frozen=True) if in_register else NkiScalar(index))
 
 

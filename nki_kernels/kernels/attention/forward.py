@@ -1,0 +1,187 @@
+"""Flash attention, forward: out = softmax(mask(scores of q @ k.T + bias)) @ v.
+
+Softmax subtracts each row's maximum only to keep exp in range, and finding it is slower than both
+matmuls. bfloat16 has float32's range, so this kernel does without, and checks afterwards:
+
+    for each block of queries:                  # of all the heads that share a key head
+        for each block of keys that it sees:
+            for each step:                      # up to 768 keys by 256 queries
+                scores = k @ q.T                tensor
+                p = exp(scores)                 scalar, straight from PSUM
+                p = 0 where it is hidden        GpSimd for the band, vector for data
+                totals += p.T @ [v, 1]          tensor; the ones make the row sums
+        out = totals / row sums                 vector
+    for each part whose totals left the range:  # usually none; see forward_guard.py
+        compute it again with the true maximum  # see exact.py
+
+Keys lie on the partitions, so p is the second matmul's operand as it stands. The loops are
+flattened into one list of steps, and each stage works on another step, so no engine waits.
+"""
+
+from __future__ import annotations
+
+from functools import partial
+
+import nki
+import nki.isa as nisa
+import nki.language as nl
+
+from ..pipeline import run_pipeline
+from ..spans import TILE, Span, ceil_div, round_up
+from ..tiles import copy_tile, new_accumulator, new_tile, store_stack
+from ..tiles.softmax import row_statistics
+from .exact import attend_exactly
+from .forward_guard import Guard, as_max_and_sum
+from .forward_memory import Memory
+from .forward_schedule import Block, Step, Tensors, query_blocks, schedule
+from .records import Diagonals, ForwardLaunch
+from .scores import Mask, cap, make_scores
+
+
+@nki.jit
+def attention_kernel(
+    q: nl.NkiTensor,
+    k: nl.NkiTensor,
+    v: nl.NkiTensor,
+    bias: nl.NkiTensor | None,
+    mask: nl.NkiTensor | None,
+    q_ids: nl.NkiTensor | None,
+    k_ids: nl.NkiTensor | None,
+    sinks: nl.NkiTensor | None,
+    signs: nl.NkiTensor | None,
+    q_codes: nl.NkiTensor | None,
+    k_codes: nl.NkiTensor | None,
+    launch: ForwardLaunch,
+) -> nl.NkiTensor | tuple[nl.NkiTensor, nl.NkiTensor]:
+    """The output, and the rows' statistics if the launch asks for them."""
+    hbm = Tensors(q, k, v, bias, mask, q_ids, k_ids, sinks, (signs, q_codes, k_codes), launch)
+    blocks = query_blocks(hbm)
+    if launch.exact:
+        attend_exactly(hbm, blocks)
+    else:
+        guard = Guard(blocks, launch.parts, k.shape[2])
+        attend(hbm, blocks, guard)
+        guard.recompute(lambda failed: attend_exactly(hbm, failed))
+    return (hbm.out, hbm.lse) if launch.statistics else hbm.out
+
+
+def attend(hbm: Tensors, blocks: list[Block], guard: Guard) -> None:
+    steps = schedule(hbm, blocks)
+    memory = Memory(hbm, steps)
+
+    def finish(step: Step) -> None:
+        if step.closes_keys:
+            add_to_totals(memory, step)
+        if step.closes_rows:
+            divide(memory, step, guard)
+        if step.closes_queries:
+            store(memory, step.queries, guard)
+
+    run_pipeline(
+        steps,
+        (-2, memory.load_ahead),
+        (0, memory.load_next_blocks),
+        (0, partial(multiply, memory)),
+        (1, partial(weigh, memory)),
+        (2, partial(hide, memory)),
+        (3, partial(gather, memory)),
+        (3, finish),
+    )
+
+
+def multiply(memory: Memory, step: Step) -> None:
+    """k @ q.T in PSUM, as (keys of a tile, tiles, queries)."""
+    q_t, k_t, tiles = memory.q_t(step), memory.k_t(step), ceil_div(step.seen.size, TILE)
+    # Every step takes the same banks, so two alternate. No matmul may straddle two.
+    banks = new_accumulator(TILE, memory.launch.squares * TILE)
+    banks = banks.reshape_dim(1, (-1, round_up(step.rows.size, TILE)))
+    step.products = banks[:, 0:tiles, 0 : step.rows.size]
+    for tile in range(tiles):
+        nisa.nc_matmul(step.products[:, tile], k_t[:, nl.ds(tile * TILE, TILE)], moving=q_t)
+
+
+def weigh(memory: Memory, step: Step) -> None:
+    """p = exp(scores), times a constant that centres it in float32's range."""
+    scoring, scores = memory.launch.scoring, step.products
+    factor = scoring.factor
+    if (bias := memory.options.bias(step)) is not None:
+        scores, factor = new_tile(scores.shape), 1.0
+        make_scores(scores, step.products, scoring, bias)
+    elif scoring.is_capped:
+        scores = cap(new_tile(scores.shape), scores, scoring)
+    step.p = new_tile(scores.shape, nl.bfloat16)
+    nisa.activation(dst=step.p, op=nl.exp, data=scores, scale=factor, bias=memory.headroom)
+
+
+def hide(memory: Memory, step: Step) -> None:
+    """Zero the weights that masks hide. Those that dropout takes still count in the row sums."""
+    band, p = memory.launch.band, step.p
+    if (keep := memory.options.keep(step)) is not None:
+        nisa.tensor_tensor(dst=p, data1=p, data2=keep, op=nl.multiply)
+    if band.cuts(step.rows, step.seen):
+        turned = Diagonals(-band.high, -band.low)
+        for keys, rows in step.squares(band):
+            Mask(turned, keys, rows).apply(step.square(p, keys, rows), 0.0)
+    step.kept = memory.options.dropped(step)
+
+
+def gather(memory: Memory, step: Step) -> None:
+    """Add p.T @ [v, 1] to a sum in PSUM for each tile of queries."""
+    v, v_dim = memory.v(step), memory.hbm.out.shape[3]
+    terms = [(step.p, slice(0, v_dim + 1))]
+    if step.kept is not step.p:
+        terms = [(step.kept, slice(0, v_dim)), (step.p, slice(v_dim, v_dim + 1))]
+    for keys, rows in step.squares(memory.launch.band):
+        values = v[0 : keys.size, (keys.start - step.keys.tokens.start) // TILE]
+        if rows not in step.sums:
+            step.sums[rows] = [
+                (at, new_accumulator(rows.size, at.stop - at.start)) for _, at in terms
+            ]
+        for (p, _), (columns, sum_psum) in zip(terms, step.sums[rows], strict=True):
+            nisa.nc_matmul(sum_psum, step.square(p, keys, rows), values[:, columns])
+
+
+def add_to_totals(memory: Memory, step: Step) -> None:
+    """Take the sums over a block of keys out of PSUM. With no maximum, nothing is rescaled."""
+    totals = memory.queries(step.queries).totals
+    for rows, sums in step.sums.items():
+        seen = memory.launch.band.to_visit(rows, memory.hbm.k.shape[2])
+        for columns, sum_psum in sums:
+            total = totals[0 : rows.size, step.head, _tiles(step.queries, rows).start, columns]
+            if seen.start >= step.keys.tokens.start:
+                copy_tile(total, sum_psum, memory.spare_engine)
+            else:
+                nisa.tensor_tensor(dst=total, data1=total, data2=sum_psum, op=nl.add)
+
+
+def divide(memory: Memory, step: Step, guard: Guard) -> None:
+    """The outputs of rows that have seen all their keys."""
+    held, place = memory.queries(step.queries), (step.head, _tiles(step.queries, step.rows))
+    totals, out = held.totals[:, *place], held.out[:, *place]
+    v_dim = out.shape[2]
+    row_sum, inverse = totals[:, :, v_dim], new_tile(out.shape[:2])
+    if held.sinks is not None:
+        nisa.tensor_scalar(row_sum, row_sum, nl.add, held.sinks[:, nl.ds(step.head, 1)])
+    nisa.reciprocal(dst=inverse, data=row_sum)
+    if memory.options.gain != 1:
+        nisa.tensor_scalar(inverse, inverse, nl.multiply, memory.options.gain)
+    for tile in range(out.shape[1]):
+        factor, engine = inverse[:, nl.ds(tile, 1)], getattr(nisa.engine, memory.spare_engine)
+        nisa.tensor_scalar(
+            out[:, tile], totals[:, tile, 0:v_dim], nl.multiply, factor, engine=engine
+        )
+    guard.measure(totals, held.sizes[:, :, *place])
+
+
+def store(memory: Memory, block: Block, guard: Guard) -> None:
+    hbm, held = memory.hbm, memory.queries(block)
+    row_sum = held.totals[:, :, :, hbm.out.shape[3]]
+    store_stack(block.of(hbm.out), held.out)
+    guard.judge(block, row_sum, held.sizes)
+    if form := memory.launch.statistics:
+        store_stack(block.of(hbm.lse), row_statistics(*as_max_and_sum(row_sum), form))
+
+
+def _tiles(block: Block, rows: Span) -> slice:
+    first = (rows.start - block.tokens.start) // TILE
+    return slice(first, first + ceil_div(rows.size, TILE))

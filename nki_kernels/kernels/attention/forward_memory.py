@@ -1,0 +1,111 @@
+"""What the forward pass holds in SBUF. Each block is loaded while the one before it is at work."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import nki.isa as nisa
+import nki.language as nl
+
+from ..spans import TILE, ceil_div, round_up, span, spans
+from ..tiles import broadcast_row, load_stack, load_stack_transposed, new_stack, new_tile
+from .forward_guard import HEADROOM_BITS
+from .forward_options import Options
+from .forward_schedule import Block, Step, Tensors
+from .records import FIRST_LOAD
+
+
+class Queries(NamedTuple):
+    """All but `q_t` and `sinks` have a row on each partition, by head and then by tile."""
+
+    q_t: nl.NkiTensor
+    sinks: nl.NkiTensor | None
+    totals: nl.NkiTensor
+    """The weighted values, and then the row sum."""
+    sizes: nl.NkiTensor
+    """Two of those layouts, for the guard."""
+    out: nl.NkiTensor
+
+
+class Memory:
+    def __init__(self, hbm: Tensors, steps: list[Step]) -> None:
+        self.hbm, self.launch = hbm, hbm.launch
+        self.options = Options(hbm)
+        is_busy = self.options.takes_a_pass and not self.launch.scoring.is_capped
+        self.spare_engine = "scalar" if is_busy else "vector"
+        """The one of the two that the scores leave more time to."""
+        self.headroom = new_tile((TILE, 1))
+        nisa.memset(self.headroom, HEADROOM_BITS * math.log(2), engine=nisa.engine.gpsimd)
+        self._q_blocks = {step.queries.index: step.queries for step in steps}
+        self._kv_blocks = {step.keys.index: step.keys for step in steps}
+        self._queries: list[Queries] = []
+        self._keys: list[tuple[nl.NkiTensor, nl.NkiTensor]] = []
+
+    def load_ahead(self, step: Step) -> None:
+        """What a step that comes soon needs. Only the first finds its blocks missing."""
+        if not self._queries:
+            self._load_blocks(0, 0)
+        self.options.prefetch(step)
+
+    def load_next_blocks(self, step: Step) -> None:
+        self._load_blocks(step.queries.index + 1, step.keys.index + 1)
+
+    def _load_blocks(self, q_index: int, kv_index: int) -> None:
+        if len(self._queries) == q_index < len(self._q_blocks):
+            self._queries.append(self._load_queries(self._q_blocks[q_index]))
+        if len(self._keys) == kv_index < len(self._kv_blocks):
+            self._keys.append(self._load_keys(self._kv_blocks[kv_index]))
+
+    def queries(self, block: Block) -> Queries:
+        return self._queries[block.index]
+
+    def q_t(self, step: Step) -> nl.NkiTensor:
+        rows = step.rows.shifted(-step.queries.tokens.start)
+        return self.queries(step.queries).q_t[:, step.head, 0, rows.slice]
+
+    def k_t(self, step: Step) -> nl.NkiTensor:
+        """From the step's first key on."""
+        k_t, first = self._keys[step.keys.index][0], step.seen.start - step.keys.tokens.start
+        return k_t[:, step.head // self.hbm.group, 0, first:]
+
+    def v(self, step: Step) -> nl.NkiTensor:
+        """The whole block, with its column of ones."""
+        return self._keys[step.keys.index][1][:, step.head // self.hbm.group]
+
+    def _load_queries(self, block: Block) -> Queries:
+        hbm, heads, v_dim = self.hbm, block.heads.size, self.hbm.out.shape[3]
+        q_t, sinks = new_stack(heads, hbm.q.shape[3], block.tokens.size, hbm.q.dtype), None
+        load_stack_transposed(q_t, block.of(hbm.q))
+        if hbm.sinks is not None:
+            sinks = new_tile((TILE, heads))
+            broadcast_row(sinks, hbm.sinks[block.heads.slice].expand_dim(0))
+            nisa.activation(dst=sinks, op=nl.exp, data=sinks, bias=self.headroom)
+        rows = (heads, ceil_div(block.tokens.size, TILE))
+        totals, out = (
+            new_tile((TILE, *rows, v_dim + 1)),
+            new_tile((TILE, *rows, v_dim), hbm.out.dtype),
+        )
+        if block.tokens.size % TILE:  # The rows that are missing must pass the guard.
+            nisa.memset(dst=totals[:, :, rows[1] - 1], value=1.0, engine=nisa.engine.gpsimd)
+        return Queries(q_t, sinks, totals, new_tile((TILE, 2, *rows)), out)
+
+    def _load_keys(self, block: Block) -> tuple[nl.NkiTensor, nl.NkiTensor]:
+        hbm, heads, v_dim = self.hbm, block.heads.size, self.hbm.out.shape[3]
+        size, padded = block.tokens.size, round_up(block.tokens.size, TILE)
+        k_t = new_stack(heads, hbm.k.shape[3], padded, hbm.k.dtype)
+        v = new_stack(heads, padded, v_dim + 1, hbm.v.dtype)
+        nisa.memset(dst=v[:, :, :, v_dim], value=1.0, engine=nisa.engine.gpsimd)
+        if size < padded:
+            nisa.memset(dst=k_t[:, :, 0, size:padded], value=0.0, engine=nisa.engine.gpsimd)
+        # Nothing hides the first load, so it comes in parts, and work starts on the first.
+        for part in spans(0, size, size if block.index else FIRST_LOAD):
+            keys = Block(block.batch, block.heads, part.shifted(block.tokens.start), block.index)
+            values = v[:, :, span(part.start // TILE, ceil_div(part.stop, TILE)).slice]
+            load_stack_transposed(k_t[:, :, :, part.slice], keys.of(hbm.k))
+            if self.launch.transpose_v:
+                load_stack_transposed(values[:, :, :, 0:v_dim], keys.of_transposed(hbm.v))
+            else:
+                load_stack(values, keys.of(hbm.v))
+            self.options.hide_keys(k_t[:, :, :, part.slice], values, keys)
+        return k_t, v

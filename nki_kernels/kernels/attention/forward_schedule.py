@@ -1,0 +1,168 @@
+"""The forward pass's tensors, how a core's share of them is cut into blocks, and its steps."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import nki.language as nl
+
+from ..spans import TILE, Span, ceil_div, share, span, spans
+from ..tiles.softmax import new_statistics
+from .records import STEP_ROWS, Diagonals, ForwardLaunch
+
+
+@dataclass
+class Tensors:
+    """The operands and results in HBM. Options that are off are None."""
+
+    q: nl.NkiTensor
+    k: nl.NkiTensor
+    v: nl.NkiTensor
+    bias: nl.NkiTensor
+    mask: nl.NkiTensor
+    q_ids: nl.NkiTensor
+    k_ids: nl.NkiTensor
+    sinks: nl.NkiTensor
+    tables: tuple[nl.NkiTensor, nl.NkiTensor, nl.NkiTensor]
+    launch: ForwardLaunch
+
+    def __post_init__(self) -> None:
+        launch, self.group = self.launch, self.q.shape[1] // self.k.shape[1]
+        shape = (*self.q.shape[:3], self.v.shape[2 if launch.transpose_v else 3])
+        self.out = nl.ndarray(shape, dtype=launch.out_dtype, buffer=nl.shared_hbm)
+        self.lse = new_statistics(shape[:3], launch.statistics) if launch.statistics else None
+
+    @property
+    def has_data_options(self) -> bool:
+        return any(option is not None for option in (self.bias, self.mask, self.q_ids))
+
+
+@dataclass(frozen=True)
+class Block:
+    """Some queries, or some keys, of some heads of one batch entry."""
+
+    batch: int
+    heads: Span
+    tokens: Span
+    index: int = field(compare=False)  # in the order of loading
+
+    def of(self, hbm: nl.NkiTensor) -> nl.NkiTensor:
+        return hbm[self.batch, self.heads.slice, self.tokens.slice, :]
+
+    def of_transposed(self, hbm: nl.NkiTensor) -> nl.NkiTensor:
+        return hbm[self.batch, self.heads.slice, :, self.tokens.slice]
+
+    def ids(self, ids_hbm: nl.NkiTensor) -> nl.NkiTensor:
+        return ids_hbm[self.batch % ids_hbm.shape[0], self.tokens.slice].expand_dim(0)
+
+
+@dataclass(eq=False)
+class Step:
+    """The scores of some `rows` of one head, for some of the keys that they see."""
+
+    queries: Block
+    keys: Block
+    head: int  # within the block of queries
+    rows: Span
+    seen: Span
+    sums: dict[Span, list[tuple[slice, nl.NkiTensor]]]  # in PSUM, for each tile of the rows
+    closes_keys: bool  # Whether it is these rows' last in this block of keys,
+    closes_rows: bool  # or their last of all,
+    closes_queries: bool = False  # or their block's.
+    products: nl.NkiTensor = None  # From here on, what the stages leave for each other.
+    p: nl.NkiTensor = None
+    kept: nl.NkiTensor = None
+
+    def squares(self, band: Diagonals) -> Iterator[tuple[Span, Span]]:
+        """The (keys, queries) of its tiles, but for those that lie off the band."""
+        rows = [
+            (r, band.visible(r, self.seen)) for r in spans(self.rows.start, self.rows.stop, TILE)
+        ]
+        for keys in spans(self.seen.start, self.seen.stop, TILE):
+            for some, visible in rows:
+                if max(keys.start, visible.start) < min(keys.stop, visible.stop):
+                    yield keys, some
+
+    def square(self, p: nl.NkiTensor, keys: Span, rows: Span) -> nl.NkiTensor:
+        tile, first = (keys.start - self.seen.start) // TILE, rows.start - self.rows.start
+        return p[0 : keys.size, tile, first : first + rows.size]
+
+
+def schedule(hbm: Tensors, blocks: list[Block]) -> list[Step]:
+    """The steps of these blocks. Heads take turns on the same rows, so they can share a mask."""
+    band, steps = hbm.launch.band, []
+    for queries, keys in visits(hbm, blocks):
+        for rows in spans(queries.tokens.start, queries.tokens.stop, STEP_ROWS):
+            whole = band.to_visit(rows, hbm.k.shape[2])
+            seen = span(max(whole.start, keys.tokens.start), min(whole.stop, keys.tokens.stop))
+            widest = hbm.launch.squares // ceil_div(rows.size, TILE) * TILE
+            for head in range(queries.heads.size if seen.size > 0 else 0):
+                sums: dict = {}
+                for part in even_spans(seen, widest):
+                    closes = part.stop == seen.stop, part.stop == whole.stop
+                    steps.append(Step(queries, keys, head, rows, part, sums, *closes))
+    for step in {step.queries: step for step in steps}.values():
+        step.closes_queries = True
+    return steps
+
+
+def visits(hbm: Tensors, blocks: list[Block]) -> Iterator[tuple[Block, Block]]:
+    """Each block of queries with each block of keys that it sees. Neighbours may share one."""
+    launch, length, last = hbm.launch, hbm.k.shape[2], None
+    for queries in blocks:
+        first = queries.heads.start // hbm.group
+        heads = span(first, first + ceil_div(queries.heads.size, hbm.group))
+        is_short = length <= launch.key_block
+        seen = span(0, length) if is_short else launch.band.to_visit(queries.tokens, length)
+        for tokens in spans(seen.start, seen.stop, launch.key_block):
+            keys = Block(queries.batch, heads, tokens, last.index + 1 if last else 0)
+            last = last if last and keys == last else keys
+            yield queries, last
+
+
+def even_spans(whole: Span, widest: int) -> list[Span]:
+    """The fewest spans of whole tiles, and of about one width: a short one lets engines idle."""
+    count, tiles = ceil_div(whole.size, widest), ceil_div(whole.size, TILE)
+    cuts = [whole.start + share(tiles, count, index).start * TILE for index in range(count)]
+    return [span(*ends) for ends in zip(cuts, [*cuts[1:], whole.stop], strict=True)]
+
+
+def query_blocks(hbm: Tensors) -> list[Block]:
+    """This core's. Late queries go first, so that causal work ends on its shortest steps."""
+    launch, blocks = hbm.launch, list[Block]()
+    for batch, heads, tokens in _core_shares(hbm.q.shape, hbm.group, hbm.k.shape[2], launch):
+        # A block's heads are whole groups, or lie within one.
+        for groups in spans(heads.start, heads.stop, max(hbm.group, launch.head_block)):
+            for some in spans(groups.start, groups.stop, launch.head_block):
+                for part in reversed(spans(tokens.start, tokens.stop, launch.query_block)):
+                    blocks.append(Block(batch, some, part, len(blocks)))
+    return blocks
+
+
+def _core_shares(
+    q_shape: tuple[int, ...], group: int, keys: int, launch: ForwardLaunch
+) -> Iterator[tuple[int, Span, Span]]:
+    """Each core takes half of the key heads. An odd one is cut where its work is halved."""
+    (batch, heads, queries, _), core = q_shape, nl.program_id(0)
+    kv_heads, odd = divmod(batch * heads // group, nl.num_programs(0))
+    for entry in range(batch):
+        start = core * kv_heads * group - entry * heads
+        yield entry, span(max(start, 0), min(start + kv_heads * group, heads)), span(0, queries)
+    if odd and group % 2 == 0:
+        yield batch - 1, spans(heads - group, heads, group // 2)[core], span(0, queries)
+    elif odd:
+        cuts = (0, _middle_query(queries, keys, launch), queries)
+        yield batch - 1, span(heads - group, heads), span(cuts[core], cuts[core + 1])
+
+
+def _middle_query(queries: int, keys: int, launch: ForwardLaunch) -> int:
+    """The first query of the tile that parts a head's scores most evenly."""
+    tiles = spans(0, queries, TILE)
+    works = [ceil_div(launch.band.to_visit(tile, keys).size, TILE) for tile in tiles]
+    lead = -sum(works)
+    for tile, work in zip(tiles, works, strict=True):
+        if lead + work > 0:
+            return tile.start
+        lead += 2 * work
+    return queries

@@ -1,0 +1,99 @@
+"""Attention without row maxima: what its guard lets through, and what it computes again."""
+
+import numpy as np
+import pytest
+
+import nki_kernels as nk
+from bench.recomputed import recomputed_parts
+from nki_kernels.ops.attention import forward_cost
+from tests.attention.helpers import BF16, assert_matches_reference, operands
+
+GUARDED = {"exact": False}
+
+
+@pytest.fixture(autouse=True, params=[1, 2])
+def lnc(request):
+    with nk.using(mode="simulator", target="trn2", lnc=request.param):
+        yield request.param
+
+
+def column(*values):
+    return np.array(values, np.float32).astype(BF16).reshape(1, 1, -1, 1)
+
+
+def recomputed(q, k, v, plan=GUARDED, **options):
+    """Hold a call to the reference, and count the parts that it computed again."""
+    with recomputed_parts() as counts:
+        assert_matches_reference(q, k, v, plan=plan, **options)
+    return counts.again
+
+
+@pytest.mark.parametrize("c", [300, -300, 80, -80, 0])
+def test_two_keys_far_from_zero(c):
+    """bfloat16 can't hold 301, so the second key's 1 is in another term of the product."""
+    q, k = np.ones((1, 1, 1, 2), BF16), np.array([[[[c, 0], [c, 1]]]], BF16)
+    options = {"scale": 1, "return_lse": True, "out_dtype": "float32", "plan": GUARDED}
+    out, lse = nk.attention(q, k, column(0, 1), **options)
+    np.testing.assert_allclose([out.item(), lse.item() - c], [0.731059, 1.313262], atol=2**-8)
+
+
+def test_rows_of_different_sizes_in_one_block():
+    q, k = np.array([[[[1, 1], [-1, -1]]]], BF16), np.array([[[[300, 0], [300, 1]]]], BF16)
+    out = nk.attention(q, k, column(0, 1), scale=1, plan=GUARDED)
+    np.testing.assert_allclose(out.astype(float).ravel(), [0.731059, 0.268941], atol=2**-8)
+
+
+@pytest.mark.parametrize(("score", "again"), [(-120, 1), (-60, 0), (0, 0), (60, 0), (90, 1)])
+def test_only_scores_out_of_range_are_computed_again(score, again):
+    assert recomputed(column(1), column(score, score - 2), column(1, 3), scale=1) == again
+
+
+@pytest.mark.parametrize(("score", "value"), [(50, 1e30), (-55, 1e-30), (-30, 1e-37)])
+def test_values_count_towards_the_range(score, value):
+    v = np.array([[[[1, value], [2, 3 * value]]]], np.float32).astype(BF16)
+    assert recomputed(column(1), column(score, score - 2), v, scale=1) == 1
+
+
+def test_values_of_zero_are_no_underflow():
+    q, k, v = operands(130, 130)
+    assert recomputed(q, k, np.zeros_like(v), causal=True) == 0
+
+
+@pytest.mark.parametrize(("sink", "again"), [(-np.inf, 0), (30, 0), (200, 1)])
+def test_a_sink_counts_towards_the_range(sink, again):
+    assert recomputed(*operands(5, 9), sinks=np.float32([sink])) == again
+
+
+def test_nan_in_masked_keys_costs_nothing():
+    q, k, v = operands(40, 200)
+    mask = np.arange(200) % 7 != 3
+    k[:, :, ~mask] = np.nan
+    with recomputed_parts() as counts:
+        assert np.isfinite(nk.attention(q, k, v, mask=mask, plan=GUARDED)).all()
+    assert (counts.again, counts.parts) == (0, 1)
+
+
+@pytest.mark.parametrize("heads", [[0], [5], [1, 2]])
+def test_only_the_parts_that_fail_are_computed_again(monkeypatch, lnc, heads):
+    monkeypatch.setattr(forward_cost, "PART_NS", 1)
+    q, k, v = operands(130, 140, heads=6, kv_heads=6)
+    q[0, heads, 129] *= 100
+    plan = GUARDED | {"head_block": 1, "query_block": 256}
+    assert recomputed(q, k, v, plan, causal=True) == len(heads)
+
+
+def test_partial_results_of_either_path_merge():
+    q, k, v = operands(20, 300)
+    k[:, :, :100] *= 60
+    assert_matches_reference(q, k, v, plan=GUARDED, mesh=nk.Mesh(keys=3))
+
+
+def test_a_profile_says_what_it_assumes():
+    x = nk.Spec((1, 2, 512, 64), "bfloat16")
+    usual, exact = (nk.profile(nk.attention, x, x, x, plan={"exact": e}) for e in (False, True))
+    with nk.worst_case():
+        worst = nk.profile(nk.attention, x, x, x, plan=GUARDED)
+    assert "no iterations" in usual.assumptions[0]
+    assert "assumed" in str(usual)
+    assert (usual.iterations, worst.iterations, exact.assumptions) == (0, 1, ())
+    assert worst.latency_us > usual.latency_us + 10
