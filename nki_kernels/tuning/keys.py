@@ -96,7 +96,8 @@ def _named(tree: ast.Module, file: Path) -> Iterator[str]:
 
 def _imported(tree: ast.Module, file: Path) -> dict[str, str]:
     """The dotted name of each thing that a file imports, by its name there."""
-    package, found = file.relative_to(_ROOT).parts[:-1], {}
+    package = file.relative_to(_ROOT).parts[:-1]
+    found: dict[str, str] = {}
     for node in ast.walk(tree):
         if isinstance(node, ast.ImportFrom):
             base = package[: len(package) + 1 - node.level] if node.level else ()
