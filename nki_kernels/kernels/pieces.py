@@ -1,7 +1,7 @@
 """Dealing consecutive things to the partitions in runs, which is what the DMA moves fastest."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from .spans import TILE
 
@@ -16,6 +16,10 @@ class Piece(NamedTuple):
     @property
     def slice(self) -> slice:
         return slice(self.start, self.start + self.partitions * self.run)
+
+    def of(self, hbm: Any) -> Any:
+        """Its part of a tensor's first axis, as two axes: (partitions, run)."""
+        return hbm[self.slice].reshape_dim(0, (self.partitions, self.run))
 
 
 def pieces(start: int, stop: int, run: int, whole_runs: bool = False) -> Iterator[Piece]:

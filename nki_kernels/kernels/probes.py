@@ -9,7 +9,7 @@ import nki
 import nki.isa as nisa
 import nki.language as nl
 
-from .tiles import BANK, copy_tile, new_accumulator, new_tile, spans, transpose
+from .tiles import BANK, copy_tile, load_tile, new_accumulator, new_tile, spans, transpose
 
 
 @nki.jit
@@ -23,58 +23,58 @@ def probe_kernel(x: nl.NkiTensor, probe: str, options: tuple) -> nl.NkiTensor:
 
 
 def converting_load(x: nl.NkiTensor, dtype: str) -> nl.NkiTensor:
-    return _loaded(x, dtype)
+    return load_tile(x, dtype)
 
 
 def converting_copy(x: nl.NkiTensor, engine: str) -> nl.NkiTensor:
-    return _copied(_loaded(x), nl.bfloat16, engine)
+    return _copied(load_tile(x), nl.bfloat16, engine)
 
 
 def tfloat32_matmul(x: nl.NkiTensor) -> nl.NkiTensor:
-    tile, product_psum = _loaded(x, nl.tfloat32), new_accumulator(*x.shape)
+    tile, product_psum = load_tile(x, nl.tfloat32), new_accumulator(*x.shape)
     nisa.nc_matmul(dst=product_psum, stationary=tile, moving=tile)
     return product_psum
 
 
 def tfloat32_copies(x: nl.NkiTensor) -> nl.NkiTensor:
     result = new_tile(x.shape, nl.tfloat32)
-    transpose(result, _copied(_loaded(x), nl.tfloat32, "scalar"), "vector")
+    transpose(result, _copied(load_tile(x), nl.tfloat32, "scalar"), "vector")
     return result
 
 
 def exact_transpose(x: nl.NkiTensor) -> nl.NkiTensor:
     result = new_tile(x.shape, x.dtype)
-    transpose(result, _loaded(x))
+    transpose(result, load_tile(x))
     return result
 
 
 def function(x: nl.NkiTensor, name: str) -> nl.NkiTensor:
     result = new_tile(x.shape)
-    nisa.activation(dst=result, op=getattr(nl, name), data=_loaded(x))
+    nisa.activation(dst=result, op=getattr(nl, name), data=load_tile(x))
     return result
 
 
 def masked_fill(x: nl.NkiTensor) -> nl.NkiTensor:
-    tile = _loaded(x)
+    tile = load_tile(x)
     nisa.tensor_copy_predicated(dst=tile, src=-8.0, predicate=_is_negative(tile), reverse_pred=True)
     return tile
 
 
 def masked_maximum(x: nl.NkiTensor) -> nl.NkiTensor:
-    tile, row_max, command = _loaded(x), new_tile((x.shape[0], 1)), nisa.reduce_cmd.reset_reduce
+    tile, row_max, command = load_tile(x), new_tile((x.shape[0], 1)), nisa.reduce_cmd.reset_reduce
     nisa.select_reduce(tile, _is_negative(tile), tile, -8.0, reduce_res=row_max, reduce_cmd=command)
     nisa.tensor_scalar(dst=tile, data=tile, op0=nl.add, operand0=row_max)
     return tile
 
 
 def reversed_subtract(x: nl.NkiTensor) -> nl.NkiTensor:
-    tile, result = _loaded(x), new_tile(x.shape)
+    tile, result = load_tile(x), new_tile(x.shape)
     nisa.scalar_tensor_tensor(result, tile, nl.subtract, 1.0, nl.multiply, tile, reverse0=True)
     return result
 
 
 def float_bits(x: nl.NkiTensor, kept: int, flipped: int) -> nl.NkiTensor:
-    tile, result = _loaded(x), new_tile(x.shape)
+    tile, result = load_tile(x), new_tile(x.shape)
     nisa.tensor_scalar(
         dst=result.view(nl.int32),
         data=tile.view(nl.int32),
@@ -89,13 +89,13 @@ def float_bits(x: nl.NkiTensor, kept: int, flipped: int) -> nl.NkiTensor:
 
 def partition_maximum(x: nl.NkiTensor) -> nl.NkiTensor:
     result = new_tile((1, x.shape[1]))
-    nisa.tensor_partition_reduce(dst=result, op=nl.maximum, data=_loaded(x))
+    nisa.tensor_partition_reduce(dst=result, op=nl.maximum, data=load_tile(x))
     return result
 
 
 def two_banks(x: nl.NkiTensor) -> nl.NkiTensor:
     """x.T @ x, in every place of two banks that one instruction then reads."""
-    tile, banks_psum = _loaded(x), nl.ndarray((x.shape[1], 2 * BANK), nl.float32, nl.psum)
+    tile, banks_psum = load_tile(x), nl.ndarray((x.shape[1], 2 * BANK), nl.float32, nl.psum)
     repeated = tile.expand_dim(1).broadcast(1, BANK // x.shape[1])
     moving = _copied(repeated).flatten_dims(1, 2)
     for bank in spans(0, 2 * BANK, BANK):
@@ -107,12 +107,6 @@ def _is_negative(tile: nl.NkiTensor) -> nl.NkiTensor:
     flags = new_tile(tile.shape, nl.uint8)
     nisa.tensor_scalar(dst=flags, data=tile, op0=nl.less, operand0=0.0)
     return flags
-
-
-def _loaded(x: nl.NkiTensor, dtype: str | None = None) -> nl.NkiTensor:
-    tile = new_tile(x.shape, dtype or x.dtype)
-    nisa.dma_copy(dst=tile, src=x)
-    return tile
 
 
 def _copied(src: nl.NkiTensor, dtype: str = nl.float32, engine: str = "vector") -> nl.NkiTensor:

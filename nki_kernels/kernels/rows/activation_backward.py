@@ -12,7 +12,8 @@ import nki
 import nki.isa as nisa
 import nki.language as nl
 
-from ..tiles import TILE, Span, core_share, new_tile, span, spans
+from ..pieces import pieces
+from ..tiles import core_share, load_tile, new_tile
 
 TILE_COLUMNS = 2048
 # gelu_tanh(x) = x * sigmoid(x * (LINEAR + CUBIC * x * x))
@@ -28,34 +29,14 @@ def activation_backward_kernel(
 ) -> nl.NkiTensor:
     """`x_hbm` and `d_out_hbm` have one axis, of the same length."""
     d_x_hbm = nl.ndarray(x_hbm.shape, dtype=out_dtype, buffer=nl.shared_hbm)
-    for piece in _own_pieces(x_hbm.shape[0]):
-        x_sbuf = _load(_as_tile(x_hbm, piece))
-        d_out_sbuf = _load(_as_tile(d_out_hbm, piece))
+    mine = core_share(x_hbm.shape[0])
+    for piece in pieces(mine.start, mine.stop, TILE_COLUMNS):
+        x_sbuf, d_out_sbuf = load_tile(piece.of(x_hbm)), load_tile(piece.of(d_out_hbm))
         d_x_sbuf = new_tile(x_sbuf.shape, out_dtype)
         slope_sbuf = _slope(x_sbuf, activation)
         nisa.tensor_tensor(dst=d_x_sbuf, data1=d_out_sbuf, data2=slope_sbuf, op=nl.multiply)
-        nisa.dma_copy(dst=_as_tile(d_x_hbm, piece), src=d_x_sbuf)
+        nisa.dma_copy(dst=piece.of(d_x_hbm), src=d_x_sbuf)
     return d_x_hbm
-
-
-def _own_pieces(size: int) -> list[Span]:
-    """This core's elements in multiples of 128. The last core also takes the few left over."""
-    columns = core_share(size // TILE)
-    pieces = spans(columns.start * TILE, columns.stop * TILE, TILE * TILE_COLUMNS)
-    if size % TILE > 0 and nl.program_id(0) == nl.num_programs(0) - 1:
-        pieces.append(span(size - size % TILE, size))
-    return pieces
-
-
-def _as_tile(flat_hbm: nl.NkiTensor, piece: Span) -> nl.NkiTensor:
-    rows = TILE if piece.size >= TILE else 1
-    return flat_hbm[piece.slice].reshape_dim(0, (rows, piece.size // rows))
-
-
-def _load(tile_hbm: nl.NkiTensor) -> nl.NkiTensor:
-    tile_sbuf = new_tile(tile_hbm.shape, tile_hbm.dtype)
-    nisa.dma_copy(dst=tile_sbuf, src=tile_hbm)
-    return tile_sbuf
 
 
 def _slope(x: nl.NkiTensor, activation: str) -> nl.NkiTensor:

@@ -16,7 +16,7 @@ import nki.isa as nisa
 import nki.language as nl
 
 from ..pieces import Piece, pieces
-from ..tiles import TILE, core_share, new_tile, slot, softmax
+from ..tiles import TILE, core_share, load_tile, new_tile, slot, softmax
 from .records import MergePlan
 
 
@@ -32,28 +32,23 @@ def merge_kernel(
     mine = core_share(height)
     for index, rows in enumerate(pieces(mine.start, mine.stop, plan.run)):
         weights, statistics = _weights(lses, rows, plan.statistics)
-        nisa.dma_copy(dst=_in_runs(lse, rows), src=statistics)
+        nisa.dma_copy(dst=rows.of(lse), src=statistics)
         shape = (rows.partitions, rows.run, dim)
         sums, result = new_tile(shape), new_tile(shape, plan.out_dtype)
         for part in range(count):
             term = slot(ring, index * count + part)[0 : rows.partitions, 0 : rows.run]
-            nisa.dma_copy(dst=term, src=_in_runs(outs[part], rows))
+            nisa.dma_copy(dst=term, src=rows.of(outs[part]))
             dst = result if part == count - 1 else sums
             _add_weighted(dst, term, weights[:, part], sums if part else None)
-        nisa.dma_copy(dst=_in_runs(out, rows), src=result)
+        nisa.dma_copy(dst=rows.of(out), src=result)
     return out, lse
-
-
-def _in_runs(hbm: nl.NkiTensor, rows: Piece) -> nl.NkiTensor:
-    return hbm[rows.slice].reshape_dim(0, (rows.partitions, rows.run))
 
 
 def _weights(lses: nl.NkiTensor, rows: Piece, form: str) -> tuple[nl.NkiTensor, nl.NkiTensor]:
     """Each part's share of each row, as (partitions, count, run), and the rows' statistics."""
     count = lses.shape[0]
-    parts_hbm = _in_runs(lses.permute((1, 0, 2)), rows).permute((0, 2, 1, 3))
-    parts, weights = new_tile(parts_hbm.shape), new_tile(parts_hbm.shape[:3])
-    nisa.dma_copy(dst=parts, src=parts_hbm)
+    parts = load_tile(rows.of(lses.permute((1, 0, 2))).permute((0, 2, 1, 3)), nl.float32)
+    weights = new_tile(parts.shape[:3])
     neg_max = softmax.negated_max(parts[:, :, :, 0].permute((0, 2, 1)))
     softmax.exp_of_many_rows(weights, parts[:, :, :, 0], neg_max.expand_dim(1).broadcast(1, count))
     if parts.shape[3] == 2:

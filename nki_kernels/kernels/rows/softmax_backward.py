@@ -13,7 +13,7 @@ import nki
 import nki.isa as nisa
 import nki.language as nl
 
-from ..tiles import TILE, Span, core_share, new_tile, spans
+from ..tiles import TILE, core_share, load_tile, new_tile, spans
 
 
 @nki.jit
@@ -24,23 +24,17 @@ def softmax_backward_kernel(out: nl.NkiTensor, d_out: nl.NkiTensor, width: int) 
     for rows in spans(own.start, own.stop, TILE):
         sums, delta = new_tile((rows.size, len(blocks))), new_tile((rows.size, 1))
         for index, columns in enumerate(blocks):
-            p, d_p = _load(out, rows, columns), _load(d_out, rows, columns)
+            p, d_p = (load_tile(x[rows.slice, columns.slice]) for x in (out, d_out))
             terms = new_tile(p.shape)
             nisa.tensor_tensor(dst=terms, data1=p, data2=d_p, op=nl.multiply)
             nisa.tensor_reduce(dst=sums[:, index : index + 1], op=nl.add, data=terms, axis=1)
         nisa.tensor_reduce(dst=delta, op=nl.add, data=sums, axis=1)
         for columns in blocks:
             if len(blocks) > 1:
-                p, d_p = _load(out, rows, columns), _load(d_out, rows, columns)
+                p, d_p = (load_tile(x[rows.slice, columns.slice]) for x in (out, d_out))
             result = new_tile(p.shape, out.dtype)
             nisa.scalar_tensor_tensor(
                 dst=result, data=d_p, op0=nl.subtract, operand0=delta, op1=nl.multiply, operand1=p
             )
             nisa.dma_copy(dst=d_x[rows.slice, columns.slice], src=result)
     return d_x
-
-
-def _load(matrix_hbm: nl.NkiTensor, rows: Span, columns: Span) -> nl.NkiTensor:
-    tile = new_tile((rows.size, columns.size), matrix_hbm.dtype)
-    nisa.dma_copy(dst=tile, src=matrix_hbm[rows.slice, columns.slice])
-    return tile

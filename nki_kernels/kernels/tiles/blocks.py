@@ -62,6 +62,13 @@ def occupied(tiles: nl.NkiTensor, rows: int) -> list[nl.NkiTensor]:
     return [*views, tiles[0:rest].slice(axis, whole, whole + 1)] if rest else views
 
 
+def load_tile(tile_hbm: nl.NkiTensor, dtype: str | None = None) -> nl.NkiTensor:
+    """A fresh tile that holds a view of HBM with at most 128 rows, converted to any `dtype`."""
+    tile = new_tile(tile_hbm.shape, dtype or tile_hbm.dtype)
+    nisa.dma_copy(dst=tile, src=tile_hbm)
+    return tile
+
+
 def load_block(block: nl.NkiTensor, matrix_hbm: nl.NkiTensor) -> None:
     """Copy a 2-D view of HBM into a block. If the dtypes differ, the DMA converts.
 
