@@ -21,7 +21,7 @@ import nki.language as nl
 
 from ..tiles import TILE, Span, ceil_div, core_share, new_ring, slot, span, spans
 from .epilogue import FUNCTIONS, Epilogue
-from .main_loop import Product, Step, main_loop
+from .main_loop import Product, ProductStep, main_loop
 from .operands import Chunk, Operand
 from .partition import Block, Tile, broadcast_batch
 from .results import Exchange, Sink, Writer
@@ -69,8 +69,8 @@ def chain_kernel(
     weights0, weights1 = Operand(b0, schedule.b0), Operand(b1, schedule.b1)
     buffers = new_ring(1 + schedule.stagger, hidden.size, schedule.a.width, a.dtype)
 
-    steps: list[Step] = []
-    second: list[Step] = []
+    steps: list[ProductStep] = []
+    second: list[ProductStep] = []
     for index, block in enumerate(_core_blocks(out, schedule)):
         middle = Middle(slot(buffers, index), hidden, schedule.activation)
         downs = spans(hidden.start, hidden.stop, schedule.b0.width)

@@ -55,15 +55,15 @@ class Epilogue:
         if dst.dtype == nl.int32:
             terms._apply_exactly(dst, total)
         elif terms.residual is None:
-            terms._scale_shift_activate(dst, total)
+            terms._scale_add_activate(dst, total)
         else:
             if not replace(terms, residual=None).is_plain:
                 total, sums = new_tile(total.shape), total
-                terms._scale_shift_activate(total, sums)
+                terms._scale_add_activate(total, sums)
             residual = _across(terms.residual, tile)
             nisa.tensor_tensor(dst=dst, data1=total, data2=residual, op=nl.add)
 
-    def _scale_shift_activate(self, dst: nl.NkiTensor, value: nl.NkiTensor) -> None:
+    def _scale_add_activate(self, dst: nl.NkiTensor, value: nl.NkiTensor) -> None:
         """A term that varies along the row takes a vector pass. The others ride along for free."""
         scale, bias = self.scale, self.bias
         wide_scale = scale is not None and not _is_per_row(scale)
@@ -74,9 +74,9 @@ class Epilogue:
             value = scaled
         affine = {"op0": nl.multiply, "operand0": factor, "op1": nl.add, "operand1": bias}
         if bias is not None and not _is_per_row(bias):
-            shifted = new_tile(value.shape) if self.activation else dst
-            nisa.scalar_tensor_tensor(dst=shifted, data=value, **affine)
-            value, factor, bias = shifted, 1.0, None
+            biased = new_tile(value.shape) if self.activation else dst
+            nisa.scalar_tensor_tensor(dst=biased, data=value, **affine)
+            value, factor, bias = biased, 1.0, None
         elif bias is not None and not self.activation:
             nisa.tensor_scalar(dst=dst, data=value, **affine)
         elif not self.activation and not wide_scale:

@@ -45,13 +45,13 @@ class Product:
     """A block of SBUF for the sums between chunks. Without one they stay in PSUM."""
     double_row: bool = False
 
-    def steps(self, blocks: Iterable[Block], chunks: list[Span]) -> Iterator[Step]:
+    def steps(self, blocks: Iterable[Block], chunks: list[Span]) -> Iterator[ProductStep]:
         for block in blocks:
             for depth in chunks:
-                yield Step(self, block, depth, depth is chunks[0], depth is chunks[-1])
+                yield ProductStep(self, block, depth, depth is chunks[0], depth is chunks[-1])
 
 
-class Step(NamedTuple):
+class ProductStep(NamedTuple):
     product: Product
     block: Block
     depth: Span
@@ -59,7 +59,7 @@ class Step(NamedTuple):
     is_last: bool
 
 
-def main_loop(steps: list[Step], prefetch: int) -> None:
+def main_loop(steps: list[ProductStep], prefetch: int) -> None:
     loads = (_load(step, in_pieces=step is steps[0]) for step in steps)
     loaded = deque(islice(loads, prefetch))
     open_sums: dict[Tile, nl.NkiTensor] = {}
@@ -86,7 +86,7 @@ def main_loop(steps: list[Step], prefetch: int) -> None:
             product.sink.close()
 
 
-def _load(step: Step, in_pieces: bool) -> tuple[Chunk, Chunk]:
+def _load(step: ProductStep, in_pieces: bool) -> tuple[Chunk, Chunk]:
     """Start a step's loads. `in_pieces`, in the order of use, the first matmul starts sooner."""
     block = step.block
     a = step.product.a.chunk(block, step.depth, block.rows)

@@ -97,18 +97,19 @@ def _hidden(problem: ChainProblem, divided: bool) -> int:
 
 
 def _schedule(problem: ChainProblem, plan: ChainPlan, chip: Chip) -> ChainSchedule:
-    def stream(route: Route, depth: int, width: int, *kept: int) -> Stream:
-        """It has a buffer for every chunk of what is `kept`."""
-        buffers = max(plan.prefetch + 1, math.prod(map(ceil_div, kept, (depth, width))))
+    def stream(route: Route, depth: int, width: int, keeps: bool, *shape: int) -> Stream:
+        """One that `keeps` its matrix of this `shape` has a buffer for every chunk."""
+        chunks = ceil_div(shape[0], depth) * ceil_div(shape[1], width)
+        buffers = max(plan.prefetch + 1, chunks if keeps else 0)
         return Stream(route, problem.dtype, problem.dtype, depth, width, buffers, plan.prefetch)
 
     k, h, n = problem.k, _hidden(problem, plan.divide_hidden), problem.n
     route: Route = "transpose" if chip.generation >= 3 else "tensor"
     strip_rows = round_up(plan.block_m, TILE)
     return ChainSchedule(
-        a=stream(route, plan.depth0, plan.block_m, *(k,) * plan.keep_a),
-        b0=stream("copy", plan.depth0, plan.width0, *(k, h) * plan.keep_weights),
-        b1=stream("copy", plan.depth1, plan.width1, *(h, n) * plan.keep_weights),
+        a=stream(route, plan.depth0, plan.block_m, plan.keep_a, k, plan.block_m),
+        b0=stream("copy", plan.depth0, plan.width0, plan.keep_weights, k, h),
+        b1=stream("copy", plan.depth1, plan.width1, plan.keep_weights, h, n),
         out=Strips(2 + 2 * plan.stagger, strip_rows, plan.width1, problem.out_dtype),
         activation=problem.activation,
         divide_hidden=plan.divide_hidden,

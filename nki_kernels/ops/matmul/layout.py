@@ -27,9 +27,9 @@ SCRATCH_BYTES = 8 * PSUM_BANK_BYTES // 2
 """Left free for the epilogue's temporaries and for the compiler."""
 
 
-def pieces(size: Grid, block: Grid, piece: int) -> Grid:
-    """The pieces of at most `piece` when `size` is first cut into blocks."""
-    return size // block * ceil_div(block, piece) + ceil_div(size % block, piece)
+def count_tiles(size: Grid, block: Grid, tile: int) -> Grid:
+    """The tiles of at most `tile` when `size` is first cut into blocks."""
+    return size // block * ceil_div(block, tile) + ceil_div(size % block, tile)
 
 
 def stream_bytes(stream: Stream) -> Grid:
@@ -121,9 +121,9 @@ class Layout:
         self.downs, self.acrosses = ceil_div(share.m, self.block_m), ceil_div(share.n, self.block_n)
         self.blocks = ceil_div(share.items, self.block_items) * self.downs * self.acrosses
         self.chunks = share.over_parts(lambda depth: ceil_div(depth, self.block_k))
-        self.depth_tiles = share.over_parts(lambda depth: pieces(depth, self.block_k, TILE))
-        self.row_tiles = share.items * pieces(share.m, self.block_m, TILE)
-        self.tiles = self.row_tiles * pieces(share.n, self.block_n, BANK)
+        self.depth_tiles = share.over_parts(lambda depth: count_tiles(depth, self.block_k, TILE))
+        self.row_tiles = share.items * count_tiles(share.m, self.block_m, TILE)
+        self.tiles = self.row_tiles * count_tiles(share.n, self.block_n, BANK)
         self.a = self._traffic("a", share.m, self.block_m, uses=self.acrosses)
         self.b = self._traffic("b", share.n, self.block_n, uses=self.downs)
 
