@@ -52,5 +52,8 @@ ACTIVATION_BACKWARD = Op(
     plans=lambda call: Priced(None, 0, 13 * (ceil_div(call.x.size, _TILE_ELEMENTS) + 1)),
     launch=_launch,
     schema="(Tensor x, Tensor d_out, ScalarType out_dtype, str activation) -> Tensor",
-    cases={"gelu": _case(130, 70, "gelu", quick=True), "silu": _case(1000, 515, "silu")},
+    cases={
+        **{name: _case(130, 70, name, quick=name == "gelu") for name in ACTIVATIONS},
+        "silu": _case(1000, 515, "silu"),
+    },
 )

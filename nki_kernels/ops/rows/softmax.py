@@ -42,6 +42,8 @@ SOFTMAX = Op(
     backward=SOFTMAX_BACKWARD,
     cases={
         "short-rows": Case({"x": Spec((200, 300), "bfloat16")}, quick=True),
+        "narrow-rows": Case({"x": Spec((2100, 20), "float16")}),
         "longer-than-sbuf": Case({"x": Spec((130, 70000), "float32")}),
+        "read-twice": Case({"x": Spec((2, 1_200_000), "float32")}),
     },
 )
