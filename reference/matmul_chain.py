@@ -20,10 +20,9 @@ def matmul_chain(
     b1: np.ndarray,
     *,
     activation: str | None = None,
-    plan: Any = None,
     mesh: Any = None,
 ) -> np.ndarray:
-    """Neither the middle nor the result is rounded. The last two options change nothing."""
+    """Neither the middle nor the result is rounded. A mesh changes nothing."""
     rows, out = np.atleast_2d(a), np.zeros(())
     for first, second in _panels(rows, b0, b1):
         out = out + matmul(matmul(rows, first, activation=activation), second)
@@ -36,7 +35,6 @@ def matmul_chain_tolerance(
     b1: np.ndarray,
     *,
     activation: str | None = None,
-    plan: Any = None,
     mesh: Any = None,
     chip_errors: bool = True,
 ) -> np.ndarray:

@@ -9,8 +9,8 @@ from .elementwise import elementwise
 from .rounding import ROUNDOFF, online_exp_error, sum_error, underflow, with_rounding
 
 
-def softmax(x: np.ndarray, *, plan: Any = None, mesh: Any = None) -> np.ndarray:
-    """Over the last axis. A row that is all -inf gets zeros. The options change nothing."""
+def softmax(x: np.ndarray, *, mesh: Any = None) -> np.ndarray:
+    """Over the last axis. A row that is all -inf gets zeros. A mesh changes nothing."""
     p = np.array(x, np.float64, order="C")
     with np.errstate(invalid="ignore"):
         row_max = p.max(axis=-1, keepdims=True, initial=-np.inf)
@@ -20,9 +20,7 @@ def softmax(x: np.ndarray, *, plan: Any = None, mesh: Any = None) -> np.ndarray:
     return p
 
 
-def softmax_tolerance(
-    x: np.ndarray, *, plan: Any = None, mesh: Any = None, chip_errors: bool = True
-) -> np.ndarray:
+def softmax_tolerance(x: np.ndarray, *, mesh: Any = None, chip_errors: bool = True) -> np.ndarray:
     """One rounding to x's dtype, and the relative errors of an exp and of the row's sum of them."""
     columns = x.shape[-1]
     functions = 2 * online_exp_error(columns, chip_errors)
