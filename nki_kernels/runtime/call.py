@@ -13,6 +13,7 @@ import numpy as np
 from ..arrays import DTYPES, Spec
 from ..chips import Chip
 from ..sim.records import NKIObject
+from .nested import described, leaves, mapped
 from .source import Source
 
 MAX_FOLLOWED = 2**22
@@ -42,21 +43,21 @@ class Launch:
     @functools.cached_property
     def key(self) -> tuple:
         """All that a compiled kernel depends on. Its `repr` is the same in every process."""
-        shapes = tuple((name, repr(value)) for name, value in self.shapes().arguments.items())
+        shapes = tuple((name, described(each)) for name, each in self.shapes().arguments.items())
         source = self.source
         return (source.module, source.name, source.version, self.chip.name, self.lnc, shapes)
 
     def shapes(self) -> "Launch":
         """This call with a `Spec` for each array."""
-        arguments = {name: _without_values(value) for name, value in self.arguments.items()}
+        arguments = {name: mapped(_without_values, each) for name, each in self.arguments.items()}
         return dataclasses.replace(self, arguments=arguments, integers={})
 
     def recorded(self) -> "Launch":
         """As `shapes`, but with a copy of what may be lengths and indices."""
         integers = {
-            name: _with_integers(value)
+            name: mapped(_with_integers, value)
             for name, value in self.arguments.items()
-            if any(map(_is_followed, _leaves(value)))
+            if any(map(_is_followed, leaves(value)))
         }
         return dataclasses.replace(self.shapes(), integers=self.integers or integers)
 
@@ -65,7 +66,7 @@ class Launch:
         """Of the values in `integers`."""
         digest = hashlib.blake2b()
         for name, value in self.integers.items():
-            for place, leaf in enumerate(_leaves(value)):
+            for place, leaf in enumerate(leaves(value)):
                 if _is_followed(leaf):
                     digest.update(f"{name} {place}".encode() + leaf.tobytes())
         return digest.digest()
@@ -76,7 +77,7 @@ class Launch:
             name: _scope(function, self.source)[value.kind](**dict(value.fields))
             if isinstance(value, Record)
             else value
-            for name, value in self.arguments.items()
+            for name, value in (self.arguments | self.integers).items()
         }
 
 
@@ -85,13 +86,7 @@ def is_array(value: Any) -> bool:
 
 
 def _without_values(value: Any) -> Any:
-    if type(value) is tuple:
-        return tuple(_without_values(item) for item in value)
     return Spec.of(value) if is_array(value) else value
-
-
-def _leaves(value: Any) -> list[Any]:
-    return [leaf for item in value for leaf in _leaves(item)] if type(value) is tuple else [value]
 
 
 def _is_followed(value: Any) -> bool:
@@ -102,8 +97,6 @@ def _is_followed(value: Any) -> bool:
 
 
 def _with_integers(value: Any) -> Any:
-    if type(value) is tuple:
-        return tuple(_with_integers(item) for item in value)
     if _is_followed(value):
         return np.array(value, value.dtype.newbyteorder("="), order="C")
     return _without_values(value)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from ..arrays import Spec
 from ..sim.launch import launch
 from . import launches
 from .call import Launch, arguments_for, is_array
+from .nested import mapped
 from .settings import current, using
 from .source import Source, find_source
 
@@ -45,13 +47,13 @@ def load(reference: str | os.PathLike[str]) -> Kernel:
 
 def on_host(call: Launch) -> Launch:
     """The call with each array as contiguous numpy memory."""
-    arguments = {name: _contiguous(name, value) for name, value in call.arguments.items()}
+    arguments = {
+        name: mapped(partial(_contiguous, name), value) for name, value in call.arguments.items()
+    }
     return dataclasses.replace(call, arguments=arguments)
 
 
 def _contiguous(name: str, value: Any) -> Any:
-    if type(value) is tuple:
-        return tuple(_contiguous(name, item) for item in value)
     if isinstance(value, Spec):
         raise TypeError(f"{name} is {value}, which has no values: only nk.profile takes a Spec")
     return np.ascontiguousarray(value, value.dtype.newbyteorder("=")) if is_array(value) else value

@@ -95,8 +95,7 @@ class Replay:
 
 def _traced(call: Launch) -> tuple[Any, Trace]:
     function = call.source.function(simulated=True)
-    arguments = call.bound(function) | call.integers
-    return launch(function, arguments, call.chip, call.lnc, values=False)
+    return launch(function, call.bound(function), call.chip, call.lnc, values=False)
 
 
 def _key(call: Launch) -> tuple:

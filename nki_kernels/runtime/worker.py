@@ -18,6 +18,7 @@ import numpy as np
 from nki_kernels.arrays import Spec
 from nki_kernels.runtime import sdk
 from nki_kernels.runtime.call import Launch
+from nki_kernels.runtime.nested import mapped
 
 _REQUEST, _RESULT = "request.pickle", "result.pickle"
 
@@ -69,13 +70,11 @@ def call_in_worker(call: Launch, core: int, folder: Path) -> Outcome:
 
 def filled(call: Launch) -> Launch:
     """The call with zeros in place of each `Spec`."""
-    arguments = {name: _zeros_for(value) for name, value in call.arguments.items()}
+    arguments = {name: mapped(_zeros_for, value) for name, value in call.arguments.items()}
     return dataclasses.replace(call, arguments=arguments)
 
 
 def _zeros_for(value: Any) -> Any:
-    if type(value) is tuple:
-        return tuple(map(_zeros_for, value))
     return np.zeros(value.shape, value.dtype) if isinstance(value, Spec) else value
 
 
