@@ -27,7 +27,12 @@ authors' own notes, unreviewed. Nothing validates the model for trn1 or trn3. Th
 A third of the points was set aside before the fit, by a hash of their names within each family
 (`bench/points.py`), and no constant was fitted to them. They are not wholly unseen. An earlier
 model's errors on most of them were known, and they were looked at once (median 4.8%, worst 27.6%)
-before the inferred times led to a last change of the launch and vector costs.
+before the inferred times led to a last change of the launch and vector costs. Most also have a
+near twin among the fitted points: the same kernel at another size, or a variant of it. So expect
+more error on a new kernel, above all in attention.
+
+The kernels of the `es_t`, `es_heads`, `fb_bwd` and `wan` points were modelled from transcribed
+copies of their device code, and have yet to be run from whole checkouts.
 """
 MOST_MLP_WORK = 4096 * 8192 * 448
 _MARKERS = {"measurement": "o", "inferred": "s", "table": ".", "bound": "v"}

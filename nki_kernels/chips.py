@@ -39,7 +39,7 @@ WARM_UP_NS = 3_000.0
 """The tensor engine runs at half rate until it has been half busy for this long."""
 
 VECTOR_SETUP_CYCLES = 60
-"""What an instruction keeps the vector engine busy for, beyond its elements."""
+"""Fitted: what an instruction keeps the vector engine busy for, beyond its elements."""
 VECTOR_LATENCY_CYCLES = 146
 """Reported: its result is there this long after its elements' time; 685 ns for 512 on trn2."""
 SCALAR_SETUP_CYCLES = 120
@@ -67,7 +67,7 @@ GATHER_ISSUE_NS = 560.0
 GATHER_DESCRIPTOR_NS = 0.74
 """Reported: what each contiguous run adds to that."""
 DMA_RUN_NS = 6.0
-"""What a DMA engine spends on each contiguous run: half the rate at 160 bytes, 93% at 2 KiB."""
+"""Inferred: a DMA engine's time for each contiguous run. The rate is half at 160 bytes."""
 DMA_TRANSPOSE_FROM_HBM = 0.9
 """Share of the DMA rate that a transposing transfer reaches from HBM."""
 DMA_TRANSPOSE_ON_CHIP = 0.57

@@ -114,11 +114,13 @@ class Report:
         )
         tflops, mebibytes = self.flops_per_s / 1e12, self.hbm_bytes / 2**20
         launches = f" in the largest of {self.launches} launches" if self.launches > 1 else ""
+        idle = _ratio(self.busy_us[self.limiting_engine], self.modelled_us) < 0.5
+        limit = self.limiting_engine + ", but mostly waiting" * idle
         rows = [
             ("compute", f"{tflops:.1f} TFLOP/s, {self.peak_share:.1%} of {self.dtype} peak"),
             ("HBM", f"{mebibytes:,.1f} MiB, {self.hbm_gbps:.0f} GB/s"),
             ("roofline", f"{self.roofline_us:,.1f} us, {self.roofline_share:.1%} reached"),
-            ("busy", f"{busy} (modelled); limited by {self.limiting_engine}"),
+            ("busy", f"{busy} (modelled); limited by {limit}"),
             ("SBUF, PSUM", f"{self.peak_sbuf_bytes:,}, {self.peak_psum_bytes:,} bytes a partition"),
             ("instructions", f"{self.instructions:,} a core{launches}"),
         ]

@@ -109,7 +109,7 @@ def check_progress(iteration: Iteration, seen: set[tuple[int, ...]]) -> None:
     """A loop of unknown length is taken to run until an offset leaves its tensor. One must move."""
     if tuple(iteration.offsets) in seen:
         problem = "its length depends on data, and no run-time offset in it sets a limit"
-        remedy = "give nk.profile the real integer array in place of a Spec"
+        remedy = "pass the real integer array, since a Spec, floats and huge arrays aren't read"
         refuse(f"{problem}: {remedy}", "unbounded-loop", iteration.loop.at)
     seen.add(tuple(iteration.offsets))
 

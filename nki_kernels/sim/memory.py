@@ -31,13 +31,14 @@ class Space:
 
     def add(self, key: tuple, region: "Region") -> None:
         self.regions[key] = region
-        seen = {region}
-        for page in range(region.low >> _PAGE_BITS, ((region.high - 1) >> _PAGE_BITS) + 1):
+        low, high, rows = region.low, region.high, region.partition_bits
+        first = low >> _PAGE_BITS
+        for page in range(first, ((high - 1) >> _PAGE_BITS) + 1):
             residents = self.pages.setdefault(page, [])
             for other in residents:
-                if other not in seen and other.low < region.high and region.low < other.high:
-                    seen.add(other)
-                    if other.partition_bits & region.partition_bits and region.shared_bits(other):
+                if other.low < high and low < other.high and other.partition_bits & rows:
+                    is_new = page == first or other.low >> _PAGE_BITS == page
+                    if is_new and region.shared_bits(other):
                         region.overlaps.append(other)
                         other.overlaps.append(region)
             residents.append(region)

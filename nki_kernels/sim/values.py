@@ -76,8 +76,9 @@ def resolved(tensor: NkiTensor, skip: bool) -> list[tuple[slice, NkiTensor]]:
     shape = (1, *tensor.shape[1:]) if per_partition else tensor.shape
     offsets, inside = offsets_of(tensor)
     if not skip and not inside.all():
-        problem = f"run-time offset {offsets[~inside][0]} leads outside {tensor}"
-        refuse(f"{problem}, whose dimension has room for {limit}", "out-of-bounds")
+        problem = f"run-time offset {offsets[~inside][0]} leads outside its tensor"
+        remedy = f"the view ({tensor}) must start at 0 to {limit - 1}, and end within that tensor"
+        refuse(f"{problem}: {remedy}", "out-of-bounds")
     views = []
     for row in np.flatnonzero(inside).tolist():
         offset = tensor.offset + int(offsets[row]) * stride

@@ -245,11 +245,11 @@ def test_an_unknown_frontend_is_refused(write):
 def test_a_repeated_warning_takes_one_line_in_each_file(write):
     body = "a = x is None\nb = x is not a\nnp.exp(a)\nnp.log(b)\ndel a\nraise\nraise"
     files = [write("import numpy as np\n" + kernel(body), name) for name in ("a.py", "b.py")]
-    *lines, total = run(*files).output.splitlines()
+    *lines, total = run(*files).stdout.splitlines()
     assert len(lines) == 2 * 5
     assert sum(line.endswith("(and 1 more in this file)") for line in lines) == 2 * 2
     assert total.endswith("4 errors, 10 warnings")
-    assert len(run("--all", *files).output.splitlines()) == 2 * 7 + 1
+    assert len(run("--all", *files).stdout.splitlines()) == 2 * 7 + 1
 
 
 def test_a_folder_is_searched_for_files_that_import_nki(write, tmp_path):

@@ -1,11 +1,12 @@
 """`nki-kernels check`: what AWS's compiler would refuse in a kernel's text."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from nki_kernels.sim.check import Frontend, check
+from nki_kernels.sim.check import Finding, Frontend, check
 
 
 def command(
@@ -31,12 +32,22 @@ def command(
         typer.echo(str(finding))
     errors = sum(finding.severity == "error" for finding in verdict.findings)
     warnings = len(verdict.findings) - errors
+    if errors and frontend is Frontend.PARSER:
+        _mention_tracer(paths, verdict.findings)
     typer.echo(
         f"{_count(verdict.functions, 'device function')} checked: "
         f"{_count(errors, 'error')}, {_count(warnings, 'warning')}"
     )
     if errors or (strict and warnings):
         raise typer.Exit(1)
+
+
+def _mention_tracer(paths: list[Path], parsed: Sequence[Finding]) -> None:
+    """Someone who writes for NKI 0.7 needn't mend what only the old parser refuses."""
+    traced = check(*paths, frontend=Frontend.TRACER).findings
+    if any(finding.severity == "error" and finding not in traced for finding in parsed):
+        note = "note: these are the rules of NKI 0.3 to 0.6; for 0.7 pass --frontend tracer"
+        typer.echo(note, err=True)
 
 
 def _count(number: int, noun: str) -> str:

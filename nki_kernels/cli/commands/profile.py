@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
+import numpy as np
 import typer
 
 import nki_kernels as nk
@@ -21,6 +22,7 @@ from nki_kernels.runtime.storage import replacing
 from nki_kernels.runtime.timeline import Timeline, timeline
 
 _OURS = os.path.dirname(nk.__file__) + os.sep
+_LAUNCHER = os.path.join(_OURS, "sim", "launch.py")
 _ARRAY = re.compile(r"(?P<shape>[0-9]+(?:[xX][0-9]+)*)(?::(?P<dtype>\w+))?")
 
 
@@ -32,7 +34,8 @@ def command(
         list[str] | None,
         typer.Argument(
             help="Its arguments, in order or as name=value. An array is 128x512, 128x512:fp32 or "
-            "512:int32; anything else is a Python literal. plan.field=value fills a record."
+            "512:int32. One whose values count is a .npy file, or for int32 a list such as [[3]]. "
+            "Anything else is a Python literal. plan.field=value fills a record."
         ),
     ] = None,
     dtype: Annotated[str, typer.Option(help="Of the arrays that name none.")] = "bfloat16",
@@ -69,12 +72,11 @@ def _faults_in_one_line() -> Iterator[None]:
         yield
     except SyntaxError as error:
         raise ValueError(f"{error.filename}:{error.lineno}: SyntaxError: {error.msg}") from error
-    except EXPLAINED:
-        raise
     except Exception as error:
         frames = traceback.extract_tb(error.__traceback__)
         theirs = [frame for frame in frames if not frame.filename.startswith((_OURS, "<"))]
-        if not theirs:
+        in_kernel = frames[-1] in theirs and any(frame.filename == _LAUNCHER for frame in frames)
+        if not theirs or (isinstance(error, EXPLAINED) and not in_kernel):
             raise
         place = f"{theirs[-1].filename}:{theirs[-1].lineno}"
         cause = str(error) or theirs[-1].line
@@ -114,7 +116,21 @@ def _parse_value(text: str, dtype: str) -> Any:
         return nk.Spec(options.parse_shape(array["shape"]), named)
     if re.match(r"[0-9]+[xX]", text):
         raise ValueError(f"{text!r} is no shape: write 128x512, or 128x512:fp32")
+    if text.endswith(".npy") or text.startswith("["):
+        return _with_values(text)
     try:
         return ast.literal_eval({"true": "True", "false": "False"}.get(text, text))
     except (ValueError, SyntaxError):
         return text
+
+
+def _with_values(text: str) -> np.ndarray:
+    try:
+        if text.endswith(".npy"):
+            return np.lib.format.open_memmap(text, "r")
+        array = np.array(ast.literal_eval(text))
+        if array.dtype.kind == "i" and (array == array.astype(np.int32)).all():
+            return array.astype(np.int32)
+    except (ValueError, SyntaxError):
+        pass
+    raise ValueError(f"{text!r} is no array: give a .npy file, or a list of int32 such as [[3, 4]]")
