@@ -11,7 +11,7 @@ BANK = 512
 """The float32 columns of a PSUM bank: the widest result of one matmul instruction."""
 
 
-@dataclass(frozen=True)
+@dataclass(unsafe_hash=True)  # Not frozen, since users' kernels may assign to its fields.
 class Span:
     """The `size` indices from `start` up to `stop`. Index with it as `x[rows.slice]`."""
 

@@ -7,6 +7,7 @@ import pytest
 
 import nki_kernels as nk
 from nki_kernels.arrays import DTYPES
+from nki_kernels.kernels.spans import span
 from tests.matmul.helpers import MACHINES, random
 
 SHAPES = [(1, 1), (5, 300), (301, 7), (129, 128)]
@@ -94,3 +95,9 @@ def test_block_matmul_sums_over_ragged_tiles_and_calls(one_core):
     x = random((300, 9), "int8").astype(np.float16)
     wide = x.astype(np.float64)
     assert np.array_equal(kernel("twice_the_gram_matrix")(x), 2 * wide.T @ wide)
+
+
+def test_a_span_can_be_assigned_to():
+    rows = span(0, 4)
+    rows.stop, rows.size = 6, 6
+    assert rows == span(0, 6)
