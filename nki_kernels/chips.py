@@ -30,6 +30,8 @@ SIGNAL_NS = 100.0
 
 STATIONARY_LOAD_CYCLES = 64
 """A matmul lasts at least until the next stationary tile is loaded."""
+SCATTERED_LOAD_CYCLES = 2
+"""Fitted: for each column of a stationary tile whose elements are scattered."""
 FLOAT32_PASSES = 4
 MATMUL_GAP_CYCLES = {128: 16, 256: 8, 512: 4}
 """Reported: matmuls of so many moving columns issue every 60, 110 and 215 ns at 2.4 GHz."""

@@ -158,3 +158,12 @@ def copies(x, steps):
             nisa.dma_copy(dst, src)
         else:
             nisa.tensor_copy(dst, src, engine=getattr(nisa.engine, engine))
+
+
+@nki.jit
+def strided_stationary(x, step):
+    """Matmuls whose stationary tile is every so many columns of `x`."""
+    tile = loaded(x)
+    for _ in range(100):
+        sums = nl.ndarray((128, 4), nl.float32, buffer=nl.psum)
+        nisa.nc_matmul(sums, tile[:, 0 : 128 * step : step], tile[:, 0:4])

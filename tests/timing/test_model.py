@@ -236,3 +236,19 @@ def test_the_command_places_a_fault_in_the_kernels_python(capsys, tmp_path, sour
     status, _, err = run(capsys, f"{tmp_path / 'mine.py'}:f", "2x2")
     assert (status, err.count("\n")) == (2, 1)
     assert message in err
+
+
+@pytest.mark.parametrize(("step", "scattered"), [(1, False), (16, True)])
+def test_the_cost_of_a_scattered_stationary_tile_can_be_varied(step, scattered):
+    with nk.using(target="trn2", lnc=1):
+        kernel = nk.load(f"{KERNELS}:strided_stationary")
+        replay = Replay(kernel, nk.Spec((128, 2048), "bfloat16"), step)
+    saved = replay.latency_us() - replay.latency_us(replace(FITTED, scattered_load_cycles=1))
+    assert saved == pytest.approx(scattered * 100 * 128 / 2.4e3, rel=0.1)
+
+
+def test_the_manual_gives_the_range_of_every_open_constant():
+    page = (KERNELS.parents[2] / "docs" / "timing-model.md").read_text(encoding="utf-8")
+    for name, ends in RANGES.items():
+        value, low, high = (f"{round(each, 2):,g}" for each in (getattr(FITTED, name), *ends))
+        assert f"| `{name}` | {value} | {low} to {high} |" in page

@@ -17,6 +17,7 @@ class Constants:
     reorder_window: int = _open(chips.REORDER_WINDOW, 16, 256)
     launch_ns: float = _open(chips.LAUNCH_NS, 12_000, 23_000)
     signal_ns: float = _open(chips.SIGNAL_NS, 0, 200)
+    scattered_load_cycles: float = _open(chips.SCATTERED_LOAD_CYCLES, 1, 2)
     vector_setup_cycles: float = _open(chips.VECTOR_SETUP_CYCLES, 0, 146)
     scalar_setup_cycles: float = _open(chips.SCALAR_SETUP_CYCLES, 0, 204)
     scalar_accumulator_cycles: float = _open(chips.SCALAR_ACCUMULATOR_CYCLES, 64, 336)

@@ -26,8 +26,6 @@ RECIPROCAL_CYCLES_FROM_TRN2 = 6.1
 """Reported: 3.4 us for 512 elements."""
 UNPRICED_CYCLES_PER_ELEMENT = 8
 """Assumed for GpSimd's searches, which have no published cost: what `local_gather` takes."""
-SCATTERED_LOAD_CYCLES = 2
-"""Fitted: for each column of a stationary tile whose elements are scattered."""
 ARRAY_QUARTER = 32
 """The tensor engine's array divides into tiles of so many rows and columns."""
 
@@ -93,7 +91,7 @@ def compute_cost(instruction: Instruction, chip: Chip, constants: Constants) -> 
     if instruction.name == "core_barrier":
         return Cost(constants.dma_latency_ns, 0.0)
     if instruction.engine == "tensor":
-        return _tensor_cost(instruction, chip)
+        return _tensor_cost(instruction, chip, constants)
     if instruction.engine == "gpsimd":
         cycles = chips.GPSIMD_SETUP_CYCLES + _gpsimd_cycles(instruction)
         return Cost(cycles / chip.scalar_ghz, 0.0)
@@ -118,7 +116,7 @@ def _streaming_cost(instruction: Instruction, chip: Chip, constants: Constants) 
     return Cost(cycles / ghz, max(latency - setup, 0) / ghz)
 
 
-def _tensor_cost(instruction: Instruction, chip: Chip) -> Cost:
+def _tensor_cost(instruction: Instruction, chip: Chip, constants: Constants) -> Cost:
     result, passes = instruction.writes[0], 1
     if instruction.reads[0].dtype == "float32":
         # AWS: from trn2, transpose mode moves float32 twice as fast as a matmul would.
@@ -131,7 +129,7 @@ def _tensor_cost(instruction: Instruction, chip: Chip) -> Cost:
     if is_matmul and _is_scattered(instruction.reads[0]):
         streaming *= 2
     if _is_scattered(instruction.reads[1 if is_matmul else 0]):
-        loading = SCATTERED_LOAD_CYCLES * result.partitions
+        loading = constants.scattered_load_cycles * result.partitions
     busy = (max(loading, streaming) + _gap_cycles(result.elements)) * cycle
     latency = chips.MATMUL_DRAIN_CYCLES / chip.tensor_ghz
     if instruction.tile is None:
