@@ -123,7 +123,7 @@ def _tensor_cost(instruction: Instruction, chip: Chip, constants: Constants) -> 
         halved = instruction.detail == "transpose" and chip.generation >= 3
         passes = chips.FLOAT32_PASSES // 2 if halved else chips.FLOAT32_PASSES
     cycle = passes / chip.tensor_ghz
-    loading = min(chips.STATIONARY_LOAD_CYCLES, result.partitions)
+    loading: float = min(chips.STATIONARY_LOAD_CYCLES, result.partitions)
     streaming = result.elements
     is_matmul = instruction.name == "nc_matmul"  # A transpose has only a stationary operand.
     if is_matmul and _is_scattered(instruction.reads[0]):
