@@ -60,6 +60,8 @@ class Reduction(NamedTuple):
     """Arguments that act on the merged result, and so go to the merge: an epilogue's."""
     merged_with: Mapping[str, str] = {}
     """A second result that the merge of a first one reads and makes: `lse` beside `out`."""
+    filled: Callable[[Call, dict[str, list[Array]], int], dict[str, list[Array]]] | None = None
+    """The terms, and empty ones up to a count, so that a call's merges share a kernel."""
 
 
 class Positions(NamedTuple):

@@ -34,6 +34,7 @@ def _in_parts(call: Call, parts: list[Part]) -> Arrays:
     each = call.in_terms(summed)
     seconds = call.op.reduction.merged_with if call.op.reduction else {}
     counts = Counter(place for part in parts for place in part.boxes(call).items())
+    most = min(max(counts.values()), MOST_TERMS)
     finished: dict[str, dict[Box, Array]] = defaultdict(dict)
     waiting: dict[tuple[str, Box], dict[str, list[Array]]] = {}
 
@@ -48,10 +49,12 @@ def _in_parts(call: Call, parts: list[Part]) -> Arrays:
                     terms[together].append(made[together])
                 counts[name, box] -= 1
                 if not counts[name, box]:
-                    for merged, x in _merged(call, name, box, waiting.pop((name, box))).items():
+                    for merged, x in _merged(
+                        call, name, box, waiting.pop((name, box)), most
+                    ).items():
                         finished[merged][call.results[merged].box(part.fresh)] = x
                 elif len(terms[name]) == MOST_TERMS:
-                    terms.update({n: [x] for n, x in _merged(each, name, box, terms).items()})
+                    terms.update({n: [x] for n, x in _merged(each, name, box, terms, most).items()})
     return {name: joined(call, name, pieces) for name, pieces in finished.items()}
 
 
@@ -62,9 +65,11 @@ def _fresh_results(call: Call, part: Part) -> Arrays:
     return {n: made[n][index_of(t.box(part.fresh), t.box(part.spans))] for n, t in tensors.items()}
 
 
-def _merged(call: Call, name: str, box: Box, terms: dict[str, list[Array]]) -> Arrays:
-    assert call.op.reduction is not None
-    return call.op.reduction.merge(call.part(call.results[name].spans(box)), terms)
+def _merged(call: Call, name: str, box: Box, terms: dict[str, list[Array]], most: int) -> Arrays:
+    reduction = call.op.reduction
+    assert reduction is not None
+    terms = reduction.filled(call, terms, most) if reduction.filled else terms
+    return reduction.merge(call.part(call.results[name].spans(box)), terms)
 
 
 def joined(call: Call, name: str, parts: dict[Box, Array]) -> Array:

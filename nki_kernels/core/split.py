@@ -18,6 +18,8 @@ MAX_ELEMENTS = 2**31 - 1
 """Of a tensor in a launch: a kernel's offsets are 32-bit."""
 MAX_BYTES = 2**32 - 1
 """Of a tensor in a launch: a tile whose rows span more of HBM is reported to wrap around."""
+MOST_SHAPES = 4
+"""Of slices along a position. More are worth the merges that squares need."""
 
 
 class Part(NamedTuple):
@@ -49,16 +51,12 @@ def parts_of(call: Call) -> list[Part]:
         return []
     call = call.without_values()
     sizes = {axis: len(span) for axis, span in call.whole.items()}
-    while True:
-        samples = (call.part(p.spans, p.without) for p in _grid(call, sizes, _ends_and_middle))
-        worst = max((_excess(call.op.simplified(part), part) for part in samples), key=_ratio)
-        if worst.ratio <= 1:
-            break
+    while (worst := _worst_excess(call, sizes)).ratio > 1:
         sizes |= _shortened(call, worst)
     parts = list(itertools.islice(_grid(call, sizes), current().max_launches + 1))
     if len(parts) > current().max_launches:
         _refuse(call)
-    return parts
+    return _in_squares(call, sizes, parts) or parts
 
 
 def typical_launch(call: Call) -> tuple[Call, int]:
@@ -83,6 +81,37 @@ def summed_results(call: Call, parts: list[Part]) -> set[str]:
     """Those of which several parts make the same box."""
     counts = Counter(place for part in parts for place in part.boxes(call).items())
     return {name for (name, _), count in counts.items() if count > 1}
+
+
+def _in_squares(call: Call, sizes: dict[str, int], slices: list[Part]) -> list[Part]:
+    """A grid of squares, in place of slices of many lengths, which are each compiled apart.
+
+    Under a causal mask a square is either whole or on the diagonal. There are none for an op with
+    a result along the second axis, or if they would take too many launches.
+    """
+    if call.op.positions is None or len(call.op.positions.axes) != 2:
+        return []
+    rows, columns = call.op.positions.axes
+    shapes = {(len(part.spans[rows]), len(part.spans[columns])) for part in slices}
+    if len(shapes) <= MOST_SHAPES or any(columns in t.axes for t in call.results.values()):
+        return []
+    grain = next(grains[rows] for grains in call.op.cuts if rows in grains)
+    units = ceil_div(call.sizes[rows], grain)
+    others = len(slices) // len({(part.spans[rows], part.spans[columns]) for part in slices})
+    for count in (2**power for power in range(1, units.bit_length())):
+        side = ceil_div(units, count) * grain
+        if others * count * ceil_div(call.sizes[columns], side) > 2 * current().max_launches:
+            break
+        squares = sizes | {rows: side, columns: side}
+        if _worst_excess(call, squares).ratio <= 1:
+            parts = list(_grid(call, squares))
+            return parts if len(parts) <= current().max_launches else []
+    return []
+
+
+def _worst_excess(call: Call, sizes: dict[str, int]) -> _Excess:
+    samples = (call.part(p.spans, p.without) for p in _grid(call, sizes, _ends_and_middle))
+    return max((_excess(call.op.simplified(part), part) for part in samples), key=_ratio)
 
 
 def _excess(launch: Call, part: Call | None = None) -> _Excess:

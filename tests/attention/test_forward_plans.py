@@ -158,6 +158,30 @@ def test_rows_too_long_for_a_launch_are_merged():
     assert sum(problem.keys for problem in launched) == 9000 > launched[0].keys
 
 
+@pytest.mark.parametrize(("length", "bias"), [(2048, -200), (1900, 0)])
+def test_a_long_causal_head_is_cut_into_squares(length, bias):
+    """The first rows have one term and the last many, under a maximum far below 0."""
+    q, k, v = operands(length, length, 8)
+    options = {"causal": True, "bias": np.float32([bias]), "sinks": np.float32([-199])}
+    with nk.using(target="trn2", lnc=1, max_instructions=200):
+        assert_matches_reference(q, k, v, **options)
+        launched = problems(q, k, v, causal=True)
+    assert len(set(launched)) <= 4 < len(launched)
+
+
+@pytest.mark.parametrize("length", [2**17, 2**18])
+@pytest.mark.parametrize("lnc", [1, 2])
+def test_long_causal_heads_need_two_kernels_of_attention(length, lnc):
+    with nk.using(target="trn2", lnc=lnc):
+        assert len(set(problems(*specs(1, 1, length), causal=True))) == 2
+
+
+def test_a_call_near_the_limit_on_launches_does_without_the_guard():
+    with nk.using(target="trn2", lnc=1, max_launches=4):
+        launched = launches(nk.attention, *specs(4, 4, 32768), causal=True)
+    assert [plan.exact for _, plan in launched] == [True] * 4
+
+
 def test_a_bias_whose_rows_span_4_gib_is_cut():
     bias = nk.Spec((128, 2**23 + 1024), "float32")
     launched = problems(*specs(1, 1, bias.shape[1], queries=128), bias=bias, window=256)

@@ -162,6 +162,8 @@ def divide(memory: Memory, step: Step, guard: Guard) -> None:
     row_sum, inverse = totals[:, :, v_dim], new_tile(out.shape[:2])
     if held.sinks is not None:
         nisa.tensor_scalar(row_sum, row_sum, nl.add, held.sinks[:, nl.ds(step.head, 1)])
+    if held.empty is not None:
+        nisa.tensor_tensor(dst=row_sum, data1=row_sum, data2=held.empty[:, place[1]], op=nl.add)
     nisa.reciprocal(dst=inverse, data=row_sum)
     if memory.options.gain != 1:
         nisa.tensor_scalar(inverse, inverse, nl.multiply, memory.options.gain)
@@ -179,7 +181,7 @@ def store(memory: Memory, block: Block, guard: Guard) -> None:
     store_stack(block.of(hbm.out), held.out)
     guard.judge(block, row_sum, held.sizes)
     if form := memory.launch.statistics:
-        store_stack(block.of(hbm.lse), row_statistics(*as_max_and_sum(row_sum), form))
+        store_stack(block.of(hbm.lse), row_statistics(*as_max_and_sum(row_sum, held.empty), form))
 
 
 def _tiles(block: Block, rows: Span) -> slice:

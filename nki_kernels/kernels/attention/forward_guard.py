@@ -7,7 +7,8 @@ is right if nothing overflowed, and underflow took nothing that matters. That ho
     the row sum is at least 1, as it would be with the maximum subtracted,
     or every total is 2 ** 32 times what all the keys together can lose.
 
-So a row passes if its largest score is between about -60 and 65. An empty row doesn't.
+So a row passes if its largest score is between about -60 and 65. A row with no key doesn't,
+unless it is known to have none.
 """
 
 from __future__ import annotations
@@ -20,6 +21,7 @@ import nki.language as nl
 
 from ..spans import TILE, share
 from ..tiles import copy_tile, new_accumulator, new_tile
+from ..tiles.softmax import LOWEST
 from .forward_schedule import Block
 from .scores import SMALLEST_NORMAL
 
@@ -98,7 +100,9 @@ def _rarely(flag: nl.NkiTensor, action: Callable[..., None]) -> None:
     nl.fori_loop(0, count, body)
 
 
-def as_max_and_sum(row_sum: nl.NkiTensor) -> tuple[nl.NkiTensor, nl.NkiTensor]:
+def as_max_and_sum(
+    row_sum: nl.NkiTensor, empty: nl.NkiTensor | None
+) -> tuple[nl.NkiTensor, nl.NkiTensor]:
     """The same denominators as an online softmax's `neg_max` and `row_sum`.
 
     Their exponents stand in for the maxima. That leaves sums from 1 to 2, within the range of log.
@@ -113,4 +117,8 @@ def as_max_and_sum(row_sum: nl.NkiTensor) -> tuple[nl.NkiTensor, nl.NkiTensor]:
     )
     mantissa, one = 2**MANTISSA_BITS - 1, EXPONENT_BIAS << MANTISSA_BITS
     nisa.tensor_scalar(bits, bits, nl.bitwise_and, mantissa, op1=nl.bitwise_or, operand1=one)
+    if empty is not None:
+        empty = empty.expand_dim(1).broadcast(1, sums.shape[1])
+        nisa.tensor_tensor(dst=sums, data1=sums, data2=empty, op=nl.subtract)
+        nisa.scalar_tensor_tensor(neg_max, empty, nl.multiply, -LOWEST, nl.add, neg_max)
     return neg_max, sums

@@ -17,10 +17,11 @@ from .records import FIRST_LOAD
 
 
 class Queries(NamedTuple):
-    """All but `q_t` and `sinks` have a row on each partition, by head and then by tile."""
+    """From `totals` on, they have a row on each partition, by head and then by tile."""
 
     q_t: nl.NkiTensor
     sinks: nl.NkiTensor | None
+    empty: nl.NkiTensor | None
     totals: nl.NkiTensor
     """The weighted values, and then the row sum."""
     sizes: nl.NkiTensor
@@ -88,7 +89,8 @@ class Memory:
         )
         if block.tokens.size % TILE:  # The rows that are missing must pass the guard.
             nisa.memset(dst=totals[:, :, rows[1] - 1], value=1.0, engine=nisa.engine.gpsimd)
-        return Queries(q_t, sinks, totals, new_tile((TILE, 2, *rows)), out)
+        empty = self.options.empty_rows(block)
+        return Queries(q_t, sinks, empty, totals, new_tile((TILE, 2, *rows)), out)
 
     def _load_keys(self, block: Block) -> tuple[nl.NkiTensor, nl.NkiTensor]:
         hbm, heads, v_dim = self.hbm, block.heads.size, self.hbm.out.shape[3]

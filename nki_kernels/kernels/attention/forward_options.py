@@ -45,6 +45,23 @@ class Options:
             for values, keep in zip(occupied(v[:, head], size), occupied(down, size), strict=True):
                 nisa.tensor_tensor(dst=values, data1=values, data2=keep, op=nl.multiply)
 
+    def empty_rows(self, block: Block) -> nl.NkiTensor | None:
+        """1 for the rows, by tile, whose band ends before a mask of keys keeps any: left padding.
+
+        The guard can't tell those from rows that underflowed, so they are given a sum of 1.
+        """
+        hbm, high = self.hbm, self.hbm.launch.band.high
+        keys, mask = hbm.k.shape[2], self.key_mask
+        is_causal = high < min(hbm.q.shape[2], keys - 1)
+        if mask is None or mask.shape[1] > 1 or hbm.sinks is not None or not is_causal:
+            return None
+        entry = block.batch % mask.shape[0]
+        first = self._once(("first", entry), _first_kept, mask[entry, 0])
+        empty = new_tile((TILE, ceil_div(block.tokens.size, TILE)))
+        nisa.iota(empty, [[TILE, empty.shape[1]]], block.tokens.start + high, channel_multiplier=1)
+        nisa.tensor_scalar(empty, empty, nl.minimum, keys - 1.0, op1=nl.less, operand1=first)
+        return empty
+
     @property
     def takes_a_pass(self) -> bool:
         """Whether the vector engine has to go over the scores or the weights."""
@@ -142,6 +159,21 @@ def _turned(part: nl.NkiTensor, rows: Span, keys: Span) -> nl.NkiTensor:
     block = _padded_block(keys.size, rows.size, dtype)
     load_block_transposed(block, part, "dma")
     return block
+
+
+def _first_kept(mask_hbm: nl.NkiTensor) -> nl.NkiTensor:
+    """On every partition, the first index at which a row is 1, or else its length."""
+    length = mask_hbm.shape[1]
+    parts = spans(0, length, BANK)
+    least, first = new_tile((TILE, len(parts))), new_tile((TILE, 1))
+    for index, part in enumerate(parts):
+        from_end, keep = new_tile((TILE, part.size)), _row(mask_hbm[:, part.slice], nl.uint8)
+        nisa.iota(from_end, [[1, part.size]], part.start - length, channel_multiplier=0)
+        nisa.tensor_tensor(dst=from_end, data1=from_end, data2=keep, op=nl.multiply)
+        nisa.tensor_reduce(dst=least[:, nl.ds(index, 1)], op=nl.minimum, data=from_end, axis=1)
+    nisa.tensor_reduce(dst=first, op=nl.minimum, data=least, axis=1)
+    nisa.tensor_scalar(dst=first, data=first, op0=nl.add, operand0=float(length))
+    return first
 
 
 def _row(row_hbm: nl.NkiTensor, dtype: str) -> nl.NkiTensor:

@@ -1,6 +1,7 @@
 """`nk.attention`, and its description."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from nki_kernels import checks
@@ -86,6 +87,8 @@ def _simplified(call: Call) -> Call:
     if call.problem.keys == 0:
         call = _with_a_hidden_key(call)
     problem = call.problem
+    if forward_plan.is_too_large_to_guard(problem, call.pins):
+        call = replace(call, pins=replace(call.pins, exact=True))
     shapes = [x.shape for x in (call.bias, call.mask) if x is not None]
     if call.sinks is not None or any(shape[1] > 1 for shape in shapes):
         return call

@@ -91,6 +91,9 @@ def instructions(problem: AttentionProblem, chip: Chip, lnc: int, plan: ForwardB
     total += (
         (work.kv_blocks + plan.key_block / FIRST_LOAD) * kv_heads * (7 + 8 * problem.option_loads)
     )
+    if problem.mask_shape is not None:
+        total += problem.batch * (4 * ceil_div(problem.keys, BANK) + 2) * problem.is_banded
+        total += 4 * work.q_blocks + steps.rows
     return exact + int(total) + 40 * parts(problem, chip, lnc, plan)
 
 

@@ -23,6 +23,8 @@ MAX_TILES = 16
 MAX_GROUP = 64
 """Heads of one group in a block. They may exceed `MAX_TILES`, so that keys are loaded once."""
 MAX_STEP = 8192
+TILE_INSTRUCTIONS = 10
+"""For a tile of scores on both paths, with room for options and for launches that aren't full."""
 
 
 @dataclass(frozen=True)
@@ -94,6 +96,14 @@ def launch(call: Call, plan: AttentionPlan) -> Arrays:
         call.q, call.k, call.v, *options, *(call.arguments[name] for name in TABLES), record
     )
     return {"out": results[0], "lse": results[1]} if record.statistics else {"out": results}
+
+
+def is_too_large_to_guard(problem: AttentionProblem, pins: AttentionPlan) -> bool:
+    """Whether a call might run out of launches, since both paths unroll in a guarded kernel."""
+    settings = current()
+    tiles = problem.batch * problem.heads * problem.visible_pairs / PARTITIONS**2
+    room = settings.max_launches * settings.max_instructions * settings.lnc
+    return pins.exact is None and TILE_INSTRUCTIONS * tiles > room
 
 
 def plans(problem: AttentionProblem, chip: Chip, lnc: int, pins: AttentionPlan) -> Iterator[Priced]:

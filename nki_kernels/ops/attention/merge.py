@@ -94,4 +94,15 @@ def _merge(call: Call, terms: dict[str, list[Array]]) -> Arrays:
     return {"out": out, "lse": lse} if "lse" in call.dtypes else {"out": out}
 
 
-LOG_SUM_EXP = Reduction(_partial, _merge, merged_with={"out": "lse"})
+def _filled(call: Call, terms: dict[str, list[Array]], count: int) -> dict[str, list[Array]]:
+    """An empty term has a sum of 0, under the maximum of a real one."""
+    outs, lses = terms["out"], terms["lse"]
+    if len(outs) == count:
+        return terms
+    row_max, more = lses[0][..., :1], count - len(outs)
+    empty = np.concatenate([row_max, call.zeros(row_max.shape, "float32")], axis=row_max.ndim - 1)
+    zeros = call.zeros(outs[0].shape, "float32")
+    return {"out": outs + [zeros] * more, "lse": lses + [empty] * more}
+
+
+LOG_SUM_EXP = Reduction(_partial, _merge, merged_with={"out": "lse"}, filled=_filled)
