@@ -42,7 +42,7 @@ def attention(
         for strip in Scores.of(q, k, sinks=sinks, precision=precision, **options).strips():
             total = strip.zeros(v.shape[3])
             for block in strip:
-                p = rounded(strip.weights(block.logits), precision)
+                p = rounded(block.dropped(strip.weights(block.logits)), precision)
                 total += grouped_matmul(p, strip.scores.widened(v[:, :, block.columns]))
             out[:, :, strip.rows] = rounded(total, precision)
             lse[:, :, strip.rows] = strip.lse[..., 0]

@@ -47,9 +47,9 @@ class StripErrors:
         p = self.strip.weights(block.logits)
         p_low, p_high = self.weight_range(low, high)
         d = np.maximum(p_high - p, p - p_low)
-        self.out += grouped_matmul(p, v)
-        self.p_abs_v += grouped_matmul(p_high, np.abs(v))
-        self.d_abs_v += grouped_matmul(d, np.abs(v))
+        self.out += grouped_matmul(block.dropped(p), v)
+        self.p_abs_v += grouped_matmul(block.dropped(p_high), np.abs(v))
+        self.d_abs_v += grouped_matmul(block.dropped(d), np.abs(v))
         self.least_sum += row_sums(p_low)
         self.most_sum += row_sums(p_high)
         self.d_sum += row_sums(d)
@@ -85,6 +85,8 @@ class StripErrors:
         error = error / self.least_sum + self.division_error * size
         # Where the scores are too large to tell the weights, out is still a mean of the values.
         any_mean = 1.01 * grouped_matmul(self.strip.zeros() + 1, self.largest_v)
+        if dropout := self.strip.scores.dropout:
+            error, any_mean = error + 2 * ROUNDOFF * size, any_mean * dropout.gain
         error = np.where(self.most_sum == 0, 0, np.fmin(error, size + any_mean))
         return with_rounding(error, self.out, dtype)
 

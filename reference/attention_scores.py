@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from .dropout import Dropout
 from .rounding import ROUNDOFF, finite, function_error, sum_error
 
 SCORES_AT_ONCE = 2**18
@@ -83,6 +84,7 @@ class Scores:
     sinks: Any = None
     precision: Any = None
     masks: dict[str, Any] = field(default_factory=dict)
+    dropout: Dropout | None = None
 
     @classmethod
     def of(cls, q: np.ndarray, k: np.ndarray, **options: Any) -> "Scores":
@@ -91,6 +93,8 @@ class Scores:
         terms = {
             name: options.pop(name, None) for name in ("softcap", "bias", "sinks", "precision")
         }
+        rate, seed = options.pop("dropout", 0.0), options.pop("seed", None)
+        terms["dropout"] = Dropout.of(rate, seed, *q.shape[:2]) if rate else None
         masks = {name: x for name, x in options.items() if name not in ("plan", "mesh", "splits")}
         return cls(q, k, q.shape[3] ** -0.5 if scale is None else scale, masks=masks, **terms)
 
@@ -150,6 +154,16 @@ class Block:
         if bias is not None:
             logits = logits + self.scores.widened(part_of(bias, self.rows, self.columns))
         return logits if self.keep.all() else np.where(self.keep, logits, -np.inf)
+
+    @cached_property
+    def _kept(self) -> np.ndarray:
+        assert self.scores.dropout
+        queries, keys = range(self.scores.q.shape[2]), range(self.scores.k.shape[2])
+        return self.scores.dropout.keep(queries[self.rows], keys[self.columns])
+
+    def dropped(self, x: np.ndarray) -> np.ndarray:
+        """A number for each weight, after any dropout: 0, or divided by 1 - rate."""
+        return x if self.scores.dropout is None else x * self._kept * self.scores.dropout.gain
 
     def capped_error(self, chip_errors: bool) -> np.ndarray:
         """Of the float32 sum q . k, its scale, and tanh, whose slope is at most 1."""

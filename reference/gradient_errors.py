@@ -79,7 +79,7 @@ class RowErrors(Rows):
     def d_weights_error(self, block: Block, d_weights: np.ndarray) -> np.ndarray:
         values = np.abs(self.call.v[:, :, block.columns].astype(np.float64))
         magnitudes = grouped_matmul(np.abs(self.d_out), values.swapaxes(2, 3))
-        return sum_error(values.shape[3] + 1, magnitudes, d_weights)
+        return sum_error(values.shape[3] + 1, block.dropped(magnitudes), d_weights)
 
     @cached_property
     def delta_error(self) -> np.ndarray:
@@ -118,6 +118,8 @@ class RowErrors(Rows):
             off = self.stored(p, off)
         gap = np.abs(d_weights - self.delta)
         gap_error = self.d_weights_error(block, d_weights) + self.delta_error
+        if scores.dropout:  # Each side of the difference may be multiplied by p, and rounded.
+            gap_error = gap_error + 3 * ROUNDOFF * (np.abs(d_weights) + np.abs(self.delta))
         d_scores = p * gap
         unrounded = off * gap + (p + off) * gap_error + _NOISE * d_scores
         d_scores_error = d_products_error = self.stored(d_scores, unrounded)
@@ -127,7 +129,8 @@ class RowErrors(Rows):
             slope_error = np.minimum(2 * tanh_error + 4 * ROUNDOFF, 1)
             d_products_error = d_scores_error * (slope + slope_error) + d_scores * slope_error
             d_products_error += np.minimum(d_scores, underflow(scores.q.dtype))
-        return off + _NOISE * p, d_scores_error, abs(scores.scale) * d_products_error
+        p_error = block.dropped(off + _NOISE * p)
+        return p_error, d_scores_error, abs(scores.scale) * d_products_error
 
     def stored(self, magnitude: np.ndarray, error: np.ndarray) -> np.ndarray:
         """The error after one more rounding to the inputs' dtype."""

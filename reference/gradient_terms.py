@@ -5,7 +5,7 @@ With p = exp(logits - lse), d_p = d_out @ v.T and delta = d_out . out - d_lse:
     d_scores = p * (d_p - delta)                 dv = p.T @ d_out
     d_products = scale * slope * d_scores        dq = d_products @ k, dk = d_products.T @ q
 
-where slope is the softcap's.
+where slope is the softcap's. Dropout acts on d_p, and on the p of dv.
 """
 
 from dataclasses import dataclass
@@ -84,9 +84,8 @@ class Rows:
 
     def d_weights(self, block: Block) -> np.ndarray:
         values = self.call.scores.widened(self.call.v[:, :, block.columns])
-        return rounded(
-            grouped_matmul(self.d_out, values.swapaxes(2, 3)), self.call.scores.precision
-        )
+        products = grouped_matmul(self.d_out, values.swapaxes(2, 3))
+        return rounded(block.dropped(products), self.call.scores.precision)
 
     @cached_property
     def mean_gradient(self) -> np.ndarray:
@@ -113,7 +112,7 @@ class Rows:
         d_products = d_scores * float(scores.scale)
         if scores.softcap is not None:
             d_products = rounded(d_products * softcap_slope(block), scores.precision)
-        return p, d_scores, d_products
+        return block.dropped(p), d_scores, d_products
 
 
 def softcap_slope(block: Block) -> np.ndarray:

@@ -6,6 +6,7 @@ import inspect
 import math
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
+from numbers import Integral
 from typing import Any
 
 import ml_dtypes
@@ -154,10 +155,12 @@ def _independent(
 ) -> tuple[int, Collection[str], list[tuple[str | None, ...]]]:
     """How many parts that axis has at most, its names, and the axes of the results."""
     wanted = op.wanted(arguments)[: len(results)]
-    is_listed = any(
-        isinstance(arguments.get(name), list | tuple) for name in op.operands(arguments)
+    are_arrays = not any(
+        isinstance(arguments.get(name), list | tuple | Integral) for name in op.operands(arguments)
     )
-    if is_listed or [op.shape_of(name, arguments) for name in wanted] != [x.shape for x in results]:
+    if not are_arrays or [op.shape_of(name, arguments) for name in wanted] != [
+        x.shape for x in results
+    ]:
         return 1, (), []
     sizes, names = op.sizes_of(arguments), op.results(arguments)
     axes = [followed(x.shape, names[name]) for name, x in zip(wanted, results, strict=True)]

@@ -45,8 +45,9 @@ def shapes_and_options(draw):
         "segment_ids": (nk.Spec((queries,), "int32"), nk.Spec((keys,), "int32")),
         "sinks": nk.Spec((heads,), "float32"),
         "d_lse": nk.Spec((batch, heads, queries), "float32"),
+        "dropout": 0.1,
     }
-    options = {name: value for name, value in options.items() if draw(st.booleans())}
+    options = {name: value for name, value in options.items() if draw(st.booleans())} | {"seed": 0}
     return (batch, heads, kv_heads, queries, keys, draw(dim), draw(dim), dtype), options
 
 

@@ -242,6 +242,9 @@ def attention_arguments(draw, budget):
     return {name: draw(arrays(shape, dtype)) for name, shape in shapes.items()} | options
 
 
+DROPOUT = st.fixed_dictionaries(
+    {"dropout": one(0.1, 0.5, 0.97, 1), "seed": st.integers(0, 2**64 - 1)}
+)
 ATTENTION_PINS = pins(
     head_block=st.integers(1, 4),
     query_block=one(128, 256),
@@ -264,6 +267,7 @@ BACKWARD_PINS = pins(
     resident=st.integers(1, 3),
     split_queries=st.booleans(),
     max_instructions=st.just(800),
+    transposed_sums=st.booleans(),
 )
 
 
@@ -281,6 +285,7 @@ def gradients(draw, effort=1):
         renormalize=st.booleans(),
         plan=BACKWARD_PINS,
     )
+    options |= draw(st.just({}) | DROPOUT)
     upstream = {"out": draw(one(q.dtype, "float32")), "d_out": d_out}
     return on_any_machine(draw, "attention_backward", arguments | upstream | options)
 

@@ -6,7 +6,7 @@ stored together. Any other block is a stack of one. Names in `_t` have the head 
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import nki.isa as nisa
@@ -16,11 +16,14 @@ from ..spans import TILE, Span, ceil_div
 from ..tiles import (
     broadcast_row,
     can_dma_transpose,
+    copy_block,
+    load_block_transposed,
     load_stack,
     load_stack_transposed,
     new_stack,
     new_tile,
     occupied,
+    store_stack,
     transpose_block,
 )
 from .backward_rows import RowTerms
@@ -28,7 +31,7 @@ from .scores import fill_where_zero
 
 
 @dataclass
-class Operands:
+class BackwardInputs:
     """The inputs in HBM. Options that are off, and what a kernel doesn't need, are None."""
 
     lse: nl.NkiTensor  # (batch, heads, queries, 1), or (..., 2) for each row's maximum and sum
@@ -43,6 +46,7 @@ class Operands:
     mask: nl.NkiTensor = None
     q_ids: nl.NkiTensor = None
     k_ids: nl.NkiTensor = None
+    code_tables: tuple[nl.NkiTensor, ...] = ()  # if weights are dropped
 
 
 @dataclass(eq=False)
@@ -65,15 +69,16 @@ class Stack:
 @dataclass(eq=False)
 class Queries(Stack):
     sees: Span  # keys, widened to whole blocks
-    dq_t: nl.NkiTensor = None
+    dq: nl.NkiTensor = None
     row_sums: nl.NkiTensor = None  # what the renormalizing pass adds to
+    codes: Sequence[nl.NkiTensor] = ()  # each head's, from which the dropped weights follow
 
     def key_blocks(self, block: int) -> range:
         return range(
             self.sees.start // block, ceil_div(self.sees.stop, block) if self.sees.size else 0
         )
 
-    def load(self, hbm: Operands) -> None:
+    def load(self, hbm: BackwardInputs) -> None:
         """Load whichever operands there are."""
 
         def part(load: Callable, tensor: nl.NkiTensor | None) -> nl.NkiTensor | None:
@@ -84,7 +89,7 @@ class Queries(Stack):
         self.out = part(loaded, hbm.out)
         self.d_out: nl.NkiTensor = part(loaded, hbm.d_out)
         self.d_lse = part(_loaded_rows, None if hbm.d_lse is None else hbm.d_lse.expand_dim(3))
-        self.first_pass = part(_loaded_rows, hbm.row_sums)
+        self.given_row_sums = part(_loaded_rows, hbm.row_sums)
         self.d_out_t = None if hbm.q is None else part(_loaded_transposed, hbm.d_out)
         self.q: nl.NkiTensor = part(loaded, hbm.q)
         if hbm.q_ids is not None:
@@ -97,11 +102,11 @@ class Queries(Stack):
         if self.q is not None and self.q_t is None:
             self.q_t = _transposed(self.q, self.tokens.size)
             self.d_out_t = None if self.d_out is None else _transposed(self.d_out, self.tokens.size)
-        self.rows = RowTerms(self.lse, factor, self.first_pass is not None or self.out is None)
+        self.rows = RowTerms(self.lse, factor, self.given_row_sums is not None or self.out is None)
         if self.out is not None:
             delta = new_rows(self.heads.size, self.tokens.size, 1)
             self.rows.find_delta(delta, self.out, self.d_out, self.tokens.size)
-            self.rows.correct(self.first_pass, self.d_lse)
+            self.rows.correct(self.given_row_sums, self.d_lse)
 
 
 @dataclass(eq=False)
@@ -110,12 +115,13 @@ class Keys(Stack):
 
     is_first: bool  # If not, their sums so far wait in HBM.
     is_last: bool
-    dk_t: nl.NkiTensor = None  # those sums
-    dv_t: nl.NkiTensor = None
+    dk: nl.NkiTensor = None  # those sums
+    dv: nl.NkiTensor = None
     dk_psum: nl.NkiTensor = None  # what this time adds to them: a tile for each 128 of the dim
     dv_psum: nl.NkiTensor = None
+    codes: nl.NkiTensor = None
 
-    def load(self, hbm: Operands, transpose_v: bool) -> None:
+    def load(self, hbm: BackwardInputs, transpose_v: bool) -> None:
         self.k_t = _loaded_transposed(self.of(hbm.k)) if hbm.mask is None else None
         self.v = self.v_t = None
         if hbm.v is not None:
@@ -152,6 +158,31 @@ def zeroed(tile: nl.NkiTensor) -> nl.NkiTensor:
     return tile
 
 
+def in_hbm(shape: tuple[int, ...], dtype: str = nl.float32) -> nl.NkiTensor:
+    return nl.ndarray(shape, dtype=dtype, buffer=nl.shared_hbm)
+
+
+def store_zeros(matrices_hbm: nl.NkiTensor) -> None:
+    store_stack(matrices_hbm, zeroed(new_stack(*matrices_hbm.shape, matrices_hbm.dtype)))
+
+
+def converted(stack: nl.NkiTensor, rows: int, dtype: str) -> nl.NkiTensor:
+    """A stack of so many `rows` in this dtype: itself, or a copy."""
+    if stack.dtype == dtype:
+        return stack
+    result = new_stack(stack.shape[1], rows, stack.shape[3], dtype)
+    copy_block(result, stack, rows, stack.shape[3], "scalar")
+    return result
+
+
+def added(a: nl.NkiTensor, b: nl.NkiTensor, rows: int, dtype: str = nl.float32) -> nl.NkiTensor:
+    """The sum of two stacks of so many `rows`. It takes the place of `a`, if that has the dtype."""
+    result = a if a.dtype == dtype else new_stack(a.shape[1], rows, a.shape[3], dtype)
+    for sums, left, right in zip(*(occupied(x, rows) for x in (result, a, b)), strict=True):
+        nisa.tensor_tensor(dst=sums, data1=left, data2=right, op=nl.add)
+    return result
+
+
 def loaded(matrices_hbm: nl.NkiTensor) -> nl.NkiTensor:
     """A fresh stack that holds a (heads, rows, columns) view of HBM."""
     heads, rows, columns = matrices_hbm.shape
@@ -185,7 +216,13 @@ def _loaded_transposed(matrices_hbm: nl.NkiTensor) -> nl.NkiTensor | None:
         return None
     heads, rows, columns = matrices_hbm.shape
     stack = new_stack(heads, columns, rows, matrices_hbm.dtype)
-    load_stack_transposed(stack, matrices_hbm)
+    if heads > 1 and columns <= TILE and rows % 16 == 0:
+        # Such heads are whole, and lie end to end both in HBM and in the stack: one long run.
+        load_block_transposed(
+            stack.flatten_dims(1, 3).expand_dim(1), matrices_hbm.flatten_dims(0, 1)
+        )
+    else:
+        load_stack_transposed(stack, matrices_hbm)
     return stack
 
 

@@ -17,8 +17,8 @@ from ..pipeline import run_pipeline
 from ..spans import spans
 from ..tiles import copy_tile, new_tile, store_stack
 from ..tiles.softmax import exp_with_sum
-from .backward_blocks import Operands, Queries, new_rows, repeated, zeroed
-from .backward_schedule import Schedule, Step
+from .backward_blocks import BackwardInputs, Queries, new_rows, repeated, zeroed
+from .backward_schedule import BackwardStep, Schedule
 from .backward_scores import ScoreStages
 from .records import BackwardLaunch
 
@@ -35,13 +35,17 @@ def row_sums_kernel(
     mask: nl.NkiTensor | None,
     q_ids: nl.NkiTensor | None,
     k_ids: nl.NkiTensor | None,
+    signs: nl.NkiTensor | None,
+    q_codes: nl.NkiTensor | None,
+    k_codes: nl.NkiTensor | None,
     launch: BackwardLaunch,
 ) -> nl.NkiTensor:
     """Float32 (batch, heads, queries, 2). Without `v` and `d_out`, only the first sum: (..., 1)."""
-    hbm = Operands(lse, q, k, v, d_out=d_out, bias=bias, mask=mask, q_ids=q_ids, k_ids=k_ids)
+    hbm = BackwardInputs(lse, q, k, v, d_out=d_out, bias=bias, mask=mask, q_ids=q_ids, k_ids=k_ids)
+    hbm.code_tables = () if v is None or signs is None else (signs, q_codes, k_codes)
     sums = nl.ndarray((*q.shape[:3], 1 if v is None else 2), dtype=nl.float32, buffer=nl.shared_hbm)
     schedule = Schedule(q.shape, k.shape, launch)
-    stages = Stages(hbm, launch, sinks=sinks, sums=sums)
+    stages = RowSumStages(hbm, launch, sinks=sinks, sums=sums)
     run_pipeline(
         schedule.steps,
         (-1, stages.load_bias_and_mask),
@@ -56,11 +60,11 @@ def row_sums_kernel(
 
 
 @dataclass
-class Stages(ScoreStages):
+class RowSumStages(ScoreStages):
     sinks: nl.NkiTensor = None
     sums: nl.NkiTensor = None
 
-    def add_step(self, step: Step) -> None:
+    def add_step(self, step: BackwardStep) -> None:
         queries, rows = step.queries, step.queries.rows
         if step.starts_dq:
             self._begin(queries, step.q_head)
@@ -72,7 +76,9 @@ class Stages(ScoreStages):
             exp_with_sum(p, p, strip.rows_of(rows.offset), term[:, 0:1], strip.rows_of(rows.gain))
             if self.hbm.v is not None:
                 dp_psum = strip.product(queries.d_out_t, step.keys.v_t, self.hbm.d_out.shape[3])
-                nisa.tensor_tensor(dst=p, data1=dp_psum, data2=p, op=nl.multiply)
+                if self.drops:
+                    self.drop(step, strip, p, p)
+                nisa.scalar_tensor_tensor(p, dp_psum, nl.multiply, self.kept_gain, nl.multiply, p)
                 nisa.tensor_reduce(dst=term[:, 1:2], op=nl.add, data=p, axis=1)
         nisa.tensor_tensor(dst=sums, data1=sums, data2=terms, op=nl.add)
         if step.closes_queries:
@@ -82,7 +88,7 @@ class Stages(ScoreStages):
         """The sums of queries that see no key."""
         for head in spans(queries.heads.start, queries.heads.stop, 1):
             alone = Queries(head, queries.tokens, queries.sees)
-            alone.load(Operands(self.hbm.lse))
+            alone.load(BackwardInputs(self.hbm.lse))
             alone.prepare()
             self._begin(alone, 0)
             store_stack(alone.of(self.sums), alone.row_sums)

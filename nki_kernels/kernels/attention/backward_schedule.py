@@ -14,7 +14,7 @@ from .records import BackwardLaunch
 
 
 @dataclass(eq=False)
-class Step:
+class BackwardStep:
     """One head's block of queries against one head's block of keys."""
 
     queries: Queries
@@ -25,6 +25,7 @@ class Step:
     ends_dkv: bool  # or the last.
     strips: list[Strip]
     p: nl.NkiTensor = None  # These blocks in SBUF are what its stages leave for each other.
+    kept: nl.NkiTensor = None  # p, less any weights that are dropped
     ds: nl.NkiTensor = None
     ds_t: nl.NkiTensor = None
     dbias: nl.NkiTensor = None
@@ -50,7 +51,7 @@ class Step:
 class Strip:
     """One tile of a step's queries, against its keys as far as the band reaches."""
 
-    step: Step
+    step: BackwardStep
     tile: int
     rows: Span  # within the block
     keys: Span
@@ -80,7 +81,7 @@ class Schedule:
 
     def __init__(self, q_shape: tuple, k_shape: tuple, launch: BackwardLaunch) -> None:
         self.launch, self.columns = launch, spans(0, k_shape[2], launch.block)
-        self.steps: list[Step] = []
+        self.steps: list[BackwardStep] = []
         self.queries: list[Queries] = []
         self.unseen: list[Keys] = []
         group, count = q_shape[1] // k_shape[1], k_shape[0] * k_shape[1]
@@ -121,7 +122,7 @@ class Schedule:
     def _add_steps(self, blocks: list[tuple[Queries, int]], keys: Keys, kv_head: int) -> None:
         for block in blocks:
             is_first, is_last = block is blocks[0], block is blocks[-1]
-            step = Step(*block, keys, kv_head - keys.heads.start, is_first, is_last, [])
+            step = BackwardStep(*block, keys, kv_head - keys.heads.start, is_first, is_last, [])
             step.strips.extend(_strips(step, self.launch))
             self.steps.append(step)
 
@@ -135,7 +136,7 @@ def _query_blocks(
     under a causal mask their steps hide the others' loads. Cores that share the head take blocks
     in the order 0, 1, 1, 0, which balances a causal triangle.
     """
-    for position, tokens in enumerate(reversed(spans(0, queries, launch.block))):
+    for position, tokens in enumerate(reversed(spans(0, queries, launch.query_block))):
         sees = launch.band.visible(tokens, span(0, keys))
         if sees.size:
             start = sees.start - sees.start % launch.block
@@ -151,7 +152,7 @@ def _stack_with(head: int, heads: Span, size: int) -> Span:
     return span(start, min(start + size, heads.stop))
 
 
-def _strips(step: Step, launch: BackwardLaunch) -> Iterator[Strip]:
+def _strips(step: BackwardStep, launch: BackwardLaunch) -> Iterator[Strip]:
     """The tiles of queries that see a key, last first, so that none is wider than the one before.
 
     The matmul that begins dk and dv in PSUM has to write all of them, so its strip has every key.

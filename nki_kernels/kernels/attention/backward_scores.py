@@ -5,43 +5,58 @@ Scores have queries on the partitions, so that lse and delta are per-partition o
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import nki.language as nl
 
 from ..spans import TILE
 from ..tiles import broadcast_row, new_block, new_tile
-from .backward_blocks import Operands, loaded
-from .backward_schedule import Step, Strip
+from .backward_blocks import BackwardInputs, loaded
+from .backward_schedule import BackwardStep, Strip
+from .dropout import Dropout
 from .records import BackwardLaunch
 from .scores import Mask, cap, make_scores, part_of
 
 
 @dataclass
 class ScoreStages:
-    hbm: Operands
+    hbm: BackwardInputs
     launch: BackwardLaunch
     is_plain: bool = False
     """Whether scores are left without their factor, for exp to apply."""
+    latest: dict[str, tuple[tuple, nl.NkiTensor]] = field(default_factory=dict)
+    """The block of the bias, and of the mask, that was loaded last, and where it lies."""
 
-    def load_blocks(self, step: Step) -> None:
+    def __post_init__(self) -> None:
+        self.drops = bool(self.hbm.code_tables)
+        if self.drops:
+            self.dropout = Dropout(self.launch.scoring.dropout, *self.hbm.code_tables)
+        self.kept_gain = self.dropout.gain if self.drops else 1.0
+        """What a weight that is not dropped counts for."""
+
+    def load_blocks(self, step: BackwardStep) -> None:
         if step.starts_dkv and step.kv_head == 0:
             step.keys.load(self.hbm, self.launch.transpose_v)
+            if self.drops:
+                step.keys.codes = self.dropout.key_codes(step.keys.tokens)
         if step.opens_queries:
-            step.queries.load(self.hbm)
+            queries = step.queries
+            queries.load(self.hbm)
+            if self.drops:
+                queries.codes = self.dropout.query_codes(queries.heads, queries.tokens)
 
-    def prepare_blocks(self, step: Step) -> None:
+    def prepare_blocks(self, step: BackwardStep) -> None:
         if step.starts_dkv and step.kv_head == 0:
             step.keys.prepare(self.hbm.mask is not None)
         if step.opens_queries:
             step.queries.prepare(self.launch.scoring.factor if self.is_plain else 1.0)
 
-    def load_bias_and_mask(self, step: Step) -> None:
-        tiles = self._load_strips(self.hbm.bias, step), self._load_strips(self.hbm.mask, step)
+    def load_bias_and_mask(self, step: BackwardStep) -> None:
+        tiles = self._load_strips("bias", step), self._load_strips("mask", step)
         for strip, bias, keep in zip(step.strips, *tiles, strict=True):
             strip.bias, strip.keep = bias, keep
 
-    def scores(self, step: Step, strip: Strip, mask: Mask | None = None) -> nl.NkiTensor:
+    def scores(self, step: BackwardStep, strip: Strip, mask: Mask | None = None) -> nl.NkiTensor:
         scoring = self.launch.scoring
         products = strip.product(step.queries.q_t, step.keys.k_t, self.hbm.q.shape[3])
         strip.tanh = new_tile(products.shape) if scoring.is_capped else None
@@ -51,7 +66,7 @@ class ScoreStages:
         make_scores(scores, products, scoring, strip.bias, mask, tanh=strip.tanh)
         return scores
 
-    def mask(self, step: Step, strip: Strip) -> Mask:
+    def mask(self, step: BackwardStep, strip: Strip) -> Mask:
         queries = strip.rows.shifted(step.queries.tokens.start)
         mask = Mask(self.launch.band, queries, strip.keys, strip.keep)
         if self.hbm.q_ids is not None:
@@ -60,18 +75,27 @@ class ScoreStages:
             mask.segment_ids = query_ids, key_ids
         return mask
 
-    def _load_strips(self, source: nl.NkiTensor | None, step: Step) -> list[nl.NkiTensor]:
-        """A step's part of a bias or mask, loaded at once, as a tile for each strip."""
-        if source is None:
+    def drop(self, step: BackwardStep, strip: Strip, p: nl.NkiTensor, dst: nl.NkiTensor) -> None:
+        """dst = p, with zeros for the weights that the forward pass dropped."""
+        rows = step.queries.codes[step.q_head][:, strip.rows.slice]
+        self.dropout.drop(dst, p, rows, step.keys.codes[:, 0 : strip.keys.size])
+
+    def _load_strips(self, name: str, step: BackwardStep) -> list[nl.NkiTensor]:
+        """A step's part of the bias or mask, as a tile for each strip. Heads may share a load."""
+        if (source := getattr(self.hbm, name)) is None:
             return [None] * len(step.strips)
         queries, has_rows, has_keys = step.queries, source.shape[2] > 1, source.shape[3] > 1
         batch, head = divmod(queries.heads.start + step.q_head, self.hbm.q.shape[1])
-        part = part_of(source, batch, head, queries.tokens, step.strips[0].keys)
-        if has_rows:
-            block = loaded(part.expand_dim(0))[:, 0]
-        else:
-            block = new_block(min(TILE, queries.tokens.size), part.shape[1], part.dtype)
-            broadcast_row(block[:, 0], part)
+        place = batch % source.shape[0], head % source.shape[1], queries.tokens, step.strips[0].keys
+        latest_place, block = self.latest.get(name, ((), None))
+        if place != latest_place:
+            part = part_of(source, *place)
+            if has_rows:
+                block = loaded(part.expand_dim(0))[:, 0]
+            else:
+                block = new_block(min(TILE, queries.tokens.size), part.shape[1], part.dtype)
+                broadcast_row(block[:, 0], part)
+            self.latest[name] = place, block
         tiles = []
         for strip in step.strips:
             tile, width = block[0 : strip.rows.size, strip.tile if has_rows else 0], strip.keys.size

@@ -11,7 +11,7 @@ import nki.language as nl
 
 from ..spans import BANK, TILE, span, spans
 from ..tiles import copy_tile, core_share, new_accumulator, new_stack, new_tile, occupied
-from .backward_blocks import Operands, Queries, repeated, zeroed
+from .backward_blocks import BackwardInputs, Queries, repeated, zeroed
 
 
 @nki.jit
@@ -25,7 +25,7 @@ def sinks_gradient_kernel(
     dtype: str,
 ) -> nl.NkiTensor:
     """dsinks as (heads, 1) of `dtype`. `sinks` is (heads,)."""
-    hbm = Operands(lse, out=out, d_out=d_out, d_lse=d_lse, row_sums=row_sums)
+    hbm = BackwardInputs(lse, out=out, d_out=d_out, d_lse=d_lse, row_sums=row_sums)
     batch, heads, length, _ = out.shape
     dsinks = nl.ndarray((heads, 1), dtype=dtype, buffer=nl.shared_hbm)
     mine = core_share(heads)

@@ -13,7 +13,8 @@ run of them, and scores are (partitions, run, queries). Only each query's maximu
 are transposed, to meet the online softmax, whose state has a query a partition.
 
 The time goes into reading the cache, so the kernel's table of stages keeps the DMA busy a step
-ahead, and puts other work between each result and the engine that waits for it.
+ahead, and puts other work between each result and the engine that waits for it. A stage's number
+there is its lag in steps, negative for ahead.
 """
 
 from __future__ import annotations
@@ -61,7 +62,7 @@ def decode_kernel(
     `Cache` describes the other tensors.
     """
     cache = Cache(k_cache, v_cache, lengths, first_keys, table, launch)
-    stages = Stages(q, sinks, cache, launch)
+    stages = DecodeStages(q, sinks, cache, launch)
     run_pipeline(
         stages.list_steps(batch=lengths.shape[1]),
         (-4, cache.look_up_pages),
@@ -76,14 +77,14 @@ def decode_kernel(
         (0, cache.clear_unseen_values),
         (SWAP_LAG if stages.splits_keys else 3, stages.finish),
     )
-    return (stages.out, stages.lse) if launch.statistics else stages.out
+    return (stages.out, stages.statistics) if launch.statistics else stages.out
 
 
 @dataclass(eq=False)
-class Step(CacheRead):
+class DecodeStep(CacheRead):
     """A block of queries against a piece of its keys, and what its stages leave for each other."""
 
-    previous: Step | None = None  # of the same queries
+    previous: DecodeStep | None = None  # of the same queries
     is_last: bool = False
     stores: bool = False  # Whether this core stores the queries' result after it.
     q_t: nl.NkiTensor = None  # a block of (dim, queries)
@@ -94,11 +95,11 @@ class Step(CacheRead):
     neg_max: nl.NkiTensor = None  # (queries, 1), of all steps so far
     p: nl.NkiTensor = None
     pv_t: nl.NkiTensor = None  # a (dims, queries) tile for each 128 of V's dim
-    sums: nl.NkiTensor = None  # of all steps so far. A row is out, row_sum and a spare place.
-    theirs: nl.NkiTensor = None  # the other core's sums, with its neg_max in that place
+    sums: nl.NkiTensor = None  # (queries, v_dim + 2): out, row_sum, and neg_max for the swap
+    theirs: nl.NkiTensor = None  # the other core's sums
 
 
-class Stages:
+class DecodeStages:
     def __init__(
         self, q: nl.NkiTensor, sinks: nl.NkiTensor, cache: Cache, launch: DecodeLaunch
     ) -> None:
@@ -106,25 +107,27 @@ class Stages:
         self.splits_keys = launch.plan.splits > 1 and nl.num_programs(0) > 1
         self.out = nl.ndarray((q.shape[0], launch.v_dim), launch.out_dtype, buffer=nl.shared_hbm)
         if launch.statistics:
-            self.lse = softmax.new_statistics((q.shape[0],), launch.statistics)
+            self.statistics = softmax.new_statistics((q.shape[0],), launch.statistics)
         self.ones = new_tile((TILE, 1))
         nisa.memset(dst=self.ones, value=1.0)
 
-    def list_steps(self, batch: int) -> list[Step]:
+    def list_steps(self, batch: int) -> list[DecodeStep]:
         """The cores divide the blocks of queries, or else the keys, and then store in turns."""
         blocks = list(query_blocks(batch, self.q.shape[0], self.launch))
         cores, core = (nl.num_programs(0), nl.program_id(0)) if self.splits_keys else (1, 0)
         pieces = list(key_pieces(self.launch.plan, self.launch.page_size > 0, cores, core))
-        steps: list[Step] = []
+        steps: list[DecodeStep] = []
         for index, block in enumerate(
             blocks if cores > 1 else blocks[core_share(len(blocks)).slice]
         ):
             for piece in pieces:
-                steps.append(Step(block, piece, previous=None if piece is pieces[0] else steps[-1]))
+                steps.append(
+                    DecodeStep(block, piece, previous=None if piece is pieces[0] else steps[-1])
+                )
             steps[-1].is_last, steps[-1].stores = True, index % cores == core
         return steps
 
-    def load(self, step: Step) -> None:
+    def load(self, step: DecodeStep) -> None:
         rows = step.queries.rows
         self.cache.load_keys(step)
         if step.previous:
@@ -137,8 +140,8 @@ class Stages:
             step.sinks = new_tile((rows.size, 1))
             nisa.dma_copy(dst=step.sinks, src=self.sinks[rows.slice, :])
 
-    def find_scores(self, step: Step) -> None:
-        """A head dim over 128 takes two rounds of matmuls, whose products are added in SBUF."""
+    def find_scores(self, step: DecodeStep) -> None:
+        """A head dim over 128 takes several rounds of matmuls, whose products are added in SBUF."""
         self.cache.find_seen(step)
         k_t, rows = self.cache.transposed_keys(step), step.queries.rows.size
         step.scores = new_tile((step.keys.partitions, step.keys.run, rows))
@@ -150,10 +153,10 @@ class Stages:
                     nisa.tensor_tensor(dst=scores, data1=scores, data2=products, op=nl.add)
                 if keys is k_t[-1]:
                     make_scores(scores, scores if tile else products, self.launch.scoring)
-                else:
+                elif tile == 0:
                     copy_tile(scores, products, "scalar")
 
-    def mask_and_find_maxima(self, step: Step) -> None:
+    def mask_and_find_maxima(self, step: DecodeStep) -> None:
         partitions, run, sequences, tokens = step.seen.shape
         heads = step.queries.rows.size // (sequences * tokens)
         keep = step.seen.flatten_dims(1, 2).expand_dim(2).broadcast(2, heads)
@@ -163,11 +166,11 @@ class Stages:
         nisa.tensor_reduce(dst=maxima, op=nl.maximum, data=step.scores.permute((0, 2, 1)), axis=2)
         nisa.tensor_scalar(dst=maxima, data=maxima, op0=nl.maximum, operand0=softmax.LOWEST)
 
-    def update_max(self, step: Step) -> None:
+    def update_max(self, step: DecodeStep) -> None:
         old_neg_max = step.previous.neg_max if step.previous else None
         step.neg_max = softmax.update_max(transpose_to_psum(step.maxima), old_neg_max)
 
-    def exp(self, step: Step) -> None:
+    def exp(self, step: DecodeStep) -> None:
         """The scores become p in float32, whose sums keep lse exact. The matmul takes a copy."""
         neg_max_psum = transpose_to_psum(step.neg_max.broadcast(1, step.keys.partitions))
         neg_max = neg_max_psum.expand_dim(1).broadcast(1, step.keys.run)
@@ -177,7 +180,7 @@ class Stages:
             step.p = new_tile(step.scores.shape, step.v.dtype)
             copy_tile(step.p, step.scores, "scalar")
 
-    def multiply_values(self, step: Step) -> None:
+    def multiply_values(self, step: DecodeStep) -> None:
         """(p @ v).T. With v stationary, the tensor engine takes half as long as with p."""
         step.p_sums = softmax.sum_rows(step.scores.permute((0, 2, 1)))
         rows, step.pv_t = step.queries.rows.size, []
@@ -190,20 +193,23 @@ class Stages:
                     nisa.nc_matmul(dst=pv_psum, stationary=v, moving=p)
                 copy_tile(step.pv_t[-1][:, queries.slice], pv_psum, "scalar")
 
-    def accumulate(self, step: Step) -> None:
+    def accumulate(self, step: DecodeStep) -> None:
         """sums = alpha * sums + (p @ v, sum of p). After the last step the cores swap theirs."""
         previous, rows, v_dim = step.previous, step.queries.rows.size, self.launch.v_dim
         alpha = softmax.find_alpha(previous.neg_max, step.neg_max) if previous else None
         step.sums = previous.sums if previous else new_tile((rows, v_dim + 2))
-        terms_psum = [*map(transpose_to_psum, step.pv_t), new_accumulator(rows, 1)]
-        ones = self.ones[0 : step.keys.partitions, :]
-        nisa.nc_matmul(dst=terms_psum[-1], stationary=step.p_sums, moving=ones)
-        places = [*spans(0, v_dim, TILE), *spans(v_dim, v_dim + 1, 1)]
-        for place, term_psum in zip(places, terms_psum, strict=True):
+
+        def add(place: slice, term_psum: nl.NkiTensor) -> None:
             if previous:
-                softmax.accumulate(step.sums[:, place.slice], alpha, term_psum)
+                softmax.accumulate(step.sums[:, place], alpha, term_psum)
             else:
-                copy_tile(step.sums[:, place.slice], term_psum)
+                copy_tile(step.sums[:, place], term_psum)
+
+        for dims, pv_t in zip(spans(0, v_dim, TILE), step.pv_t, strict=True):
+            add(dims.slice, transpose_to_psum(pv_t))
+        row_sum_psum, ones = new_accumulator(rows, 1), self.ones[0 : step.keys.partitions, :]
+        nisa.nc_matmul(dst=row_sum_psum, stationary=step.p_sums, moving=ones)
+        add(slice(v_dim, v_dim + 1), row_sum_psum)
         if step.is_last and self.splits_keys:
             copy_tile(step.sums[:, v_dim + 1 :], step.neg_max)
             step.theirs, other = new_tile(step.sums.shape), 1 - nl.program_id(0)
@@ -211,7 +217,7 @@ class Stages:
                 step.sums, step.theirs, send_to_rank=other, recv_from_rank=other, pipe_id=0
             )
 
-    def finish(self, step: Step) -> None:
+    def finish(self, step: DecodeStep) -> None:
         if not step.stores:
             return
         rows, v_dim = step.queries.rows, self.launch.v_dim
@@ -224,8 +230,8 @@ class Stages:
         nisa.tensor_scalar(dst=result, data=out, op0=nl.multiply, operand0=inverse)
         nisa.dma_copy(dst=self.out[rows.slice, :], src=result)
         if self.launch.statistics:
-            lse = softmax.row_statistics(neg_max, row_sum, self.launch.statistics)
-            nisa.dma_copy(dst=self.lse[rows.slice, :], src=lse[:, 0])
+            statistics = softmax.row_statistics(neg_max, row_sum, self.launch.statistics)
+            nisa.dma_copy(dst=self.statistics[rows.slice, :], src=statistics[:, 0])
 
 
 def _products(q_t: nl.NkiTensor, k_t: nl.NkiTensor) -> nl.NkiTensor:
@@ -239,7 +245,7 @@ def _products(q_t: nl.NkiTensor, k_t: nl.NkiTensor) -> nl.NkiTensor:
     return products_psum
 
 
-def _merge_cores(step: Step) -> nl.NkiTensor:
+def _merge_cores(step: DecodeStep) -> nl.NkiTensor:
     """Add the other core's sums to ours, and return the `neg_max` of both."""
     spare, neg_max = step.sums.shape[1] - 1, new_tile(step.neg_max.shape)
     their_sums, their_neg_max = step.theirs[:, 0:spare], step.theirs[:, spare:]

@@ -51,10 +51,11 @@ class Diagonals:
 
 @dataclass(frozen=True)
 class Scoring:
-    """The options that turn q . k into a score, before any bias. A softcap of 0 is none."""
+    """The numbers that take q . k to a weight. A softcap of 0 is none."""
 
     scale: float
     softcap: float
+    dropout: float = 0.0
 
     @property
     def is_capped(self) -> bool:
@@ -104,6 +105,8 @@ class BackwardBlocking:
     split_queries: bool
     max_instructions: int
     stack: int
+    transposed_sums: bool
+    query_block: int
 
     @property
     def cores(self) -> int:

@@ -45,6 +45,8 @@ def attention_backward(
     mask: Array | None = None,
     segment_ids: Array | tuple[Array, Array] | None = None,
     sinks: Array | None = None,
+    dropout: float = 0.0,
+    seed: int | Array | None = None,
     transpose_v: bool = False,
     d_lse: Array | None = None,
     bias_grad: bool = True,
@@ -86,6 +88,8 @@ def attention_backward(
 
 def _call(given: Mapping[str, Any]) -> Call:
     arguments = check_attention(given)
+    if arguments["dropout"] and given.get("seed") is None:
+        raise ValueError("seed is None, so dropout's mask is unknown: give both passes one seed")
     arguments |= _check_upstream(given, arguments)
     arguments["bias_grad"] = checks.flag("bias_grad", given.get("bias_grad", True))
     arguments["bias_grad"] &= arguments["bias"] is not None
@@ -171,7 +175,8 @@ ATTENTION_BACKWARD = Op(
         "(Tensor q, Tensor k, Tensor v, Tensor out, Tensor lse, Tensor d_out, Tensor? d_lse=None, "
         "Tensor? bias=None, Tensor? mask=None, Tensor? segment_ids=None, Tensor? sinks=None, "
         "SymInt? low=None, SymInt? high=None, float? scale=None, float? softcap=None, "
-        "bool bias_grad=False) -> (Tensor, Tensor, Tensor, Tensor, Tensor)"
+        "bool bias_grad=False, Tensor? seed=None, float dropout=0.0) "
+        "-> (Tensor, Tensor, Tensor, Tensor, Tensor)"
     ),
     cases=cases.BACKWARD,
 )

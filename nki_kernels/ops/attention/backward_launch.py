@@ -31,7 +31,8 @@ def upstream_axes(arguments: Mapping[str, Any]) -> Axes:
 
 def launch(call: Call, plan: BackwardBlocking) -> Arrays:
     problem, record = call.problem, _record(call, plan)
-    options = (call.bias, mask_bytes(call.mask), call.q_ids, call.k_ids)
+    options: tuple = (call.bias, mask_bytes(call.mask), call.q_ids, call.k_ids)
+    options += (call.seed, call.q_codes, call.k_codes)
     is_hidden = problem.low > problem.high
     if "row_sums" in call.dtypes:
         if is_hidden and call.sinks is None:
@@ -60,7 +61,7 @@ def without_scores(call: Call) -> Arrays:
 def _record(call: Call, plan: BackwardBlocking) -> BackwardLaunch:
     p, dtypes = call.problem, dict.fromkeys(("dq", "dk", "dv"), "float32") | call.dtypes
     if "dbias" in dtypes and p.bias_shape != (p.batch, p.heads, p.queries, p.keys):
-        dtypes["dbias"] = "float32"
+        dtypes["dbias"] = "float32" if current().lnc > 1 else dtypes["dbias"]
     return BackwardLaunch(
         **vars(plan),
         scoring=p.scoring,

@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from nki_kernels.chips import MAX_INSTRUCTIONS, Chip
-from nki_kernels.core import costs
 from nki_kernels.core.op import Priced
 from nki_kernels.kernels.attention.records import BackwardBlocking
 from nki_kernels.kernels.spans import ceil_div
 from nki_kernels.ops.attention import backward_cost
+from nki_kernels.ops.attention.backward_time import Timing
 from nki_kernels.ops.attention.problem import AttentionProblem
 
 BLOCKS = (512, 384, 256, 128)
@@ -17,8 +17,9 @@ RESIDENT = (4, 2, 1)
 """No more than four: on-chip memory then stops growing at 2,048 queries."""
 SWEEP = 128
 """`resident` for a single block of keys: no query block is used twice, so none has to stay."""
-STACKS = (1, 2, 4)
-"""The transfers of larger stacks hold up the transposes that each step waits for."""
+STACKS = (1, 2, 4, 8)
+WIDEST_TRANSPOSED = 256
+"""Transposed, dk and dv take a bank of PSUM for each 128 of their dims."""
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,7 @@ class AttentionBackwardPlan:
     """
 
     block: int | None = None
-    """The queries, and the keys, of one step: 128, 256, 384 or 512."""
+    """The keys of one step, and usually its queries: 128, 256, 384 or 512."""
     resident: int | None = None
     """The query blocks that stay on chip while the keys stream past."""
     split_queries: bool | None = None
@@ -38,10 +39,14 @@ class AttentionBackwardPlan:
     """What a launch may unroll to, per core. Less makes more launches that compile sooner."""
     stack: int | None = None
     """The heads that one DMA instruction moves, if a block holds all queries and all keys."""
+    transposed_sums: bool | None = None
+    """Whether gradients are summed with the head dim, of up to 256, on the partitions."""
+    query_block: int | None = None
+    """The queries of one step: `block`, or 1024 with a block of 512 and no transposed sums."""
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
-            kind = bool if name == "split_queries" else int
+            kind = bool if name in ("split_queries", "transposed_sums") else int
             if value is not None and type(value) is not kind:
                 raise TypeError(f"plan has {name}={value!r}: pass a Python {kind.__name__} or None")
         if self.block not in (None, *BLOCKS):
@@ -61,7 +66,17 @@ def plans(
     """The plans that have the pinned fields and fit the chip, cheapest first. Never empty."""
     if pins.split_queries and lnc == 1:
         raise ValueError("plan has split_queries=True, which takes LNC 2: leave it unpinned")
+    if pins.transposed_sums and max(problem.dim, problem.v_dim) > WIDEST_TRANSPOSED:
+        raise ValueError(
+            f"plan has transposed_sums=True, which takes head dims up to {WIDEST_TRANSPOSED}: "
+            "leave it unpinned"
+        )
     candidates = list(_candidates(problem, lnc, pins))
+    if not candidates and pins.query_block and (pins.stack or 1) == 1:
+        raise ValueError(
+            f"plan has query_block={pins.query_block}: pass the block, or 1024 with a block of 512 "
+            "and transposed_sums=False"
+        )
     if not candidates:
         raise ValueError(
             f"plan has stack={pins.stack}, which takes a block that holds all queries and all "
@@ -79,15 +94,9 @@ def plans(
 
 def _priced(problem: AttentionProblem, plan: BackwardBlocking, chip: Chip, lnc: int) -> Priced:
     counts = backward_cost.walk(problem, plan)
-    walk_ns = backward_cost.walk_ns(problem, chip, lnc, plan, counts)
     walks = ceil_div(problem.batch * problem.kv_heads * plan.cores, lnc)
-    fill_ns = (1 + plan.stack) * walk_ns / max(counts.steps, 1)
-    dkv_floats = problem.batch * problem.kv_heads * problem.keys * (problem.dim + problem.v_dim)
-    exchange_ns = costs.dma_ns(chip, lnc, 4 * dkv_floats * (plan.cores - 1))
-    instructions = walks * backward_cost.instructions(problem, chip, plan.block, counts)
-    return Priced(
-        plan, costs.launch_ns(lnc) + fill_ns + walks * walk_ns + exchange_ns, instructions
-    )
+    instructions = walks * backward_cost.instructions(problem, chip, plan, counts)
+    return Priced(plan, Timing(problem, chip, lnc, plan, counts).launch_ns(walks), instructions)
 
 
 def _candidates(
@@ -96,12 +105,25 @@ def _candidates(
     splits = (False, True)[:lnc] if pins.split_queries is None else (pins.split_queries,)
     heads = problem.batch * problem.heads
     stacks = [pins.stack] if pins.stack else [stack for stack in STACKS if stack < 2 * heads]
-    for block, split in itertools.product((pins.block,) if pins.block else BLOCKS, splits):
+    layouts = _layouts(problem) if pins.transposed_sums is None else (pins.transposed_sums,)
+    blocks = (pins.block,) if pins.block else BLOCKS
+    cap = pins.max_instructions or MAX_INSTRUCTIONS
+    for block, split, transposed in itertools.product(blocks, splits, layouts):
+        # A taller step loads less often and empties PSUM less often, but only plain sums allow it.
+        may_be_tall = block == BLOCKS[0] < (pins.query_block or problem.queries) and not transposed
+        heights = [
+            h for h in (block, 2 * block)[: 1 + may_be_tall] if pins.query_block in (None, h)
+        ]
         residents = (SWEEP,) if problem.keys <= block else RESIDENT
-        for resident in (pins.resident,) if pins.resident else residents:
+        for rows, resident, stack in itertools.product(
+            heights, (pins.resident,) if pins.resident else residents, stacks
+        ):
             # A stack holds consecutive heads, each of them one step.
             is_short = max(problem.queries, problem.keys) <= block and problem.group <= resident
-            for stack in stacks:
-                if stack == 1 or (is_short and not split):
-                    cap = pins.max_instructions or MAX_INSTRUCTIONS
-                    yield BackwardBlocking(block, resident, split, cap, stack)
+            if stack == 1 or (is_short and not split):
+                yield BackwardBlocking(block, resident, split, cap, stack, transposed, rows)
+
+
+def _layouts(problem: AttentionProblem) -> tuple[bool, ...]:
+    """Up to a dim of 64, transposed sums would leave half of the tensor engine idle."""
+    return (True, False) if 64 < max(problem.dim, problem.v_dim) <= WIDEST_TRANSPOSED else (False,)

@@ -55,12 +55,13 @@ def _floats(*shape: int) -> Spec:
     return Spec(shape, "float32")
 
 
+_IDS = np.arange(200, dtype=np.int32) // 70
 _ALL_MASKS: dict[str, Any] = {
     "window": (100, 20),
     "softcap": 20.0,
     "bias": _floats(200, 200),
     "mask": Spec((200, 200), "bool"),
-    "segment_ids": np.arange(200, dtype=np.int32) // 70,
+    "segment_ids": _IDS,
     "sinks": _floats(2),
 }
 
@@ -79,12 +80,18 @@ BACKWARD = {
         (2, 1), 260, 260, 64, quick=True, causal=True, sinks=_floats(2), bias=_floats(260)
     ),
     "all-options": _backward((2, 1), 200, 200, 48, "float32", **_ALL_MASKS),
+    "d-lse": _backward(
+        (2, 1), 200, 200, 48, d_lse=_floats(1, 2, 200), bias=_floats(200, 1), segment_ids=_IDS
+    ),
+    "dropout": _backward((2, 1), 260, 260, 128, quick=True, dropout=0.1, seed=1),
     "2048-causal": _backward((2, 1), 2048, 2048, 128, causal=True),
 }
 DECODE = {
     "contiguous": _decode((4, 2), 2, (3, 700), 64, quick=True),
     "paged": _decode((4, 2), 1, (512, 77), 128, page=64, quick=True),
     "window-sinks": _decode((2, 1), 4, (1024, 9), 64, window=300, softcap=20.0, sinks=_floats(2)),
+    "paged-window": _decode((2, 1), 2, (1024, 9), 192, page=16, window=300),
+    "mesh-keys": _decode((2, 1), 1, (512, 300), 64, mesh=Mesh(keys=2)),
     "four-splits": _decode((2, 2), 1, (2048, 3, 0), 64, dtype="float32", splits=4),
     "llama-8192-keys": _decode((32, 8), 1, (8192,) * 4, 128),
 }

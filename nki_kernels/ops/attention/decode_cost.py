@@ -21,7 +21,7 @@ class StepShape:
     heads: int
     sequences: int
     rows: int
-    dma_turns: bool
+    dma_transposes: bool
     dim: int
     v_dim: int
     dtype: str
@@ -39,20 +39,29 @@ class StepShape:
 
     @property
     def transposes(self) -> int:
-        return 0 if self.dma_turns else self.k_tiles
+        return 0 if self.dma_transposes else self.k_tiles
 
     @property
     def transfers(self) -> int:
-        return 2 * self.heads + 1 if self.paged else 1 + (self.heads if self.dma_turns else 1)
+        return 2 * self.heads + 1 if self.paged else 1 + (self.heads if self.dma_transposes else 1)
 
     @property
     def instructions(self) -> float:
         """An upper bound."""
         matmuls = self.transposes + self.k_tiles + self.v_tiles
+        dims, v_dims = (max(2, ceil_div(dim, TILE)) for dim in (self.dim, self.v_dim))
         score_banks = ceil_div(self.run, BANK // self.rows)
-        copies = self.transposes / 4 + 5 * score_banks + self.v_tiles // self.run
+        copies = self.transposes / 4 + (3 + dims) * score_banks + self.v_tiles // self.run
         loads = self.transfers + 13 * self.paged
-        return matmuls + copies + loads + 2 * self.sequences + 32 + 48 / self.steps
+        return (
+            matmuls
+            + copies
+            + loads
+            + 2 * self.sequences
+            + 28
+            + 2 * v_dims
+            + (40 + 4 * dims) / self.steps
+        )
 
     def busy_ns(self, chip: Chip, lnc: int) -> float:
         """What the step adds to a full pipeline, where equally busy engines hinder each other."""
@@ -72,7 +81,7 @@ class StepShape:
             self.run * dim * costs.itemsize(self.dtype) for dim in (self.dim, self.v_dim)
         )
         moving = costs.dma_ns(chip, lnc, runs * v_run, v_run, self.partitions)
-        if self.dma_turns:
+        if self.dma_transposes:
             moving += costs.dma_transpose_ns(chip, lnc, runs * k_run)
         else:
             moving += costs.dma_ns(chip, lnc, runs * k_run, k_run, self.partitions)
@@ -85,7 +94,7 @@ class StepShape:
     def _engines_ns(self, chip: Chip) -> tuple[float, float, float]:
         """The time of the tensor, vector and scalar engines."""
         size, queries = costs.itemsize(self.dtype), self.rows // self.heads
-        is_strided = self.dma_turns and self.run * size > CLOSE_BYTES
+        is_strided = self.dma_transposes and self.run * size > CLOSE_BYTES
         qk_columns = 2 * self.partitions if is_strided else queries
         tensor = self.k_tiles * costs.matmul_ns(chip, self.dtype, self.partitions, qk_columns)
         tensor += self.v_tiles * costs.matmul_ns(chip, self.dtype, self.v_dim, queries)

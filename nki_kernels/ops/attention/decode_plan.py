@@ -3,7 +3,7 @@
 import itertools
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
@@ -138,7 +138,14 @@ def launch(call: Call, plan: DecodePlan) -> Arrays:
         plan,
         Scoring(problem.scale, problem.softcap),
         statistics(call),
-        **{field.name: getattr(problem, field.name) for field in fields(DecodeLaunch)[3:]},
+        out_dtype=problem.out_dtype,
+        kv_heads=problem.kv_heads,
+        tokens=problem.tokens,
+        v_dim=problem.v_dim,
+        capacity=problem.capacity,
+        page_size=problem.page_size,
+        sliding=problem.sliding,
+        left=problem.left,
     )
     slots_a_row = plan.run if problem.page_size else 1
     lengths, sinks = call.lengths.reshape(1, batch), call.sinks
@@ -165,7 +172,7 @@ def _candidates(
     counts = sorted({min(count, most_splits) for count in ([splits] if splits else [1, lnc])})
     # The DMA transposes from trn2, and is sure to only from an address known at compile time.
     is_static = not (problem.page_size or problem.sliding)
-    turns = sorted({False, is_static and chip.generation >= 3 and problem.dim <= PARTITIONS})
+    by_dma = sorted({False, is_static and chip.generation >= 3 and problem.dim <= PARTITIONS})
     widest = max(round_up(problem.dim, PARTITIONS), problem.v_dim)
     most_tiles = MAX_PIECE_BYTES // (widest * problem.itemsize)
     for run, heads in itertools.product(_runs(problem, most_tiles), _head_counts(problem, chip)):
@@ -178,8 +185,8 @@ def _candidates(
         # Each tile of keys takes two matmuls at least.
         if 2 * problem.kv_heads * (keys // PARTITIONS) > lnc * MAX_INSTRUCTIONS:
             continue
-        for count, dma_turns in itertools.product(counts, turns):
-            yield DecodePlan(keys, count, run, heads, dma_turns)
+        for count, dma_transposes in itertools.product(counts, by_dma):
+            yield DecodePlan(keys, count, run, heads, dma_transposes)
 
 
 def _head_counts(problem: DecodeProblem, chip: Chip) -> list[int]:
@@ -237,7 +244,7 @@ def _group_steps(problem: DecodeProblem, plan: DecodePlan, lnc: int) -> Counter[
                     heads=heads,
                     sequences=_group(problem, plan),
                     rows=rows,
-                    dma_turns=plan.dma_turns,
+                    dma_transposes=plan.dma_turns,
                     dim=problem.dim,
                     v_dim=problem.v_dim,
                     dtype=problem.dtype,

@@ -8,6 +8,7 @@ import numpy as np
 
 from nki_kernels import checks
 from nki_kernels.arrays import Array, with_rank
+from nki_kernels.ops.attention.dropout import TABLES as TABLES
 from nki_kernels.ops.attention.dropout import check_dropout
 from nki_kernels.ops.attention.problem import Band
 

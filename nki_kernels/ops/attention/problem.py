@@ -86,11 +86,15 @@ class AttentionProblem:
 
     @property
     def scoring(self) -> Scoring:
-        return Scoring(self.scale, self.softcap)
+        return Scoring(self.scale, self.softcap, self.dropout)
 
     @property
     def band(self) -> Diagonals:
         return Diagonals(self.low, self.high)
+
+    @property
+    def drops(self) -> bool:
+        return self.dropout > 0
 
     @property
     def group(self) -> int:

@@ -1,0 +1,38 @@
+"""Both layouts of the sums, tall steps, and each way that the gradient of a bias is summed."""
+
+import pytest
+
+import nki_kernels as nk
+from tests.attention_backward.helpers import check, normal, operands, specs
+
+
+@pytest.mark.parametrize("transposed_sums", [False, True])
+@pytest.mark.parametrize(
+    ("target", "lnc", "transpose_v"), [("trn1", 1, False), ("trn2", 2, True), ("trn2", 1, False)]
+)
+def test_sums_wait_in_either_layout(transposed_sums, target, lnc, transpose_v):
+    q, k, v, d_out = operands(1, 2, 1, 300, 270, 136, 40, "bfloat16")
+    plan = {"block": 256, "resident": 2, "split_queries": lnc == 2}
+    plan["transposed_sums"] = transposed_sums
+    v = v.swapaxes(2, 3) if transpose_v else v
+    with nk.using(target=target, lnc=lnc):
+        check(q, k, v, d_out, plan, causal=True, transpose_v=transpose_v)
+
+
+def test_a_step_of_1024_queries():
+    arrays = operands(1, 1, 1, 1100, 600, 16, dtype="bfloat16")
+    check(*arrays, {"query_block": 1024}, window=(300, 200), mask=normal((1100, 600)) > -1)
+
+
+@pytest.mark.parametrize("lnc", [1, 2])
+@pytest.mark.parametrize("shape", [(1, 1, 200, 200), (2, 1, 1, 200), (1, 4, 200, 1)])
+def test_a_shared_16_bit_bias_is_summed_on_chip_and_in_hbm(shape, lnc):
+    arrays = operands(2, 4, 2, 200, 200, 16, dtype="bfloat16")
+    with nk.using(lnc=lnc):
+        check(*arrays, {"block": 128}, causal=True, bias=normal(shape, "bfloat16"))
+
+
+@pytest.mark.parametrize("plan", [{"query_block": 200}, {"query_block": 1024, "block": 256}])
+def test_a_query_block_must_suit_the_block(plan):
+    with pytest.raises(ValueError, match=r"query_block=.*pass the block"):
+        nk.profile(nk.attention_backward, *specs(1, 1, 1, 2048, 2048, 64), plan=plan)
