@@ -17,6 +17,8 @@ from nki_kernels_reference.matmul import ACTIVATIONS
 
 SIZE = 32
 EXPONENT_BITS = 0x7F800000
+FILLER = 576.0
+"""32 of its squares put a sum of 32 small products between 2 ** 23 and 2 ** 24."""
 FUNCTION_TOLERANCE = 1e-4
 """A chip's activation functions are piecewise polynomials."""
 
@@ -68,6 +70,11 @@ def _flipped_exponent(x: np.ndarray) -> np.ndarray:
     return (~x.astype(np.float32).view(np.int32) & EXPONENT_BITS).view(np.float32)
 
 
+def _low_halves(x: np.ndarray) -> np.ndarray:
+    sums = (64 * x).T @ (64 * x) + SIZE * FILLER**2
+    return np.where(sums % 2**16 >= 2**15, x, 0)
+
+
 PROBES = (
     Probe("int8-load", ("converting_load", "bfloat16"), dtype="int8"),
     Probe("int8-load-as-int32", ("converting_load", "int32"), dtype="int8"),
@@ -85,5 +92,6 @@ PROBES = (
     Probe("reversed-subtract", ("reversed_subtract",), lambda x: (1 - x) * x),
     Probe("float-bits", ("float_bits", EXPONENT_BITS, EXPONENT_BITS), _flipped_exponent),
     Probe("partition-maximum", ("partition_maximum",), lambda x: x.max(0, keepdims=True)),
+    Probe("low-halves", ("low_halves", FILLER), _low_halves, "bfloat16"),
     Probe("two-banks", ("two_banks",), lambda x: np.tile(x.T @ x, 32)),
 )

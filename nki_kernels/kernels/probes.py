@@ -10,6 +10,7 @@ import nki.isa as nisa
 import nki.language as nl
 
 from .tiles import BANK, copy_tile, load_tile, new_accumulator, new_tile, spans, transpose
+from .tiles.multiply import low_half
 
 
 @nki.jit
@@ -101,6 +102,19 @@ def two_banks(x: nl.NkiTensor) -> nl.NkiTensor:
     for bank in spans(0, 2 * BANK, BANK):
         nisa.nc_matmul(dst=banks_psum[:, bank.slice], stationary=tile, moving=moving)
     return _copied(banks_psum)
+
+
+def low_halves(x: nl.NkiTensor, filler: float) -> nl.NkiTensor:
+    """x, where the low half of the bits of a sum of whole numbers is large."""
+    tile, sums_psum = load_tile(x), new_accumulator(*x.shape)
+    terms = new_tile((2 * x.shape[0], x.shape[1]), x.dtype)
+    nisa.memset(dst=terms, value=filler)
+    nisa.tensor_scalar(terms[0 : x.shape[0], :], tile, nl.multiply, 64.0)
+    nisa.nc_matmul(dst=sums_psum, stationary=terms, moving=terms)
+    nisa.scalar_tensor_tensor(
+        tile, low_half(sums_psum), nl.greater_equal, 2.0**15, nl.multiply, tile
+    )
+    return tile
 
 
 def _is_negative(tile: nl.NkiTensor) -> nl.NkiTensor:

@@ -51,11 +51,3 @@ def common_batch(*batches: Sequence[int], **tensors: Tensor) -> tuple[int, ...]:
 
 def shapes_of(**tensors: Tensor) -> str:
     return ", ".join(f"{name} has shape {tuple(x.shape)}" for name, x in tensors.items())
-
-
-def refuse_dropout(probability: float) -> None:
-    if probability != 0:
-        raise ValueError(
-            f"attention dropout is {probability}, but the kernels have no dropout: "
-            "set it to 0, or put the model in eval mode"
-        )

@@ -6,12 +6,43 @@ PyTorch's `is_causal`.
 
 from typing import Any
 
+import numpy as np
+import torch
+from torch import Tensor
+
 from nki_kernels.ops.attention.backward import ATTENTION_BACKWARD
 from nki_kernels.ops.attention.forward import ATTENTION
+from nki_kernels.ops.attention.options import TERMS, signs_of
 from nki_kernels.ops.attention.problem import Band
 from nki_kernels.torch.launch import run
 from nki_kernels.torch.library import Arguments, custom_op
 from nki_kernels.torch.tensors import without_repeats
+
+
+def seed_tensor(q: Tensor, rate: float, name: str, seed: int | None = None) -> Tensor | None:
+    """The op's `seed` for this rate of dropping weights, whose argument has this `name`.
+
+    By default it is from the CPU's generator, which `torch.manual_seed` sets and checkpoints save.
+    """
+    if not isinstance(rate, (int, float, np.floating, torch.SymFloat)):
+        raise TypeError(f"{name} is a {type(rate).__name__}: pass a float")
+    if not 0 <= rate <= 1:
+        raise ValueError(f"{name} is {rate}: pass a probability, from 0 to 1")
+    if rate == 0:
+        return None
+    if seed is None:
+        signs = 1 - 2 * torch.randint(2, (*q.shape[:2], TERMS), dtype=torch.float32, device="cpu")
+    else:
+        signs = _signs(seed, int(q.shape[0]), int(q.shape[1]))
+    signs = signs.to(q.device)
+    if hasattr(q, "device_mesh"):  # A DTensor's ranks each draw for all heads, and keep their own.
+        return q.from_local(signs, q.device_mesh, run_check=False)  # type: ignore[attr-defined]
+    return signs
+
+
+@torch.compiler.assume_constant_result
+def _signs(seed: int, batch: int, heads: int) -> Tensor:
+    return torch.tensor(signs_of(seed, (batch, heads, TERMS)), device="cpu")
 
 
 def _keywords(arguments: Arguments) -> dict[str, Any]:

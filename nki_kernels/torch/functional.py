@@ -128,10 +128,14 @@ def attention(
     segment_ids: Tensor | None = None,
     sinks: Tensor | None = None,
     return_lse: bool = False,
+    dropout_p: float = 0.0,
+    dropout: float = 0.0,
+    seed: int | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """`nki_kernels.attention` on tensors, with gradients for q, k, v, bias and sinks.
 
-    Here `causal` aligns the last query with the last key.
+    Here `causal` aligns the last query with the last key. `dropout_p` is PyTorch's name for
+    `dropout`. Without a `seed`, its mask follows `torch.manual_seed`.
     """
     check_rank(4, q=q, k=k, v=v)
     check_optional(bias=bias, mask=mask, segment_ids=segment_ids, sinks=sinks)
@@ -140,9 +144,13 @@ def attention(
     own = k.shape[2] - q.shape[2]  # query i's own key is key i + own
     low = None if left is None else own - left
     high = own if checks.flag("causal", causal) else None if right is None else own + right
+    if dropout_p and dropout:
+        raise ValueError("dropout_p and dropout are one option: pass only one of them")
+    rate, name = (dropout, "dropout") if dropout else (dropout_p, "dropout_p")
+    signs = attention_ops.seed_tensor(q, rate, name, seed)
     out, lse = attention_ops.attention(
         q, k, v, bias=bias, mask=mask, segment_ids=segment_ids, sinks=sinks, low=low, high=high,
-        scale=scale, softcap=softcap,
+        scale=scale, softcap=softcap, seed=signs, dropout=rate,
     )  # fmt: skip
     return (out, lse) if return_lse else out
 

@@ -10,8 +10,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel, pytorch_utils
 from transformers.masking_utils import eager_mask, sdpa_mask
 
-from nki_kernels.torch.arguments import refuse_dropout
-from nki_kernels.torch.attention_ops import attention
+from nki_kernels.torch.attention_ops import attention, seed_tensor
 from nki_kernels.torch.decode_ops import decode_attention
 from nki_kernels.torch.matmul_ops import product
 from nki_kernels.torch.packing import declared_samples, has_values, restarting_samples
@@ -140,7 +139,7 @@ def attention_forward(
     **others: Any,
 ) -> tuple[Tensor, None]:
     """One layer's attention, as (batch, length, heads, dim), by transformers' convention."""
-    _refuse_unsupported(dropout, others)
+    _refuse_unsupported(others)
     causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
     queries, keys = query.shape[2], key.shape[2]
     query = broadcast(query, (key.shape[0], *query.shape[1:]))  # learned queries have no batch
@@ -158,7 +157,7 @@ def attention_forward(
     elif causal and attention_mask is None and queries > 1:
         high = max(keys - queries, 0)  # a model that drops queries keeps the last
         low = None if sliding_window is None else high + 1 - sliding_window
-    elif queries == 1 and bias is None and (mask is None or mask.shape[1] == 1):
+    elif queries == 1 and not dropout and bias is None and (mask is None or mask.shape[1] == 1):
         cache = _packed_cache(key, value, mask)
         window = sliding_window if causal and attention_mask is None else None
         out, _ = decode_attention(query, *cache, None, s_aux, window, scaling, softcap)
@@ -166,7 +165,8 @@ def attention_forward(
     elif causal and keys > queries:
         key, value, bias, mask = _padded_cache(key, value, bias, mask)
 
-    out, _ = attention(query, key, value, bias, mask, samples, s_aux, low, high, scaling, softcap)
+    scoring = scaling, softcap, seed_tensor(query, dropout, "dropout"), dropout
+    out, _ = attention(query, key, value, bias, mask, samples, s_aux, low, high, *scoring)
     return out.transpose(1, 2).contiguous(), None
 
 
@@ -206,8 +206,7 @@ def _refuse_chunks_across_samples(module: nn.Module, mask: Tensor | None, sample
         )
 
 
-def _refuse_unsupported(dropout: float, options: dict[str, Any]) -> None:
-    refuse_dropout(dropout)
+def _refuse_unsupported(options: dict[str, Any]) -> None:
     # GPT-2 keeps the option from its layers, and only collects what they return.
     collected = _COLLECTOR.get() or ()
     if options.get("output_attentions") or "attentions" in collected:

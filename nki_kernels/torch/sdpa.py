@@ -13,7 +13,6 @@ from nki_kernels.torch.arguments import (
     check_numbers,
     check_rank,
     common_batch,
-    refuse_dropout,
     shapes_of,
 )
 from nki_kernels.torch.sums import broadcast
@@ -30,12 +29,11 @@ def scaled_dot_product_attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    """`torch.nn.functional.scaled_dot_product_attention`, without dropout.
+    """`torch.nn.functional.scaled_dot_product_attention`.
 
     As in PyTorch, `is_causal` aligns the first query with the first key, and `attn_mask` is
     boolean (True keeps), is added to the scores, or is a `CausalBias`. Given both, both apply.
     """
-    refuse_dropout(dropout_p)
     _check_attention_operands(query, key, value)
     check_numbers(scale=scale)
     rank = max(query.ndim, key.ndim, value.ndim)
@@ -55,7 +53,10 @@ def scaled_dot_product_attention(
         bias, mask = (None, attn_mask) if attn_mask.dtype == torch.bool else (attn_mask, None)
     q = _four_axes(q, batch, heads)
     k, v = _four_axes(k, batch, key_heads), _four_axes(v, batch, key_heads)
-    out, _ = attention_ops.attention(q, k, v, bias, mask, high=high, scale=scale)
+    seed = attention_ops.seed_tensor(q, dropout_p, "dropout_p")
+    out, _ = attention_ops.attention(
+        q, k, v, bias, mask, high=high, scale=scale, seed=seed, dropout=dropout_p
+    )
     return out if rank == 4 else out.reshape((*batch, *out.shape[1:])[-rank:])
 
 

@@ -25,7 +25,7 @@ def zeros(*shape, dtype=Q.dtype):
         ({"v": V[:, :, :6]}, ValueError, r"v has shape \(2, 2, 6, 8\)"),
         ({"transpose_v": True}, ValueError, r"transpose_v=True, v is \(batch, heads, dim, length"),
         ({"q": Q[:, :3]}, ValueError, "3 heads and k has 2"),
-        ({"q": zeros(2, 4, 5, 257), "k": zeros(2, 2, 7, 257)}, ValueError, "257.*1 to 256"),
+        ({"q": zeros(2, 4, 5, 577), "k": zeros(2, 2, 7, 577)}, ValueError, "577.*1 to 576"),
         ({"v": zeros(2, 2, 7, 0)}, ValueError, "v has a head dim of 0"),
         ({"scale": float("nan")}, ValueError, "scale"),
         ({"scale": 1e39}, ValueError, "scale"),

@@ -30,7 +30,7 @@ def shapes_and_options(draw):
     length = st.one_of(
         st.integers(1, 1700), st.integers(1, 512), st.sampled_from([512, 1024, 2560, 2561])
     )
-    dim = st.sampled_from([1, 64, 128, 130, 256])
+    dim = st.sampled_from([1, 64, 128, 130, 256, 576])
     batch, heads, kv_heads = draw(st.sampled_from([(1, 1, 1), (1, 3, 1), (2, 2, 2)]))
     queries, keys = draw(length), draw(length)
     batch *= 11 if max(queries, keys) <= 512 else 1

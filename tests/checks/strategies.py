@@ -213,7 +213,7 @@ def attention_arguments(draw, budget):
     """What the forward and the backward pass both take."""
     batch, kv_heads, group, queries, keys, dim, v_dim = sizes(
         draw, budget, batch=(3, 1), kv_heads=(3, 1), group=(5, 1), queries=(900, 32),
-        keys=(4700, 64), dim=(256, 128), v_dim=(256, 128),
+        keys=(4700, 64), dim=(576, 128), v_dim=(576, 128),
     )  # fmt: skip
     queries = draw(one(queries, queries, min(keys, 4 * queries + 32)))
     heads, dtype = kv_heads * group, draw(floats)
@@ -259,6 +259,7 @@ ATTENTION_PINS = pins(
 def attentions(draw, effort=1):
     arguments = attention_arguments(draw, 50 * effort) | {"return_lse": draw(one(True, False))}
     options = some(draw, out_dtype=floats, plan=ATTENTION_PINS)
+    options |= draw(st.just({}) | DROPOUT)
     return on_any_machine(draw, "attention", arguments | options)
 
 
@@ -267,7 +268,6 @@ BACKWARD_PINS = pins(
     resident=st.integers(1, 3),
     split_queries=st.booleans(),
     max_instructions=st.just(800),
-    transposed_sums=st.booleans(),
 )
 
 
@@ -294,7 +294,7 @@ def gradients(draw, effort=1):
 def decodes(draw, effort=1):
     batch, kv_heads, group, tokens, capacity, dim, v_dim = sizes(
         draw, 40 * effort, batch=(3, 1), kv_heads=(3, 1), group=(11, 4), tokens=(16, 4),
-        capacity=(4200, 64), dim=(256, 128), v_dim=(256, 128),
+        capacity=(4200, 64), dim=(576, 128), v_dim=(576, 128),
     )  # fmt: skip
     # Decoding takes at least one token and one slot.
     tokens, page_size = max(tokens, 1), draw(one(None, None, None, 1, 6, 16, 48, 128, 257))

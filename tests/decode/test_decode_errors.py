@@ -32,7 +32,7 @@ LONG = nk.Spec((2, 2, 2**22 + 1, 8), "float16")
         ({"q": ones(2, 3, 1, 8)}, ValueError, "3 heads"),
         ({"q": ones(2, 2048, 1, 8)}, ValueError, "at most 1024"),
         ({"q": ones(2, 4, 1, 9)}, ValueError, "same head dim"),
-        ({"v_cache": ones(2, 2, 32, 257)}, ValueError, "v_cache has a head dim of 257"),
+        ({"v_cache": ones(2, 2, 32, 577)}, ValueError, "v_cache has a head dim of 577"),
         ({"v_cache": ones(2, 2, 31, 8)}, ValueError, "same batch, kv_heads, capacity"),
         (PAGED, ValueError, "or pass a block_table"),
         ({"k_cache": LONG, "v_cache": LONG}, ValueError, "at most 4194304"),

@@ -202,7 +202,7 @@ def test_a_second_derivative_is_a_clear_error():
 @pytest.mark.parametrize(
     ("call", "error", "message"),
     [
-        (lambda x: ours(x, x, x, dropout_p=0.1), ValueError, "dropout.*0.1"),
+        (lambda x: ours(x, x, x, dropout_p=1.1), ValueError, "dropout_p is 1.1"),
         (lambda x: ours(*[x.double()] * 3), TypeError, "float64"),
         (lambda x: ours(x, x.half(), x), TypeError, "float16"),
         (lambda x: ours(x, x[:, :2], x[:, :2]), ValueError, "enable_gqa=True"),

@@ -325,12 +325,22 @@ def test_a_whole_model_compiles_as_one_graph():
     assert_close(compiled(**batch(), use_cache=False).logits, model(**batch()).logits)
 
 
-def test_dropout_and_attention_weights_are_refused():
+def test_attention_weights_are_refused():
     for kind in ("llama", "gpt2"):
         with pytest.raises(ValueError, match="output_attentions"):
             twins(kind)[0](**batch(), output_attentions=True)
-    with pytest.raises(ValueError, match=r"dropout is 0\.1"):
-        twins("gpt2")[0].train()(**batch())
+
+
+def test_a_model_drops_attention_weights_only_in_training():
+    model = twins("gpt2")[0]
+    for module in model.modules():
+        if isinstance(module, torch.nn.Dropout):
+            module.p = 0.0
+    plain = model.eval()(**batch()).logits
+    assert_close(model.train()(**batch()).logits, plain)
+    model.transformer.h[0].attn.attn_dropout.p = 0.5
+    assert not torch.allclose(model(**batch()).logits, plain)
+    assert_close(model.eval()(**batch()).logits, plain)
 
 
 @pytest.mark.parametrize("name", ["head_mask", "block_indices", "block_table", "sinks"])

@@ -44,7 +44,7 @@ class BiasGradient:
         self.shape, self.heads = tuple(hbm.bias.shape), hbm.q.shape[1]
         is_broadcast = self.shape != (*hbm.q.shape[:3], hbm.k.shape[2])
         copies = nl.num_programs(0) if is_broadcast else 1
-        self.result = in_hbm((copies, *self.shape), launch.dbias_dtype)
+        self.result = in_hbm((copies, *self.shape), launch.dbias_dtype or nl.float32)
         self.mine = self.waiting = self.result[nl.program_id(0) % copies]
         if is_broadcast and launch.dbias_dtype != nl.float32:
             self.waiting = in_hbm((copies, *self.shape))[nl.program_id(0) % copies]
@@ -54,16 +54,15 @@ class BiasGradient:
         self.sum: nl.NkiTensor = None
         if is_broadcast:
             heads = range(self.shape[0]), range(self.shape[1])
-            rows = list(product(*heads, spans(0, self.shape[2], launch.query_block)))
+            rows: list[tuple] = list(product(*heads, spans(0, self.shape[2], launch.query_block)))
         else:
             rows = [
                 (*divmod(head, self.heads), queries.tokens)
                 for queries in schedule.queries
                 for head in range(queries.heads.start, queries.heads.stop)
             ]
-        places = (
-            Place(*row, keys) for row in rows for keys in spans(0, self.shape[3], launch.block)
-        )
+        columns = spans(0, self.shape[3], launch.block)
+        places = (Place._make((*row, keys)) for row in rows for keys in columns)
         self.blanks = [place for place in places if place not in self.last_step]
         """This core's places that no step has. One is zeroed with each step."""
 

@@ -163,7 +163,8 @@ def in_hbm(shape: tuple[int, ...], dtype: str = nl.float32) -> nl.NkiTensor:
 
 
 def store_zeros(matrices_hbm: nl.NkiTensor) -> None:
-    store_stack(matrices_hbm, zeroed(new_stack(*matrices_hbm.shape, matrices_hbm.dtype)))
+    heads, rows, columns = matrices_hbm.shape
+    store_stack(matrices_hbm, zeroed(new_stack(heads, rows, columns, matrices_hbm.dtype)))
 
 
 def converted(stack: nl.NkiTensor, rows: int, dtype: str) -> nl.NkiTensor:

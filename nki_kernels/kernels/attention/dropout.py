@@ -16,7 +16,8 @@ import nki.isa as nisa
 import nki.language as nl
 
 from ..spans import Span
-from ..tiles import new_accumulator, new_tile
+from ..tiles import load_tile, new_accumulator, new_tile
+from ..tiles.multiply import low_half
 
 DRAWS = 2**16
 
@@ -31,11 +32,11 @@ class Dropout:
         self.gain = 1 / (1 - rate) if rate < 1 else 0.0
         """What the kept weights count for. It is left to the caller, to apply to their sums."""
         self._q_codes, self._k_codes = q_codes, k_codes
-        self._signs = _loaded(signs.flatten_dims(0, 1).permute((1, 0)))
+        self._signs = load_tile(signs.flatten_dims(0, 1).permute((1, 0)))
 
     def query_codes(self, heads: Span, queries: Span) -> list[nl.NkiTensor]:
         """A (64, queries) tile for each of these heads, which are counted through the batch."""
-        codes = _loaded(self._q_codes[:, queries.slice])
+        codes = load_tile(self._q_codes[:, queries.slice])
         signed = [new_tile(codes.shape, codes.dtype) for _ in range(heads.size)]
         for head, tile in enumerate(signed, heads.start):
             signs = self._signs[:, head : head + 1]
@@ -44,7 +45,7 @@ class Dropout:
 
     def key_codes(self, keys: Span) -> nl.NkiTensor:
         """A (64, keys) tile, which serves every head."""
-        return _loaded(self._k_codes[:, keys.slice])
+        return load_tile(self._k_codes[:, keys.slice])
 
     def drop(
         self, dst: nl.NkiTensor, src: nl.NkiTensor, rows: nl.NkiTensor, columns: nl.NkiTensor
@@ -54,21 +55,7 @@ class Dropout:
         `rows` and `columns` are the codes of its two axes. It takes a matmul, a bank of PSUM, and
         one pass of the vector engine.
         """
-        draws = _draws(rows, columns)
+        sums_psum = new_accumulator(rows.shape[1], columns.shape[1])
+        nisa.nc_matmul(dst=sums_psum, stationary=rows, moving=columns)
+        draws = low_half(sums_psum)
         nisa.scalar_tensor_tensor(dst, draws, nl.greater_equal, self.threshold, nl.multiply, src)
-
-
-def _draws(rows: nl.NkiTensor, columns: nl.NkiTensor) -> nl.NkiTensor:
-    sums_psum = new_accumulator(rows.shape[1], columns.shape[1])
-    nisa.nc_matmul(dst=sums_psum, stationary=rows, moving=columns)
-    if nisa.get_nc_version() >= nisa.nc_version.gen3:
-        return sums_psum.view(nl.uint16).reshape_dim(1, (columns.shape[1], 2))[:, :, 0]
-    draws = new_tile(sums_psum.shape, nl.int32)  # trn1's PSUM holds only 32-bit elements.
-    nisa.tensor_scalar(draws, sums_psum.view(nl.int32), nl.bitwise_and, DRAWS - 1)
-    return draws
-
-
-def _loaded(table_hbm: nl.NkiTensor) -> nl.NkiTensor:
-    tile = new_tile(table_hbm.shape, table_hbm.dtype)
-    nisa.dma_copy(dst=tile, src=table_hbm)
-    return tile

@@ -39,3 +39,12 @@ def block_matmul(
             accumulate=None if accumulate is None else accumulate or tile > 0,
             perf_mode=nisa.matmul_perf_mode.double_row if is_pair else nisa.matmul_perf_mode.none,
         )
+
+
+def low_half(sums_psum: nl.NkiTensor) -> nl.NkiTensor:
+    """The low 16 bits of each float32 of a 2-D tile, as a whole number. From trn2 it is a view."""
+    if nisa.get_nc_version() >= nisa.nc_version.gen3:
+        return sums_psum.view(nl.uint16).reshape_dim(1, (sums_psum.shape[1], 2))[:, :, 0]
+    halves = nl.ndarray(sums_psum.shape, nl.int32, nl.sbuf)  # trn1's PSUM has only 32-bit elements.
+    nisa.tensor_scalar(halves, sums_psum.view(nl.int32), nl.bitwise_and, 0xFFFF)
+    return halves

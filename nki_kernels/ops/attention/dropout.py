@@ -29,7 +29,7 @@ _FIRST_TERMS = {_QUERIES: 3 * 2**10, _KEYS: 2**12}
 
 def check_dropout(given: Mapping[str, Any], q: Array, keys: int) -> dict[str, Any]:
     """The rate and the tables, which are None at a rate of 0. With no seed, the mask is new."""
-    rate, seed = check_rate("dropout", given.get("dropout", 0.0)), given.get("seed")
+    rate, seed = _check_rate(given.get("dropout", 0.0)), given.get("seed")
     signs_shape = (*q.shape[:2], TERMS)
     seed = secrets.randbits(64) if seed is None else _check_seed(seed, signs_shape)
     if not rate:
@@ -41,16 +41,16 @@ def check_dropout(given: Mapping[str, Any], q: Array, keys: int) -> dict[str, An
         )
     return {
         "dropout": rate,
-        "seed": _signs(seed, signs_shape) if isinstance(seed, int) else seed,
+        "seed": signs_of(seed, signs_shape),
         "q_codes": _codes(_QUERIES, q.shape[2].bit_length())[:, : q.shape[2]],
         "k_codes": _codes(_KEYS, keys.bit_length())[:, :keys],
     }
 
 
-def check_rate(name: str, value: Any) -> float:
-    rate = checks.number(name, value)
+def _check_rate(value: Any) -> float:
+    rate = checks.number("dropout", value)
     if not 0 <= rate <= 1:
-        raise ValueError(f"{name} is {value!r}: pass a probability, from 0 to 1")
+        raise ValueError(f"dropout is {value!r}: pass a probability, from 0 to 1")
     return rate
 
 
@@ -70,7 +70,10 @@ def _check_seed(seed: Any, signs_shape: tuple[int, ...]) -> int | Array:
     return signs
 
 
-def _signs(seed: int, shape: tuple[int, ...]) -> np.ndarray:
+def signs_of(seed: Any, shape: tuple[int, ...]) -> Array:
+    """Those of an integer, or the signs that are given in its place."""
+    if not isinstance(seed := _check_seed(seed, shape), int):
+        return seed
     bits = np.random.PCG64([_SIGNS, seed]).random_raw(shape) >> 63
     return np.array([1, -1], np.float32)[bits]
 

@@ -65,9 +65,9 @@ def _sbuf_bytes(problem: AttentionProblem, chip: Chip, plan: ForwardBlocking, la
 
 
 def code_bytes(problem: AttentionProblem, plan: ForwardBlocking) -> int:
-    """Dropout's tables, for a block of queries and one of keys."""
+    """The codes that drop weights, for a block of queries and one of keys."""
     codes = (plan.head_block + 1) * plan.query_block + plan.key_block
-    return bool(problem.dropout) * (2 * codes + 4 * problem.batch * problem.heads + 4 * BANK)
+    return problem.drops * (2 * codes + 4 * problem.batch * problem.heads + 4 * BANK)
 
 
 def instructions(problem: AttentionProblem, chip: Chip, lnc: int, plan: ForwardBlocking) -> int:
@@ -77,7 +77,7 @@ def instructions(problem: AttentionProblem, chip: Chip, lnc: int, plan: ForwardB
     per_piece = depth + 3 + 3 * problem.scoring.is_capped + 2 * problem.has_segments
     total = squares * (1 + depth / 4 + 1 / 6) + work.pieces * (per_piece + 3 * problem.option_loads)
     total += (problem.v_dim > BANK) * (squares + 2 * work.strips)
-    total += bool(problem.dropout) * (3 * (squares / 4 + 2 * work.strips) + work.query_tiles)
+    total += problem.drops * (3 * (squares / 4 + 2 * work.strips) + work.query_tiles)
     total += work.strips * (14 + problem.has_segments) + work.query_tiles * 7
     total += work.q_blocks * (18 + 2 * plan.head_block) + work.kv_blocks * kv_heads * 7
     if chip.generation < 3:
@@ -116,7 +116,7 @@ def _compute_ns(problem: AttentionProblem, chip: Chip, work: Work, steps: float)
     passes = 1 + has_bias + problem.has_segments + (is_capped and is_masked and not has_bias)
     vector = passes * costs.vector_ns(chip, work.columns, work.pieces)
     vector += costs.vector_ns(chip, resumed * problem.v_dim, resumed + 3 * steps)
-    vector += bool(problem.dropout) * costs.vector_ns(chip, work.columns, work.columns / BANK)
+    vector += problem.drops * costs.vector_ns(chip, work.columns, work.columns / BANK)
     vector += costs.read_out_ns(chip, "vector", work.pieces)
     exps = max(work.strips, work.columns / EXP_COLUMNS)
     scalar = costs.scalar_ns(chip, work.columns, exps) + costs.read_out_ns(chip, "scalar", exps)

@@ -12,7 +12,7 @@ from nki_kernels.ops.attention import cases, description, forward_plan
 from nki_kernels.ops.attention.backward import ATTENTION_BACKWARD
 from nki_kernels.ops.attention.forward_plan import AttentionPlan
 from nki_kernels.ops.attention.merge import LOG_SUM_EXP, row_results
-from nki_kernels.ops.attention.options import check_attention, without_repeats
+from nki_kernels.ops.attention.options import TABLES, check_attention, without_repeats
 from nki_kernels.ops.attention.problem import AttentionProblem, Band
 from nki_kernels.sharding.mesh import Mesh
 from nki_kernels.sharding.run import run_on
@@ -31,6 +31,8 @@ def attention(
     mask: Array | None = None,
     segment_ids: Array | tuple[Array, Array] | None = None,
     sinks: Array | None = None,
+    dropout: float = 0.0,
+    seed: int | Array | None = None,
     transpose_v: bool = False,
     return_lse: bool = False,
     out_dtype: Any = None,
@@ -40,7 +42,7 @@ def attention(
     """softmax(scores) @ v, where the scores are q @ k.T scaled, capped, biased and then masked.
 
     Args:
-        q: (batch, heads, queries, dim) in bfloat16, float16 or float32, with dim from 1 to 256.
+        q: (batch, heads, queries, dim) in bfloat16, float16 or float32, with dim from 1 to 576.
         k: (batch, kv_heads, keys, dim). Each key head serves heads / kv_heads query heads in a row.
         v: (batch, kv_heads, keys, v_dim), or (batch, kv_heads, v_dim, keys) with `transpose_v`.
         scale: multiplies q . k. The default is dim ** -0.5.
@@ -53,6 +55,8 @@ def attention(
         segment_ids: integers (batch, length), or a tuple (query_ids, key_ids). A query sees only
             the keys with its own id.
         sinks: (heads,) scores that join the denominator and have no value.
+        dropout: the probability that a weight is zeroed. The others are divided by 1 - dropout.
+        seed: chooses those weights. `attention_backward` needs the same. None takes a new one.
         return_lse: also return the log of each denominator, float32 (batch, heads, queries).
         out_dtype: the output's dtype, if not q's.
         plan: an `AttentionPlan`, or a dict, with the fields to pin.
@@ -95,10 +99,10 @@ def _simplified(call: Call) -> Call:
     shapes += [x.shape for x in (call.q_ids, call.k_ids) if x is not None]
     if problem.batch > 1 and all(shape[0] == 1 for shape in shapes):
         # Short heads are loaded several at a time, and now from any batch entries.
-        arrays = {name: call.arguments[name] for name in "qkv"}
+        arrays = {name: call.arguments[name] for name in (*"qkv", *["seed"] * problem.drops)}
         call = call.given(**{name: x.reshape(1, -1, *x.shape[2:]) for name, x in arrays.items()})
     are_alike = not (problem.is_banded or problem.has_segments or any(s[2] > 1 for s in shapes))
-    if are_alike and problem.group > 1 and problem.queries % PARTITIONS:
+    if are_alike and not problem.drops and problem.group > 1 and problem.queries % PARTITIONS:
         # A group's heads share tiles, which a few queries each would leave mostly empty.
         return call.given(q=call.q.reshape(*call.k.shape[:2], -1, problem.dim), window=Band())
     return call
@@ -108,8 +112,8 @@ def _with_a_hidden_key(call: Call) -> Call:
     """A call with no keys as one that the kernel can take, since tensors can't be empty."""
     p = call.problem
     k, v = (call.zeros((p.batch, p.kv_heads, 1, dim), p.dtype) for dim in (p.dim, p.v_dim))
-    unused = dict.fromkeys(("bias", "mask", "q_ids", "k_ids"))
-    return call.given(k=k, v=v, window=Band(1, 0), transpose_v=False, **unused)
+    unused = dict.fromkeys(("bias", "mask", "q_ids", "k_ids", *TABLES))
+    return call.given(k=k, dropout=0.0, v=v, window=Band(1, 0), transpose_v=False, **unused)
 
 
 ATTENTION = Op(
@@ -129,7 +133,8 @@ ATTENTION = Op(
     schema=(
         "(Tensor q, Tensor k, Tensor v, Tensor? bias=None, Tensor? mask=None, "
         "Tensor? segment_ids=None, Tensor? sinks=None, SymInt? low=None, SymInt? high=None, "
-        "float? scale=None, float? softcap=None) -> (Tensor, Tensor)"
+        "float? scale=None, float? softcap=None, Tensor? seed=None, float dropout=0.0) "
+        "-> (Tensor, Tensor)"
     ),
     autocast=True,
     backward=ATTENTION_BACKWARD,

@@ -39,8 +39,8 @@ def can_guard(problem: AttentionProblem, chip: Chip) -> bool:
 
 
 def squares(problem: AttentionProblem) -> int:
-    """The most in a step. Two steps take the banks of PSUM that the sums, and dropout, leave."""
-    return 4 if problem.dropout else 12
+    """The most in a step. Two steps take the banks of PSUM that the sums and any draws leave."""
+    return 4 if problem.drops else 12
 
 
 def parts(problem: AttentionProblem, chip: Chip, lnc: int, plan: ForwardBlocking) -> int:
@@ -72,7 +72,7 @@ def sbuf_bytes(problem: AttentionProblem, chip: Chip, plan: ForwardBlocking) -> 
     held = 5 * step + 2 * keys * (plan.head_block > 1)
     total += held * (problem.option_bytes + 3 * (problem.mask_shape is not None))
     total += problem.has_segments * (2 * held + 4 * blocks * plan.query_block)
-    total += blocks * exact_cost.code_bytes(problem, plan) + 4 * step * bool(problem.dropout)
+    total += blocks * exact_cost.code_bytes(problem, plan) + 4 * step * problem.drops
     return max(total + 40 * tiles + 2048, exact + 512)
 
 
@@ -82,7 +82,7 @@ def instructions(problem: AttentionProblem, chip: Chip, lnc: int, plan: ForwardB
     if plan.exact:
         return exact
     work, steps = exact_cost.work_of(problem, lnc, plan), _steps(problem, lnc, plan)
-    drops, kv_heads = bool(problem.dropout), ceil_div(plan.head_block, problem.group)
+    drops, kv_heads = problem.drops, ceil_div(plan.head_block, problem.group)
     total = work.columns / TILE * (1 + drops) + work.strips * (1 + drops)
     total += steps.key_tiles * (1 + 2 * drops + problem.has_segments + problem.option_loads / 2)
     total += steps.steps * (1 + 3 * problem.scoring.is_capped + 5 * problem.option_loads)
@@ -129,7 +129,7 @@ def _compute_ns(
     passes = (problem.bias_shape is not None) + (_has_keep(problem) or problem.has_segments) / 2
     totals = (work.strips + 3 * work.query_tiles) * (problem.v_dim + 3)
     count = work.strips + work.query_tiles + 4 * steps.rows + 6 * work.q_blocks
-    if (passes or problem.dropout) and not problem.scoring.is_capped:
+    if (passes or problem.drops) and not problem.scoring.is_capped:
         scalar += costs.scalar_ns(chip, 2 * work.query_tiles * problem.v_dim, 2 * work.query_tiles)
         totals, count = (
             totals - 1.5 * work.query_tiles * problem.v_dim,
@@ -139,7 +139,7 @@ def _compute_ns(
     vector += passes * costs.vector_ns(chip, steps.columns, steps.steps)
     if problem.has_segments:
         vector += costs.vector_ns(chip, steps.columns / 2, steps.key_tiles) / plan.head_block
-    if problem.dropout:
+    if problem.drops:
         tensor += scores_ns + tiles * costs.matmul_ns(chip, problem.dtype, TILE, 1)
         vector += costs.vector_ns(chip, steps.columns, steps.key_tiles)
     return scalar, float(tensor), vector

@@ -9,10 +9,12 @@ import numpy as np
 from nki_kernels import checks
 from nki_kernels.arrays import Array, with_rank
 from nki_kernels.ops.attention.dropout import TABLES as TABLES
+from nki_kernels.ops.attention.dropout import TERMS as TERMS
 from nki_kernels.ops.attention.dropout import check_dropout
+from nki_kernels.ops.attention.dropout import signs_of as signs_of
 from nki_kernels.ops.attention.problem import Band
 
-MAX_DIM = 256
+MAX_DIM = 576
 MAX_EXACT_ID = 2**24
 """Kernels compare segment ids as float32, which holds integers up to this one."""
 INTEGERS = ("int32", "int64", "int16", "int8", "uint32", "uint64", "uint16", "uint8")
