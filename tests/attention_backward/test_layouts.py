@@ -1,9 +1,11 @@
-"""Both layouts of the sums, tall steps, and each way that the gradient of a bias is summed."""
+"""Both layouts of the sums, tall steps, and the ways that a bias takes."""
 
+import numpy as np
 import pytest
 
 import nki_kernels as nk
-from tests.attention_backward.helpers import check, normal, operands, specs
+from nki_kernels.ops.attention.backward import _call, _renormalized
+from tests.attention_backward.helpers import arguments, check, normal, operands, specs
 
 
 @pytest.mark.parametrize("transposed_sums", [False, True])
@@ -30,6 +32,22 @@ def test_a_shared_16_bit_bias_is_summed_on_chip_and_in_hbm(shape, lnc):
     arrays = operands(2, 4, 2, 200, 200, 16, dtype="bfloat16")
     with nk.using(lnc=lnc):
         check(*arrays, {"block": 128}, causal=True, bias=normal(shape, "bfloat16"))
+
+
+@pytest.mark.parametrize("lnc", [1, 2])
+@pytest.mark.parametrize(("filler", "is_run"), [(-np.inf, False), (-9.0, False), (-1e9, True)])
+@pytest.mark.parametrize("row", [0, 139])
+def test_one_huge_row_starts_the_first_pass(row, filler, is_run, lnc):
+    bias = normal((2, 140, 30))
+    bias[row % 2, row] = filler
+    arrays = operands(1, 2, 2, 140, 30, 8, dtype="bfloat16")
+    with nk.using(lnc=lnc):
+        check(*arrays, bias=bias)
+        given = dict(
+            zip(("q", "k", "v", "out", "lse", "d_out"), arguments(*arrays, bias=bias), strict=True)
+        )
+        row_sums = _renormalized(_call(given | {"bias": bias}), None, None).row_sums
+    assert row_sums.any() == is_run
 
 
 @pytest.mark.parametrize("plan", [{"query_block": 200}, {"query_block": 1024, "block": 256}])

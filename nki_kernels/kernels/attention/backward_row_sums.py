@@ -3,24 +3,34 @@
 With p = exp(scores - lse), it finds each row's sum(p) and sum(p * d_out . v). The backward kernel
 makes the same p and divides it by the first, and takes their ratio as delta. That matters in
 float32, and at scores so large that lse has no bits left for the log of the sum.
+
+A 16-bit call asks only for the first sum, for the sake of such scores. So unless some lse is large
+the kernel skips its work and gives zeros, which the backward kernel doesn't divide by.
 """
 
 from __future__ import annotations
 
+import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import nki
 import nki.isa as nisa
 import nki.language as nl
 
+from ..branches import rarely
 from ..pipeline import run_pipeline
-from ..spans import spans
-from ..tiles import copy_tile, new_tile, store_stack
+from ..spans import BANK, TILE, spans
+from ..tiles import copy_tile, load_tile, new_accumulator, new_tile, store_stack
 from ..tiles.softmax import exp_with_sum
 from .backward_blocks import BackwardInputs, Queries, new_rows, repeated, zeroed
 from .backward_schedule import BackwardStep, Schedule
 from .backward_scores import ScoreStages
 from .records import BackwardLaunch
+
+# Below this, the rounding of lse changes a weight by less than 2 ** -17.
+LARGE_LSE = 256.0
+FLOAT32_MAX = (2 - 2.0**-23) * 2.0**127
 
 
 @nki.jit
@@ -44,7 +54,19 @@ def row_sums_kernel(
     hbm = BackwardInputs(lse, q, k, v, d_out=d_out, bias=bias, mask=mask, q_ids=q_ids, k_ids=k_ids)
     hbm.code_tables = () if v is None or signs is None else (signs, q_codes, k_codes)
     sums = nl.ndarray((*q.shape[:3], 1 if v is None else 2), dtype=nl.float32, buffer=nl.shared_hbm)
-    schedule = Schedule(q.shape, k.shape, launch)
+    if v is not None:
+        _find_sums(hbm, sinks, sums, launch)
+        return sums
+    flag = _has_large_values(lse)
+    _clear(sums)
+    rarely(flag, lambda: _find_sums(hbm, sinks, sums, launch), "rows are renormalized")
+    return sums
+
+
+def _find_sums(
+    hbm: BackwardInputs, sinks: nl.NkiTensor | None, sums: nl.NkiTensor, launch: BackwardLaunch
+) -> None:
+    schedule = Schedule(hbm.q.shape, hbm.k.shape, launch)
     stages = RowSumStages(hbm, launch, sinks=sinks, sums=sums)
     run_pipeline(
         schedule.steps,
@@ -56,7 +78,39 @@ def row_sums_kernel(
     for queries in schedule.queries:
         if not queries.sees.size:
             stages.store_sinks_alone(queries)
-    return sums
+
+
+def _has_large_values(lse: nl.NkiTensor) -> nl.NkiTensor:
+    """A flag for `rarely`. Each core reads every row, so they agree. An empty row doesn't count."""
+    count_psum, ones = new_accumulator(1, 1), new_tile((TILE, 1))
+    nisa.memset(dst=ones, value=1.0, engine=nisa.engine.gpsimd)
+    for tile_hbm in _as_tiles(lse):
+        size, is_large = load_tile(tile_hbm), new_tile(tile_hbm.shape)
+        nisa.tensor_scalar(size, size, nl.abs, 0.0, engine=nisa.engine.vector)
+        nisa.tensor_scalar(is_large, size, nl.greater_equal, LARGE_LSE)
+        nisa.scalar_tensor_tensor(is_large, size, nl.less_equal, FLOAT32_MAX, nl.multiply, is_large)
+        counts = new_tile((size.shape[0], 1))
+        nisa.tensor_reduce(dst=counts, op=nl.add, data=is_large, axis=1)
+        nisa.nc_matmul(dst=count_psum, stationary=ones[0 : size.shape[0], :], moving=counts)
+    flag = new_tile((1, 1), nl.int32)
+    nisa.tensor_scalar(dst=flag, data=count_psum, op0=nl.greater, operand0=0.0)
+    return flag
+
+
+def _clear(sums: nl.NkiTensor) -> None:
+    for tile_hbm in _as_tiles(sums) if nl.program_id(0) == 0 else ():
+        nisa.dma_copy(dst=tile_hbm, src=zeroed(new_tile(tile_hbm.shape)))
+    if nl.num_programs(0) > 1:
+        nisa.core_barrier(data=sums, cores=(0, 1))
+
+
+def _as_tiles(hbm: nl.NkiTensor) -> Iterator[nl.NkiTensor]:
+    """All elements of a tensor, as views of up to 128 x 512."""
+    flat = hbm.reshape((math.prod(hbm.shape),))
+    whole = flat.shape[0] // TILE * TILE
+    for part in (*spans(0, whole, TILE * BANK), *spans(whole, flat.shape[0], TILE)):
+        rows = min(part.size, TILE)
+        yield flat[part.slice].reshape_dim(0, (rows, part.size // rows))
 
 
 @dataclass

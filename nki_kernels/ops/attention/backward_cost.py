@@ -15,6 +15,8 @@ _MOST_COUNTED_BLOCKS = 2**14
 _PIPELINE_DEPTH = 5
 # More than the instructions of one launch allow.
 _MOST_HEADS = 2048
+# The instructions, beyond those that a walk has to spare, that decide on a renormalizing pass.
+SKIP_CHECK = 20
 # The most instructions that dsinks takes for each head, and for each block of its queries.
 SINKS_PER_HEAD = 8
 SINKS_PER_BLOCK = 46

@@ -14,7 +14,7 @@ from nki_kernels.ops.attention.problem import AttentionProblem
 
 BLOCKS = (512, 384, 256, 128)
 RESIDENT = (4, 2, 1)
-"""No more than four: on-chip memory then stops growing at 2,048 queries."""
+"""No more than four: on-chip memory then stops growing at 4,096 queries."""
 SWEEP = 128
 """`resident` for a single block of keys: no query block is used twice, so none has to stay."""
 STACKS = (1, 2, 4, 8)
@@ -95,7 +95,8 @@ def plans(
 def _priced(problem: AttentionProblem, plan: BackwardBlocking, chip: Chip, lnc: int) -> Priced:
     counts = backward_cost.walk(problem, plan)
     walks = ceil_div(problem.batch * problem.kv_heads * plan.cores, lnc)
-    instructions = walks * backward_cost.instructions(problem, chip, plan, counts)
+    instructions = backward_cost.SKIP_CHECK * bool(problem.bias_shape)
+    instructions += walks * backward_cost.instructions(problem, chip, plan, counts)
     return Priced(plan, Timing(problem, chip, lnc, plan, counts).launch_ns(walks), instructions)
 
 
