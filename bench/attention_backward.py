@@ -7,15 +7,18 @@ import nki_kernels as nk
 from bench.attention import Shape
 from bench.harness import LIBRARY, Job, Plot, Section, Table, Target, bars, fastest
 from bench.peers import Peers
+from bench.tuning import planner_gaps
 
 PEER = "src/nkilib_src/nkilib/core/attention/attention_bwd.py"
 SPEEDUP = 1.6
 
 TARGETED = (Shape(4, 1, 4096, 128, True), Shape(1, 1, 8192, 128, False))
+PEAK_SHARE = 0.85
+RELEASED_US = {Shape(12, 12, 1024, 64, True): 211.2, Shape(48, 48, 128, 64, False): 90.3}
+"""The kernel of release 0.1.0 in this timing model: blocks of 512, and short heads in fours."""
 OTHERS = (
     Shape(1, 1, 2048, 128, False),
-    Shape(12, 12, 1024, 64, True),
-    Shape(48, 48, 128, 64, False),
+    *RELEASED_US,
     Shape(2, 1, 2048, 256, True),
     Shape(8, 2, 4096, 128, True, lnc=2),
 )
@@ -31,6 +34,9 @@ def run(peers: Peers) -> Section:
          f"{own.peak_share:.0%}", own.limiting_engine)
         for shape, own, peer, speedup in zip(shapes, reports, others, speedups, strict=True)
     ]  # fmt: skip
+    by_shape = dict(zip(shapes, reports, strict=True))
+    options, option_targets = options_table()
+    gaps, gap_target = planner_gaps("Backward", {shape: ours(shape) for shape in OTHERS[:-1]})
 
     def draw(figure: Any) -> None:
         shares = [100 * own.peak_share for own in reports]
@@ -50,22 +56,37 @@ def run(peers: Peers) -> Section:
         ),
         tables=[
             Table("Modelled times", (*columns, "Our share of peak", "Our limit"), rows),
-            Table("Modelled cost of options", OPTION_COLUMNS, option_rows()),
+            options,
+            gaps,
         ],
         plots=[Plot("attention-backward", "Share of peak in the backward pass, modelled", draw)],
         targets=[
-            Target(f"Backward ({shape}) against attention_bwd", speedup, SPEEDUP, "{:.2f}x")
-            for shape, speedup in zip(TARGETED, speedups, strict=False)
+            *(
+                Target(f"Backward ({shape}) against attention_bwd", speedup, SPEEDUP, "{:.2f}x")
+                for shape, speedup in zip(TARGETED, speedups, strict=False)
+            ),
+            Target(f"{shapes[0]}: share of peak", reports[0].peak_share, PEAK_SHARE, "{:.1%}"),
+            *(
+                Target(
+                    f"{shape} against release 0.1.0",
+                    us / by_shape[shape].latency_us,
+                    1.5,
+                    "{:.3f}x",
+                )
+                for shape, us in RELEASED_US.items()
+            ),
+            *option_targets,
+            gap_target,
         ],
     )
 
 
-OPTION_COLUMNS = ("Option at 4/1 x 2048 x 128, causal", "µs", "Against none", "Limit")
+OPTION_SHAPE = Shape(4, 1, 2048, 128, True)
+DROPOUT: dict[str, Any] = {"dropout": 0.1, "seed": 0}
 
 
-def option_rows() -> list[tuple[object, ...]]:
-    shape = Shape(4, 1, 2048, 128, True)
-    heads, length = shape.heads, shape.length
+def options_table() -> tuple[Table, list[Target]]:
+    heads, length = OPTION_SHAPE.heads, OPTION_SHAPE.length
     bias = nk.Spec((1, heads, length, length), "bfloat16")
     options: dict[str, dict[str, Any]] = {
         "none": {},
@@ -74,22 +95,46 @@ def option_rows() -> list[tuple[object, ...]]:
         "mask of keys": {"mask": nk.Spec((1, 1, 1, length), "bool")},
         "segment ids": {"segment_ids": nk.Spec((1, length), "int32")},
         "sinks": {"sinks": nk.Spec((heads,), "float32")},
+        "dropout": DROPOUT,
         "bias, without dbias": {"bias": bias, "bias_grad": False},
-        "the same, not renormalized": {"bias": bias, "bias_grad": False, "renormalize": False},
         "bias": {"bias": bias},
         "bias shared by the heads": {"bias": bias[:, :1]},
+        "float32 bias": {"bias": nk.Spec(bias.shape, "float32")},
     }
-    reports = {name: ours(shape, **option).profile() for name, option in options.items()}
-    plain = reports["none"].latency_us
-    return [
-        (name, f"{r.latency_us:,.0f}", f"{r.latency_us / plain:.2f}x", r.limiting_engine)
-        for name, r in reports.items()
+    reports = {name: ours(OPTION_SHAPE, **option).profile() for name, option in options.items()}
+    with nk.worst_case():
+        reports["bias, renormalized"] = ours(OPTION_SHAPE, bias=bias).profile()
+    times = {name: report.latency_us for name, report in reports.items()}
+    plain = times["none"]
+    rows = [
+        (name, f"{us:,.0f}", f"{us / plain:.2f}x", reports[name].limiting_engine)
+        for name, us in times.items()
     ]
+    ratios = {f"A {name}": times[name] / plain for name in ("bias", "bias shared by the heads")}
+    ratios["Dropout, forward and backward together"] = (
+        forward_us(**DROPOUT) + times["dropout"]
+    ) / (forward_us() + plain)
+    targets = [
+        Target(f"{name}, against plain", ratio, 2, "{:.2f}x", at_most=True)
+        for name, ratio in ratios.items()
+    ]
+    columns = (f"Option at {OPTION_SHAPE}", "µs", "Against none", "Limit")
+    return Table("Modelled cost of options", columns, rows), targets
+
+
+def forward_us(**options: Any) -> float:
+    q, k = operands(OPTION_SHAPE)
+    call = partial(nk.attention, q, k, k, causal=OPTION_SHAPE.causal, return_lse=True, **options)
+    return Job(call, OPTION_SHAPE.lnc).profile().latency_us
+
+
+def operands(shape: Shape) -> list[nk.Spec]:
+    counts = shape.heads, shape.kv_heads
+    return [nk.Spec((1, heads, shape.length, shape.dim), "bfloat16") for heads in counts]
 
 
 def ours(shape: Shape, **options: Any) -> Job:
-    q = nk.Spec((1, shape.heads, shape.length, shape.dim), "bfloat16")
-    k = nk.Spec((1, shape.kv_heads, shape.length, shape.dim), "bfloat16")
+    q, k = operands(shape)
     lse = nk.Spec(q.shape[:3], "float32")
     call = partial(nk.attention_backward, q, k, k, q, lse, q, causal=shape.causal, **options)
     return Job(call, shape.lnc)

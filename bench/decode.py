@@ -10,6 +10,7 @@ import numpy as np
 import nki_kernels as nk
 from bench.harness import LIBRARY, Job, Plot, Section, Table, Target, bars, fastest
 from bench.peers import Peers
+from bench.tuning import planner_gaps
 from nki_kernels.runtime.kernel import Kernel
 
 
@@ -43,6 +44,7 @@ SHAPES = (
     Shape(batch=4, keys=4096, tokens=4),
     Shape(batch=4, keys=4096, tokens=16),
 )
+TUNED = (*SHAPES[2:-1], Shape(batch=2, heads=16, kv_heads=1, keys=4096, dim=576))
 
 
 def ours(
@@ -177,6 +179,7 @@ def run(peers: Peers) -> Section:
             series.append(100 * report.roofline_us / time)
     columns = ["Shape", "Ours (us)", "GB/s", "Of roofline", "`attention_tkg` (us)"]
     columns += ["With K stored transposed (us)", "Speed-up on the faster"]
+    gaps, gap_target = planner_gaps("Decode", {shape: ours(shape) for shape in TUNED})
     labels = [str(shape) for shape in SHAPES]
     return Section(
         "Decode",
@@ -184,7 +187,7 @@ def run(peers: Peers) -> Section:
         "new token and a full cache unless stated. The peer is nki-library's `attention_tkg`, "
         "unmodified and in the same model. It is handed its queries scaled and transposed, and is "
         f"timed both on our layout of K and on the transposed one that it prefers. {LIBRARY}",
-        tables=[Table("Decoding one step (modelled)", columns, rows), _options_table()],
+        tables=[Table("Decoding one step (modelled)", columns, rows), _options_table(), gaps],
         plots=[
             Plot(
                 "decode",
@@ -193,5 +196,5 @@ def run(peers: Peers) -> Section:
                 (8.0, 5.0),
             )
         ],
-        targets=_targets(),
+        targets=[*_targets(), gap_target],
     )

@@ -1,11 +1,12 @@
 """How close the matmul planner comes to the best plan that the tuner finds."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import nki_kernels as nk
 
-from .harness import Section, Table, Target
+from .harness import Job, Section, Table, Target
 from .matmul_features import DEEP, LLAMA, NARROW, RAGGED, SPLITS
 from .matmul_workloads import Workload, cube
 from .peers import Peers
@@ -31,6 +32,21 @@ def cases() -> list[tuple[str, Workload, dict[str, Any]]]:
         ("bias and gelu", cube(4096, transpose_a=True), gelu),
         ("fp8", cube(4096, transpose_a=True, dtype="float8_e4m3"), {}),
     ]
+
+
+def planner_gaps(planner: str, jobs: dict[Any, Job], trials: int = 10) -> tuple[Table, Target]:
+    """How far a planner's choice is behind the tuner's best, for calls by their shape."""
+    rows, worst = [], 0.0
+    for shape, job in jobs.items():
+        assert isinstance(call := job.call, partial)
+        with nk.using(mode="simulator", target=job.target, lnc=job.lnc):
+            found = nk.tune(call.func, *call.args, trials=trials, save=False, **call.keywords)
+        worst = max(worst, gap := found.speedup - 1)
+        rows.append([shape, f"{found.planner_us:,.1f}", f"{found.latency_us:,.1f}", f"{gap:.1%}"])
+    caption = f"Modelled: the planner's choice against the best of {trials} that `nk.tune` tries"
+    what = f"{planner} planner behind the tuner, at worst"
+    table = Table(caption, ["Shape", "Planner, us", "Tuned, us", "Gap"], rows)
+    return table, Target(what, worst, 0.04, "{:.1%}", at_most=True)
 
 
 def run(peers: Peers) -> Section:

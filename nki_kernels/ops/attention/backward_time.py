@@ -18,7 +18,7 @@ from nki_kernels.ops.attention.problem import AttentionProblem
 # engines wait for each other in a step.
 NORM = 8.0
 FILL_STEPS = 0.9
-BARE_LOADS = 0.3
+BARE_LOADS = 0.1
 STEP_WAIT_NS = 150
 _MOST_SAMPLED_TILES = 256
 

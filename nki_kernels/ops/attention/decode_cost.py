@@ -72,7 +72,8 @@ class StepShape:
 
     def latency_ns(self, chip: Chip, lnc: int) -> float:
         """What it takes beyond that when there is no other step to overlap with."""
-        alone_ns = self._load_ns(chip, lnc) + 0.7 * sum(self._engines_ns(chip))
+        # Fitted: the engines then mostly take turns, and the tensor engine runs cold.
+        alone_ns = self._load_ns(chip, lnc) + 0.8 * sum(self._engines_ns(chip))
         return alone_ns - self.busy_ns(chip, lnc) + 1.5 * costs.DMA_LATENCY_NS * self.splits_keys
 
     def _load_ns(self, chip: Chip, lnc: int) -> float:
