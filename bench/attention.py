@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 import nki_kernels as nk
 from bench.harness import LIBRARY, Job, Plot, Section, Table, Target, bars
 from bench.peers import Peers
+from bench.points import listed
+from bench.published import launch_of
 
 PEER_FILE = "src/nkilib_src/nkilib/core/attention/attention_cte.py"
 
@@ -24,6 +26,10 @@ class Shape(NamedTuple):
         notes = ", causal" * self.causal + ", LNC 2" * (self.lnc == 2)
         return f"{self.heads}/{self.kv_heads} x {self.length} x {self.dim}{notes}"
 
+    def operands(self, dtype: str = "bfloat16") -> list[nk.Spec]:
+        heads = (self.heads, self.kv_heads, self.kv_heads)
+        return [nk.Spec((1, count, self.length, self.dim), dtype) for count in heads]
+
 
 LONG = Shape(1, 1, 16384, 128, causal=True)
 ONE_CORE = (
@@ -34,13 +40,30 @@ ONE_CORE = (
     Shape(12, 12, 1024, 64, causal=True),
 )
 TWO_CORES = Shape(32, 8, 4096, 128, causal=True, lnc=2)
+VIDEO = Shape(6, 6, 7854, 128, causal=False)
+SHORT = (
+    Shape(48, 48, 128, 64, causal=False),
+    Shape(12, 12, 197, 64, causal=False),
+    Shape(12, 12, 512, 64, causal=False),
+    Shape(8, 2, 512, 128, causal=True, lnc=2),
+)
+TUNED = (*SHORT, ONE_CORE[0], ONE_CORE[2], ONE_CORE[4])
+TRIALS = 12
 WINDOW = 1024
+SHARES = {ONE_CORE[1]: 0.8, VIDEO: 0.8, LONG: 0.8, TWO_CORES: 0.75}
+COSTS = {
+    "`mask` of keys": 1.05,
+    "`segment_ids`": 1.2,
+    "full `mask`": 1.4,
+    "`bias` in bfloat16": 1.4,
+}
+CONST_MAX_US = 3260
+"""At `VIDEO`, from the note on `wan_cmax_7854` in measurements.json."""
 
 
 def ours(shape: Shape, target: str = "trn2", dtype: str = "bfloat16", **options: Any) -> Job:
-    q = nk.Spec((1, shape.heads, shape.length, shape.dim), dtype)
-    kv = nk.Spec((1, shape.kv_heads, shape.length, shape.dim), dtype)
-    return Job(partial(nk.attention, q, kv, kv, causal=shape.causal, **options), shape.lnc, target)
+    call = partial(nk.attention, *shape.operands(dtype), causal=shape.causal, **options)
+    return Job(call, shape.lnc, target)
 
 
 def theirs(shape: Shape, peers: Peers) -> Job:
@@ -51,7 +74,7 @@ def theirs(shape: Shape, peers: Peers) -> Job:
     return Job(partial(kernel, q, kv, kv, **options), shape.lnc, peer=True)
 
 
-def _options_table() -> Table:
+def _options() -> tuple[Table, list[Target]]:
     shape = Shape(4, 1, 4096, 128, causal=True)
     square = (shape.length, shape.length)
     variants: dict[str, dict[str, Any]] = {
@@ -59,23 +82,87 @@ def _options_table() -> Table:
         "`return_lse`": {"return_lse": True},
         "`sinks`": {"sinks": nk.Spec((shape.heads,), "float32")},
         "`softcap`": {"softcap": 50.0},
-        "`mask`": {"mask": nk.Spec(square, "bool")},
+        "`mask` of keys": {"mask": nk.Spec((shape.length,), "bool")},
         "`segment_ids`": {"segment_ids": nk.Spec((shape.length,), "int32")},
+        "full `mask`": {"mask": nk.Spec(square, "bool")},
         "`bias` in bfloat16": {"bias": nk.Spec(square, "bfloat16")},
+        "full `mask` for each head": {"mask": nk.Spec((shape.heads, *square), "bool")},
+        "`bias` for each head": {"bias": nk.Spec((shape.heads, *square), "bfloat16")},
+        "the exact path": {"plan": {"exact": True}},
         "float32": {"dtype": "float32"},
         "on trn1": {"target": "trn1"},
         "on trn3": {"target": "trn3"},
     }
     reports = {name: ours(shape, **options).profile() for name, options in variants.items()}
-    plain = reports["none"].latency_us
-    return Table(
+    ratio = {name: r.latency_us / reports["none"].latency_us for name, r in reports.items()}
+    table = Table(
         f"What one change costs at {shape} (modelled)",
         ("Change", "Time (us)", "Against none", "Limiting engine"),
         [
-            (name, f"{r.latency_us:.0f}", f"{r.latency_us / plain:.2f}x", r.limiting_engine)
+            (name, f"{r.latency_us:.0f}", f"{ratio[name]:.2f}x", r.limiting_engine)
             for name, r in reports.items()
         ],
     )
+    return table, [_at_most(f"Cost of {name}", ratio[name], most) for name, most in COSTS.items()]
+
+
+def _at_most(what: str, ratio: float, most: float) -> Target:
+    return Target(what, ratio, most, "{:.2f}x", at_most=True)
+
+
+def _paths() -> tuple[Table, list[Target]]:
+    """The planner's choice beside the exact path, and beside every part being computed again."""
+    rows, against_exact, again = [], [], []
+    for shape in (*SHORT, *ONE_CORE, TWO_CORES):
+        usual = ours(shape).profile().latency_us
+        exact = ours(shape, plan={"exact": True}).profile().latency_us
+        with nk.worst_case():
+            worst = ours(shape).profile().latency_us
+        against_exact.append(usual / exact)
+        again.append(worst / usual)
+        rows.append((shape, f"{usual:.0f}", f"{exact:.0f}", f"{worst:.0f}", f"{again[-1]:.2f}x"))
+    columns = ("Shape", "Usual (us)", "Exact path (us)", "All parts again (us)", "Against usual")
+    return Table("With the guard and without (modelled)", columns, rows), [
+        _at_most("Against the exact path, at worst", max(against_exact), 1),
+        _at_most("With every part computed again, at worst", max(again), 3),
+    ]
+
+
+def _without_maximum(peers: Peers) -> tuple[Table, list[Target]]:
+    """Beside two kernels that take a constant for the maximum, and have no guard."""
+    (point,) = (point for point in listed() if point.id == "wan_cmax_7854")
+    kernel, arguments = launch_of(point, peers)
+    peer = Job(partial(kernel, **arguments), peer=True).profile().latency_us
+    own = ours(VIDEO).profile().latency_us
+    rows = [
+        ("`nk.attention`", f"{own:,.0f}", "none"),
+        ("`wan_cmax_7854`", f"{peer:,.0f}", f"{point.published_us:,.0f}"),
+        ("nki-library's `attention_const_max`", "not run", f"{CONST_MAX_US:,}"),
+    ]
+    caption = (
+        f"At {VIDEO}. The times on a chip are the author's of `wan_cmax_7854`. "
+        "`attention_const_max` needs a newer nki-library than the peer here"
+    )
+    return Table(caption, ("Kernel", "Modelled (us)", "Measured (us)"), rows), [
+        Target("Speed-up over `wan_cmax_7854`", peer / own, 1, "{:.2f}x")
+    ]
+
+
+def _planner() -> tuple[Table, list[Target]]:
+    rows, gaps = [], []
+    for shape in TUNED:
+        with nk.using(mode="simulator", target="trn2", lnc=shape.lnc):
+            found = nk.tune(
+                nk.attention, *shape.operands(), causal=shape.causal, trials=TRIALS, save=False
+            )
+        gaps.append(found.speedup - 1)
+        rows.append(
+            (shape, f"{found.planner_us:.1f}", f"{found.latency_us:.1f}", f"{gaps[-1]:.1%}")
+        )
+    caption = f"The planner's choice against the best of {TRIALS} that `nk.tune` tries (modelled)"
+    return Table(caption, ("Shape", "Planner (us)", "Tuned (us)", "Gap"), rows), [
+        Target("Planner behind the tuner, at worst", max(gaps), 0.04, "{:.1%}", at_most=True)
+    ]
 
 
 def run(peers: Peers) -> Section:
@@ -85,6 +172,8 @@ def run(peers: Peers) -> Section:
     speedup = {shape: peer_us[shape] / reports[shape].latency_us for shape in shapes}
     mean = geometric_mean(speedup[shape] for shape in ONE_CORE)
     windowed = ours(LONG, window=WINDOW).profile().latency_us / reports[LONG].latency_us
+
+    more = (_without_maximum(peers), _paths(), _options(), _planner())
 
     def draw(figure: Any) -> None:
         shares: dict[str, Sequence[float]] = {
@@ -114,14 +203,25 @@ def run(peers: Peers) -> Section:
             "`nk.attention` and nki-library's `attention_cte`, unmodified, in the same timing "
             "model. Both get q, k and v as (heads, length, dim), and neither returns softmax "
             "statistics. Times include the launch. Shares of peak count only the scores that the "
-            f"causal mask keeps. {LIBRARY}"
+            "causal mask keeps. Our times include the guard, and assume that no part is computed "
+            f"again. {LIBRARY}"
         ),
-        tables=[comparison, _options_table()],
+        tables=[comparison, *(table for table, _ in more)],
         plots=[Plot("attention", "Attention forward on trn2 (modelled)", draw)],
         targets=[
             *(Target(f"Speed-up at {shape}", speedup[shape], 1.3, "{:.2f}x") for shape in ONE_CORE),
             Target("Geometric mean of those", mean, 1.65, "{:.2f}x"),
             Target(f"Speed-up at {TWO_CORES}", speedup[TWO_CORES], 1.6, "{:.2f}x"),
             Target(f"Window of {WINDOW} against {LONG}", windowed, 0.25, "{:.1%}", at_most=True),
+            *(
+                Target(
+                    f"Share of peak at {shape}", ours(shape).profile().peak_share, least, "{:.1%}"
+                )
+                for shape, least in SHARES.items()
+            ),
+            Target(
+                f"Time at {ONE_CORE[4]}", reports[ONE_CORE[4]].latency_us, 90, "{:.0f} us", True
+            ),
+            *(target for _, targets in more for target in targets),
         ],
     )
