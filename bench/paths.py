@@ -79,6 +79,7 @@ def _attentions(dtype: str) -> Iterator[Path]:
         lse = Spec(q.shape[:3], "float32")
         for each in (*options, {"mesh": nk.Mesh(keys=2)}):
             yield partial(nk.attention, q, k, k, return_lse=True, **each)
+            yield partial(nk.attention, q, k, k, return_lse=True, plan={"exact": False}, **each)
             backward = partial(nk.attention_backward, q, k, k, q, lse, q, **each)
             yield backward
             if "bias" in each:

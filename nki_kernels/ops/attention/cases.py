@@ -64,10 +64,16 @@ _ALL_MASKS: dict[str, Any] = {
     "segment_ids": _IDS,
     "sinks": _floats(2),
 }
+_GUARDED = {"exact": False}
 
 FORWARD = {
     "causal-gqa": _forward((4, 2), 300, 300, 64, quick=True, causal=True),
     "every-mask": _forward((2, 1), 200, 200, 48, "float16", quick=True, **_ALL_MASKS),
+    "guarded-masks": _forward((2, 1), 200, 200, 48, plan=_GUARDED, **_ALL_MASKS),
+    "guarded-padding": _forward(
+        (2, 1), 300, 300, 64, plan=_GUARDED, causal=True, mask=np.arange(300) >= 140
+    ),
+    "computed-again": _forward((2, 1), 200, 200, 64, quick=True, plan=_GUARDED, scale=8.0),
     "mesh-keys": _forward((2, 2), 128, 400, 64, quick=True, mesh=Mesh(keys=2)),
     "float32-dim-256": _forward((1, 1), 150, 390, 256, "float32"),
     "transposed-v": _forward(
