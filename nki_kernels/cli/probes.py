@@ -51,7 +51,7 @@ class Probe:
         """Numbers that every float holds, as it does their products and sums."""
         whole = np.random.default_rng(0).integers(-128, 128, (SIZE, SIZE))
         return {
-            "x": (whole if self.dtype == "int8" else whole / 32).astype(self.arguments["x"].dtype)
+            "x": (whole if "int8" in self.dtype else whole / 32).astype(self.arguments["x"].dtype)
         }
 
     def check(self, values: dict[str, Any], result: Any) -> Agreement:
@@ -75,9 +75,15 @@ def _low_halves(x: np.ndarray) -> np.ndarray:
     return np.where(sums % 2**16 >= 2**15, x, 0)
 
 
+def _fields(x: np.ndarray) -> np.ndarray:
+    fraction, exponent = np.frexp(np.abs(x))
+    return np.where(x == 0, 1, exponent + 126 + 2 * fraction)
+
+
 PROBES = (
     Probe("int8-load", ("converting_load", "bfloat16"), dtype="int8"),
     Probe("int8-load-as-int32", ("converting_load", "int32"), dtype="int8"),
+    Probe("uint8-load", ("converting_load", "bfloat16"), dtype="uint8"),
     Probe("int8-vector-copy", ("converting_copy", "vector"), dtype="int8"),
     Probe("int8-scalar-copy", ("converting_copy", "scalar"), dtype="int8"),
     Probe("tfloat32-matmul", ("tfloat32_matmul",), lambda x: x.T @ x),
@@ -91,7 +97,9 @@ PROBES = (
     Probe("masked-maximum", ("masked_maximum",), lambda x: _masked(x) + _masked(x).max(1)[:, None]),
     Probe("reversed-subtract", ("reversed_subtract",), lambda x: (1 - x) * x),
     Probe("float-bits", ("float_bits", EXPONENT_BITS, EXPONENT_BITS), _flipped_exponent),
+    Probe("float-fields", ("float_fields",), _fields),
     Probe("partition-maximum", ("partition_maximum",), lambda x: x.max(0, keepdims=True)),
     Probe("low-halves", ("low_halves", FILLER), _low_halves, "bfloat16"),
-    Probe("two-banks", ("two_banks",), lambda x: np.tile(x.T @ x, 32)),
+    Probe("two-banks", ("two_banks", "vector"), lambda x: np.tile(x.T @ x, 32)),
+    Probe("two-banks-scalar", ("two_banks", "scalar"), lambda x: np.tile(x.T @ x, 32)),
 )

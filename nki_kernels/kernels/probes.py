@@ -88,20 +88,31 @@ def float_bits(x: nl.NkiTensor, kept: int, flipped: int) -> nl.NkiTensor:
     return result
 
 
+def float_fields(x: nl.NkiTensor) -> nl.NkiTensor:
+    """The exponent's field of x's magnitude, plus its mantissa as a number from 1 to 2."""
+    tile, exponents = load_tile(x), new_tile(x.shape, nl.int32)
+    bits = tile.view(nl.int32)
+    nisa.tensor_scalar(dst=tile, data=tile, op0=nl.abs, operand0=0.0)
+    nisa.tensor_scalar(dst=exponents, data=bits, op0=nl.right_shift, operand0=23)
+    nisa.tensor_scalar(bits, bits, nl.bitwise_and, 2**23 - 1, op1=nl.bitwise_or, operand1=127 << 23)
+    nisa.tensor_tensor(dst=tile, data1=tile, data2=_copied(exponents), op=nl.add)
+    return tile
+
+
 def partition_maximum(x: nl.NkiTensor) -> nl.NkiTensor:
     result = new_tile((1, x.shape[1]))
     nisa.tensor_partition_reduce(dst=result, op=nl.maximum, data=load_tile(x))
     return result
 
 
-def two_banks(x: nl.NkiTensor) -> nl.NkiTensor:
+def two_banks(x: nl.NkiTensor, engine: str) -> nl.NkiTensor:
     """x.T @ x, in every place of two banks that one instruction then reads."""
     tile, banks_psum = load_tile(x), nl.ndarray((x.shape[1], 2 * BANK), nl.float32, nl.psum)
     repeated = tile.expand_dim(1).broadcast(1, BANK // x.shape[1])
     moving = _copied(repeated).flatten_dims(1, 2)
     for bank in spans(0, 2 * BANK, BANK):
         nisa.nc_matmul(dst=banks_psum[:, bank.slice], stationary=tile, moving=moving)
-    return _copied(banks_psum)
+    return _copied(banks_psum, engine=engine)
 
 
 def low_halves(x: nl.NkiTensor, filler: float) -> nl.NkiTensor:

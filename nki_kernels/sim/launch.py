@@ -5,6 +5,7 @@ import functools
 import gc
 import threading
 from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -70,7 +71,7 @@ def _run(
         machine.chip,
         [core.program for core in cores],
         list(dict.fromkeys(tensor.storage.allocation for tensor in tensors)),
-        [f"{file}:{line}: {text}" for (file, line), text in machine.assumptions.items()],
+        [f"{Path(file).name}:{n}: {text}" for (file, n), text in machine.assumptions.items()],
         machine.following,
     )
     return _output(returned, machine.values, machine.lnc), trace

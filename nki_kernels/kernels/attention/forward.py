@@ -114,7 +114,7 @@ def weigh(memory: Memory, step: Step) -> None:
 
 
 def hide(memory: Memory, step: Step) -> None:
-    """Zero the weights that masks hide. Those that dropout takes still count in the row sums."""
+    """Zero the weights that masks hide. Those that are dropped still count in the row sums."""
     band, p = memory.launch.band, step.p
     if (keep := memory.options.keep(step)) is not None:
         nisa.tensor_tensor(dst=p, data1=p, data2=keep, op=nl.multiply)
@@ -149,7 +149,7 @@ def add_to_totals(memory: Memory, step: Step) -> None:
         for columns, sum_psum in sums:
             total = totals[0 : rows.size, step.head, _tiles(step.queries, rows).start, columns]
             if seen.start >= step.keys.tokens.start:
-                copy_tile(total, sum_psum, memory.spare_engine)
+                copy_tile(total, sum_psum, memory.launch.spare_engine)
             else:
                 nisa.tensor_tensor(dst=total, data1=total, data2=sum_psum, op=nl.add)
 
@@ -168,10 +168,11 @@ def divide(memory: Memory, step: Step, guard: Guard) -> None:
     if memory.options.gain != 1:
         nisa.tensor_scalar(inverse, inverse, nl.multiply, memory.options.gain)
     for tile in range(out.shape[1]):
-        factor, engine = inverse[:, nl.ds(tile, 1)], getattr(nisa.engine, memory.spare_engine)
-        nisa.tensor_scalar(
-            out[:, tile], totals[:, tile, 0:v_dim], nl.multiply, factor, engine=engine
-        )
+        total, factor = totals[:, tile, 0:v_dim], inverse[:, nl.ds(tile, 1)]
+        if memory.launch.spare_engine == "scalar":
+            nisa.activation(dst=out[:, tile], op=nl.copy, data=total, scale=factor)
+        else:
+            nisa.tensor_scalar(dst=out[:, tile], data=total, op0=nl.multiply, operand0=factor)
     guard.measure(totals, held.sizes[:, :, *place])
 
 

@@ -33,9 +33,6 @@ class Memory:
     def __init__(self, hbm: Tensors, steps: list[Step]) -> None:
         self.hbm, self.launch = hbm, hbm.launch
         self.options = Options(hbm)
-        is_busy = self.options.takes_a_pass and not self.launch.scoring.is_capped
-        self.spare_engine = "scalar" if is_busy else "vector"
-        """The one of the two that the scores leave more time to."""
         self.headroom = new_tile((TILE, 1))
         nisa.memset(self.headroom, HEADROOM_BITS * math.log(2), engine=nisa.engine.gpsimd)
         self._q_blocks = {step.queries.index: step.queries for step in steps}

@@ -26,7 +26,7 @@ class Options:
         is_of_keys = is_of_keys and (mask.shape[1] == 1 or hbm.group == 1)
         self.key_mask: nl.NkiTensor = mask if is_of_keys else None
         self.mask: nl.NkiTensor = None if is_of_keys else mask
-        rate = hbm.launch.drop_rate
+        rate = hbm.launch.scoring.dropout
         self._dropout = Dropout(rate, *hbm.tables) if rate else None
         self.gain = self._dropout.gain if self._dropout else 1.0
         self._made: dict[Hashable, Any] = {}
@@ -43,7 +43,7 @@ class Options:
             fill_where_zero(k_t[:, head, 0, 0:size], across[0 : k_t.shape[0]], 0.0)
             down = self._once(("down", *place), _column, row, v.dtype).broadcast(2, v.shape[3])
             for values, keep in zip(occupied(v[:, head], size), occupied(down, size), strict=True):
-                nisa.tensor_tensor(dst=values, data1=values, data2=keep, op=nl.multiply)
+                nisa.tensor_tensor(values, values, keep, nl.multiply, engine=nisa.engine.gpsimd)
 
     def empty_rows(self, block: Block) -> nl.NkiTensor | None:
         """1 for the rows, by tile, whose band ends before a mask of keys keeps any: left padding.
@@ -61,11 +61,6 @@ class Options:
         nisa.iota(empty, [[TILE, empty.shape[1]]], block.tokens.start + high, channel_multiplier=1)
         nisa.tensor_scalar(empty, empty, nl.minimum, keys - 1.0, op1=nl.less, operand1=first)
         return empty
-
-    @property
-    def takes_a_pass(self) -> bool:
-        """Whether the vector engine has to go over the scores or the weights."""
-        return any(x is not None for x in (self.hbm.bias, self.mask, self.hbm.q_ids, self._dropout))
 
     def prefetch(self, step: Step) -> None:
         self.bias(step)
@@ -156,8 +151,23 @@ def _turned(part: nl.NkiTensor, rows: Span, keys: Span) -> nl.NkiTensor:
         return row.expand_dim(1).broadcast(1, ceil_div(keys.size, TILE))
     if part.shape[0] == 1:
         return _column(part, dtype).broadcast(2, rows.size)
+    if part.dtype == nl.uint8:
+        return _turned_mask(part)
     block = _padded_block(keys.size, rows.size, dtype)
-    load_block_transposed(block, part, "dma")
+    load_block_transposed(block, part)
+    return block
+
+
+def _turned_mask(part: nl.NkiTensor) -> nl.NkiTensor:
+    """The DMA can't transpose bytes, so it widens them as it loads, and transposes on chip."""
+    (rows, keys), padded = part.shape, round_up(part.shape[1], TILE)
+    stored, block = new_block(rows, padded, nl.bfloat16), new_block(padded, rows, nl.bfloat16)
+    if keys < padded:
+        nisa.memset(dst=stored[:, :, keys:padded], value=0.0, engine=nisa.engine.gpsimd)
+    load_block(stored, part)
+    for tile, some in enumerate(spans(0, rows, TILE)):
+        tiles = stored[0 : some.size, tile].reshape_dim(1, (-1, TILE))
+        nisa.dma_transpose(dst=block[:, :, some.slice], src=tiles)
     return block
 
 

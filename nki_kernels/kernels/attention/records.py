@@ -85,9 +85,10 @@ class ForwardLaunch(ForwardBlocking):
     """On the exact path, steps between scores and their product with the values."""
     squares: int
     """On the other, the most tiles of scores in a step."""
+    spare_engine: str
+    """Which of "vector" and "scalar" has time to take the sums out of PSUM, and divide them."""
     parts: int
     """What the guard divides a core's blocks into. A part is computed again as a whole."""
-    drop_rate: float
     scoring: Scoring
     band: Diagonals
     transpose_v: bool

@@ -19,6 +19,9 @@ from nki_kernels.ops.attention.problem import AttentionProblem
 PART_NS = 60_000
 """The least work in a part of the guard. Computing one again costs about 20 us more than that."""
 MAX_PARTS = 16
+RUN_STALL_NS = 40
+"""Fitted: what the engines lose when the sums in PSUM change."""
+ENGINES = ("vector", "scalar")
 
 
 class Steps(NamedTuple):
@@ -103,46 +106,70 @@ def price_ns(problem: AttentionProblem, chip: Chip, lnc: int, plan: ForwardBlock
     return exact if plan.exact else 0.99 * _usual_ns(problem, chip, lnc, plan) + 0.01 * exact
 
 
+def spare_engine(problem: AttentionProblem, chip: Chip, lnc: int, plan: ForwardBlocking) -> str:
+    return min(ENGINES, key=lambda engine: _busy_ns(problem, chip, lnc, plan, engine))
+
+
 def _usual_ns(problem: AttentionProblem, chip: Chip, lnc: int, plan: ForwardBlocking) -> float:
     """The launch, the busiest engine's time, and the filling and draining of the pipeline."""
-    work, steps = exact_cost.work_of(problem, lnc, plan), _steps(problem, lnc, plan)
-    busy = (*_compute_ns(problem, chip, plan, work, steps), *_dma_ns(problem, chip, lnc, plan))
     token_ns = exact_cost.token_ns(problem, chip, lnc)
     first_keys = ceil_div(plan.head_block, problem.group) * min(plan.key_block, FIRST_LOAD)
+    if problem.low > 1 - problem.queries and problem.keys <= plan.key_block:
+        first_keys *= 2 * ceil_div(plan.key_block, FIRST_LOAD)  # A window starts on the last keys.
     ramps = (plan.head_block * plan.query_block + first_keys / 2) * token_ns
-    ramps += 2 * costs.DMA_LATENCY_NS + 3500 + 1000 * (lnc - 1)
-    return costs.launch_ns(lnc) + ramps + math.hypot(*(ns**16 for ns in busy)) ** (1 / 16)
+    ramps += 2 * costs.DMA_LATENCY_NS + 1500 + 1500 * (lnc - 1)
+    busy = min(_busy_ns(problem, chip, lnc, plan, engine) for engine in ENGINES)
+    return costs.launch_ns(lnc) + ramps + busy + RUN_STALL_NS * _steps(problem, lnc, plan).runs
 
 
-def _compute_ns(
+def _busy_ns(
+    problem: AttentionProblem, chip: Chip, lnc: int, plan: ForwardBlocking, spare: str
+) -> float:
+    """Engines never overlap perfectly, least of all when several are nearly as busy."""
+    work, steps = exact_cost.work_of(problem, lnc, plan), _steps(problem, lnc, plan)
+    scalar, tensor, vector = _scores_ns(problem, chip, plan, work, steps)
+    columns, count = problem.v_dim + 1, work.strips + work.query_tiles
+    vector += costs.vector_ns(chip, work.query_tiles * (2.5 * columns + 6), 4 * steps.rows)
+    vector += costs.vector_ns(chip, 0, 6 * work.q_blocks)
+    if spare == "scalar":  # It can't add to the totals of an earlier block of keys.
+        scalar += costs.scalar_ns(chip, 2 * work.query_tiles * columns, 2 * work.query_tiles)
+        count -= 2 * work.query_tiles
+        vector += costs.vector_ns(chip, count * columns, count)
+    else:
+        vector += costs.vector_ns(chip, (count - work.query_tiles / 2) * columns, count)
+    busy = (scalar, tensor, vector, *_dma_ns(problem, chip, lnc, plan))
+    return float(math.hypot(*(ns**12 for ns in busy)) ** (1 / 12))
+
+
+def _scores_ns(
     problem: AttentionProblem,
     chip: Chip,
     plan: ForwardBlocking,
     work: exact_cost.Work,
     steps: Steps,
 ) -> tuple[float, float, float]:
-    """The busy time of the scalar, tensor and vector engines."""
+    """What the scores and weights take of the scalar, tensor and vector engines."""
     width, tiles = steps.columns / steps.key_tiles, work.columns / TILE
-    scalar = (1 + problem.scoring.is_capped) * costs.scalar_ns(chip, steps.columns, steps.steps)
-    scores_ns = steps.key_tiles * costs.matmul_ns(chip, problem.dtype, TILE, width)
-    tensor = scores_ns + tiles * costs.matmul_ns(chip, problem.dtype, TILE, problem.v_dim + 1)
+    scalar = costs.scalar_ns(chip, steps.columns, steps.steps)
+    if problem.scoring.is_capped:  # No table has both tanh and the log of an lse.
+        scalar = 2 * scalar + 2 * work.q_blocks * costs.TABLE_LOAD_NS
+    scores_ns = steps.key_tiles * _matmul_ns(chip, width)
+    tensor = scores_ns + tiles * _matmul_ns(chip, problem.v_dim + 1)
     passes = (problem.bias_shape is not None) + (_has_keep(problem) or problem.has_segments) / 2
-    totals = (work.strips + 3 * work.query_tiles) * (problem.v_dim + 3)
-    count = work.strips + work.query_tiles + 4 * steps.rows + 6 * work.q_blocks
-    if (passes or problem.drops) and not problem.scoring.is_capped:
-        scalar += costs.scalar_ns(chip, 2 * work.query_tiles * problem.v_dim, 2 * work.query_tiles)
-        totals, count = (
-            totals - 1.5 * work.query_tiles * problem.v_dim,
-            count - 2 * work.query_tiles,
-        )
-    vector = costs.vector_ns(chip, totals, count)
-    vector += passes * costs.vector_ns(chip, steps.columns, steps.steps)
+    vector = passes * costs.vector_ns(chip, steps.columns, steps.steps)
     if problem.has_segments:
         vector += costs.vector_ns(chip, steps.columns / 2, steps.key_tiles) / plan.head_block
+    if problem.mask_shape is not None and not _has_keep(problem):
+        vector += costs.vector_ns(chip, work.loaded_keys, work.loaded_keys / plan.key_block)
     if problem.drops:
-        tensor += scores_ns + tiles * costs.matmul_ns(chip, problem.dtype, TILE, 1)
+        tensor += scores_ns + tiles * _matmul_ns(chip, 1)
         vector += costs.vector_ns(chip, steps.columns, steps.key_tiles)
-    return scalar, float(tensor), vector
+    return scalar, tensor, vector
+
+
+@functools.lru_cache(maxsize=256)
+def _matmul_ns(chip: Chip, moving: float) -> float:
+    return float(costs.matmul_ns(chip, "bfloat16", TILE, moving))
 
 
 def _dma_ns(
@@ -154,10 +181,13 @@ def _dma_ns(
     issued = 2.0 * (work.q_blocks + work.kv_blocks)
     bias = problem.bias_shape, costs.itemsize(problem.bias_dtype or "uint8"), False
     for shape, size, is_mask in (bias, (problem.mask_shape, 2, True)):
-        if shape is None or (is_mask and not _has_keep(problem)):
+        if shape is None:
+            continue
+        if is_mask and not _has_keep(problem):
+            issued += 2 * work.kv_blocks
             continue
         sharing = plan.head_block if shape[1] == 1 else 1
-        issued += steps.steps / sharing * (5 if is_mask else 1)
+        issued += steps.steps / sharing * (2 if is_mask else 1)
         if min(shape[2:]) > 1:
             nbytes = steps.columns * TILE * size / sharing
             moving += costs.dma_transpose_ns(chip, lnc, nbytes)
@@ -171,6 +201,7 @@ def _has_keep(problem: AttentionProblem) -> bool:
     return shape is not None and not (shape[2] == 1 and 1 in (shape[1], problem.group))
 
 
+@functools.lru_cache(maxsize=1024)
 def _steps(problem: AttentionProblem, lnc: int, plan: ForwardBlocking) -> Steps:
     sizes = (plan.query_block, plan.key_block, squares(problem))
     head = _steps_of_a_head(problem.queries, problem.keys, problem.band, *sizes)
