@@ -46,7 +46,7 @@ def _run_stages(
 ) -> None:
     """Advance each stage by a step. They take turns, a piece's worth at a time.
 
-    Engines run in program order, so a long run of one stage would starve the others, and any pause
+    Engines run nearly in program order, so a long run of one stage would starve the others, and any pause
     would halve the tensor engine's rate. Only on trn1 is the transpose a stage of its own.
     """
     if pv:

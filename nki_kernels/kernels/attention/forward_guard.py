@@ -15,16 +15,19 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from functools import partial
 
 import nki.isa as nisa
 import nki.language as nl
 
+from ..branches import rarely
 from ..spans import TILE, share
 from ..tiles import copy_tile, new_accumulator, new_tile
 from ..tiles.softmax import LOWEST
 from .forward_schedule import Block
 from .scores import SMALLEST_NORMAL
 
+AGAIN = "attention computes blocks again"
 HEADROOM_BITS = 24
 LARGEST = 2.0**126
 MANTISSA_BITS, EXPONENT_BIAS = 23, 127
@@ -62,14 +65,14 @@ class Guard:
 
         def each_part() -> None:
             for part, blocks in enumerate(self.parts):
-                _rarely(failed[:, nl.ds(part, 1)], lambda blocks=blocks: attend(blocks))
+                rarely(failed[:, nl.ds(part, 1)], partial(attend, blocks), AGAIN)
 
         if len(self.parts) == 1:
             each_part()
         else:
             any_failed = new_tile((1, 1), nl.int32)
             nisa.tensor_reduce(dst=any_failed, op=nl.maximum, data=failed, axis=1)
-            _rarely(any_failed, each_part)
+            rarely(any_failed, each_part, AGAIN)
 
     def _failed(self) -> nl.NkiTensor:
         """A row with 1 or 0 for each part. The cores of a pair must branch alike, so they agree."""
@@ -85,19 +88,6 @@ class Guard:
         failed = new_tile(count_psum.shape, nl.int32)
         nisa.tensor_scalar(dst=failed, data=count_psum, op0=nl.less, operand0=float(TILE))
         return failed
-
-
-def _rarely(flag: nl.NkiTensor, action: Callable[..., None]) -> None:
-    """NKI's `if`: a run-time loop of one iteration or none."""
-
-    def body(_: object) -> None:
-        action()
-
-    # `nk.profile` can't see the flag. This has it assume the usual case, and say so.
-    body.rarely = "attention computes blocks again"  # type: ignore[attr-defined]
-    count = nisa.register_alloc()
-    nisa.register_load(count, flag)
-    nl.fori_loop(0, count, body)
 
 
 def as_max_and_sum(
