@@ -46,8 +46,8 @@ def _run_stages(
 ) -> None:
     """Advance each stage by a step. They take turns, a piece's worth at a time.
 
-    Engines run nearly in program order, so a long run of one stage would starve the others, and any pause
-    would halve the tensor engine's rate. Only on trn1 is the transpose a stage of its own.
+    Engines run nearly in program order, so a long run of one stage would starve the others, and a
+    pause would halve the tensor engine's rate. Only on trn1 is the transpose a stage of its own.
     """
     if pv:
         update_row_sums(memory, pv)

@@ -27,7 +27,7 @@ import nki.isa as nisa
 import nki.language as nl
 
 from ..pipeline import run_pipeline
-from ..spans import TILE, Span, ceil_div, round_up
+from ..spans import TILE, Span, ceil_div, round_up, span
 from ..tiles import copy_tile, new_accumulator, new_tile, store_stack
 from ..tiles.softmax import row_statistics
 from .exact import attend_exactly
@@ -61,11 +61,12 @@ def attention_kernel(
     else:
         guard = Guard(blocks, launch.parts, k.shape[2])
         attend(hbm, blocks, guard)
-        guard.recompute(lambda failed: attend_exactly(hbm, failed))
+        guard.recompute(partial(attend_exactly, hbm))
     return (hbm.out, hbm.lse) if launch.statistics else hbm.out
 
 
 def attend(hbm: Tensors, blocks: list[Block], guard: Guard) -> None:
+    """Each stage has its lag: how many steps it runs behind the first matmul."""
     steps = schedule(hbm, blocks)
     memory = Memory(hbm, steps)
 
@@ -128,17 +129,15 @@ def hide(memory: Memory, step: Step) -> None:
 def gather(memory: Memory, step: Step) -> None:
     """Add p.T @ [v, 1] to a sum in PSUM for each tile of queries."""
     v, v_dim = memory.v(step), memory.hbm.out.shape[3]
-    terms = [(step.p, slice(0, v_dim + 1))]
-    if step.kept is not step.p:
-        terms = [(step.kept, slice(0, v_dim)), (step.p, slice(v_dim, v_dim + 1))]
+    terms = [(step.p, span(0, v_dim + 1))]
+    if step.kept is not step.p:  # The row sums then take a matmul of their own.
+        terms = [(step.kept, span(0, v_dim)), (step.p, span(v_dim, v_dim + 1))]
     for keys, rows in step.squares(memory.launch.band):
         values = v[0 : keys.size, (keys.start - step.keys.tokens.start) // TILE]
         if rows not in step.sums:
-            step.sums[rows] = [
-                (at, new_accumulator(rows.size, at.stop - at.start)) for _, at in terms
-            ]
+            step.sums[rows] = [(at, new_accumulator(rows.size, at.size)) for _, at in terms]
         for (p, _), (columns, sum_psum) in zip(terms, step.sums[rows], strict=True):
-            nisa.nc_matmul(sum_psum, step.square(p, keys, rows), values[:, columns])
+            nisa.nc_matmul(sum_psum, step.square(p, keys, rows), values[:, columns.slice])
 
 
 def add_to_totals(memory: Memory, step: Step) -> None:
@@ -147,7 +146,9 @@ def add_to_totals(memory: Memory, step: Step) -> None:
     for rows, sums in step.sums.items():
         seen = memory.launch.band.to_visit(rows, memory.hbm.k.shape[2])
         for columns, sum_psum in sums:
-            total = totals[0 : rows.size, step.head, _tiles(step.queries, rows).start, columns]
+            total = totals[
+                0 : rows.size, step.head, _tiles(step.queries, rows).start, columns.slice
+            ]
             if seen.start >= step.keys.tokens.start:
                 copy_tile(total, sum_psum, memory.launch.spare_engine)
             else:

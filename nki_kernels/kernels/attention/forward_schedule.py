@@ -66,7 +66,7 @@ class Step:
     head: int  # within the block of queries
     rows: Span
     seen: Span
-    sums: dict[Span, list[tuple[slice, nl.NkiTensor]]]  # in PSUM, for each tile of the rows
+    sums: dict[Span, list[tuple[Span, nl.NkiTensor]]]  # in PSUM, for each tile of the rows
     closes_keys: bool  # Whether it is these rows' last in this block of keys,
     closes_rows: bool  # or their last of all,
     closes_queries: bool = False  # or their block's.
