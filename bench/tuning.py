@@ -1,7 +1,6 @@
 """How close the matmul planner comes to the best plan that the tuner finds."""
 
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import nki_kernels as nk
@@ -38,7 +37,7 @@ def planner_gaps(planner: str, jobs: dict[Any, Job], trials: int = 10) -> tuple[
     """How far a planner's choice is behind the tuner's best, for calls by their shape."""
     rows, worst = [], 0.0
     for shape, job in jobs.items():
-        assert isinstance(call := job.call, partial)
+        call: Any = job.call  # a partial of the op
         with nk.using(mode="simulator", target=job.target, lnc=job.lnc):
             found = nk.tune(call.func, *call.args, trials=trials, save=False, **call.keywords)
         worst = max(worst, gap := found.speedup - 1)

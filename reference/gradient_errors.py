@@ -47,8 +47,12 @@ class RowErrors(Rows):
 
     def power_range(self, low: np.ndarray, high: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The least and the most that exp(logit - lse) can be, for logits in this range."""
-        low, high = low - self.lse, high - self.lse
-        if (self.per_unit < 1).any():
+        if self.call.has_row_stats:
+            row_max, row_sum = np.split(self.own(self.call.lse), 2, axis=3)
+            low, high = (x - row_max - finite(np.log(row_sum)) for x in (low, high))
+        else:
+            low, high = low - self.lse, high - self.lse
+        if (self.per_unit < 1).any() and not self.call.has_row_stats:
             low, high = np.minimum(low, low * self.per_unit), np.maximum(high, high * self.per_unit)
         error = exp_error(self.chip_errors) + self.lse_error
         error = error + 2 * ROUNDOFF * finite(np.abs(high))
@@ -114,7 +118,7 @@ class RowErrors(Rows):
         p, d_weights = self.weights(block.logits), self.d_weights(block)
         off = self.weight_error(block.logits, *block.logit_range(self.chip_errors))
         # Renormalizing rounds the weights a second time.
-        for _ in range(1 + self.call.finds_row_sums):
+        for _ in range(1 + (self.call.finds_row_sums or self.call.has_row_stats)):
             off = self.stored(p, off)
         gap = np.abs(d_weights - self.delta)
         gap_error = self.d_weights_error(block, d_weights) + self.delta_error

@@ -29,14 +29,22 @@ class BackwardCall:
     renormalize: bool | None
 
     @property
+    def has_row_stats(self) -> bool:
+        """Whether `lse` holds each row's maximum and sum, which need no first pass."""
+        return np.ndim(self.lse) == 4
+
+    @property
     def finds_delta(self) -> bool:
         """Whether the op's first pass sums the weights' mean gradient, and doesn't trust `out`."""
+        if self.has_row_stats:
+            return False
         is_float32 = self.scores.q.dtype == np.float32
         return is_float32 if self.renormalize is None else bool(self.renormalize)
 
     @property
     def finds_row_sums(self) -> bool:
-        return self.finds_delta or (self.renormalize is None and self.scores.bias is not None)
+        by_default = self.renormalize is None and self.scores.bias is not None
+        return self.finds_delta or (by_default and not self.has_row_stats)
 
 
 @dataclass
@@ -57,7 +65,8 @@ class Rows:
 
     @cached_property
     def lse(self) -> np.ndarray:
-        return finite(self.own(self.call.lse))
+        given = self.own(self.call.lse)
+        return finite(given[..., :1] + np.log(given[..., 1:]) if self.call.has_row_stats else given)
 
     @cached_property
     def miss(self) -> np.ndarray:
@@ -77,6 +86,9 @@ class Rows:
     def weights(self, logits: np.ndarray) -> np.ndarray:
         if self.call.out is None or self.call.lse is None:
             return self.strip.weights(logits)
+        if self.call.has_row_stats:
+            row_max, row_sum = np.split(self.own(self.call.lse), 2, axis=3)
+            return np.where(row_sum > 0, np.exp(logits - row_max) / row_sum, 0)
         given = np.exp((logits - self.lse) * self.per_unit)
         if not self.call.finds_row_sums:
             return given

@@ -7,10 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nki_kernels.ops.matmul.chain import MATMUL_CHAIN
+from nki_kernels import checks
+from nki_kernels.ops.matmul.chain import ACTIVATIONS, MATMUL_CHAIN
 from nki_kernels.ops.matmul.product import MATMUL
 from nki_kernels.ops.rows.activation_backward import ACTIVATION_BACKWARD
 from nki_kernels.ops.rows.sums import sum_partials
+from nki_kernels.torch.arguments import shapes_of
 from nki_kernels.torch.autograd import as_in_forward, differentiate, input_gradients, save
 from nki_kernels.torch.launch import run
 from nki_kernels.torch.library import Arguments, autocast_input, custom_op, define, parameters
@@ -22,15 +24,30 @@ _PARAMETERS = tuple(parameters(MATMUL.schema))
 def _check(arguments: Arguments) -> None:
     a, b, bias = arguments["a"], arguments["b"], arguments["bias"]
     check_floats(a=a, b=b, bias=bias)
-    if a.dtype != b.dtype:
-        raise TypeError(
-            f"the operands have dtypes {a.dtype} and {b.dtype}: "
-            "convert one of them, or use torch.autocast"
-        )
+    _check_one_dtype(a, b)
     if a.ndim < 2 or b.ndim < 2:
         raise ValueError(f"a and b have {a.ndim} and {b.ndim} dimensions: each needs 2 or more")
     if bias is not None and bias.ndim != 1:
         raise ValueError(f"bias has shape {tuple(bias.shape)}: give it one value for each column")
+
+
+def _check_one_dtype(a: Tensor, *others: Tensor) -> None:
+    for other in others:
+        if a.dtype != other.dtype:
+            raise TypeError(
+                f"the operands have dtypes {a.dtype} and {other.dtype}: "
+                "convert one of them, or use torch.autocast"
+            )
+
+
+def _check_chain(arguments: Arguments) -> None:
+    """For the fake too, which never reaches the checks of the numpy function."""
+    a, b0, b1 = (arguments[name] for name in ("a", "b0", "b1"))
+    _check_one_dtype(a, b0, b1)
+    if arguments["activation"] is not None:
+        checks.choice("activation", arguments["activation"], ACTIVATIONS)
+    if min(b0.ndim, b1.ndim) < 2 or a.shape[-1] != b0.shape[-2] or b0.shape[-1] != b1.shape[-2]:
+        raise ValueError(f"{shapes_of(a=a, b0=b0, b1=b1)}: pass (M, K), (K, H) and (H, N)")
 
 
 def _matmul(arguments: Arguments) -> Tensor:
@@ -56,7 +73,7 @@ def like_first(arguments: Arguments) -> Tensor:
 
 
 matmul = custom_op(MATMUL, _matmul, _check)
-matmul_chain = custom_op(MATMUL_CHAIN)
+matmul_chain = custom_op(MATMUL_CHAIN, check=_check_chain)
 activation_backward = custom_op(ACTIVATION_BACKWARD)
 epilogue = define(
     "epilogue",

@@ -6,12 +6,14 @@ import pytest
 import nki_kernels as nk
 from nki_kernels.core.run import run
 from nki_kernels.ops.attention.backward_plan import AttentionBackwardPlan
+from nki_kernels.ops.attention.forward import partial_attention
 from nki_kernels.sharding.run import call_of
 from nki_kernels_reference.attention_backward import (
     attention_backward,
     attention_backward_tolerance,
 )
 from tests.attention_backward.helpers import MACHINES, arguments, check, normal, operands
+from tests.checks.helpers import checked
 
 DTYPES = ("bfloat16", "float16", "float32")
 SMALL_BLOCKS = AttentionBackwardPlan(block=128, resident=2)
@@ -130,3 +132,13 @@ def test_dbias_can_be_left_out():
 def test_the_benchmarked_sizes(heads, length, causal):
     with nk.using(target="trn2", lnc=1):
         check(*operands(1, heads, 1, length, length, 128, dtype="bfloat16"), causal=causal)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+def test_each_rows_maximum_and_sum_in_place_of_lse(dtype):
+    q, k, v, d_out = operands(1, 2, 1, 140, 130, 16, dtype=dtype)
+    bias = normal((140, 130))
+    bias[-3], bias[-4] = -1e9, -np.inf
+    options = {"bias": bias, "causal": True}
+    out, row_stats = partial_attention(q, k, v, **options)
+    checked(nk.attention_backward, q, k, v, out, row_stats, d_out, **options)

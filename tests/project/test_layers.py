@@ -85,8 +85,9 @@ def test_the_generic_layers_name_no_op(layer):
     assert words.isdisjoint(OPS)
 
 
-def test_an_option_of_attention_stands_in_few_files():
-    files = [file.name for file in FILES if "softcap" in file.read_text(encoding="utf-8")]
+@pytest.mark.parametrize("option", ["softcap", "dropout"])
+def test_an_option_of_attention_stands_in_few_files(option):
+    files = [file.name for file in FILES if option in file.read_text(encoding="utf-8").lower()]
     assert 0 < len(files) <= 16, files
 
 

@@ -118,6 +118,12 @@ def causal_pair(attention=nkt.attention):
     )
 
 
+def dropped(q, k, v):
+    with torch.random.fork_rng():
+        torch.manual_seed(1)
+        return nkt.scaled_dot_product_attention(q, k, v, dropout_p=0.5)
+
+
 def heads():
     mesh, by_head = line(), [Shard(1)]
     for query_heads, key_heads, local in ((8, 4, True), (7, 7, True), (10, 5, False)):
@@ -130,6 +136,8 @@ def heads():
     )
     check(mesh, *pair, tensors, [by_head, [WHOLE], [WHOLE], [WHOLE], [Shard(0)]], by_head)
     check(mesh, *pair, tensors, [*[[Shard(0)]] * 3, [WHOLE], [WHOLE]], [Shard(0)])
+    pair = dropped, lambda *tensors: dropped(*(x.float() for x in tensors)).double()
+    check(mesh, *pair, random_tensors(*[(1, 4, 9, 8)] * 3), [by_head] * 3, by_head)
     pair = nkt.scaled_dot_product_attention, nn.functional.scaled_dot_product_attention
     check(mesh, *pair, random_tensors(*[(1, 4, 9, 8)] * 3), [by_head] * 3, by_head)
     check(mesh, *pair, random_tensors((3, 4, 9, 8), *[(1, 4, 9, 8)] * 2), [by_head] * 3, by_head)

@@ -59,3 +59,14 @@ def test_softmax_keeps_only_its_result_for_the_backward():
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.data_ptr()), id):
         out = nkt.softmax(x.requires_grad_())
     assert saved == [out.data_ptr()]
+
+
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+def test_a_chain_is_checked_without_values_too(device):
+    a, b = torch.ones(5, 6, device=device), torch.ones(6, 6, device=device)
+    with pytest.raises(ValueError, match="b0 has shape"):
+        nkt.matmul_chain(a, a, b)
+    with pytest.raises(ValueError, match="activation"):
+        nkt.matmul_chain(a, b, b, activation="foo")
+    with pytest.raises(TypeError, match=r"torch\.autocast"):
+        nkt.matmul_chain(a, b, b.half())

@@ -42,6 +42,10 @@ class StepShape:
         return 0 if self.dma_transposes else self.k_tiles
 
     @property
+    def is_strided(self) -> bool:
+        return self.dma_transposes and self.run * costs.itemsize(self.dtype) > CLOSE_BYTES
+
+    @property
     def transfers(self) -> int:
         return 2 * self.heads + 1 if self.paged else 1 + (self.heads if self.dma_transposes else 1)
 
@@ -72,8 +76,11 @@ class StepShape:
 
     def latency_ns(self, chip: Chip, lnc: int) -> float:
         """What it takes beyond that when there is no other step to overlap with."""
-        # Fitted: the engines then mostly take turns, and the tensor engine runs cold.
-        alone_ns = self._load_ns(chip, lnc) + 0.8 * sum(self._engines_ns(chip))
+        # Fitted: the engines then mostly take turns, and nothing overlaps a strided matmul.
+        engines = self._engines_ns(chip)
+        alone_ns = (
+            self._load_ns(chip, lnc) + 0.7 * sum(engines) + 0.5 * self.is_strided * engines[0]
+        )
         return alone_ns - self.busy_ns(chip, lnc) + 1.5 * costs.DMA_LATENCY_NS * self.splits_keys
 
     def _load_ns(self, chip: Chip, lnc: int) -> float:
@@ -95,8 +102,7 @@ class StepShape:
     def _engines_ns(self, chip: Chip) -> tuple[float, float, float]:
         """The time of the tensor, vector and scalar engines."""
         size, queries = costs.itemsize(self.dtype), self.rows // self.heads
-        is_strided = self.dma_transposes and self.run * size > CLOSE_BYTES
-        qk_columns = 2 * self.partitions if is_strided else queries
+        qk_columns = 2 * self.partitions if self.is_strided else queries
         tensor = self.k_tiles * costs.matmul_ns(chip, self.dtype, self.partitions, qk_columns)
         tensor += self.v_tiles * costs.matmul_ns(chip, self.dtype, self.v_dim, queries)
         tensor += (
