@@ -10,6 +10,9 @@ from .ops.attention.forward_plan import AttentionPlan
 from .ops.matmul.chain import matmul_chain
 from .ops.matmul.plan import MatmulPlan
 from .ops.matmul.product import matmul
+from .ops.rows.rms_norm import rms_norm
+from .ops.rows.rms_norm_backward import rms_norm_backward
+from .ops.rows.rope import rope, rope_backward
 from .ops.rows.softmax import softmax
 from .ops.rows.softmax_backward import softmax_backward
 from .runtime.benchmarking import benchmark
@@ -53,6 +56,10 @@ __all__ = [
     "matmul",
     "matmul_chain",
     "profile",
+    "rms_norm",
+    "rms_norm_backward",
+    "rope",
+    "rope_backward",
     "rules",
     "simulate",
     "softmax",

@@ -6,6 +6,9 @@ from nki_kernels.ops.attention.forward import ATTENTION
 from nki_kernels.ops.matmul.chain import MATMUL_CHAIN
 from nki_kernels.ops.matmul.product import MATMUL
 from nki_kernels.ops.rows.activation_backward import ACTIVATION_BACKWARD
+from nki_kernels.ops.rows.rms_norm import RMS_NORM
+from nki_kernels.ops.rows.rms_norm_backward import RMS_NORM_BACKWARD
+from nki_kernels.ops.rows.rope import ROPE, ROPE_BACKWARD
 from nki_kernels.ops.rows.softmax import SOFTMAX
 from nki_kernels.ops.rows.softmax_backward import SOFTMAX_BACKWARD
 
@@ -16,6 +19,10 @@ OPS = {
         MATMUL_CHAIN,
         SOFTMAX,
         SOFTMAX_BACKWARD,
+        RMS_NORM,
+        RMS_NORM_BACKWARD,
+        ROPE,
+        ROPE_BACKWARD,
         ATTENTION,
         ATTENTION_BACKWARD,
         ACTIVATION_BACKWARD,

@@ -16,6 +16,8 @@ from nki_kernels.torch.functional import (
     linear,
     matmul,
     matmul_chain,
+    rms_norm,
+    rope,
     softmax,
 )
 from nki_kernels.torch.modules import Linear, register_attention, replace_linears, use_kernels
@@ -33,6 +35,8 @@ __all__ = [
     "profile",
     "register_attention",
     "replace_linears",
+    "rms_norm",
+    "rope",
     "scaled_dot_product_attention",
     "softmax",
     "use_kernels",

@@ -109,6 +109,22 @@ def softmax(x: Tensor) -> Tensor:
     return torch.ops.nki_kernels.softmax(x)
 
 
+def rms_norm(x: Tensor, weight: Tensor, *, eps: float = 1e-6, offset: float = 0.0) -> Tensor:
+    """`nki_kernels.rms_norm` on tensors, with gradients for x and the weight."""
+    check_rank(1, x=x, weight=weight)
+    check_numbers(eps=eps, offset=offset)
+    return torch.ops.nki_kernels.rms_norm(x, weight, eps, offset)
+
+
+def rope(x: Tensor, cos: Tensor, sin: Tensor, *, interleaved: bool = False) -> Tensor:
+    """`nki_kernels.rope` on tensors, with a gradient for x."""
+    check_rank(4, x=x)
+    check_rank(2, cos=cos, sin=sin)
+    if torch.is_grad_enabled() and (cos.requires_grad or sin.requires_grad):
+        raise ValueError("cos or sin requires a gradient, but rope has one only for x: detach them")
+    return torch.ops.nki_kernels.rope(x, cos, sin, checks.flag("interleaved", interleaved))
+
+
 def _window_sides(window: Any) -> list[int | None]:
     """An op's integers have 64 bits, so a side such as `sys.maxsize` becomes no limit."""
     return [None if side is None or side >= 2**62 else side for side in check_window(window)]

@@ -189,6 +189,31 @@ def softmax_gradients(draw, effort=1):
 
 
 @st.composite
+def norms(draw, effort=1, op="rms_norm"):
+    x = draw(arrays(row_shapes(draw, effort / 4), magnitudes=(1, 4, 0.001, 100)))
+    arguments = {"x": x, "weight": draw(arrays(x.shape[-1:]))}
+    if op == "rms_norm_backward":
+        arguments["d_out"] = draw(arrays(x.shape, x.dtype, magnitudes=(1, 0.01)))
+    options = some(draw, eps=one(1e-5, 0.5, 0), offset=one(1, -0.3), mesh=meshes("batch", "m"))
+    return on_any_machine(draw, op, arguments | options)
+
+
+@st.composite
+def rotations(draw, effort=1, op="rope"):
+    batch, heads, tokens, dim = sizes(
+        draw, 200 * effort, batch=(300, 2), heads=(40, 2), tokens=(4200, 4), dim=(2048, 64)
+    )
+    dim = max(dim, 2)
+    rotary = 2 * draw(st.just(dim // 2) | st.integers(1, dim // 2))
+    x = draw(arrays((batch, heads, tokens, dim)))
+    shape = (*draw(one((batch,), (batch,), (1,), ())), tokens, rotary)
+    tables = arrays(shape, draw(one(x.dtype, *FLOATS)), magnitudes=(1, 0.3))
+    arguments = {"x" if op == "rope" else "d_out": x, "cos": draw(tables), "sin": draw(tables)}
+    options = some(draw, interleaved=st.just(True), mesh=meshes("batch", "heads", "m"))
+    return on_any_machine(draw, op, arguments | options)
+
+
+@st.composite
 def slopes(draw, effort=1):
     shape = row_shapes(draw, effort / 8)
     arguments = {
@@ -322,6 +347,10 @@ STRATEGIES = {
     "matmul_chain": chains,
     "softmax": softmaxes,
     "softmax_backward": softmax_gradients,
+    "rms_norm": norms,
+    "rms_norm_backward": functools.partial(norms, op="rms_norm_backward"),
+    "rope": rotations,
+    "rope_backward": functools.partial(rotations, op="rope_backward"),
     "activation_backward": slopes,
     "attention": attentions,
     "attention_backward": gradients,

@@ -128,6 +128,15 @@ def softmax_gradient():
     return {"out": out.astype(BF16), "d_out": normal(2, 5000, seed=1)}
 
 
+def normed(dtype="bfloat16", **options):
+    return {"x": normal(40, 300, dtype=dtype), "weight": normal(300, dtype=dtype)} | options
+
+
+def rotated(name, dtype="bfloat16"):
+    cos, sin = (normal(2, 9, 32, dtype=dtype, seed=seed) for seed in (1, 2))
+    return {name: normal(2, 3, 9, 48), "cos": cos, "sin": sin}
+
+
 def product(dtype="bfloat16", **options):
     return {"a": normal(64, 512, dtype=dtype), "b": normal(512, 96, dtype=dtype)} | options
 
@@ -241,6 +250,36 @@ CORRUPTIONS = {
     ("softmax_backward", "bfloat16", softmax_gradient): {
         "a sum that misses a block": sum_misses_a_block,
         "truncated": truncated,
+    },
+    ("rms_norm", "bfloat16", lambda: normed(offset=1.0)): {
+        "truncated": truncated,
+        "no offset": as_if(offset=0.0),
+        "1 + weight rounded": as_if(offset=0.0, weight=lambda weight: weight + BF16(1)),
+        "a sum 1% short": changed(0, at=LAST_ROW, times=1.005),
+    },
+    ("rms_norm", "float32", lambda: normed("float32", eps=1e-4)): {
+        "no eps": as_if(eps=0.0),
+        "x in float16": as_if(x=through(np.float16)),
+    },
+    ("rms_norm_backward", "bfloat16", lambda: normed(d_out=normal(40, 300, seed=1))): {
+        "truncated": truncated,
+        "a row missing from dweight": as_if(1, d_out=zeroed(-1)),
+        "an offset in dx": as_if(0, offset=0.01),
+        "a column missing from the sums": as_if(0, x=zeroed(np.s_[:, -1])),
+    },
+    ("rope", "bfloat16", lambda: rotated("x")): {
+        "the other pairs": as_if(interleaved=True),
+        "the opposite angle": as_if(sin=np.negative),
+        "the first sequence's angles": as_if(cos=lambda cos: cos[:1], sin=lambda sin: sin[:1]),
+        "a copied column a last place off": changed(0, at=np.s_[..., -1], times=1 + 2**-7),
+    },
+    ("rope", "float32 tables", lambda: rotated("x", "float32")): {
+        "truncated": truncated,
+        "cos in bfloat16": as_if(cos=through(BF16)),
+    },
+    ("rope_backward", "bfloat16", lambda: rotated("d_out")): {
+        "the forward angle": as_if(sin=np.negative),
+        "the partner's sin": as_if(sin=lambda sin: np.roll(sin, 16, -1)),
     },
     ("activation_backward", "gelu", lambda: SLOPE | {"activation": "gelu"}): {
         "the other gelu": as_if(activation="gelu_tanh"),

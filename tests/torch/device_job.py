@@ -29,6 +29,9 @@ def layers(x, weight, bias, noise, keep, lengths):
         OPS.decode_attention_backward(
             q, k, v, lengths, lengths[:, None] * 0, None, out, lse, v, None, 3, None, None
         )[:3],
+        nkt.rms_norm(hidden, bias),
+        OPS.rms_norm_backward(hidden, bias, hidden),
+        nkt.rope(q, noise[:, :4], noise[:, 4:8]),
         OPS.add(lse, v[..., 0], torch.float32),
         OPS.activation_backward(hidden, hidden, torch.float32, "silu"),
         OPS.epilogue(lse, noise[0], torch.bfloat16, "relu"),

@@ -19,6 +19,7 @@ from tests.torch.helpers import (
     assert_close,
     causal_window,
     plain_attention,
+    plain_rope,
     random_tensors,
     value_and_gradients,
     weights_for,
@@ -166,6 +167,30 @@ def softmax():
         check(mesh, *pair, random_tensors(shape), [[Shard(axis)]], [Shard(axis)])
     for shape in ((5, 9), (9,)):
         check(mesh, *pair, random_tensors(shape), [[Shard(len(shape) - 1)]])
+
+
+def norm():
+    mesh, tensors = line(), random_tensors((5, 7, 9), (9,))
+    pair = nkt.rms_norm, lambda x, weight: nn.functional.rms_norm(x, (9,), weight, 1e-6)
+    for axis in (0, 1):
+        check(mesh, *pair, tensors, [[Shard(axis)], [WHOLE]], [Shard(axis)])
+    check(mesh, *pair, tensors, [[Shard(2)], [Shard(0)]])
+
+
+def rope():
+    mesh = line()
+    for batch, axis, of_tables in (
+        (4, 0, Shard(0)),
+        (1, 0, WHOLE),
+        (4, 1, WHOLE),
+        (1, 2, Shard(1)),
+    ):
+        x, *tables = random_tensors((4, 5, 7, 8), *[(batch, 7, 6)] * 2)
+        cos, sin = spread(mesh, tables, [[of_tables]] * 2)
+        ours = functools.partial(nkt.rope, cos=cos, sin=sin)
+        stock = functools.partial(plain_rope, cos=tables[0], sin=tables[1])
+        check(mesh, ours, stock, [x], [[Shard(axis)]], [Shard(axis)])
+    check(mesh, ours, stock, [x], [[Shard(3)]])
 
 
 def chain():

@@ -96,6 +96,13 @@ def plain_attention(q, k, v, keep=None, bias=0, softcap=None, sinks=None):
     return (scores - lse[..., None]).exp() @ v, lse
 
 
+def plain_rope(x, cos, sin):
+    """On the first columns of each head, in halves."""
+    part, rest = x[..., : cos.shape[-1]], x[..., cos.shape[-1] :]
+    a, b = part.chunk(2, -1)
+    return torch.cat((part * cos[:, None] + torch.cat((-b, a), -1) * sin[:, None], rest), -1)
+
+
 def causal_window(queries, keys, window=None):
     """Which keys each query sees, with the last query on the last key."""
     age = torch.arange(keys - queries, keys)[:, None] - torch.arange(keys)

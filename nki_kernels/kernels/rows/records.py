@@ -24,3 +24,25 @@ class MergePlan:
     """The rows that a partition takes at a time."""
     out_dtype: str
     statistics: str
+
+
+@dataclass(frozen=True)
+class NormPlan:
+    eps: float
+    offset: float
+    chunk: int
+    """This and the next two are as in `SoftmaxPlan`."""
+    folded: bool = False
+    stack: int = 1
+
+
+@dataclass(frozen=True)
+class RopePlan:
+    interleaved: bool
+    backward: bool
+    across_batch: bool
+    """Whether the partitions hold different sequences, and not different tokens of one."""
+    run: int
+    """The most tokens of a head that a partition holds."""
+    step: int
+    """The elements of a partition in a step, which takes as many heads as fit in that."""

@@ -1,0 +1,89 @@
+"""RoPE: `x * cos + quarter_turn(x) * sin` on the first columns of each head, or its transpose.
+
+    for each sequence, for each piece of its tokens:      a partition holds a run of them
+        load cos and sin
+        for each group of heads:  load; rotate in place; store
+
+Where sequences outnumber their tokens, as in decoding, the two change places.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import nki
+import nki.isa as nisa
+import nki.language as nl
+
+from ..pieces import Piece, pieces
+from ..pipeline import run_pipeline
+from ..spans import TILE, span, spans
+from ..tiles import core_share, load_tile
+from ..tiles.rotary import rotate, rotate_back
+from .records import RopePlan
+
+
+@nki.jit
+def rope_kernel(
+    x: nl.NkiTensor, cos: nl.NkiTensor, sin: nl.NkiTensor, plan: RopePlan
+) -> nl.NkiTensor:
+    """`x` is (batch, heads, tokens, dim), and `cos` and `sin` (batch, tokens, rotary dim)."""
+    out = result = nl.ndarray(x.shape, dtype=x.dtype, buffer=nl.shared_hbm)
+    if plan.across_batch:
+        x, result = x.permute((2, 1, 0, 3)), out.permute((2, 1, 0, 3))
+        cos, sin = cos.permute((1, 0, 2)), sin.permute((1, 0, 2))
+    count, heads, rows, dim = x.shape
+    # Dividing the rows halves what each core reads of the tables, but few would idle partitions.
+    if rows >= 2 * TILE or heads == 1:
+        own_rows, own_heads = core_share(rows), span(0, heads)
+    else:
+        own_rows, own_heads = span(0, rows), core_share(heads)
+    steps = []
+    for index in range(count):
+        for piece in pieces(own_rows.start, own_rows.stop, plan.run):
+            angles = Angles(piece.of(cos[index]), piece.of(sin[index]))
+            together = max(1, plan.step // (piece.run * dim))
+            for group in spans(own_heads.start, own_heads.stop, together):
+                target, source = (_by_partition(t[index, group.slice], piece) for t in (result, x))
+                steps.append(Heads(target, source, angles, plan))
+    run_pipeline(steps, (-2, Heads.load), (0, Heads.finish))
+    return out
+
+
+def _by_partition(heads_hbm: nl.NkiTensor, piece: Piece) -> nl.NkiTensor:
+    """A piece of (heads, rows, dim), as (partitions, heads, run, dim)."""
+    runs_hbm = heads_hbm[:, piece.slice].reshape_dim(1, (piece.partitions, piece.run))
+    return runs_hbm.permute((1, 0, 2, 3))
+
+
+class Angles:
+    """A piece of cos and sin, which the first step that needs it loads."""
+
+    def __init__(self, cos: nl.NkiTensor, sin: nl.NkiTensor) -> None:
+        self.in_hbm = cos, sin
+        self.tiles: list[nl.NkiTensor] = []
+
+    def load(self) -> None:
+        self.tiles = self.tiles or [load_tile(table) for table in self.in_hbm]
+
+
+@dataclass
+class Heads:
+    """A step's part of `out` and `x` in HBM, and the stages that it goes through."""
+
+    out: nl.NkiTensor
+    x: nl.NkiTensor
+    angles: Angles
+    plan: RopePlan
+
+    def load(self) -> None:
+        self.tile = load_tile(self.x)
+        self.angles.load()
+
+    def finish(self) -> None:
+        heads = self.tile.shape[1]
+        cos, sin = (table.expand_dim(1).broadcast(1, heads) for table in self.angles.tiles)
+        part = self.tile[:, :, :, 0 : cos.shape[3]]
+        turn = rotate_back if self.plan.backward else rotate
+        turn(part, part, cos, sin, self.plan.interleaved)
+        nisa.dma_copy(dst=self.out, src=self.tile)
