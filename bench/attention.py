@@ -10,6 +10,7 @@ from bench.harness import LIBRARY, Job, Plot, Section, Table, Target, bars
 from bench.peers import Peers
 from bench.points import listed
 from bench.published import launch_of
+from nki_kernels.runtime.profiling import launches_of, report_of
 
 PEER_FILE = "src/nkilib_src/nkilib/core/attention/attention_cte.py"
 
@@ -95,11 +96,22 @@ def _options() -> tuple[Table, list[Target]]:
     }
     reports = {name: ours(shape, **options).profile() for name, options in variants.items()}
     ratio = {name: r.latency_us / reports["none"].latency_us for name, r in reports.items()}
+    with nk.worst_case():
+        worst = {name: ours(shape, **options).profile() for name, options in variants.items()}
+    again = {
+        n: f"{r.latency_us / reports[n].latency_us:.2f}x" for n, r in worst.items() if r.iterations
+    }
     table = Table(
         f"What one change costs at {shape} (modelled)",
-        ("Change", "Time (us)", "Against none", "Limiting engine"),
+        ("Change", "Time (us)", "Against none", "Limiting engine", "All parts again"),
         [
-            (name, f"{r.latency_us:.0f}", f"{ratio[name]:.2f}x", r.limiting_engine)
+            (
+                name,
+                f"{r.latency_us:.0f}",
+                f"{ratio[name]:.2f}x",
+                r.limiting_engine,
+                again.get(name, ""),
+            )
             for name, r in reports.items()
         ],
     )
@@ -148,6 +160,22 @@ def _without_maximum(peers: Peers) -> tuple[Table, list[Target]]:
     ]
 
 
+def _long_heads() -> tuple[Table, list[Target]]:
+    rows, targets = [], []
+    for shape in (Shape(1, 1, length, 128, causal=True, lnc=2) for length in (2**17, 2**18)):
+        with nk.using(target="trn2", lnc=shape.lnc):
+            record = launches_of(nk.attention, *shape.operands(), causal=True)
+            report, kernels = report_of(record), len({call.key for call in record.calls})
+        rows.append(
+            (shape, report.launches, f"{report.latency_us / 1e3:.0f}", f"{report.peak_share:.0%}")
+        )
+        targets.append(Target(f"Compiled kernels at {shape}", kernels, 4, "{:.0f}", True, "traced"))
+    columns = ("Shape", "Launches", "Time (ms)", "Of peak")
+    return Table(
+        "Heads that take several launches, with their merges (modelled)", columns, rows
+    ), targets
+
+
 def _planner() -> tuple[Table, list[Target]]:
     rows, gaps = [], []
     for shape in TUNED:
@@ -173,7 +201,7 @@ def run(peers: Peers) -> Section:
     mean = geometric_mean(speedup[shape] for shape in ONE_CORE)
     windowed = ours(LONG, window=WINDOW).profile().latency_us / reports[LONG].latency_us
 
-    more = (_without_maximum(peers), _paths(), _options(), _planner())
+    more = (_without_maximum(peers), _paths(), _options(), _long_heads(), _planner())
 
     def draw(figure: Any) -> None:
         shares: dict[str, Sequence[float]] = {

@@ -16,9 +16,9 @@ from ..tiles import (
     store_stack,
 )
 from ..tiles.softmax import HIDDEN, LOWEST, row_statistics
-from .exact_schedule import Step
+from .exact_schedule import Step, even_spans
 from .forward_options import Options
-from .forward_schedule import Block, Tensors, even_spans
+from .forward_schedule import Block, Tensors
 from .scores import keep_triangle
 
 # Finding lse takes six instructions, whatever their width, so it waits for many tiles.

@@ -7,8 +7,8 @@ from itertools import pairwise
 
 import nki.language as nl
 
-from ..spans import TILE, Span, round_up, span, spans
-from .forward_schedule import Block, Tensors, even_spans, visits
+from ..spans import TILE, Span, ceil_div, round_up, span, spans
+from .forward_schedule import Block, Tensors, visits
 from .records import ForwardLaunch
 
 
@@ -64,6 +64,12 @@ def schedule(hbm: Tensors, blocks: list[Block]) -> list[Step]:
         step.index, step.opens_keys = before.index + 1, step.keys is not before.keys
         before.closes_queries = step.opens_queries = step.queries is not before.queries
     return steps
+
+
+def even_spans(whole: Span, widest: int) -> list[Span]:
+    """The fewest spans of whole tiles, and of about one width: a short one lets engines idle."""
+    tiles = ceil_div(ceil_div(whole.size, TILE), ceil_div(whole.size, widest))
+    return spans(whole.start, whole.stop, tiles * TILE)
 
 
 def _pack_strips(

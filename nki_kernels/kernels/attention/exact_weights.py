@@ -17,8 +17,7 @@ from ..tiles import (
 )
 from ..tiles.softmax import accumulate, exp_with_sum, inverse_sum
 from .exact_memory import Memory
-from .exact_schedule import Step, Strip
-from .forward_schedule import even_spans
+from .exact_schedule import Step, Strip, even_spans
 from .records import EXP_COLUMNS
 
 # Columns in one transpose: enough to outlast its issue, few enough to follow exp closely.

@@ -99,7 +99,7 @@ def schedule(hbm: Tensors, blocks: list[Block]) -> list[Step]:
             widest = hbm.launch.squares // ceil_div(rows.size, TILE) * TILE
             for head in range(queries.heads.size if seen.size > 0 else 0):
                 sums: dict = {}
-                for part in even_spans(seen, widest):
+                for part in _level_spans(seen, widest):
                     closes = part.stop == seen.stop, part.stop == whole.stop
                     steps.append(Step(queries, keys, head, rows, part, sums, *closes))
     for step in {step.queries: step for step in steps}.values():
@@ -121,8 +121,8 @@ def visits(hbm: Tensors, blocks: list[Block]) -> Iterator[tuple[Block, Block]]:
             yield queries, last
 
 
-def even_spans(whole: Span, widest: int) -> list[Span]:
-    """The fewest spans of whole tiles, and of about one width: a short one lets engines idle."""
+def _level_spans(whole: Span, widest: int) -> list[Span]:
+    """The fewest spans of whole tiles, which differ by at most one: engines idle in a short step."""
     count, tiles = ceil_div(whole.size, widest), ceil_div(whole.size, TILE)
     cuts = [whole.start + share(tiles, count, index).start * TILE for index in range(count)]
     return [span(*ends) for ends in zip(cuts, [*cuts[1:], whole.stop], strict=True)]
