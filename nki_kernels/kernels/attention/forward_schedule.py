@@ -122,7 +122,7 @@ def visits(hbm: Tensors, blocks: list[Block]) -> Iterator[tuple[Block, Block]]:
 
 
 def _level_spans(whole: Span, widest: int) -> list[Span]:
-    """The fewest spans of whole tiles, which differ by at most one: engines idle in a short step."""
+    """The fewest spans of whole tiles, alike to within one: engines idle in a short step."""
     count, tiles = ceil_div(whole.size, widest), ceil_div(whole.size, TILE)
     cuts = [whole.start + share(tiles, count, index).start * TILE for index in range(count)]
     return [span(*ends) for ends in zip(cuts, [*cuts[1:], whole.stop], strict=True)]
