@@ -54,6 +54,14 @@ def test_values_count_towards_the_range(score, value):
     assert recomputed(column(1), column(score, score - 2), v, scale=1) == 1
 
 
+@pytest.mark.parametrize(("high", "low"), [(-30, -110), (-55, -110), (-60, -125)])
+@pytest.mark.parametrize("place", [1, 1100])
+def test_a_weight_that_underflows_may_carry_a_huge_value(high, low, place):
+    k, v = column(high, *[low] * place), column(1, *[0] * (place - 1), 3 * np.exp(high - low))
+    out = nk.attention(column(1), k, v, scale=1, plan=GUARDED)
+    np.testing.assert_allclose(out.astype(float), 4, rtol=2**-6)
+
+
 def test_values_of_zero_are_no_underflow():
     q, k, v = operands(130, 130)
     assert recomputed(q, k, np.zeros_like(v), causal=True) == 0

@@ -77,6 +77,8 @@ def attend(hbm: Tensors, blocks: list[Block], guard: Guard) -> None:
             divide(memory, step, guard)
         if step.closes_queries:
             store(memory, step.queries, guard)
+        for values in memory.new_values(step):
+            guard.watch(values)
 
     run_pipeline(
         steps,

@@ -5,7 +5,8 @@ is right if nothing overflowed, and underflow took nothing that matters. That ho
 
     the totals' magnitudes add up to at most 2 ** 126, which NaN and infinity don't; and
     the row sum is at least 1, as it would be with the maximum subtracted,
-    or every total is 2 ** 32 times what all the keys together can lose.
+    or every total is 2 ** 32 times what all the keys together can lose. A weight that underflows
+    takes its value along, so that counts on no value being above 2 ** 20.
 
 So a row passes if its largest score is between about -60 and 65. A row with no key doesn't,
 unless it is known to have none.
@@ -30,6 +31,7 @@ from .scores import SMALLEST_NORMAL
 AGAIN = "attention computes blocks again"
 HEADROOM_BITS = 24
 LARGEST = 2.0**126
+LARGEST_VALUE = 2.0**20
 MANTISSA_BITS, EXPONENT_BIAS = 23, 127
 
 
@@ -42,6 +44,14 @@ class Guard:
         self.smallest = keys * SMALLEST_NORMAL * 2**32
         self.passed = new_tile((TILE, parts))
         nisa.memset(dst=self.passed, value=1.0, engine=nisa.engine.gpsimd)
+
+    def watch(self, values: nl.NkiTensor) -> None:
+        """A value that is too large fails every part."""
+        largest, magnitudes = new_tile((values.shape[0], 1)), new_tile(values.shape, values.dtype)
+        nisa.tensor_scalar_reduce(magnitudes, values, nl.abs, 0.0, nl.maximum, largest)
+        passed = self.passed[0 : values.shape[0]]
+        each = largest.broadcast(1, passed.shape[1])
+        nisa.scalar_tensor_tensor(passed, each, nl.less_equal, LARGEST_VALUE, nl.multiply, passed)
 
     def measure(self, totals: nl.NkiTensor, sizes: nl.NkiTensor) -> None:
         """Note the least magnitude among each row's totals, and the sum of them all."""

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import nki.isa as nisa
 import nki.language as nl
 
-from ..spans import TILE, ceil_div, round_up, span, spans
-from ..tiles import broadcast_row, load_stack, load_stack_transposed, new_stack, new_tile
+from ..spans import TILE, Span, ceil_div, round_up, span, spans
+from ..tiles import broadcast_row, load_stack, load_stack_transposed, new_stack, new_tile, occupied
 from .forward_guard import HEADROOM_BITS
 from .forward_options import Options
 from .forward_schedule import Block, Step, Tensors
-from .records import FIRST_LOAD
+from .records import FIRST_LOAD, WATCHED_KEYS
 
 
 class Queries(NamedTuple):
@@ -37,6 +38,7 @@ class Memory:
         nisa.memset(self.headroom, HEADROOM_BITS * math.log(2), engine=nisa.engine.gpsimd)
         self._q_blocks = {step.queries.index: step.queries for step in steps}
         self._kv_blocks = {step.keys.index: step.keys for step in steps}
+        self._brought_up: set[tuple[int, int, Span]] = set()
         self._queries: list[Queries] = []
         self._keys: list[tuple[nl.NkiTensor, nl.NkiTensor]] = []
 
@@ -70,6 +72,16 @@ class Memory:
     def v(self, step: Step) -> nl.NkiTensor:
         """The whole block, with its column of ones."""
         return self._keys[step.keys.index][1][:, step.head // self.hbm.group]
+
+    def new_values(self, step: Step) -> Iterator[nl.NkiTensor]:
+        """Those in and around a step that no earlier step has brought up, in short runs."""
+        block, head = step.keys, step.keys.heads.start + step.head // self.hbm.group
+        for keys in spans(block.tokens.start, block.tokens.stop, WATCHED_KEYS):
+            is_seen = keys.start < step.seen.stop and step.seen.start < keys.stop
+            if is_seen and (block.batch, head, keys) not in self._brought_up:
+                self._brought_up.add((block.batch, head, keys))
+                first = (keys.start - block.tokens.start) // TILE
+                yield from occupied(self.v(step)[:, first:, 0 : self.hbm.out.shape[3]], keys.size)
 
     def _load_queries(self, block: Block) -> Queries:
         hbm, heads, v_dim = self.hbm, block.heads.size, self.hbm.out.shape[3]

@@ -8,6 +8,8 @@ STEP_ROWS = 2 * TILE
 """Queries in a step of the forward pass. Each tile of them takes a bank of PSUM for its sums."""
 FIRST_LOAD = 1536
 """Keys in each part of its first load."""
+WATCHED_KEYS = 1024
+"""Keys whose values its guard looks at in one instruction."""
 EXP_COLUMNS = 2048
 """The most in one exp of the exact path, which holds up the outputs that queue behind it."""
 

@@ -11,7 +11,13 @@ import numpy as np
 
 from nki_kernels.chips import Chip
 from nki_kernels.core import costs
-from nki_kernels.kernels.attention.records import FIRST_LOAD, STEP_ROWS, Diagonals, ForwardBlocking
+from nki_kernels.kernels.attention.records import (
+    FIRST_LOAD,
+    STEP_ROWS,
+    WATCHED_KEYS,
+    Diagonals,
+    ForwardBlocking,
+)
 from nki_kernels.kernels.spans import BANK, TILE, ceil_div, round_up, span
 from nki_kernels.ops.attention import exact_cost
 from nki_kernels.ops.attention.problem import AttentionProblem
@@ -68,7 +74,7 @@ def sbuf_bytes(problem: AttentionProblem, chip: Chip, plan: ForwardBlocking) -> 
     else:
         steps *= ceil_div(keys, step)
     kv_heads = (2 + ceil_div(3, steps)) * ceil_div(plan.head_block, problem.group)
-    total = blocks * tiles * (2 * TILE + 8 * v_row + 32) + 16 * v_row
+    total = blocks * tiles * (2 * TILE + 8 * v_row + 32) + 32 * v_row
     total += kv_heads * keys // TILE * 2 * (TILE + v_row)
     total += step * (8 + 4 * (problem.bias_shape is not None or problem.scoring.is_capped))
     # Tiles of options are made ahead, and kept for the other heads.
@@ -97,6 +103,7 @@ def instructions(problem: AttentionProblem, chip: Chip, lnc: int, plan: ForwardB
     if problem.mask_shape is not None:
         total += problem.batch * (4 * ceil_div(problem.keys, BANK) + 2) * problem.is_banded
         total += 4 * work.q_blocks + steps.rows
+    total += 2 * (work.loaded_keys / WATCHED_KEYS + 2 * work.kv_blocks * kv_heads)
     return exact + int(total) + 40 * parts(problem, chip, lnc, plan)
 
 
@@ -131,6 +138,9 @@ def _busy_ns(
     columns, count = problem.v_dim + 1, work.strips + work.query_tiles
     vector += costs.vector_ns(chip, work.query_tiles * (2.5 * columns + 6), 4 * steps.rows)
     vector += costs.vector_ns(chip, 0, 6 * work.q_blocks)
+    heads = math.ceil(problem.batch * problem.kv_heads / lnc)
+    watched = heads * ceil_div(problem.keys, min(plan.key_block, WATCHED_KEYS))
+    vector += costs.vector_ns(chip, heads * ceil_div(problem.keys, TILE) * columns, 3 * watched)
     if spare == "scalar":  # It can't add to the totals of an earlier block of keys.
         scalar += costs.scalar_ns(chip, 2 * work.query_tiles * columns, 2 * work.query_tiles)
         count -= 2 * work.query_tiles

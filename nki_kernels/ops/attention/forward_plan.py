@@ -159,7 +159,7 @@ def _candidates(
                 piece = pins.piece or (_widest_piece(chip) if keys > 1024 else 1024)
                 # A wide head's scores are sums of two matmuls, and a tile of PSUM takes one sum.
                 piece = PSUM_BANK_COLUMNS if problem.dim > PARTITIONS else piece
-                if problem.dropout or problem.v_dim > PSUM_BANK_COLUMNS:  # They take banks too.
+                if problem.drops or problem.v_dim > PSUM_BANK_COLUMNS:  # They take banks too.
                     piece = min(piece, _widest_piece(chip) - PSUM_BANK_COLUMNS)
                 yield ForwardBlocking(heads, queries, keys, step, piece, exact)
 
