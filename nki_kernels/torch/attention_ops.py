@@ -32,17 +32,29 @@ def seed_tensor(q: Tensor, rate: float, name: str, seed: int | None = None) -> T
         return None
     if seed is None:
         signs = 1 - 2 * torch.randint(2, (*q.shape[:2], TERMS), dtype=torch.float32, device="cpu")
+    elif torch.compiler.is_compiling():
+        signs = _signs_in_graph(seed // 2**32, seed % 2**32, *q.shape[:2])
     else:
-        signs = _signs(seed, int(q.shape[0]), int(q.shape[1]))
+        signs = _signs(seed, *q.shape[:2])
     signs = signs.to(q.device)
     if hasattr(q, "device_mesh"):  # A DTensor's ranks each draw for all heads, and keep their own.
         return q.from_local(signs, q.device_mesh, run_check=False)  # type: ignore[attr-defined]
     return signs
 
 
-@torch.compiler.assume_constant_result
 def _signs(seed: int, batch: int, heads: int) -> Tensor:
     return torch.tensor(signs_of(seed, (batch, heads, TERMS)), device="cpu")
+
+
+@torch.library.custom_op("nki_kernels::_signs", mutates_args=())
+def _signs_in_graph(high: int, low: int, batch: int, heads: int) -> Tensor:
+    """As an op, so that a new seed needs no new graph. It comes in halves, to fit int64."""
+    return _signs(high * 2**32 + low, batch, heads)
+
+
+@_signs_in_graph.register_fake
+def _(high: int, low: int, batch: int, heads: int) -> Tensor:
+    return torch.empty(batch, heads, TERMS, dtype=torch.float32, device="cpu")
 
 
 def _keywords(arguments: Arguments) -> dict[str, Any]:

@@ -81,3 +81,13 @@ def test_a_compiled_graph_draws_anew_in_each_call(function):
     assert not torch.equal(first, compiled(*inputs()))
     assert torch.equal(first, seeded(compiled, 1))
     assert_is_autograd_under_its_own_mask(compiled)
+
+
+def test_a_compiled_graph_takes_any_seeds():
+    def layers(seed, *tensors):
+        return [nkt.attention(*tensors, dropout=RATE, seed=seed + layer) for layer in range(2)]
+
+    compiled = torch.compile(layers, fullgraph=True, backend="aot_eager")
+    for seed in (1, 2, 2**40 + 3):
+        for layer, out in enumerate(compiled(seed, *inputs())):
+            assert np.array_equal(out != 0, dropout_mask(out.shape, RATE, seed + layer))
