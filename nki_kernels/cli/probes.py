@@ -95,7 +95,7 @@ PROBES = (
     _function("gelu_dx", lambda x: activation_backward(x, np.ones_like(x), "gelu")),
     Probe("masked-fill", ("masked_fill",), _masked),
     Probe("masked-maximum", ("masked_maximum",), lambda x: _masked(x) + _masked(x).max(1)[:, None]),
-    Probe("reversed-subtract", ("reversed_subtract",), lambda x: (1 - x) * x),
+    Probe("reversed-subtract", ("reversed_subtract",), lambda x: (1 - x) * x - 2 * x),
     Probe("float-bits", ("float_bits", EXPONENT_BITS, EXPONENT_BITS), _flipped_exponent),
     Probe("float-fields", ("float_fields",), _fields),
     Probe("partition-maximum", ("partition_maximum",), lambda x: x.max(0, keepdims=True)),

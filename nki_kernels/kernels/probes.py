@@ -71,6 +71,7 @@ def masked_maximum(x: nl.NkiTensor) -> nl.NkiTensor:
 def reversed_subtract(x: nl.NkiTensor) -> nl.NkiTensor:
     tile, result = load_tile(x), new_tile(x.shape)
     nisa.scalar_tensor_tensor(result, tile, nl.subtract, 1.0, nl.multiply, tile, reverse0=True)
+    nisa.scalar_tensor_tensor(result, tile, nl.multiply, 2.0, nl.subtract, result, reverse1=True)
     return result
 
 

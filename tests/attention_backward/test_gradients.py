@@ -8,6 +8,7 @@ from nki_kernels.core.run import run
 from nki_kernels.ops.attention.backward_plan import AttentionBackwardPlan
 from nki_kernels.ops.attention.forward import partial_attention
 from nki_kernels.sharding.run import call_of
+from nki_kernels_reference import attention_backward as reference
 from nki_kernels_reference.attention_backward import (
     attention_backward,
     attention_backward_tolerance,
@@ -142,3 +143,13 @@ def test_each_rows_maximum_and_sum_in_place_of_lse(dtype):
     options = {"bias": bias, "causal": True}
     out, row_stats = partial_attention(q, k, v, **options)
     checked(nk.attention_backward, q, k, v, out, row_stats, d_out, **options)
+
+
+def test_renormalizing_takes_an_lse_that_has_the_rounding_of_the_weights():
+    """Values with a large mean make dq sensitive to delta."""
+    q, k, v, d_out = operands(1, 1, 1, 128, 128, 64, dtype="bfloat16")
+    q, v = (q * 3).astype(q.dtype), (v + 30).astype(v.dtype)
+    out, lse = nk.attention(q, k, v, return_lse=True)
+    dq = nk.attention_backward(q, k, v, out, lse, d_out, renormalize=True).dq
+    expected = reference.attention_backward(q, k, v, None, None, d_out).dq
+    assert np.linalg.norm(dq - expected) < 0.006 * np.linalg.norm(expected)

@@ -106,7 +106,7 @@ class Queries(Stack):
         if self.out is not None:
             delta = new_rows(self.heads.size, self.tokens.size, 1)
             self.rows.find_delta(delta, self.out, self.d_out, self.tokens.size)
-            self.rows.correct(self.given_row_sums, self.d_lse)
+            self.rows.correct(self.given_row_sums, self.d_lse, self.d_out.dtype)
 
 
 @dataclass(eq=False)

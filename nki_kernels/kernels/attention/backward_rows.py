@@ -18,6 +18,8 @@ UNIT, RENORMALIZED_UNIT = 1.0, 16.0
 # By rounding alone, the log of a row's sum of p may miss 0 by SLACK * (|lse| + SLACK_FLOOR).
 # The floor comes to 6e-5, since a chip's exp errs by about 1e-5.
 SLACK, SLACK_FLOOR = 2.0**-21, 128.0
+# The same for bfloat16's lse, which carries the rounding of the forward pass's weights.
+BFLOAT16_FLOOR = 1.25 * 2.0**-8 / SLACK
 # No sum whose log is further from 0 is divided by.
 WIDEST_LOG = 64.0
 
@@ -57,19 +59,20 @@ class RowTerms:
             nisa.tensor_tensor(dst=products, data1=left, data2=right, op=nl.multiply)
             nisa.tensor_reduce(dst=sums, op=nl.add, data=products, axis=3, keepdims=True)
 
-    def correct(self, row_sums: nl.NkiTensor | None, d_lse: nl.NkiTensor | None) -> None:
+    def correct(
+        self, row_sums: nl.NkiTensor | None, d_lse: nl.NkiTensor | None, dtype: str
+    ) -> None:
         """Take in the sums of the renormalizing pass, and the gradient of lse."""
         if row_sums is not None:
             shape, row_sum = self.offset.shape, row_sums[:, :, :, 0:1]
-            is_whole, divisor, self.inverse = (
-                self._is_whole(row_sum),
-                new_tile(shape),
-                new_tile(shape),
-            )
+            finds_delta = row_sums.shape[3] > 1
+            floor = BFLOAT16_FLOOR if finds_delta and dtype == nl.bfloat16 else SLACK_FLOOR
+            is_whole = self._is_whole(row_sum, floor)
+            divisor, self.inverse = new_tile(shape), new_tile(shape)
             nisa.memset(dst=divisor, value=1.0, engine=nisa.engine.vector)
             nisa.tensor_copy_predicated(dst=divisor, src=row_sum, predicate=is_whole)
             nisa.reciprocal(dst=self.inverse, data=divisor)
-            if row_sums.shape[3] > 1:
+            if finds_delta:
                 mean, weighted = new_tile(shape), row_sums[:, :, :, 1:2]
                 nisa.tensor_tensor(dst=mean, data1=weighted, data2=self.inverse, op=nl.multiply)
                 nisa.tensor_copy_predicated(dst=self.delta, src=mean, predicate=is_whole)
@@ -83,13 +86,13 @@ class RowTerms:
         nisa.activation(dst=p, op=nl.exp, data=p)
         return p
 
-    def _is_whole(self, row_sum: nl.NkiTensor) -> nl.NkiTensor:
+    def _is_whole(self, row_sum: nl.NkiTensor, floor: float) -> nl.NkiTensor:
         """A sum too small for rounding to explain belongs to a slice of the keys, or to no key."""
         least, is_whole = new_tile(row_sum.shape), new_tile(row_sum.shape, nl.uint8)
         _two_steps(least, self.offset, nl.multiply, -1.0, nl.maximum, self.offset)
         widest, most = WIDEST_LOG / SLACK, math.exp(WIDEST_LOG)
         nisa.tensor_scalar(
-            dst=least, data=least, op0=nl.add, operand0=SLACK_FLOOR, op1=nl.minimum, operand1=widest
+            dst=least, data=least, op0=nl.add, operand0=floor, op1=nl.minimum, operand1=widest
         )
         nisa.activation(dst=least, op=nl.exp, data=least, scale=-SLACK)
         nisa.tensor_tensor(dst=is_whole, data1=row_sum, data2=least, op=nl.greater)
