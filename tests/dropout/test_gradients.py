@@ -62,6 +62,8 @@ def test_the_formula_is_the_derivative_of_the_forward_formula():
         ({"dropout": "0.1", "seed": 0}, TypeError, "dropout"),
         ({"dropout": 0.1, "seed": -1}, ValueError, "seed is -1"),
         ({"dropout": 0.1, "seed": 1.5}, TypeError, "pass an integer"),
+        ({"dropout": 0.1, "seed": np.array(1.5)}, TypeError, "pass an integer"),
+        ({"dropout": 0.1, "seed": np.array([3])}, ValueError, "pass an integer"),
         ({"dropout": 0.1, "seed": np.ones(3, np.float32)}, ValueError, r"\(1, 1, 64\)"),
         ({"dropout": 0.1, "seed": np.zeros((1, 1, 64), np.float32)}, ValueError, "other values"),
     ],
@@ -69,3 +71,9 @@ def test_the_formula_is_the_derivative_of_the_forward_formula():
 def test_bad_arguments(options, error, message):
     with pytest.raises(error, match=message):
         nk.attention_backward(*arguments(*operands(1, 1, 1, 4, 4, 4)), **options)
+
+
+def test_a_seed_read_from_a_file_is_its_integer():
+    x = np.random.default_rng(0).standard_normal((1, 1, 8, 4), np.float32)
+    loaded, plain = (nk.attention(x, x, x, dropout=0.5, seed=seed) for seed in (np.array(3), 3))
+    assert np.array_equal(loaded, plain)

@@ -55,6 +55,8 @@ def _check_rate(value: Any) -> float:
 
 
 def _check_seed(seed: Any, signs_shape: tuple[int, ...]) -> int | Array:
+    if isinstance(seed, np.ndarray) and seed.ndim == 0:
+        seed = seed.item()
     if isinstance(seed, Integral) and not isinstance(seed, bool):
         if not 0 <= int(seed) < 2**64:
             raise ValueError(f"seed is {seed}: pass an integer from 0 to 2**64 - 1")
@@ -62,9 +64,9 @@ def _check_seed(seed: Any, signs_shape: tuple[int, ...]) -> int | Array:
     remedy = f"pass an integer, or float32 signs (1 or -1) of shape {signs_shape}"
     if not getattr(seed, "ndim", 0):
         raise TypeError(f"seed is {seed!r}: {remedy}")
+    if tuple(seed.shape) != signs_shape:
+        raise ValueError(f"seed has shape {tuple(seed.shape)}: {remedy}")
     signs = checks.array("seed", seed, ("float32",))
-    if tuple(signs.shape) != signs_shape:
-        raise ValueError(f"seed has shape {tuple(signs.shape)}: {remedy}")
     if isinstance(signs, np.ndarray) and np.any(np.abs(signs) != 1):
         raise ValueError(f"seed has other values than 1 and -1: {remedy}")
     return signs
