@@ -31,7 +31,7 @@ class BackwardCall:
     @property
     def has_row_stats(self) -> bool:
         """Whether `lse` holds each row's maximum and sum, which need no first pass."""
-        return np.ndim(self.lse) == 4
+        return self.lse is not None and np.ndim(self.lse) == 4
 
     @property
     def finds_delta(self) -> bool:

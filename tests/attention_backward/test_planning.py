@@ -124,7 +124,7 @@ def test_a_16_bit_call_without_a_bias_is_one_launch():
 
 def test_blocks_off_the_band_are_skipped():
     full, causal, window = (
-        profile(1, 1, 1, 8192, 8192, 128, **options).instructions
+        profile(1, 1, 1, 8192, 8192, 128, plan={"transposed_sums": True}, **options).instructions
         for options in ({}, {"causal": True}, {"window": 512})
     )
     assert causal < 0.6 * full
