@@ -133,7 +133,11 @@ def test_blocks_off_the_band_are_skipped():
 
 @pytest.mark.parametrize("heads", [1, 3])
 def test_two_cores_share_causal_work_evenly(heads):
-    one, two = (profile(1, heads, heads, 4096, 4096, 128, causal=True, lnc=n) for n in (1, 2))
+    def on(lnc):
+        plan = {"split_queries": lnc == 2, "transposed_sums": True}
+        return profile(1, heads, heads, 4096, 4096, 128, causal=True, lnc=lnc, plan=plan)
+
+    one, two = on(1), on(2)
     assert two.instructions < 0.58 * one.instructions
 
 
