@@ -38,7 +38,7 @@ class Case:
         forward = next((op for op in OPS.values() if op.backward is OPS[self.op]), None)
         accepted = inspect.signature(forward.function).parameters if forward else {}
         arguments = {name: value for name, value in made.items() if name in accepted}
-        if forward is None or not arguments:
+        if forward is None or not arguments or "out" not in made:
             return made
         # From the formula, so that a fault in the forward kernel isn't blamed on this one.
         names = list(forward.results(made))
