@@ -26,7 +26,7 @@ PART_NS = 60_000
 """The least work in a part of the guard. Computing one again costs about 20 us more than that."""
 MAX_PARTS = 16
 RUN_STALL_NS = 40
-"""Fitted: what the engines lose when the sums in PSUM change."""
+"""Fitted: what the engines lose when the sums in PSUM change, or the block of queries."""
 ENGINES = ("vector", "scalar")
 
 
@@ -126,7 +126,8 @@ def _usual_ns(problem: AttentionProblem, chip: Chip, lnc: int, plan: ForwardBloc
     ramps = (plan.head_block * plan.query_block + first_keys / 2) * token_ns
     ramps += 2 * costs.DMA_LATENCY_NS + 1500 + 1500 * (lnc - 1)
     busy = min(_busy_ns(problem, chip, lnc, plan, engine) for engine in ENGINES)
-    return costs.launch_ns(lnc) + ramps + busy + RUN_STALL_NS * _steps(problem, lnc, plan).runs
+    changes = _steps(problem, lnc, plan).runs + exact_cost.work_of(problem, lnc, plan).q_blocks
+    return costs.launch_ns(lnc) + ramps + busy + RUN_STALL_NS * changes
 
 
 def _busy_ns(
