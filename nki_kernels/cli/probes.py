@@ -98,6 +98,7 @@ PROBES = (
     Probe("reversed-subtract", ("reversed_subtract",), lambda x: (1 - x) * x - 2 * x),
     Probe("float-bits", ("float_bits", EXPONENT_BITS, EXPONENT_BITS), _flipped_exponent),
     Probe("float-fields", ("float_fields",), _fields),
+    Probe("gpsimd-multiply", ("gpsimd_multiply",), np.square, "bfloat16"),
     Probe("partition-maximum", ("partition_maximum",), lambda x: x.max(0, keepdims=True)),
     Probe("low-halves", ("low_halves", FILLER), _low_halves, "bfloat16"),
     Probe("two-banks", ("two_banks", "vector"), lambda x: np.tile(x.T @ x, 32)),

@@ -100,6 +100,14 @@ def float_fields(x: nl.NkiTensor) -> nl.NkiTensor:
     return tile
 
 
+def gpsimd_multiply(x: nl.NkiTensor) -> nl.NkiTensor:
+    tile, result = load_tile(x), new_tile(x.shape)
+    nisa.tensor_tensor(
+        dst=result, data1=tile, data2=tile, op=nl.multiply, engine=nisa.engine.gpsimd
+    )
+    return result
+
+
 def partition_maximum(x: nl.NkiTensor) -> nl.NkiTensor:
     result = new_tile((1, x.shape[1]))
     nisa.tensor_partition_reduce(dst=result, op=nl.maximum, data=load_tile(x))
