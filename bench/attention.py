@@ -1,7 +1,10 @@
 """Attention forward, beside nki-library's `attention_cte`."""
 
+import re
+import shutil
 from collections.abc import Sequence
 from functools import partial
+from pathlib import Path
 from statistics import geometric_mean
 from typing import Any, NamedTuple
 
@@ -10,9 +13,11 @@ from bench.harness import LIBRARY, Job, Plot, Section, Table, Target, bars
 from bench.peers import Peers
 from bench.points import listed
 from bench.published import launch_of
+from nki_kernels.runtime.kernel import Kernel
 from nki_kernels.runtime.profiling import launches_of, report_of
 
 PEER_FILE = "src/nkilib_src/nkilib/core/attention/attention_cte.py"
+CONST_MAX_FILE = "src/nkilib_src/nkilib/experimental/attention/attention_const_max.py"
 
 
 class Shape(NamedTuple):
@@ -73,6 +78,17 @@ def theirs(shape: Shape, peers: Peers) -> Job:
     kv = nk.Spec((shape.kv_heads, shape.length, shape.dim), "bfloat16")
     options = {"scale": shape.dim**-0.5, "causal_mask": shape.causal, "tp_q": True, "tp_k": True}
     return Job(partial(kernel, q, kv, kv, **options), shape.lnc, peer=True)
+
+
+def const_max_kernel(peers: Peers) -> Kernel:
+    """`attention_const_max`, with its imports from the library turned to our stand-ins."""
+    stand_ins = Path(__file__).with_name("const_max_imports.py")
+    text = peers.path("nki-library-ba202cf", CONST_MAX_FILE).read_text(encoding="utf-8")
+    text = text.replace("from .. import neurotile", f"import {stand_ins.stem}")
+    text = re.sub(r"^from \.\S+", f"from {stand_ins.stem}", text, flags=re.MULTILINE)
+    file = peers.scratch_file("attention_const_max", text)
+    shutil.copy(stand_ins, file.parent)
+    return nk.load(f"{file}:attention_const_max")
 
 
 def _options() -> tuple[Table, list[Target]]:
@@ -145,18 +161,22 @@ def _without_maximum(peers: Peers) -> tuple[Table, list[Target]]:
     (point,) = (point for point in listed() if point.id == "wan_cmax_7854")
     kernel, arguments = launch_of(point, peers)
     peer = Job(partial(kernel, **arguments), peer=True).profile().latency_us
+    library = Job(partial(const_max_kernel(peers), **arguments), peer=True).profile().latency_us
     own = ours(VIDEO).profile().latency_us
     rows = [
         ("`nk.attention`", f"{own:,.0f}", "none"),
         ("`wan_cmax_7854`", f"{peer:,.0f}", f"{point.published_us:,.0f}"),
-        ("nki-library's `attention_const_max`", "not run", f"{CONST_MAX_US:,}"),
+        ("nki-library's `attention_const_max`", f"{library:,.0f}", f"{CONST_MAX_US:,}"),
     ]
     caption = (
         f"At {VIDEO}. The times on a chip are the author's of `wan_cmax_7854`. "
-        "`attention_const_max` needs a newer nki-library than the peer here"
+        "`attention_const_max` is that of nki-library at ba202cf, with stand-ins for its "
+        "`neurotile` package; our figure is from a transcription of its file. "
+        "Both peers get q and k already transposed"
     )
     return Table(caption, ("Kernel", "Modelled (us)", "Measured (us)"), rows), [
-        Target("Speed-up over `wan_cmax_7854`", peer / own, 1, "{:.2f}x")
+        Target("Speed-up over `wan_cmax_7854`", peer / own, 1, "{:.2f}x"),
+        Target("Speed-up over `attention_const_max`", library / own, 1, "{:.2f}x"),
     ]
 
 

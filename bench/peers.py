@@ -17,6 +17,7 @@ VARIABLE = "NKI_KERNELS_PEERS"
 REPOSITORIES = {
     "aws-neuron-sdk": "aws-neuron/aws-neuron-sdk",
     "nki-library": "aws-neuron/nki-library",
+    "nki-library-ba202cf": "aws-neuron/nki-library",
     "nki-autotune": "awslabs/nki-autotune",
     "enginesmith-llama8b-round011": "xuanfeiren/enginesmith-llama8b-round011",
     "trainium-frontier": "flappybird1084/trainium-frontier",
@@ -28,6 +29,7 @@ LIBRARY_2_29 = "ddbca35eaa3a3b5201b530c2015fdb24f7aba2c7"
 COMMITS = {
     "aws-neuron-sdk": ("81ce03ae261e12925e53437a0f690478e6366155",),
     "nki-library": (LIBRARY_MAIN, LIBRARY_2_29),
+    "nki-library-ba202cf": ("ba202cfe61893d510c4e27939467669fbf6bcac9",),
     "nki-autotune": (
         "d57bcc3be3318f9cec05c7f48c162d3d2b1706e0",
         "160f94025ba6a26858ceacbf3c5fdc4b0e9a7afd",
