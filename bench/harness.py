@@ -13,7 +13,7 @@ from nki_kernels.runtime.report import Report
 
 LIBRARY = (
     "The peer is nki-library at d2ad3a5, of April 2026. AWS has newer kernels, some of them "
-    "faster, which are not compared here."
+    "faster, and few of those are compared here."
 )
 
 

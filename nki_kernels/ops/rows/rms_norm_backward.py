@@ -108,7 +108,8 @@ RMS_NORM_BACKWARD = Op(
     "-> (Tensor, Tensor)",
     cases={
         "two-blocks": Case(
-            {"x": _ROWS, "weight": Spec((2100,), "bfloat16"), "d_out": _ROWS, "offset": 1.0}
+            {"x": _ROWS, "weight": Spec((2100,), "bfloat16"), "d_out": _ROWS, "offset": 1.0},
+            quick=True,
         )
     },
 )
