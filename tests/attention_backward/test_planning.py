@@ -198,3 +198,14 @@ def test_the_planner_is_near_the_best_legal_plan(sizes, options, lnc):
     ]
     times = [profile(*sizes, lnc=lnc, plan=plan, **options).latency_us for plan in pins]
     assert times[0] <= 1.1 * min(times)
+
+
+def test_a_pinned_stack_that_fits_a_call_fits_its_parts():
+    sizes = {"block": 512, "query_block": 512, "resident": 128, "max_instructions": 700}
+    plan = AttentionBackwardPlan(**sizes, stack=2, split_queries=False, transposed_sums=False)
+    ids = nk.Spec((385,), "int32")
+    options = {"mask": nk.Spec((11, 3, 385, 385), "bool"), "segment_ids": (ids, ids), "seed": 0}
+    with nk.using(target="trn3", lnc=1, max_instructions=700):
+        arrays = specs(11, 3, 1, 385, 385, 1, 130, "float32")
+        launched = helpers.launches(nk.attention_backward, *arrays, plan=plan, **options)
+    assert {(call.problem.heads, used.stack) for call, used in launched} == {(2, 2), (1, 1)}

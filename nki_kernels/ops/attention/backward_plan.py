@@ -105,7 +105,8 @@ def _candidates(
 ) -> Iterator[BackwardBlocking]:
     splits = (False, True)[:lnc] if pins.split_queries is None else (pins.split_queries,)
     heads = problem.batch * problem.heads
-    stacks = [pins.stack] if pins.stack else [stack for stack in STACKS if stack < 2 * heads]
+    # A pinned stack is cut down to the heads, so that a plan which fits a call fits its parts.
+    stacks = [min(pins.stack, heads)] if pins.stack else [n for n in STACKS if n < 2 * heads]
     layouts = _layouts(problem) if pins.transposed_sums is None else (pins.transposed_sums,)
     blocks = (pins.block,) if pins.block else BLOCKS
     cap = pins.max_instructions or MAX_INSTRUCTIONS
