@@ -50,9 +50,13 @@ class Block:
         first = _broadcast_index(self.item, self.batch, tensor.shape[:-2])
         return span(first, first + min(self.matrices, math.prod(tensor.shape[:-2])))
 
+    def matrices_of(self, tensor: nl.NkiTensor) -> nl.NkiTensor:
+        """Those matrices, as a 3-D view. A subclass may choose them at run time."""
+        return as_batch(tensor)[self.items_of(tensor).slice]
+
     def of(self, tensor: nl.NkiTensor) -> nl.NkiTensor:
         """This block of the result, or of a tensor that broadcasts to it, for one matrix."""
-        matrix = as_batch(tensor)[self.items_of(tensor).start]
+        matrix = self.matrices_of(tensor)[0]
         matrix = matrix[self.rows.slice, :] if matrix.shape[0] > 1 else matrix
         return matrix[:, self.columns.slice] if matrix.shape[1] > 1 else matrix
 
