@@ -15,10 +15,10 @@ does not wait. To fuse other work with a matmul, give a `Product` another `Sourc
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, TypeAlias
 
 import nki.language as nl
 
@@ -26,6 +26,8 @@ from ..tiles import BANK, TILE, Span, block_matmul, new_accumulator, share, span
 from .operands import Chunk
 from .partition import Block, Tile
 from .results import Sink, add_tiles
+
+Work: TypeAlias = Callable[[], None]
 
 
 class Source(Protocol):
@@ -57,6 +59,14 @@ class ProductStep(NamedTuple):
     depth: Span
     is_first: bool
     is_last: bool
+    other_work: tuple[Work, ...] = ()
+    """It is done between this step's matmuls."""
+
+
+def meanwhile(steps: list[ProductStep], work: list[Work]) -> list[ProductStep]:
+    """The steps, with other work spread evenly over them, in its order."""
+    shares = (_part(work, index, len(steps)) for index in range(len(steps)))
+    return [step._replace(other_work=(*step.other_work, *next(shares))) for step in steps]
 
 
 def main_loop(steps: list[ProductStep], prefetch: int) -> None:
@@ -64,7 +74,7 @@ def main_loop(steps: list[ProductStep], prefetch: int) -> None:
     loaded = deque(islice(loads, prefetch))
     open_sums: dict[Tile, nl.NkiTensor] = {}
     _finish_next(loaded, 0, 1)
-    for product, block, depth, is_first, is_last in steps:
+    for product, block, depth, is_first, is_last, other_work in steps:
         a, b = loaded.popleft()
         if is_last:
             product.sink.open(block)
@@ -77,6 +87,8 @@ def main_loop(steps: list[ProductStep], prefetch: int) -> None:
             operands = a.columns(tile.matrix, tile.rows), b.columns(tile.matrix, tile.columns)
             block_matmul(open_sums[tile], *operands, depth.size, None, product.double_row)
             _finish_next(loaded, index, len(tiles))
+            for work in _part(other_work, index, len(tiles)):
+                work()
             earlier = None if in_psum or is_first else tile.of(product.sums)
             if is_last:
                 product.sink.write(tile, open_sums[tile], earlier)
@@ -116,5 +128,9 @@ def _finish_next(loaded: deque[tuple[Chunk, Chunk]], part: int, parts: int) -> N
     Spread between the matmuls of the step before, this work keeps no engine waiting for another.
     """
     for chunk in reversed(loaded[0]) if loaded else ():
-        for finish in chunk.finishing[share(len(chunk.finishing), parts, part).slice]:
+        for finish in _part(chunk.finishing, part, parts):
             finish()
+
+
+def _part(work: Sequence[Work], part: int, parts: int) -> Sequence[Work]:
+    return work[share(len(work), parts, part).slice]
