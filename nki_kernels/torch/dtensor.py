@@ -63,11 +63,11 @@ def _output(op: Op, result: str, arguments: Arguments, names: set[str | None]) -
         return place
     if op.source_of(result, arguments):  # Each device has the gradient from its own rows.
         return Partial()
-    # A partial sum must be unrounded and have no epilogue; `matmul_ops.product` asks for one.
+    # A partial sum has no epilogue, and is rounded only on request: see `matmul_ops._gradient`.
     dtype = result_dtype(op, result, arguments, lambda x: x.tensor_meta.dtype)
     reduction = op.reduction
     is_sum = reduction and all(arguments.get(name) is None for name in reduction.deferred)
-    return Partial() if is_sum and dtype == torch.float32 else None
+    return Partial() if is_sum and dtype in (torch.float32, arguments.get("out_dtype")) else None
 
 
 def _groups_stay_whole(members: int, groups: int, mesh: tuple[int, ...]) -> bool:

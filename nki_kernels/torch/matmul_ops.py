@@ -101,7 +101,15 @@ def product(
 
 def column_sums(x: Tensor, out_dtype: torch.dtype) -> Tensor:
     """(..., M, N) summed to (..., 1, N), in float32, as a product with ones."""
-    return product(x.new_ones((1, x.shape[-2])), x, None, out_dtype)
+    return matmul(x.new_ones((1, x.shape[-2])), x, None, out_dtype)
+
+
+def summed(x: Tensor) -> Tensor:
+    """A DTensor with its open sums finished, by one all-reduce."""
+    from torch.distributed.tensor import DTensor, Replicate
+
+    assert isinstance(x, DTensor)
+    return x.redistribute(placements=[Replicate() if p.is_partial() else p for p in x.placements])
 
 
 def _sharded_on(x: Tensor, axis: int) -> bool:
@@ -148,7 +156,8 @@ def _chain_gradients(saved: Arguments, wanted: Collection[str]) -> dict[str, Ten
 def _gradient(of: Tensor, x: Tensor, y: Tensor, transpose_x: bool, transpose_y: bool) -> Tensor:
     """`x @ y`, summed over the batch axes along which `of` was broadcast.
 
-    Those axes become part of K, so that one launch makes the whole sum in float32.
+    Those axes become part of K, so that one launch makes the whole sum in float32. Across devices
+    the sum is left open, as PyTorch leaves it, so that several gradients can share a collective.
     """
     batch = torch.broadcast_shapes(x.shape[:-2], y.shape[:-2])
     own = (1,) * (len(batch) + 2 - of.ndim) + tuple(of.shape)
@@ -156,7 +165,7 @@ def _gradient(of: Tensor, x: Tensor, y: Tensor, transpose_x: bool, transpose_y: 
     if summed:
         x, y = (with_rank(t, len(own)) for t in (x, y))
         x, y = _fold(x, summed, k_first=transpose_x), _fold(y, summed, k_first=not transpose_y)
-    return product(x, y, None, None, transpose_x, transpose_y).reshape(of.shape)
+    return matmul(x, y, None, x.dtype, transpose_x, transpose_y).reshape(of.shape)
 
 
 def _fold(x: Tensor, axes: list[int], k_first: bool) -> Tensor:
@@ -189,7 +198,7 @@ class _ProductAcrossDevices(torch.autograd.Function):
         out_dtype = out_dtype or a.dtype
         if bias is None and activation is None and out_dtype == torch.float32:
             return sums
-        return epilogue(sums, bias, out_dtype, activation)
+        return epilogue(summed(sums), bias, out_dtype, activation)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple, output: Tensor) -> None:
