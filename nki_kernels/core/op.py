@@ -120,6 +120,8 @@ class Op:
     """Whether `torch.autocast` lowers the tensors that it can't do without, as a matmul's."""
     backward: Op | None = None
     """It takes this op's arguments, its results, and their gradients as "d_<result>"."""
+    saved: tuple[str, ...] = ()
+    """Results for a backward pass, in the first operand's dtype. Only `save=True` makes them."""
     cases: Mapping[str, Case] = field(default_factory=dict)
 
     @property
@@ -162,7 +164,8 @@ class Op:
 
     def wanted(self, arguments: Mapping[str, Any]) -> list[str]:
         """The results, less the gradients of what is absent or has "<name>_grad" turned off."""
-        sources = {result: self.source_of(result, arguments) for result in self.results(arguments)}
+        made = (x for x in self.results(arguments) if x not in self.saved or arguments.get("save"))
+        sources = {result: self.source_of(result, arguments) for result in made}
         return [
             result
             for result, name in sources.items()

@@ -26,6 +26,7 @@ class Mesh:
     heads: int
     keys: int
     hidden: int
+    inner: int
 
     def __init__(self, *positional: Any, **factors: int) -> None:
         if positional:

@@ -84,7 +84,8 @@ def result_dtype(op: Op, result: str, arguments: Arguments, dtype_of: Callable) 
     if op.reduction and result in op.reduction.merged_with.values():
         return torch.float32
     like = op.source_of(result, arguments) or next(iter(arguments))
-    return arguments.get("out_dtype") or dtype_of(arguments[like])
+    chosen = None if result in op.saved else arguments.get("out_dtype")
+    return chosen or dtype_of(arguments[like])
 
 
 def _fake(op: Op, arguments: Arguments) -> Any:

@@ -13,6 +13,7 @@ from __future__ import annotations
 import nki.isa as nisa
 import nki.language as nl
 
+from ..rows.activation_backward import activation_slope
 from ..tiles import new_block, new_tile
 from .epilogue import FUNCTIONS, Epilogue
 from .gating import Gating
@@ -47,8 +48,7 @@ def multiply_up(
     dst: nl.NkiTensor, activated: nl.NkiTensor, up: nl.NkiTensor, gating: Gating
 ) -> None:
     """The second half. `up` may be in PSUM, and `dst` may be `activated`."""
-    up = up_factor(up, gating)
-    nisa.scalar_tensor_tensor(dst, activated, nl.multiply, 1 / gating.alpha, nl.multiply, up)
+    _scaled_product(dst, activated, 1 / gating.alpha, up_factor(up, gating))
 
 
 def up_factor(up: nl.NkiTensor, gating: Gating) -> nl.NkiTensor:
@@ -62,6 +62,46 @@ def up_factor(up: nl.NkiTensor, gating: Gating) -> nl.NkiTensor:
         up, plain = new_tile(up.shape), up
         nisa.tensor_scalar(dst=up, data=plain, op0=nl.add, operand0=gating.up_offset)
     return up
+
+
+def gating_gradients(
+    d_gate: nl.NkiTensor,
+    d_up: nl.NkiTensor,
+    middle: nl.NkiTensor | None,
+    d_middle: nl.NkiTensor,
+    gate: nl.NkiTensor,
+    up: nl.NkiTensor,
+    gating: Gating,
+) -> None:
+    """Fill the first three from the others, which are tiles of one shape in SBUF.
+
+    `middle` is the gated product once more. Take large tiles: an activation and its slope may
+    need different tables, and the scalar engine takes over a microsecond to change them.
+    """
+    activated, factor = new_tile(gate.shape), up_factor(up, gating)
+    activate_gate(activated, gate, gating)
+    if middle is not None:
+        _scaled_product(middle, activated, 1 / gating.alpha, factor)
+    argument = gate
+    if gating.alpha != 1:
+        argument = new_tile(gate.shape)
+        nisa.tensor_scalar(dst=argument, data=gate, op0=nl.multiply, operand0=gating.alpha)
+    slope = activation_slope(argument, gating.activation)
+    nisa.tensor_tensor(dst=slope, data1=slope, data2=factor, op=nl.multiply)
+    if gating.limit is not None:
+        _zero_unless(slope, gate, nl.less_equal, gating.limit)
+        _zero_unless(activated, up, nl.less_equal, gating.limit)
+        _zero_unless(activated, up, nl.greater_equal, -gating.limit)
+    nisa.tensor_tensor(dst=d_gate, data1=slope, data2=d_middle, op=nl.multiply)
+    _scaled_product(d_up, activated, 1 / gating.alpha, d_middle)
+
+
+def _scaled_product(dst: nl.NkiTensor, x: nl.NkiTensor, scale: float, y: nl.NkiTensor) -> None:
+    nisa.scalar_tensor_tensor(dst, x, nl.multiply, scale, nl.multiply, y)
+
+
+def _zero_unless(tile: nl.NkiTensor, x: nl.NkiTensor, comparison: object, bound: float) -> None:
+    nisa.scalar_tensor_tensor(tile, x, comparison, bound, nl.multiply, tile)
 
 
 class _Gate:

@@ -73,6 +73,27 @@ class StackWriter(Writer):
         self.strip = next(self.strips)
 
 
+class Tee:
+    """Hands every tile to several sinks."""
+
+    def __init__(self, *sinks: Sink) -> None:
+        self.sinks = sinks
+
+    def open(self, block: Block) -> None:
+        for sink in self.sinks:
+            sink.open(block)
+
+    def write(self, tile: Tile, partial: nl.NkiTensor, earlier: nl.NkiTensor | None) -> None:
+        if earlier is not None:
+            add_tiles(earlier, partial, earlier)
+        for sink in self.sinks:
+            sink.write(tile, partial if earlier is None else earlier, None)
+
+    def close(self) -> None:
+        for sink in self.sinks:
+            sink.close()
+
+
 class Exchange:
     """Split-K over an LNC pair: each core has summed the same block over its own parts of K.
 

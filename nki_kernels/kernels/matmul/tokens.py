@@ -39,7 +39,7 @@ class Norm:
 
 
 class Tokens:
-    """The rows of `x`, which is (tokens, K), in rotating buffers of at `most` 512 of them."""
+    """The rows of `x`, which is (tokens, K), in rotating buffers of at `most` so many."""
 
     def __init__(self, x: nl.NkiTensor, most: int, buffers: int, norm: Norm | None = None) -> None:
         self.x, self.norm = x, norm
@@ -66,7 +66,10 @@ class TokenBlock:
 
     @property
     def preparation(self) -> list[Work]:
-        loaded = spans(0, self.depth, LOAD_ELEMENTS // max(self.rows.size, 32) * TILE)
+        if self.rows.size > BANK:
+            parts = (self._part(rows) for rows in spans(0, self.rows.size, BANK))
+            return [work for part in parts for work in part.preparation]
+        loaded = spans(0, self.depth, LOAD_ELEMENTS // max(self.rows.size, TILE) * TILE)
         loads: list[Work] = [partial(self._load, depth) for depth in loaded]
         if not self.tokens.norm:
             return loads
@@ -75,6 +78,9 @@ class TokenBlock:
         sums = [partial(self._add_squares, depth) for depth in runs]
         scalings = [partial(self._scale, depth) for depth in runs]
         return [*loads, self._clear_sums, *sums, self._find_inverse, *scalings]
+
+    def _part(self, rows: Span) -> TokenBlock:
+        return TokenBlock(self.tokens, rows.shifted(self.rows.start), self.buffer[:, :, rows.slice])
 
     def _load(self, depth: Span) -> None:
         x_hbm = self.tokens.x[self.rows.slice, depth.slice]

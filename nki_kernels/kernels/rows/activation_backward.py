@@ -33,13 +33,14 @@ def activation_backward_kernel(
     for piece in pieces(mine.start, mine.stop, TILE_COLUMNS):
         x_sbuf, d_out_sbuf = load_tile(piece.of(x_hbm)), load_tile(piece.of(d_out_hbm))
         d_x_sbuf = new_tile(x_sbuf.shape, out_dtype)
-        slope_sbuf = _slope(x_sbuf, activation)
+        slope_sbuf = activation_slope(x_sbuf, activation)
         nisa.tensor_tensor(dst=d_x_sbuf, data1=d_out_sbuf, data2=slope_sbuf, op=nl.multiply)
         nisa.dma_copy(dst=piece.of(d_x_hbm), src=d_x_sbuf)
     return d_x_hbm
 
 
-def _slope(x: nl.NkiTensor, activation: str) -> nl.NkiTensor:
+def activation_slope(x: nl.NkiTensor, activation: str) -> nl.NkiTensor:
+    """The derivative at `x`, in a fresh float32 tile."""
     if activation in ("gelu", "silu"):
         return _activated(nl.gelu_dx if activation == "gelu" else nl.silu_dx, x)
     if activation == "sigmoid":
