@@ -14,7 +14,7 @@ import nki.language as nl
 
 from .. import tiles
 from ..tiles import TILE, Span
-from .partition import Block, as_batch
+from .partition import Block
 from .schedule import ENGINES, Stream
 
 
@@ -55,12 +55,18 @@ class Operand:
         self.steps += 1
         if is_held:
             return Chunk(buffer, across.size, items.size)
-        rows, columns = (across, depth) if self.stream.k_last else (depth, across)
-        chunk_hbm = as_batch(self.hbm)[items.slice, rows.slice, columns.slice]
         target = tiles.slot(self.landings, step) if self.landings else buffer
         finishing = self._finishing(buffer, target, depth.size, items.size * across.size)
-        load = partial(self._load, target, chunk_hbm)
+        load = self.loader(target, block, depth, across)
         return Chunk(buffer, across.size, items.size, load, tuple(finishing))
+
+    def loader(
+        self, target: nl.NkiTensor, block: Block, depth: Span, across: Span
+    ) -> Callable[[Span, Span], None]:
+        """A chunk's `load`, which fills `target`. A subclass may fetch it in another way."""
+        rows, columns = (across, depth) if self.stream.k_last else (depth, across)
+        chunk_hbm = block.matrices_of(self.hbm)[:, rows.slice, columns.slice]
+        return partial(self._load, target, chunk_hbm)
 
     def _idle_buffer(self) -> nl.NkiTensor:
         if self.unused:
@@ -83,8 +89,10 @@ class Operand:
             rows_hbm = hbm[:, across.slice, depth.slice].flatten_dims(0, 1)
             if route in ENGINES:
                 tiles.load_block(piece, rows_hbm)
-            else:
+            elif route == "unpair":
                 tiles.load_block_transposed(piece, rows_hbm.view(piece.dtype))
+            else:
+                tiles.load_block_transposed(piece, rows_hbm)
 
     def _finishing(
         self, buffer: nl.NkiTensor, landing: nl.NkiTensor, depth: int, width: int
