@@ -8,6 +8,8 @@ from bench.attention import Shape
 from bench.harness import LIBRARY, Job, Plot, Section, Table, Target, bars, fastest
 from bench.peers import Peers
 from bench.tuning import planner_gaps
+from nki_kernels.chips import TRN2
+from nki_kernels.core.costs import dma_ns, launch_ns
 
 PEER = "src/nkilib_src/nkilib/core/attention/attention_bwd.py"
 SPEEDUP = 1.6
@@ -36,6 +38,7 @@ def run(peers: Peers) -> Section:
     ]  # fmt: skip
     by_shape = dict(zip(shapes, reports, strict=True))
     options, option_targets = options_table()
+    biases, bias_targets = bias_table()
     gaps, gap_target = planner_gaps("Backward", {shape: ours(shape) for shape in OTHERS[:-1]})
 
     def draw(figure: Any) -> None:
@@ -57,6 +60,7 @@ def run(peers: Peers) -> Section:
         tables=[
             Table("Modelled times", (*columns, "Our share of peak", "Our limit"), rows),
             options,
+            biases,
             gaps,
         ],
         plots=[Plot("attention-backward", "Share of peak in the backward pass, modelled", draw)],
@@ -76,6 +80,7 @@ def run(peers: Peers) -> Section:
                 for shape, us in RELEASED_US.items()
             ),
             *option_targets,
+            *bias_targets,
             gap_target,
         ],
     )
@@ -97,9 +102,6 @@ def options_table() -> tuple[Table, list[Target]]:
         "sinks": {"sinks": nk.Spec((heads,), "float32")},
         "dropout": DROPOUT,
         "bias, without dbias": {"bias": bias, "bias_grad": False},
-        "bias": {"bias": bias},
-        "bias shared by the heads": {"bias": bias[:, :1]},
-        "float32 bias": {"bias": nk.Spec(bias.shape, "float32")},
     }
     reports = {name: ours(OPTION_SHAPE, **option).profile() for name, option in options.items()}
     with nk.worst_case():
@@ -110,16 +112,48 @@ def options_table() -> tuple[Table, list[Target]]:
         (name, f"{us:,.0f}", f"{us / plain:.2f}x", reports[name].limiting_engine)
         for name, us in times.items()
     ]
-    ratios = {f"A {name}": times[name] / plain for name in ("bias", "bias shared by the heads")}
-    ratios["Dropout, forward and backward together"] = (
-        forward_us(**DROPOUT) + times["dropout"]
-    ) / (forward_us() + plain)
-    targets = [
-        Target(f"{name}, against plain", ratio, 2, "{:.2f}x", at_most=True)
-        for name, ratio in ratios.items()
-    ]
+    ratio = (forward_us(**DROPOUT) + times["dropout"]) / (forward_us() + plain)
+    what = "Dropout, forward and backward together, against plain"
+    targets = [Target(what, ratio, 2, "{:.2f}x", at_most=True)]
     columns = (f"Option at {OPTION_SHAPE}", "µs", "Against none", "Limit")
     return Table("Modelled cost of options", columns, rows), targets
+
+
+BIAS_SHAPES = (OPTION_SHAPE, Shape(8, 2, 2048, 128, True, lnc=2), Shape(12, 12, 1024, 64, True))
+BIASES = {
+    "bfloat16": ("bfloat16", False),
+    "bfloat16, shared": ("bfloat16", True),
+    "float32": ("float32", False),
+    "float32, shared": ("float32", True),
+}
+
+
+def bias_table() -> tuple[Table, list[Target]]:
+    rows, worst = [], dict.fromkeys(BIASES, 0.0)
+    for shape in BIAS_SHAPES:
+        plain, cells = ours(shape).profile().latency_us, []
+        for name, (dtype, is_shared) in BIASES.items():
+            bias = nk.Spec((1, 1 if is_shared else shape.heads, shape.length, shape.length), dtype)
+            ratio = ours(shape, bias=bias).profile().latency_us / plain
+            worst[name] = max(worst[name], ratio)
+            cells.append(f"{ratio:.2f}x ({floor_us(shape, bias) / plain:.2f}x)")
+        rows.append((shape, *cells))
+    targets = [
+        Target(f"A bias ({name}) against plain, at worst", ratio, 2, "{:.2f}x", at_most=True)
+        for name, ratio in worst.items()
+    ]
+    caption = (
+        "Modelled cost of a bias with its gradient, for each head or shared by them, against none. "
+        "In brackets, the floor that its bytes and two launches set"
+    )
+    return Table(caption, ("Shape", *BIASES), rows), targets
+
+
+def floor_us(shape: Shape, bias: nk.Spec) -> float:
+    """To read the causal half of the bias, and move all of dbias and of the other eight arrays."""
+    q, k = operands(shape)
+    nbytes = 1.5 * bias.nbytes + 4 * (q.nbytes + k.nbytes)
+    return (2 * launch_ns(shape.lnc) + dma_ns(TRN2, shape.lnc, nbytes / shape.lnc)) / 1000
 
 
 def forward_us(**options: Any) -> float:

@@ -54,3 +54,15 @@ def test_one_huge_row_starts_the_first_pass(row, filler, is_run, lnc):
 def test_a_query_block_must_suit_the_block(plan):
     with pytest.raises(ValueError, match=r"query_block=.*pass the block"):
         nk.profile(nk.attention_backward, *specs(1, 1, 1, 2048, 2048, 64), plan=plan)
+
+
+@pytest.mark.parametrize("split", [False, True])
+@pytest.mark.parametrize(
+    ("sizes", "planes"),
+    [((2, 2, 2), (1, 2)), ((3, 3, 3), (1, 3)), ((2, 4, 2), (2, 1)), ((1, 3, 3), (1, 1))],
+)
+def test_key_heads_take_turns_at_a_bias_that_they_share(sizes, planes, split):
+    plan = {"block": 128, "resident": 1, "together": 2, "split_queries": split}
+    bias = normal((*planes, 260, 140), "bfloat16")
+    with nk.using(target="trn2", lnc=2):
+        check(*operands(*sizes, 260, 140, 8, dtype="bfloat16"), plan=plan, causal=True, bias=bias)

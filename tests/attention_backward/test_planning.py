@@ -197,7 +197,7 @@ def test_the_planner_is_near_the_best_legal_plan(sizes, options, lnc):
         for plan, *_ in planner.plans(problem, TRN2, lnc, AttentionBackwardPlan())
     ]
     times = [profile(*sizes, lnc=lnc, plan=plan, **options).latency_us for plan in pins]
-    assert times[0] <= 1.1 * min(times)
+    assert times[0] <= 1.04 * min(times)
 
 
 def test_a_pinned_stack_that_fits_a_call_fits_its_parts():

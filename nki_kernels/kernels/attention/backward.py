@@ -28,14 +28,14 @@ import nki.language as nl
 
 from ..pipeline import run_pipeline
 from ..spans import TILE, round_up
-from ..tiles import copy_tile, new_block, new_tile
+from ..tiles import new_block, new_tile
 from .backward_bias import BiasGradient
 from .backward_blocks import BackwardInputs, zeroed
 from .backward_products import PlainProducts, TransposedProducts
+from .backward_records import BackwardLaunch
 from .backward_results import GradientStores
 from .backward_schedule import BackwardStep, Schedule, Strip
 from .backward_scores import ScoreStages
-from .records import BackwardLaunch
 from .scores import cap_backward
 
 
@@ -110,15 +110,12 @@ class BackwardStages(ScoreStages):
             nisa.tensor_scalar(
                 dst=p, data=p, op0=nl.multiply, operand0=inverse, op1=nl.minimum, operand1=1.0
             )
-        if step.dbias is not None:
-            d_scores = strip.of(step.dbias)
-        else:
-            d_scores = ds if strip.tanh is None else new_tile(ds.shape)
+        d_scores = ds
+        if strip.tanh is not None:
+            d_scores = new_tile(ds.shape) if step.dbias is None else strip.of(step.dbias)
         self.find_d_scores(step, strip, d_scores)
         if strip.tanh is not None:
             cap_backward(ds, d_scores, strip.tanh)
-        elif step.dbias is not None and step.dbias is not step.ds:
-            copy_tile(ds, d_scores, "scalar")
 
     def find_d_scores(self, step: BackwardStep, strip: Strip, dst: nl.NkiTensor) -> None:
         """p * (dp - delta). If only some of p is kept, kept_gain * kept * dp - p * delta."""
@@ -134,7 +131,7 @@ class BackwardStages(ScoreStages):
             nisa.scalar_tensor_tensor(dst, dp_psum, nl.subtract, delta, nl.multiply, p)
 
     def allocate_ds(self, step: BackwardStep) -> None:
-        """ds may be transposed or stored whole. It serves as dbias too, if the two are the same."""
+        """ds may be transposed or stored whole. Without a cap it serves as dbias too."""
         dtype, dbias_dtype = self.hbm.q.dtype, self.launch.dbias_dtype
         sizes = step.queries.tokens.size, step.keys.tokens.size
         height, width = (size if size < TILE else round_up(size, TILE) for size in sizes)
@@ -143,7 +140,7 @@ class BackwardStages(ScoreStages):
         step.ds = new_block(height, width, dtype)
         if self.launch.transposed_sums or dbias_dtype:
             _zero_outside(step.strips, step.ds)
-        if dbias_dtype == dtype and not self.launch.scoring.is_capped:
+        if dbias_dtype and not self.launch.scoring.is_capped:
             step.dbias = step.ds
         elif dbias_dtype:
             step.dbias = _zero_outside(step.strips, new_block(height, width, nl.float32))

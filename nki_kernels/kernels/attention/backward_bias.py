@@ -19,8 +19,8 @@ from ..tiles import (
     store_stack,
 )
 from .backward_blocks import BackwardInputs, added, converted, in_hbm, loaded, store_zeros
+from .backward_records import BackwardLaunch
 from .backward_schedule import BackwardStep, Schedule
-from .records import BackwardLaunch
 from .scores import part_of
 
 
@@ -36,14 +36,14 @@ class Place(NamedTuple):
 class BiasGradient:
     """Steps in a row that share a place sum on chip. A sum that is not final waits in HBM.
 
-    If the bias broadcasts, both cores may have terms of one place. Each then has a copy of dbias,
-    and the host has the two added. So `result` has the bias's shape after an axis of those copies.
+    If both cores have terms of one place, each has a copy of dbias, and the host has the two added.
+    So `result` has the bias's shape after an axis of those copies.
     """
 
     def __init__(self, hbm: BackwardInputs, launch: BackwardLaunch, schedule: Schedule) -> None:
         self.shape, self.heads = tuple(hbm.bias.shape), hbm.q.shape[1]
         is_broadcast = self.shape != (*hbm.q.shape[:3], hbm.k.shape[2])
-        copies = nl.num_programs(0) if is_broadcast else 1
+        copies = launch.sharing.copies
         self.result = in_hbm((copies, *self.shape), launch.dbias_dtype or nl.float32)
         self.mine = self.waiting = self.result[nl.program_id(0) % copies]
         if is_broadcast and launch.dbias_dtype != nl.float32:
@@ -52,17 +52,17 @@ class BiasGradient:
         self.last_step = {self._place_of(step): step for step in schedule.steps}
         self.begun: set[Place] = set()
         self.sum: nl.NkiTensor = None
-        if is_broadcast:
+        if copies > 1:
             heads = range(self.shape[0]), range(self.shape[1])
             rows: list[tuple] = list(product(*heads, spans(0, self.shape[2], launch.query_block)))
         else:
             rows = [
-                (*divmod(head, self.heads), queries.tokens)
+                self._rows_of(head, queries.tokens)
                 for queries in schedule.queries
                 for head in range(queries.heads.start, queries.heads.stop)
             ]
         columns = spans(0, self.shape[3], launch.block)
-        places = (Place._make((*row, keys)) for row in rows for keys in columns)
+        places = (Place._make((*row, keys)) for row in dict.fromkeys(rows) for keys in columns)
         self.blanks = [place for place in places if place not in self.last_step]
         """This core's places that no step has. One is zeroed with each step."""
 
@@ -78,10 +78,12 @@ class BiasGradient:
         self.begun.add(place)
         target = _at(self.mine if self.last_step[place] is step else self.waiting, place)
         if self.sum is not None:
-            term = added(self.sum, term, place.queries.size, target.dtype)
+            term = added(self.sum, term, place.queries.size, target.dtype, nisa.engine.gpsimd)
         self.sum = None if step in self.run_ends else term
         if step in self.run_ends:
-            store_stack(target, converted(term, place.queries.size, target.dtype))
+            if target.dtype != nl.float32:  # The DMA widens at no cost.
+                term = converted(term, place.queries.size, target.dtype)
+            store_stack(target, term)
         if self.blanks:
             store_zeros(_at(self.mine, self.blanks.pop()))
 
@@ -91,10 +93,13 @@ class BiasGradient:
         return self.result
 
     def _place_of(self, step: BackwardStep) -> Place:
-        batch, head = divmod(step.queries.heads.start + step.q_head, self.heads)
-        queries = step.queries.tokens if self.shape[2] > 1 else span(0, 1)
-        keys = step.keys.tokens if self.shape[3] > 1 else span(0, 1)
-        return Place(batch % self.shape[0], head % self.shape[1], queries, keys)
+        rows = self._rows_of(step.queries.heads.start + step.q_head, step.queries.tokens)
+        return Place(*rows, step.keys.tokens if self.shape[3] > 1 else span(0, 1))
+
+    def _rows_of(self, head: int, queries: Span) -> tuple[int, int, Span]:
+        batch, head = divmod(head, self.heads)
+        queries = queries if self.shape[2] > 1 else span(0, 1)
+        return batch % self.shape[0], head % self.shape[1], queries
 
 
 def _at(hbm: nl.NkiTensor, place: Place) -> nl.NkiTensor:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import nki.isa as nisa
 import nki.language as nl
@@ -176,11 +177,17 @@ def converted(stack: nl.NkiTensor, rows: int, dtype: str) -> nl.NkiTensor:
     return result
 
 
-def added(a: nl.NkiTensor, b: nl.NkiTensor, rows: int, dtype: str = nl.float32) -> nl.NkiTensor:
+def added(
+    a: nl.NkiTensor,
+    b: nl.NkiTensor,
+    rows: int,
+    dtype: str = nl.float32,
+    engine: Any = nisa.engine.unknown,
+) -> nl.NkiTensor:
     """The sum of two stacks of so many `rows`. It takes the place of `a`, if that has the dtype."""
     result = a if a.dtype == dtype else new_stack(a.shape[1], rows, a.shape[3], dtype)
     for sums, left, right in zip(*(occupied(x, rows) for x in (result, a, b)), strict=True):
-        nisa.tensor_tensor(dst=sums, data1=left, data2=right, op=nl.add)
+        nisa.tensor_tensor(dst=sums, data1=left, data2=right, op=nl.add, engine=engine)
     return result
 
 

@@ -17,7 +17,8 @@ import nki.language as nl
 
 from ..pipeline import Stage
 from ..spans import BANK, TILE, Span, ceil_div, spans
-from ..tiles import alternating, new_accumulator, transpose, transpose_block
+from ..tiles import alternating, new_accumulator, transpose
+from ..tiles.transposes import transpose_runs
 from .backward_schedule import BackwardStep, Strip
 
 
@@ -127,12 +128,17 @@ class PlainProducts:
     def transpose_ds(self, step: BackwardStep) -> Iterator[None]:
         """dq sums over keys, so they must come to the partitions.
 
-        The DMA does the wide strips. A narrow one costs the tensor engine less than its issue.
+        The DMA does the wide strips. A narrow one costs the tensor engine less than its issue, and
+        a step of one strip is over before a transfer is. A bias and its gradient leave neither the
+        DMA nor the vector engine any time.
         """
         for strip in step.strips:
-            engine = "dma" if strip.keys.size > 3 * TILE else "tensor"
-            target, source = step.ds_t[:, :, strip.rows.slice], step.ds[:, strip.tile :]
-            transpose_block(target, source, strip.rows.size, strip.keys.size, engine, finite=True)
+            is_wide = strip.keys.size > 3 * TILE and step.queries.tokens.size > TILE
+            engine = "dma" if is_wide and step.dbias is None else "tensor"
+            blocks = step.ds_t[:, :, strip.rows.slice], step.ds[:, strip.tile :]
+            for index, run in enumerate(transpose_runs(*blocks, strip.rows.size, strip.keys.size)):
+                copier = alternating(index) if step.dbias is None else "scalar"
+                transpose(*run, engine, copier, finite=True)
             yield
 
     def multiply_dq(self, step: BackwardStep) -> Iterator[None]:

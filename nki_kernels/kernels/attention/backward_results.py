@@ -17,8 +17,8 @@ from .backward_blocks import (
     store_zeros,
     zeroed,
 )
+from .backward_records import BackwardLaunch
 from .backward_schedule import BackwardStep, Schedule
-from .records import BackwardLaunch
 
 
 class GradientStores:

@@ -24,9 +24,9 @@ from ..spans import BANK, TILE, spans
 from ..tiles import copy_tile, load_tile, new_accumulator, new_tile, store_stack
 from ..tiles.softmax import exp_with_sum
 from .backward_blocks import BackwardInputs, Queries, new_rows, repeated, zeroed
+from .backward_records import BackwardLaunch
 from .backward_schedule import BackwardStep, Schedule
 from .backward_scores import ScoreStages
-from .records import BackwardLaunch
 
 # Below this, the rounding of lse changes a weight by less than 2 ** -17.
 LARGE_LSE = 256.0

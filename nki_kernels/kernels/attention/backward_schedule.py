@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import chain
 
 import nki.language as nl
 
 from ..spans import TILE, Span, ceil_div, round_up, span, spans
 from ..tiles import block_matmul, core_share, new_accumulator
 from .backward_blocks import Keys, Queries
-from .records import BackwardLaunch
+from .backward_records import BackwardLaunch
 
 
 @dataclass(eq=False)
@@ -87,19 +88,27 @@ class Schedule:
         group, count = q_shape[1] // k_shape[1], k_shape[0] * k_shape[1]
         kv_heads = span(0, count) if launch.split_queries else core_share(count)
         heads = span(kv_heads.start * group, kv_heads.stop * group)
-        for kv_head in range(kv_heads.start, kv_heads.stop):
+        order = list(range(count))
+        if launch.sharing.batch_innermost:
+            order.sort(key=lambda kv_head: kv_head % k_shape[1])
+        walks = []
+        for kv_head in order[kv_heads.slice]:
             blocks = []
             for head, tokens, sees in _query_blocks(kv_head, group, q_shape[2], k_shape[2], launch):
                 stack = _stack_with(head, heads, launch.stack)
                 if head == stack.start:
                     self.queries.append(Queries(stack, tokens, sees))
                 blocks.append((self.queries[-1], head - stack.start))
-            self._walk(
-                blocks, kv_head, _stack_with(kv_head, kv_heads, ceil_div(launch.stack, group))
-            )
+            stack = _stack_with(kv_head, kv_heads, ceil_div(launch.stack, group))
+            walks.append(list(self._walk(blocks, kv_head, stack)))
+        for few in spans(0, len(walks), launch.together):
+            for visits in zip(*walks[few.slice], strict=True):
+                self.steps.extend(chain(*visits))
 
-    def _walk(self, blocks: list[tuple[Queries, int]], kv_head: int, stack: Span) -> None:
-        """Stream a key head's blocks past each few of its query blocks."""
+    def _walk(
+        self, blocks: list[tuple[Queries, int]], kv_head: int, stack: Span
+    ) -> Iterator[list[BackwardStep]]:
+        """Stream a key head's blocks past each few of its query blocks: the steps of each visit."""
         launch, finishes = self.launch, not self.launch.split_queries
         passes = [blocks[few.slice] for few in spans(0, len(blocks), launch.resident)]
         seen = [sorted({j for q, _ in few for j in q.key_blocks(launch.block)}) for few in passes]
@@ -107,24 +116,24 @@ class Schedule:
         begun: set[int] = set()
         for index, resident in enumerate(passes):
             for j in seen[index]:
-                keys = Keys(
-                    stack, self.columns[j], j not in begun, finishes and last_pass[j] == index
-                )
+                if kv_head == stack.start:
+                    is_last = finishes and last_pass[j] == index
+                    self._keys = Keys(stack, self.columns[j], j not in begun, is_last)
                 seeing = [block for block in resident if j in block[0].key_blocks(launch.block)]
-                self._add_steps(
-                    seeing, keys if kv_head == stack.start else self.steps[-1].keys, kv_head
-                )
+                yield list(self._visit(seeing, self._keys, kv_head))
             begun.update(seen[index])
         for j, tokens in enumerate(self.columns):
             if j not in begun:
                 self.unseen.append(Keys(span(kv_head, kv_head + 1), tokens, True, finishes))
 
-    def _add_steps(self, blocks: list[tuple[Queries, int]], keys: Keys, kv_head: int) -> None:
+    def _visit(
+        self, blocks: list[tuple[Queries, int]], keys: Keys, kv_head: int
+    ) -> Iterator[BackwardStep]:
         for block in blocks:
             is_first, is_last = block is blocks[0], block is blocks[-1]
             step = BackwardStep(*block, keys, kv_head - keys.heads.start, is_first, is_last, [])
             step.strips.extend(_strips(step, self.launch))
-            self.steps.append(step)
+            yield step
 
 
 def _query_blocks(
@@ -142,14 +151,14 @@ def _query_blocks(
             start = sees.start - sees.start % launch.block
             sees = span(start, min(round_up(sees.stop, launch.block), keys))
         for head in range(group):
-            core = (position * group + head + 1) // 2 % 2
-            if core == nl.program_id(0) or not launch.split_queries:
+            turn = position if launch.sharing.splits_positions else position * group + head
+            if (turn + 1) // 2 % 2 == nl.program_id(0) or not launch.split_queries:
                 yield kv_head * group + head, tokens, sees
 
 
 def _stack_with(head: int, heads: Span, size: int) -> Span:
     start = head - (head - heads.start) % size
-    return span(start, min(start + size, heads.stop))
+    return span(start, start + 1 if size == 1 else min(start + size, heads.stop))
 
 
 def _strips(step: BackwardStep, launch: BackwardLaunch) -> Iterator[Strip]:

@@ -7,14 +7,15 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
+import nki.isa as nisa
 import nki.language as nl
 
 from ..spans import TILE
-from ..tiles import broadcast_row, new_block, new_tile
+from ..tiles import broadcast_row, load_block, new_block, new_tile
 from .backward_blocks import BackwardInputs, loaded
+from .backward_records import BackwardLaunch
 from .backward_schedule import BackwardStep, Strip
 from .dropout import Dropout
-from .records import BackwardLaunch
 from .scores import Mask, cap, make_scores, part_of
 
 
@@ -90,7 +91,9 @@ class ScoreStages:
         latest_place, block = self.latest.get(name, ((), None))
         if place != latest_place:
             part = part_of(source, *place)
-            if has_rows:
+            if has_rows and has_keys and part.dtype == nl.float32:
+                block = _loaded_by_strip(part, step.strips)
+            elif has_rows:
                 block = loaded(part.expand_dim(0))[:, 0]
             else:
                 block = new_block(min(TILE, queries.tokens.size), part.shape[1], part.dtype)
@@ -101,3 +104,14 @@ class ScoreStages:
             tile, width = block[0 : strip.rows.size, strip.tile if has_rows else 0], strip.keys.size
             tiles.append(tile[:, 0:width] if has_keys else tile.broadcast(1, width))
         return tiles
+
+
+def _loaded_by_strip(part_hbm: nl.NkiTensor, strips: list[Strip]) -> nl.NkiTensor:
+    """Where the band cuts a step, the bytes that this spares are worth more instructions."""
+    block = new_block(*part_hbm.shape, part_hbm.dtype)
+    if strips[-1].keys == strips[0].keys:
+        load_block(block, part_hbm)
+    else:
+        for strip in strips:
+            nisa.dma_copy(dst=strip.of(block), src=part_hbm[strip.rows.slice, 0 : strip.keys.size])
+    return block

@@ -100,36 +100,6 @@ class ForwardLaunch(ForwardBlocking):
 
 
 @dataclass(frozen=True)
-class BackwardBlocking:
-    """An `AttentionBackwardPlan` with every field chosen."""
-
-    block: int
-    resident: int
-    split_queries: bool
-    max_instructions: int
-    stack: int
-    transposed_sums: bool
-    query_block: int
-
-    @property
-    def cores(self) -> int:
-        """The cores that share a key head."""
-        return 2 if self.split_queries else 1
-
-
-@dataclass(frozen=True)
-class BackwardLaunch(BackwardBlocking):
-    scoring: Scoring
-    band: Diagonals
-    transpose_v: bool
-    dq_dtype: str
-    dk_dtype: str
-    dv_dtype: str
-    dbias_dtype: str | None
-    """None asks for no dbias."""
-
-
-@dataclass(frozen=True)
 class DecodePlan:
     keys: int
     """The slots of each sequence that are read: in whole runs, if the cache is paged."""

@@ -5,8 +5,9 @@ from typing import NamedTuple
 import numpy as np
 
 from nki_kernels.chips import Chip
-from nki_kernels.kernels.attention.records import BackwardBlocking
-from nki_kernels.kernels.spans import BANK, TILE, ceil_div
+from nki_kernels.kernels.attention.backward_records import BackwardBlocking
+from nki_kernels.kernels.spans import BANK, TILE, ceil_div, round_up
+from nki_kernels.ops.attention.backward_bias import sharing
 from nki_kernels.ops.attention.problem import AttentionProblem
 
 # Beyond this many query blocks a walk is bounded and not counted, so that planning stays quick.
@@ -34,8 +35,11 @@ class Walk(NamedTuple):
 def walk(problem: AttentionProblem, plan: BackwardBlocking) -> Walk:
     block, resident, kv_blocks = plan.block, plan.resident, ceil_div(problem.keys, plan.block)
     rows = plan.query_block
+    in_turn = problem.group if sharing(problem, plan, plan.cores).splits_positions else 1
     if problem.group * problem.queries > _MOST_COUNTED_BLOCKS * rows:
-        q_blocks = ceil_div(problem.group * ceil_div(problem.queries, rows), plan.cores)
+        q_blocks = round_up(
+            ceil_div(problem.group * ceil_div(problem.queries, rows), plan.cores), in_turn
+        )
         seen = min(kv_blocks, max(problem.high - problem.low, 0) // block + rows // block + 2)
         loads = ceil_div(q_blocks, resident) * min(
             kv_blocks, seen + plan.cores * resident * rows // block
@@ -45,7 +49,7 @@ def walk(problem: AttentionProblem, plan: BackwardBlocking) -> Walk:
     start = np.clip(top + problem.low, 0, problem.keys)
     stop = np.clip(np.minimum(top + rows, problem.queries) + problem.high, 0, problem.keys)
     first, last = start // block, np.where(start < stop, -(-stop // block), start // block)
-    owner = (np.arange(len(top)) + 1) // 2 % plan.cores
+    owner = (np.arange(len(top)) // in_turn + 1) // 2 % plan.cores
     walks = []
     for core in np.unique(owner):
         lows, highs = first[owner == core], last[owner == core]
@@ -97,12 +101,13 @@ def sbuf_bytes(problem: AttentionProblem, plan: BackwardBlocking) -> int:
     q, v = (_tiles(dim) * length for dim in (problem.dim, problem.v_dim))
     held = 2 * size * (q + v) + 4 * q + 64 * tiles
     # Two more query blocks are loading, and three are on their way out with their dq alone.
-    staying = 1 if problem.keys <= plan.block else plan.resident
+    staying = 1 if problem.keys <= plan.block else plan.resident * plan.together
     queries = (staying + 2) * held + 16 * v + (12 + 2 * size) * q
     keys = size * (_PIPELINE_DEPTH * q + 3 * (q + v)) + (8 + 2 * size) * (q + v)
     keys += 12 * length * problem.has_segments
     options = 8 * (problem.bias_shape is not None) + 2 * (problem.mask_shape is not None)
-    scores = 7 * size + options + 18 * problem.bias_grad + 4 * problem.scoring.is_capped
+    scores = 7 * size + options + 4 * problem.scoring.is_capped
+    scores += (10 + 8 * problem.scoring.is_capped) * problem.bias_grad
     if problem.drops:  # the codes, and the weights that are kept
         queries, keys = queries + 2 * (staying + 4) * length, keys + 6 * length
         scores += 3 * size + 4

@@ -7,9 +7,10 @@ from nki_kernels.arrays import Array
 from nki_kernels.core.axes import Axes
 from nki_kernels.core.op import Arrays, Call, Op, Priced
 from nki_kernels.core.run import run
-from nki_kernels.kernels.attention.records import BackwardBlocking, BackwardLaunch
+from nki_kernels.kernels.attention.backward_records import BackwardBlocking, BackwardLaunch
 from nki_kernels.kernels.spans import ceil_div
 from nki_kernels.ops.attention import backward_cost as costs
+from nki_kernels.ops.attention.backward_bias import sharing
 from nki_kernels.ops.attention.backward_plan import BLOCKS
 from nki_kernels.ops.attention.description import ROWS
 from nki_kernels.ops.attention.problem import mask_bytes
@@ -60,8 +61,9 @@ def without_scores(call: Call) -> Arrays:
 
 def _record(call: Call, plan: BackwardBlocking) -> BackwardLaunch:
     p, dtypes = call.problem, dict.fromkeys(("dq", "dk", "dv"), "float32") | call.dtypes
-    if "dbias" in dtypes and p.bias_shape != (p.batch, p.heads, p.queries, p.keys):
-        dtypes["dbias"] = "float32" if current().lnc > 1 else dtypes["dbias"]
+    shared = sharing(p, plan, current().lnc)
+    if "dbias" in dtypes and shared.copies > 1:
+        dtypes["dbias"] = "float32"
     return BackwardLaunch(
         **vars(plan),
         scoring=p.scoring,
@@ -71,6 +73,7 @@ def _record(call: Call, plan: BackwardBlocking) -> BackwardLaunch:
         dk_dtype=dtypes["dk"],
         dv_dtype=dtypes["dv"],
         dbias_dtype=dtypes.get("dbias"),
+        sharing=shared,
     )
 
 

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 
 from nki_kernels.chips import MAX_INSTRUCTIONS, Chip
 from nki_kernels.core.op import Priced
-from nki_kernels.kernels.attention.records import BackwardBlocking
+from nki_kernels.kernels.attention.backward_records import BackwardBlocking
 from nki_kernels.kernels.spans import ceil_div
 from nki_kernels.ops.attention import backward_cost
+from nki_kernels.ops.attention.backward_bias import shared_axes, sharers
 from nki_kernels.ops.attention.backward_time import Timing
 from nki_kernels.ops.attention.problem import AttentionProblem
 
@@ -18,6 +19,7 @@ RESIDENT = (4, 2, 1)
 SWEEP = 128
 """`resident` for a single block of keys: no query block is used twice, so none has to stay."""
 STACKS = (1, 2, 4, 8)
+TEAMS = (2, 4, 8, 16)
 WIDEST_TRANSPOSED = 256
 """Transposed, dk and dv take a bank of PSUM for each 128 of their dims."""
 
@@ -43,6 +45,8 @@ class AttentionBackwardPlan:
     """Whether gradients are summed with the head dim, of up to 256, on the partitions."""
     query_block: int | None = None
     """The queries of one step: `block`, or 1024 with a block of 512 and no transposed sums."""
+    together: int | None = None
+    """The key heads that take turns at each block, so that a bias they share is loaded once."""
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
@@ -51,8 +55,8 @@ class AttentionBackwardPlan:
                 raise TypeError(f"plan has {name}={value!r}: pass a Python {kind.__name__} or None")
         if self.block not in (None, *BLOCKS):
             raise ValueError(f"plan has block={self.block}: pass 128, 256, 384 or 512")
-        for name, count in (("resident", self.resident), ("stack", self.stack)):
-            if count is not None and count < 1:
+        for name in ("resident", "stack", "together"):
+            if (count := getattr(self, name)) is not None and count < 1:
                 raise ValueError(f"plan has {name}={count}: pass 1 or more")
         if self.max_instructions is not None and not 0 < self.max_instructions <= MAX_INSTRUCTIONS:
             raise ValueError(
@@ -80,14 +84,15 @@ def plans(
     if not candidates:
         raise ValueError(
             f"plan has stack={pins.stack}, which takes a block that holds all queries and all "
-            "keys, a resident that holds a group, and split_queries=False: leave it unpinned"
+            "keys, a resident that holds a group, together=1 and split_queries=False: "
+            "leave it unpinned"
         )
     needs = {plan: backward_cost.sbuf_bytes(problem, plan) for plan in candidates}
     fitting = [plan for plan in candidates if needs[plan] <= chip.sbuf_bytes]
     if not fitting:
         raise ValueError(
             f"plan={pins} needs {min(needs.values()):,} bytes of SBUF a partition, and "
-            f"{chip.name} has {chip.sbuf_bytes:,}: lower block, resident or stack"
+            f"{chip.name} has {chip.sbuf_bytes:,}: lower block, resident, stack or together"
         )
     return sorted((_priced(problem, plan, chip, lnc) for plan in fitting), key=lambda p: p.ns)
 
@@ -109,6 +114,7 @@ def _candidates(
     stacks = [min(pins.stack, heads)] if pins.stack else [n for n in STACKS if n < 2 * heads]
     layouts = _layouts(problem) if pins.transposed_sums is None else (pins.transposed_sums,)
     blocks = (pins.block,) if pins.block else BLOCKS
+    teams = (pins.together,) if pins.together else _teams(problem)
     cap = pins.max_instructions or MAX_INSTRUCTIONS
     for block, split, transposed in itertools.product(blocks, splits, layouts):
         # A taller step loads less often and empties PSUM less often, but only plain sums allow it.
@@ -117,13 +123,21 @@ def _candidates(
             h for h in (block, 2 * block)[: 1 + may_be_tall] if pins.query_block in (None, h)
         ]
         residents = (SWEEP,) if problem.keys <= block else RESIDENT
-        for rows, resident, stack in itertools.product(
-            heights, (pins.resident,) if pins.resident else residents, stacks
+        for rows, resident, stack, together in itertools.product(
+            heights, (pins.resident,) if pins.resident else residents, stacks, teams
         ):
             # A stack holds consecutive heads, each of them one step.
             is_short = max(problem.queries, problem.keys) <= block and problem.group <= resident
-            if stack == 1 or (is_short and not split):
-                yield BackwardBlocking(block, resident, split, cap, stack, transposed, rows)
+            if stack == 1 or (is_short and not split and together == 1):
+                yield BackwardBlocking(
+                    block, resident, split, cap, stack, transposed, rows, together
+                )
+
+
+def _teams(problem: AttentionProblem) -> list[int]:
+    """Key heads are worth walking together only if they share a bias with a row for each query."""
+    count = 1 if any(shared_axes(problem)[2:]) else sharers(problem)
+    return sorted({1, *(ceil_div(count, ceil_div(count, most)) for most in TEAMS)})
 
 
 def _layouts(problem: AttentionProblem) -> tuple[bool, ...]:

@@ -1,5 +1,6 @@
 """How long a backward plan takes, from what each engine does for one key head."""
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -8,18 +9,23 @@ import numpy as np
 
 from nki_kernels.chips import Chip
 from nki_kernels.core import costs
-from nki_kernels.kernels.attention.records import BackwardBlocking
+from nki_kernels.kernels.attention.backward_records import BackwardBlocking
 from nki_kernels.kernels.spans import BANK, TILE, ceil_div
+from nki_kernels.ops.attention import backward_bias
 from nki_kernels.ops.attention.backward_cost import Walk, step_shape
 from nki_kernels.ops.attention.problem import AttentionProblem
 
 # Fitted to the timing model: the norm that makes one time of the engines' times, the steps that
 # filling and draining the pipeline adds, the share of the first loads that nothing hides, and what
-# engines wait for each other in a step.
+# engines wait for each other in a step: in any, in one of a single strip, and there for each sum
+# beyond the banks that the scores leave free.
 NORM = 8.0
 FILL_STEPS = 0.9
 BARE_LOADS = 0.1
 STEP_WAIT_NS = 150
+LONE_STRIP_NS = 190
+BANK_WAIT_NS = 270
+FREE_BANKS = 6
 _MOST_SAMPLED_TILES = 256
 
 
@@ -29,7 +35,7 @@ class Strips(NamedTuple):
     strips: float
     squares: float
     full: float
-    """The strips that are as wide as a bank."""
+    """The strips of plain sums whose ds the DMA transposes."""
 
 
 @dataclass
@@ -43,7 +49,7 @@ class Timing:
     def launch_ns(self, walks: int) -> float:
         p, chip = self.problem, self.chip
         busy = self.tensor_ns(), self.vector_ns(), self.scalar_ns(), self.dma_ns(), self.issue_ns()
-        walk_ns = float(np.linalg.norm(busy, NORM)) + STEP_WAIT_NS * self.walk.steps
+        walk_ns = float(np.linalg.norm(busy, NORM)) + self.step_wait_ns() * self.walk.steps
         fill_ns = FILL_STEPS * walk_ns + BARE_LOADS * self.plan.stack * self.dma_ns()
         fill_ns /= max(self.walk.steps, 1)
         exchange_ns = 0.0
@@ -52,7 +58,17 @@ class Timing:
             blocks = ceil_div(p.batch * p.kv_heads * self.walk.kv_blocks, 2)
             exchange_ns = max(costs.dma_ns(chip, 2, 10 * sums), costs.issue_ns(chip, 4 * blocks))
             exchange_ns += 4 * costs.DMA_LATENCY_NS
+        if backward_bias.sharing(p, self.plan, self.lnc).copies > 1:
+            adding_ns = costs.dma_ns(chip, 2, 5 * math.prod(p.bias_shape or ()))
+            exchange_ns += costs.launch_ns(self.lnc) + adding_ns
         return costs.launch_ns(self.lnc) + fill_ns + walks * walk_ns + exchange_ns
+
+    def step_wait_ns(self) -> float:
+        """A lone strip has no other to hide its latency, nor its sums' wait for a free bank."""
+        strips, key_tiles = self.tiles
+        sums = 0 if self.plan.transposed_sums else 2 * key_tiles
+        lone_ns = LONE_STRIP_NS + max(sums - FREE_BANKS, 0) * BANK_WAIT_NS
+        return STEP_WAIT_NS + lone_ns * (strips == 1)
 
     def tensor_ns(self) -> float:
         p, (strips, squares, _) = self.problem, self.counts
@@ -74,20 +90,23 @@ class Timing:
         total = passes * self.counts.strips * costs.vector_ns(chip, self.width)
         deltas = 2 * self.tiles[0] * p.v_dim
         total += walk.q_blocks * costs.vector_ns(chip, deltas, 6 / self.plan.stack)
-        copied = self.transposed_squares * (TILE / 2 if chip.generation >= 3 else TILE)
-        total += costs.vector_ns(chip, copied, self.transposed_squares / 2)
+        squares = 0 if p.bias_grad else self.transposed_squares
+        total += costs.vector_ns(chip, squares * TILE / (1 + (chip.generation >= 3)), squares / 2)
         kv_terms = walk.kv_loads if self.plan.transposed_sums else walk.steps
         dq_terms = self.counts.strips / self.tiles[0]
         later = self._sums(max(dq_terms - walk.q_blocks, 0), max(kv_terms - walk.kv_blocks, 0))
         return total + costs.vector_ns(chip, *later)
 
     def scalar_ns(self) -> float:
-        """exp, and each sum's first term and its rounding."""
+        """exp, each sum's first term and its rounding, and under a dbias the transposes of ds."""
         walk, passes = self.walk, 1 + 2 * self.problem.scoring.is_capped
         elements, instructions = self._sums(walk.q_blocks, walk.kv_blocks)
         elements *= 1 + (walk.steps > walk.q_blocks)
         total = passes * self.counts.strips * costs.scalar_ns(self.chip, self.width)
-        return total + costs.scalar_ns(self.chip, elements, instructions)
+        squares = self.transposed_squares if self.problem.bias_grad else 0
+        return total + costs.scalar_ns(
+            self.chip, elements + squares * TILE, instructions + squares / 4
+        )
 
     def dma_ns(self) -> float:
         p, walk, chip, lnc = self.problem, self.walk, self.chip, self.lnc
@@ -102,7 +121,8 @@ class Timing:
             chip, lnc, waiting, 4 * (keys if self.plan.transposed_sums else p.dim)
         )
         scores = walk.steps * rows * keys
-        total += costs.dma_ns(chip, lnc, scores * (p.option_bytes + 2 * p.bias_grad), 2 * keys)
+        options = backward_bias.bytes_moved(p, self.plan, lnc, scores)
+        total += costs.dma_ns(chip, lnc, options + scores * (p.mask_shape is not None), 2 * keys)
         if chip.generation < 3:
             return total
         on_chip = self.counts.full * TILE * BANK * p.itemsize
@@ -131,7 +151,8 @@ class Timing:
         start = np.clip(top + p.low, 0, p.keys) // block * block
         stop = np.clip(np.minimum(top + TILE, p.queries) + p.high, 0, p.keys)
         width = ceil_div(np.maximum(stop - start, 0), TILE) * TILE
-        each = ceil_div(width, block), width // TILE, width // BANK * (block == BANK)
+        by_dma = block == BANK and p.queries > TILE and not p.bias_grad
+        each = ceil_div(width, block), width // TILE, width // BANK * by_dma
         rows = tiles * self.walk.q_blocks / ceil_div(p.queries, self.plan.query_block)
         return Strips(*(rows * float(np.mean(count)) for count in each))
 
