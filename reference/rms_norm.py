@@ -12,10 +12,17 @@ LEAST_EPS, LARGEST_MEAN = 2.0**-87, 2.0**97
 
 
 def rms_norm(
-    x: np.ndarray, weight: np.ndarray, *, eps: float = 1e-6, offset: float = 0.0, mesh: Any = None
+    x: np.ndarray,
+    weight: np.ndarray,
+    *,
+    eps: float = 1e-6,
+    offset: float = 0.0,
+    residual: np.ndarray | None = None,
+    mesh: Any = None,
 ) -> np.ndarray:
-    """`x / sqrt(mean(x * x) + eps) * (offset + weight)`, over the last axis."""
-    return elementwise(lambda x, r, w: x * r * (offset + w), x, inverse_rms(x, eps), weight)
+    """`x / sqrt(mean(x * x) + eps) * (offset + weight) + residual`, over the last axis."""
+    terms = x, inverse_rms(x, eps), weight, np.zeros(()) if residual is None else residual
+    return elementwise(lambda x, r, w, added: x * r * (offset + w) + added, *terms)
 
 
 def rms_norm_tolerance(
@@ -24,18 +31,21 @@ def rms_norm_tolerance(
     *,
     eps: float = 1e-6,
     offset: float = 0.0,
+    residual: np.ndarray | None = None,
     mesh: Any = None,
     chip_errors: bool = True,
 ) -> np.ndarray:
     """The relative error of the row's factor, three operations, and one rounding to x's dtype."""
     relative = inverse_rms_error(x.shape[-1], chip_errors) + 3 * ROUNDOFF
 
-    def bound(x_: np.ndarray, r: np.ndarray, w: np.ndarray) -> np.ndarray:
-        exact, size = x_ * r * (offset + w), np.abs(offset + w)
-        error = relative * np.abs(exact) + ROUNDOFF * np.abs(offset * x_ * r)
-        return with_rounding(error + underflow(np.float32) * size, exact, x.dtype)
+    def bound(x_: np.ndarray, r: np.ndarray, w: np.ndarray, added: np.ndarray) -> np.ndarray:
+        normed = x_ * r * (offset + w)
+        error = relative * np.abs(normed) + ROUNDOFF * (np.abs(offset * x_ * r) + np.abs(added))
+        tiny = underflow(np.float32) * (np.abs(offset + w) + r)
+        return with_rounding(error + tiny, normed + added, x.dtype)
 
-    return elementwise(bound, x, inverse_rms(x, eps), weight)
+    added = np.zeros(()) if residual is None else residual
+    return elementwise(bound, x, inverse_rms(x, eps), weight, added)
 
 
 def inverse_rms(x: np.ndarray, eps: float) -> np.ndarray:

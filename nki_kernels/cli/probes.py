@@ -75,6 +75,10 @@ def _low_halves(x: np.ndarray) -> np.ndarray:
     return np.where(sums % 2**16 >= 2**15, x, 0)
 
 
+def _regrouped(x: np.ndarray) -> np.ndarray:
+    return x.reshape(4, -1, SIZE).swapaxes(0, 1).reshape(x.shape)
+
+
 def _fields(x: np.ndarray) -> np.ndarray:
     fraction, exponent = np.frexp(np.abs(x))
     return np.where(x == 0, 1, exponent + 126 + 2 * fraction)
@@ -99,6 +103,8 @@ PROBES = (
     Probe("float-bits", ("float_bits", EXPONENT_BITS, EXPONENT_BITS), _flipped_exponent),
     Probe("float-fields", ("float_fields",), _fields),
     Probe("gpsimd-multiply", ("gpsimd_multiply",), np.square, "bfloat16"),
+    Probe("summed-product", ("summed_product",), lambda x: np.square(x).sum(1, keepdims=True)),
+    Probe("regrouped-rows", ("regrouped_rows",), _regrouped),
     Probe("partition-maximum", ("partition_maximum",), lambda x: x.max(0, keepdims=True)),
     Probe("low-halves", ("low_halves", FILLER), _low_halves, "bfloat16"),
     Probe("two-banks", ("two_banks", "vector"), lambda x: np.tile(x.T @ x, 32)),

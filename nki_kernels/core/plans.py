@@ -6,7 +6,7 @@ from collections.abc import Hashable
 from typing import Any
 
 from nki_kernels.chips import Chip
-from nki_kernels.core.costs import LAUNCH_NS
+from nki_kernels.core.costs import launch_ns
 from nki_kernels.core.op import Call, Planner, Priced
 from nki_kernels.runtime.settings import current
 from nki_kernels.tuning.lookup import Choice, tuned
@@ -47,7 +47,7 @@ def _cheapest(
 
     def with_launches(priced: Priced) -> float:
         """A slower plan is better, if it saves launches that would cost more."""
-        return priced.ns + LAUNCH_NS * ((priced.instructions - 1) // limit)
+        return priced.ns + launch_ns(lnc) * ((priced.instructions - 1) // limit)
 
     close = itertools.takewhile(lambda each: each.ns < with_launches(best), plans)
     return min([best, *close], key=with_launches)

@@ -11,6 +11,7 @@ import nki.language as nl
 
 from .tiles import BANK, copy_tile, load_tile, new_accumulator, new_tile, spans, transpose
 from .tiles.multiply import low_half
+from .tiles.norm import dot
 
 
 @nki.jit
@@ -106,6 +107,19 @@ def gpsimd_multiply(x: nl.NkiTensor) -> nl.NkiTensor:
         dst=result, data1=tile, data2=tile, op=nl.multiply, engine=nisa.engine.gpsimd
     )
     return result
+
+
+def summed_product(x: nl.NkiTensor) -> nl.NkiTensor:
+    tile, sums = load_tile(x), new_tile((x.shape[0], 1))
+    dot(sums, tile, tile)
+    return sums
+
+
+def regrouped_rows(x: nl.NkiTensor) -> nl.NkiTensor:
+    """Two axes of HBM run down the partitions."""
+    tile = new_tile(x.shape)
+    nisa.dma_copy(dst=tile, src=x.reshape_dim(0, (4, x.shape[0] // 4)).permute((1, 0, 2)))
+    return tile
 
 
 def partition_maximum(x: nl.NkiTensor) -> nl.NkiTensor:

@@ -63,12 +63,13 @@ def differentiate_by(forward: Op, op: Op) -> None:
 
     def gradients(saved: Arguments, wanted: Collection[str]) -> dict[str, Tensor]:
         flags = {f"{name}_grad": name in wanted for name in saved}
-        arguments = {name: (flags | saved)[name] for name in parameters(op.schema)}
+        arguments = {name: (flags | saved).get(name) for name in parameters(op.schema)}
         made = DESCRIBED[op](**arguments)
         results = zip(
             op.results(arguments), made if isinstance(made, tuple) else [made], strict=True
         )
-        return {name.removeprefix("d"): gradient for name, gradient in results}
+        found = {name.removeprefix("d"): gradient for name, gradient in results}
+        return {"residual": saved["d_out"]} | found  # A residual is added last.
 
     differentiate(forward, gradients, parameters(op.schema))
 

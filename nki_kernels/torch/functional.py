@@ -109,11 +109,19 @@ def softmax(x: Tensor) -> Tensor:
     return torch.ops.nki_kernels.softmax(x)
 
 
-def rms_norm(x: Tensor, weight: Tensor, *, eps: float = 1e-6, offset: float = 0.0) -> Tensor:
-    """`nki_kernels.rms_norm` on tensors, with gradients for x and the weight."""
+def rms_norm(
+    x: Tensor,
+    weight: Tensor,
+    *,
+    eps: float = 1e-6,
+    offset: float = 0.0,
+    residual: Tensor | None = None,
+) -> Tensor:
+    """`nki_kernels.rms_norm` on tensors, with gradients for x, the weight and the residual."""
     check_rank(1, x=x, weight=weight)
+    check_optional(residual=residual)
     check_numbers(eps=eps, offset=offset)
-    return torch.ops.nki_kernels.rms_norm(x, weight, eps, offset)
+    return torch.ops.nki_kernels.rms_norm(x, weight, eps, offset, residual)
 
 
 def rope(x: Tensor, cos: Tensor, sin: Tensor, *, interleaved: bool = False) -> Tensor:

@@ -194,6 +194,7 @@ def norms(draw, effort=1, op="rms_norm"):
     arguments = {"x": x, "weight": draw(arrays(x.shape[-1:]))}
     if op == "rms_norm_backward":
         arguments["d_out"] = draw(arrays(x.shape, x.dtype, magnitudes=(1, 0.01)))
+    arguments |= some(draw, **{"residual" if op == "rms_norm" else "d_residual": arrays(x.shape)})
     options = some(draw, eps=one(1e-5, 0.5, 0), offset=one(1, -0.3), mesh=meshes("batch", "m"))
     return on_any_machine(draw, op, arguments | options)
 

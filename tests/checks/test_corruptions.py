@@ -257,6 +257,10 @@ CORRUPTIONS = {
         "1 + weight rounded": as_if(offset=0.0, weight=lambda weight: weight + BF16(1)),
         "a sum 1% short": changed(0, at=LAST_ROW, times=1.005),
     },
+    ("rms_norm", "residual", lambda: normed(residual=normal(40, 300, dtype="float32"))): {
+        "no residual in a row": as_if(residual=zeroed(-1)),
+        "the residual rounded first": as_if(residual=through(BF16)),
+    },
     ("rms_norm", "float32", lambda: normed("float32", eps=1e-4)): {
         "no eps": as_if(eps=0.0),
         "x in float16": as_if(x=through(np.float16)),

@@ -24,7 +24,9 @@ def test_a_small_weight_is_not_lost_in_its_offset():
     np.testing.assert_allclose(nk.rms_norm(x, weight, eps=0, offset=1), 1 + 2**-12, rtol=5e-5)
 
 
-@pytest.mark.parametrize("shape", [(5, 1000), (600, 20)], ids=["folded", "flat"])
+@pytest.mark.parametrize(
+    "shape", [(5, 1000), (600, 20), (64, 1024)], ids=["folded", "flat", "parts"]
+)
 def test_a_row_outside_the_range_of_rsqrt_affects_no_other(shape):
     x = normal(*shape)
     x[0], x[1], x[2, 3], x[3, 3] = 0, 1e16, np.inf, np.nan
@@ -35,7 +37,15 @@ def test_a_row_outside_the_range_of_rsqrt_affects_no_other(shape):
 
 
 def test_a_row_longer_than_sbuf():
-    checked(nk.rms_norm, normal(1, 900_077), normal(900_077, seed=1), offset=1)
+    x, residual = normal(2, 1, 900_077)
+    checked(nk.rms_norm, x, normal(900_077, seed=1), offset=1, residual=residual)
+
+
+@pytest.mark.parametrize("shape", [(37, 2048), (2200, 24), (2200, 100), (3, 13_000)], ids=str)
+def test_residuals_are_added_in_every_layout(shape):
+    (x, d_out, residual), weight = normal(3, *shape, dtype="bfloat16"), normal(shape[1])
+    checked(nk.rms_norm, x, weight, residual=residual)
+    checked(nk.rms_norm_backward, x, weight, d_out, d_residual=residual)
 
 
 @pytest.mark.simulator_only
@@ -45,12 +55,15 @@ def test_every_width_fits_sbuf(target, dtype):
     for columns in (4096, 5000, 6000, 7100, 8192, 9000, 10_000, 11_000, 16384):
         x, weight = nk.Spec((600, columns), dtype), nk.Spec((columns,), dtype)
         with nk.using(target=target[0], lnc=1):
-            assert nk.profile(nk.rms_norm, x, weight, offset=1).launches == 1
+            assert nk.profile(nk.rms_norm, x, weight, offset=1, residual=x).launches == 1
+            assert (
+                nk.profile(nk.rms_norm_backward, x, weight, x, offset=1, d_residual=x).launches == 1
+            )
 
 
 def test_the_weights_gradient_is_summed_over_launches_and_devices():
     x, d_out = (normal(2, 700, 24, dtype="bfloat16", seed=seed) for seed in (0, 1))
-    with nk.using(max_instructions=40):
+    with nk.using(max_instructions=50):
         checked(nk.rms_norm_backward, x, normal(24, dtype="bfloat16"), d_out, mesh=nk.Mesh(batch=2))
 
 
@@ -67,6 +80,7 @@ def test_no_rows_give_a_gradient_of_zeros():
         ((2, 8), (2, 8), {}, r"must be \(8,\)"),
         ((), (1,), {}, "no axis to normalize over"),
         ((2**22 + 1,), (2**22 + 1,), {}, "rows of at most 4194304"),
+        ((8,), (8,), {"residual": np.zeros(1, "f4")}, r"residual has shape \(1,\): give it"),
         ((8,), (8,), {"eps": -1e-6}, "eps=-1e-06 is negative"),
         ((8,), (8,), {"offset": np.nan}, "offset=nan is not finite"),
     ],

@@ -25,6 +25,14 @@ def test_rms_norm_and_its_gradients_are_pytorchs(shape, offset, dtype):
     )
 
 
+def test_a_residual_is_added_after_the_norm():
+    assert_same_function(
+        lambda x, weight, residual: nkt.rms_norm(x, weight, residual=residual),
+        lambda x, weight, residual: torch.nn.functional.rms_norm(x, (9,), weight, 1e-6) + residual,
+        random_tensors((3, 9), (9,), (3, 9)),
+    )
+
+
 @pytest.mark.parametrize("tables", [(2, 5, 8), (1, 5, 4)])
 def test_rope_and_its_gradient_are_pytorchs(tables):
     x, cos, sin = random_tensors((2, 5, 3, 8), tables, tables)

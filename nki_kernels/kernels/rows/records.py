@@ -34,6 +34,20 @@ class NormPlan:
     """This and the next two are as in `SoftmaxPlan`."""
     folded: bool = False
     stack: int = 1
+    parts: int = 1
+    """The neighbouring partitions that share a flat row. With several, the stack is 1."""
+
+
+@dataclass(frozen=True)
+class NormBackwardPlan:
+    eps: float
+    offset: float
+    d_weight_dtype: str
+    width: int
+    """The columns of a block. A stack of several rows has at most 128."""
+    stack: int
+    resident: bool
+    """Whether rows stay on chip between the two passes."""
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,9 @@ A step holds several rows in a tile of (partitions, stack, width), in one of two
 
     flat      a partition has `stack` whole rows: for many short rows
     folded    each of `stack` rows is spread over all the partitions: for few or long ones
+
+In between, a flat row can be cut into a few parts that lie on neighbouring partitions. That makes
+shorter steps, where there are too few rows to fill a pipeline with whole ones.
 """
 
 from __future__ import annotations
@@ -52,6 +55,15 @@ def sum_of_partitions(tile: nl.NkiTensor, times: float = 1.0) -> nl.NkiTensor:
     nisa.nc_matmul(dst=sums_psum, stationary=constant, moving=tile)
     copy_tile(sums, sums_psum)
     return sums
+
+
+def sum_of_neighbours(tile: nl.NkiTensor, count: int) -> nl.NkiTensor:
+    """The sums over runs of `count` partitions, a power of two up to 32, in each of the run."""
+    for distance in (2**power for power in range(count.bit_length() - 1)):
+        swapped = new_tile(tile.shape)
+        nisa.nc_stream_shuffle(swapped, tile, [index ^ distance for index in range(32)])
+        nisa.tensor_tensor(dst=tile, data1=tile, data2=swapped, op=nl.add)
+    return tile
 
 
 def _matching_parts(tile: nl.NkiTensor, rows_hbm: nl.NkiTensor, folded: bool) -> Iterator[tuple]:

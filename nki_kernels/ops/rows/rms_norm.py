@@ -22,6 +22,9 @@ from nki_kernels.runtime.settings import current
 from nki_kernels.sharding.mesh import Mesh
 from nki_kernels.sharding.run import run_on
 
+STEPS = 16
+"""Of a core: with fewer, filling and draining the pipeline shows."""
+
 
 def rms_norm(
     x: Array,
@@ -29,23 +32,31 @@ def rms_norm(
     *,
     eps: float = 1e-6,
     offset: float = 0.0,
+    residual: Array | None = None,
     mesh: Mesh | int | None = None,
 ) -> Array:
     """`x / sqrt(mean(x * x) + eps) * (offset + weight)` over the last axis. Gemma's offset is 1.
 
-    It is computed in float32 and rounded once to x's dtype; `weight` may have another. A `mesh`
-    may share "m", the rows of each matrix, and "batch".
+    A `residual` of x's shape is added to that. It is all computed in float32 and rounded once to
+    x's dtype; the others may have another. A `mesh` may share "m", the rows, and "batch".
     """
     x = checks.array("x", x)
-    call = Call(RMS_NORM, norm_arguments(x, weight, eps, offset), {"out": x.dtype.name})
-    return run_on(mesh, call)["out"].reshape(x.shape)
+    arguments = norm_arguments(x, weight, eps, offset, residual=residual)
+    return run_on(mesh, Call(RMS_NORM, arguments, {"out": x.dtype.name}))["out"].reshape(x.shape)
 
 
 def _plan(call: Call) -> Priced:
     chip, lnc, size = current().chip, current().lnc, call.x.dtype.itemsize
     rows, columns = ceil_div(math.prod(call.x.shape[:-1]), lnc), call.x.shape[-1]
-    # An element of a step is in four inputs, a result, a square, and the weight and its offset.
-    room = int(0.9 * chip.sbuf_bytes) // (5 * size + 8 + call.weight.dtype.itemsize)
+    # An element of a step is in four inputs, a result, a square, a product, and the weight and
+    # its offset. A residual adds two more inputs.
+    added = 0 if call.residual is None else call.residual.dtype.itemsize
+    element = 5 * size + 12 + call.weight.dtype.itemsize + 2 * added
+    room, parts = int(0.9 * chip.sbuf_bytes) // element, _parts(rows, columns)
+    ns = costs.launch_ns(lnc) + costs.dma_ns(chip, lnc, rows * columns * (2 * size + added))
+    if parts > 1 and rows * parts >= TILE and columns // parts <= room:
+        plan = NormPlan(call.eps, call.offset, columns, parts=parts)
+        return Priced(plan, ns, ceil_div(rows * parts, TILE) * (7 + 2 * parts.bit_length()) + 2)
     # A folded row costs about as much as 64 columns of a flat step.
     folded = columns > min(room, 64 * rows)
     width, depth = (ceil_div(columns, TILE), rows) if folded else (columns, rows // TILE)
@@ -53,15 +64,27 @@ def _plan(call: Call) -> Priced:
     stack = max(1, min(MAX_STACK, STEP_ELEMENTS // width, depth // 2))
     steps = ceil_div(rows, stack) if folded else ceil_div(rows, stack * TILE) + 2
     visits = 1 if chunk == columns else 2 * ceil_div(columns, chunk)
-    each = (15 if folded else 8) + 2 * (stack if width >= WIDE_ROW else 1)
-    ns = costs.launch_ns(lnc) + costs.dma_ns(chip, lnc, 2 * rows * columns * size)
+    each = (16 if folded else 9) + 2 * (stack if width >= WIDE_ROW else 1) + 4 * bool(added)
     plan = NormPlan(call.eps, call.offset, chunk, folded, stack)
     return Priced(plan, ns, steps * visits * each + 4)
 
 
+def _parts(rows: int, columns: int) -> int:
+    """The fewest that give a core enough steps, while a part still makes a long transfer."""
+    parts = 1
+    while parts < 32 and columns % (2 * parts) == 0:
+        width, partitions = columns // parts, rows * parts
+        fills_partitions = partitions < TILE and width >= 512
+        fills_pipeline = partitions < STEPS * TILE and width >= 2048
+        if not (fills_partitions or fills_pipeline or width > 4096):
+            break
+        parts *= 2
+    return parts
+
+
 def _launch(call: Call, plan: NormPlan) -> Arrays:
     kernel = load("nki_kernels.kernels.rows.rms_norm:rms_norm_kernel")
-    return {"out": kernel(call.x, call.weight.reshape(1, -1), plan)}
+    return {"out": kernel(call.x, call.weight.reshape(1, -1), call.residual, plan)}
 
 
 def _case(rows: int, columns: int, dtype: str, quick: bool = False, **options: Any) -> Case:
@@ -71,7 +94,7 @@ def _case(rows: int, columns: int, dtype: str, quick: bool = False, **options: A
 
 RMS_NORM = Op(
     function=rms_norm,
-    operands=norm_operands,
+    operands=lambda arguments: norm_operands(arguments, "residual"),
     results=lambda arguments: {"out": row_axes(arguments["x"])},
     mesh=("batch", "m"),
     cuts=[{"m": 1}],
@@ -79,12 +102,14 @@ RMS_NORM = Op(
     simplified=as_matrices,
     plans=_plan,
     launch=_launch,
-    schema="(Tensor x, Tensor weight, float eps=1e-06, float offset=0.0) -> Tensor",
+    schema="(Tensor x, Tensor weight, float eps=1e-06, float offset=0.0, Tensor? residual=None) "
+    "-> Tensor",
     backward=RMS_NORM_BACKWARD,
     cases={
         "many-rows": _case(300, 600, "bfloat16", quick=True),
         "narrow-rows": _case(2100, 20, "float16"),
-        "few-rows": _case(9, 4100, "bfloat16", offset=1.0),
+        "few-rows": _case(9, 4101, "bfloat16", offset=1.0),
+        "rows-in-parts": _case(70, 4096, "bfloat16", residual=Spec((70, 4096), "bfloat16")),
         "read-twice": _case(1, 1_000_000, "float32"),
     },
 )

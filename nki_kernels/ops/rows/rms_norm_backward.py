@@ -10,9 +10,9 @@ from nki_kernels.chips import PARTITIONS
 from nki_kernels.core import costs
 from nki_kernels.core.axes import Axes, row_axes
 from nki_kernels.core.op import Arrays, Call, Case, Op, Priced, Work
-from nki_kernels.kernels.rows.records import NormPlan
+from nki_kernels.kernels.rows.records import NormBackwardPlan
 from nki_kernels.kernels.spans import BANK, ceil_div
-from nki_kernels.ops.rows.sums import SUM, sum_partials
+from nki_kernels.ops.rows.sums import SUM
 from nki_kernels.runtime.kernel import load
 from nki_kernels.runtime.settings import current
 from nki_kernels.sharding.mesh import Mesh
@@ -30,20 +30,24 @@ def rms_norm_backward(
     *,
     eps: float = 1e-6,
     offset: float = 0.0,
+    d_residual: Array | None = None,
     mesh: Mesh | int | None = None,
 ) -> tuple[Array, Array]:
-    """The gradients of `x` and `weight`, in their dtypes, from that of `rms_norm`'s result."""
+    """The gradients of `x` and `weight`, in their dtypes, from that of `rms_norm`'s result.
+
+    `d_residual` is added to that of x. It is the gradient that reaches x around the norm.
+    """
     x, d_out = checks.array("x", x), checks.array("d_out", d_out)
-    arguments = norm_arguments(x, weight, eps, offset)
     checks.same_dtype(x=x, d_out=d_out)
-    if d_out.shape != x.shape:
-        raise ValueError(f"d_out has shape {d_out.shape}: give it the shape of x, {x.shape}")
+    arguments = norm_arguments(x, weight, eps, offset, d_out=d_out, d_residual=d_residual)
     dtypes = {"dx": x.dtype.name, "dweight": arguments["weight"].dtype.name}
-    made = run_on(mesh, Call(RMS_NORM_BACKWARD, arguments | {"d_out": with_rank(d_out, 2)}, dtypes))
+    made = run_on(mesh, Call(RMS_NORM_BACKWARD, arguments, dtypes))
     return made["dx"].reshape(x.shape), made["dweight"]
 
 
-def norm_arguments(x: Array, weight: Array, eps: float, offset: float) -> dict[str, Any]:
+def norm_arguments(
+    x: Array, weight: Array, eps: float, offset: float, **like_x: Array | None
+) -> dict[str, Any]:
     """Checked, for an `x` that is known to be an array."""
     weight, eps = checks.array("weight", weight), checks.number("eps", eps)
     if x.ndim == 0:
@@ -57,12 +61,21 @@ def norm_arguments(x: Array, weight: Array, eps: float, offset: float) -> dict[s
         raise ValueError(f"x has rows of {columns} elements: pass rows of at most {MAX_COLUMNS}")
     if eps < 0:
         raise ValueError(f"eps={eps} is negative: pass a small positive number, such as 1e-6")
-    offset = checks.number("offset", offset)
-    return {"x": with_rank(x, 2), "weight": weight, "eps": eps, "offset": offset}
+    options = {"eps": eps, "offset": checks.number("offset", offset)}
+    others = {name: _like(x, name, array) for name, array in like_x.items()}
+    return {"x": with_rank(x, 2), "weight": weight} | others | options
 
 
-def norm_operands(arguments: Mapping[str, Any]) -> Axes:
-    return {"x": row_axes(arguments["x"]), "weight": ("columns",)}
+def _like(x: Array, name: str, array: Array | None) -> Array | None:
+    if array is None:
+        return None
+    if (array := checks.array(name, array)).shape != x.shape:
+        raise ValueError(f"{name} has shape {array.shape}: give it the shape of x, {x.shape}")
+    return with_rank(array, 2)
+
+
+def norm_operands(arguments: Mapping[str, Any], *like_x: str) -> Axes:
+    return dict.fromkeys(("x", *like_x), row_axes(arguments["x"])) | {"weight": ("columns",)}
 
 
 def as_matrices(call: Call) -> Call:
@@ -74,42 +87,48 @@ def as_matrices(call: Call) -> Call:
 
 def _plan(call: Call) -> Priced:
     *leading, columns = call.x.shape
-    chip, lnc, blocks = current().chip, current().lnc, ceil_div(columns, WIDTH)
-    tiles = ceil_div(math.prod(leading), lnc * PARTITIONS)
-    ns = 2 * costs.launch_ns(lnc) + costs.vector_ns(chip, 7 * tiles * columns, 14 * tiles * blocks)
-    instructions = tiles * (17 * blocks + 6) + 5 * blocks + 4 * ceil_div(columns, BANK)
-    return Priced(NormPlan(call.eps, call.offset, WIDTH), ns, instructions if tiles else 0)
+    chip, lnc, size = current().chip, current().lnc, call.x.dtype.itemsize
+    tiles, blocks = ceil_div(math.prod(leading), lnc * PARTITIONS), ceil_div(columns, WIDTH)
+    stack = max(1, min(16, tiles // 4)) if columns <= PARTITIONS else 1
+    # A column is in the inputs of three steps, the products of two, and the weight.
+    resident = columns * (6 * size + 8 + 4) + WIDTH * 24 <= chip.sbuf_bytes
+    plan = NormBackwardPlan(call.eps, call.offset, call.dtypes["dweight"], WIDTH, stack, resident)
+    ns = costs.launch_ns(lnc) + costs.dma_ns(chip, lnc, 3 * tiles * PARTITIONS * columns * size)
+    steps = ceil_div(tiles, stack) + 2 * (stack > 1)
+    each = steps * ((12 if resident else 19) * blocks + 6)
+    each += tiles * (3 * blocks + ceil_div(columns, PARTITIONS)) + 2 * blocks
+    return Priced(plan, ns, each + 6 * ceil_div(columns, PARTITIONS * BANK) if tiles else 0)
 
 
-def _launch(call: Call, plan: NormPlan) -> Arrays:
+def _launch(call: Call, plan: NormBackwardPlan) -> Arrays:
     if not call.x.size:
         return {}
     kernel = load("nki_kernels.kernels.rows.rms_norm_backward:rms_norm_backward_kernel")
-    dx, of_cores = kernel(call.x, call.weight.reshape(1, -1), call.d_out, plan)
-    terms = [of_cores[core] for core in range(of_cores.shape[0])]
-    return {"dx": dx, "dweight": sum_partials(terms, out_dtype=call.dtypes["dweight"])}
+    dx, dweight = kernel(call.x, call.weight.reshape(1, -1), call.d_out, call.d_residual, plan)
+    return {"dx": dx, "dweight": dweight}
 
 
-_ROWS = Spec((260, 2100), "bfloat16")
+def _case(rows: int, columns: int, quick: bool = False, **options: Any) -> Case:
+    x, weight = Spec((rows, columns), "bfloat16"), Spec((columns,), "bfloat16")
+    return Case({"x": x, "weight": weight, "d_out": x} | options, quick)
+
 
 RMS_NORM_BACKWARD = Op(
     function=rms_norm_backward,
-    operands=lambda arguments: {**norm_operands(arguments), "d_out": row_axes(arguments["x"])},
+    operands=lambda arguments: norm_operands(arguments, "d_out", "d_residual"),
     results=lambda arguments: {"dx": row_axes(arguments["x"]), "dweight": ("columns",)},
     mesh=("batch", "m"),
     cuts=[{"m": PARTITIONS}],
-    longest={"m": 2**16},  # Every row keeps its sums on chip between the passes.
     reduction=SUM,
     work=lambda call: Work(0, call.x.dtype.name),
     simplified=as_matrices,
     plans=_plan,
     launch=_launch,
-    schema="(Tensor x, Tensor weight, Tensor d_out, float eps=1e-06, float offset=0.0) "
-    "-> (Tensor, Tensor)",
+    schema="(Tensor x, Tensor weight, Tensor d_out, float eps=1e-06, float offset=0.0, "
+    "Tensor? d_residual=None) -> (Tensor, Tensor)",
     cases={
-        "two-blocks": Case(
-            {"x": _ROWS, "weight": Spec((2100,), "bfloat16"), "d_out": _ROWS, "offset": 1.0},
-            quick=True,
-        )
+        "two-blocks": _case(260, 2100, quick=True, offset=1.0),
+        "narrow-rows": _case(2100, 100, d_residual=Spec((2100, 100), "bfloat16")),
+        "read-twice": _case(3, 20_000),
     },
 )

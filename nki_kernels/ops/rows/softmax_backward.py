@@ -34,8 +34,8 @@ def _as_matrices(call: Call) -> Call:
 def _plan(call: Call) -> Priced:
     (rows, columns), chip, lnc = call.out.shape, current().chip, current().lnc
     blocks = ceil_div(rows, lnc * PARTITIONS) * ceil_div(columns, WIDTH)
-    ns = costs.LAUNCH_NS + costs.vector_ns(chip, 3 * blocks * min(columns, WIDTH), 4 * blocks)
-    return Priced(WIDTH, ns, instructions=9 * blocks)
+    ns = costs.vector_ns(chip, 3 * blocks * min(columns, WIDTH), 4 * blocks)
+    return Priced(WIDTH, costs.launch_ns(lnc) + ns, instructions=9 * blocks)
 
 
 def _launch(call: Call, width: int) -> Arrays:
