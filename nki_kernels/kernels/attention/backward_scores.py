@@ -108,7 +108,7 @@ class ScoreStages:
 
 def _loaded_by_strip(part_hbm: nl.NkiTensor, strips: list[Strip]) -> nl.NkiTensor:
     """Where the band cuts a step, the bytes that this spares are worth more instructions."""
-    block = new_block(*part_hbm.shape, part_hbm.dtype)
+    block = new_block(part_hbm.shape[0], part_hbm.shape[1], part_hbm.dtype)
     if strips[-1].keys == strips[0].keys:
         load_block(block, part_hbm)
     else:
