@@ -54,9 +54,10 @@ class Launch:
 
     def recorded(self) -> "Launch":
         """As `shapes`, but with a copy of what may be lengths and indices."""
+        known = {name: mapped(_known, value) for name, value in self.arguments.items()}
         integers = {
             name: mapped(_with_integers, value)
-            for name, value in self.arguments.items()
+            for name, value in known.items()
             if any(map(_is_followed, leaves(value)))
         }
         return dataclasses.replace(self.shapes(), integers=self.integers or integers)
@@ -87,6 +88,12 @@ def is_array(value: Any) -> bool:
 
 def _without_values(value: Any) -> Any:
     return Spec.of(value) if is_array(value) else value
+
+
+def _known(value: Any) -> Any:
+    """A stand-in for a device tensor may hold integers that only the timing model sees."""
+    followed = getattr(value, "followed", None)
+    return value if followed is None else followed
 
 
 def _is_followed(value: Any) -> bool:

@@ -32,7 +32,7 @@ class Kernel:
         arguments = arguments_for(self.source, args, kwargs)
         call = Launch(self.source, arguments, settings.chip, settings.lnc, settings.device)
         executor = launches.begin(call)
-        return executor(call) if executor else _run(on_host(call), settings.mode)
+        return executor(call) if executor else run_launch(call, settings.mode)
 
     def __repr__(self) -> str:
         return f"<kernel {self.source.module}:{self.source.name}>"
@@ -59,7 +59,8 @@ def _contiguous(name: str, value: Any) -> Any:
     return np.ascontiguousarray(value, value.dtype.newbyteorder("=")) if is_array(value) else value
 
 
-def _run(call: Launch, mode: str) -> Any:
+def run_launch(call: Launch, mode: str) -> Any:
+    call = on_host(call)
     if mode == "baremetal":
         from .device import run_on_chip
 

@@ -7,7 +7,6 @@ from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
-from ..arrays import Spec
 from ..sim.records import NKIObject
 
 
@@ -47,7 +46,7 @@ def _fields(value: Any) -> dict[str, Any] | None:
     """Of a dataclass or an `NKIObject`, without what it has only cached. All else has none."""
     kind: Any = type(value)
     is_record = dataclasses.is_dataclass(kind) or isinstance(value, NKIObject)
-    if not is_record or isinstance(value, Spec | enum.Enum):
+    if not is_record or isinstance(value, enum.Enum) or hasattr(value, "__array_function__"):
         return None
     names = vars(value) if hasattr(value, "__dict__") else kind.__dataclass_fields__
     return {

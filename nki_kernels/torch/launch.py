@@ -4,35 +4,50 @@ import contextlib
 import functools
 import importlib
 from collections.abc import Callable
-from typing import Any
+from dataclasses import replace
+from typing import Any, cast
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import is_fake
+from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from nki_kernels.arrays import Spec
 from nki_kernels.runtime.call import Launch
-from nki_kernels.runtime.launches import intercepting
+from nki_kernels.runtime.kernel import run_launch
+from nki_kernels.runtime.launches import intercepting, is_intercepted
+from nki_kernels.runtime.profiling import outputs_of
 from nki_kernels.runtime.sdk import as_argument, kernel_of
 from nki_kernels.runtime.settings import chosen_mode, using
-from nki_kernels.torch.profiling import watching
-from nki_kernels.torch.tensors import DeviceArray, from_numpy, numpy_dtype, to_numpy, torch_dtype
+from nki_kernels.sharding.run import call_of
+from nki_kernels.torch.profiling import is_profiling, watching
+from nki_kernels.torch.shadows import remember, values_of
+from nki_kernels.torch.tensors import (
+    NEURON_DEVICES,
+    DeviceArray,
+    from_numpy,
+    numpy_dtype,
+    to_numpy,
+    torch_dtype,
+)
 
 _ARRAYS = (np.ndarray, DeviceArray, Spec)
 
 
 def run(op: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Call `op` with an array for each tensor, and give a tensor for each array that it returns."""
-    tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
+    tensors = _tensors((args, kwargs))
     device, traced = tensors[0].device, is_fake(tensors[0])
-    if device.type == "cpu":
-        as_array: Callable[[Tensor], Any] = to_numpy
-        executor: Any = using(mode=chosen_mode() or "simulator")
+    as_array: Callable[[Tensor], Any] = _stand_in
+    if device.type in NEURON_DEVICES:
+        executor: Any = intercepting(functools.partial(_launch, device))
+    elif device.type == "meta" or (is_profiling() and not is_intercepted()):
+        executor = intercepting(functools.partial(_rehearse, device))
+        _check_values(op, args, kwargs)
     else:
-        as_array = _stand_in
-        executor = intercepting(functools.partial(_launch, device))
+        as_array, executor = to_numpy, using(mode=chosen_mode() or "simulator")
     args, kwargs = tree_map_only(Tensor, as_array, (args, kwargs))
     kwargs = tree_map_only(torch.dtype, numpy_dtype, kwargs)
     with executor, contextlib.nullcontext() if traced else watching(op.__name__, tensors):
@@ -50,7 +65,11 @@ def _as_tensor(device: torch.device, array: Any) -> Tensor:
         return array.tensor.contiguous()
     if isinstance(array, Spec):  # under nk.profile, which computes nothing and drops the result
         return torch.zeros(array.shape, dtype=torch_dtype(array.dtype), device=device)
-    return from_numpy(array).to(device)
+    values = from_numpy(array)
+    tensor = values.to(device)
+    if tensor.is_meta and not tensor.is_floating_point():
+        remember(tensor, values)
+    return tensor
 
 
 def _launch(device: torch.device, call: Launch) -> Any:
@@ -62,6 +81,30 @@ def _launch(device: torch.device, call: Launch) -> Any:
         kernel = torch_neuronx.wrap_nki(kernel)
     results = kernel[call.lnc](**{name: as_argument(x) for name, x in arguments.items()})
     return DeviceArray(results) if isinstance(results, Tensor) else tuple(map(DeviceArray, results))
+
+
+def _rehearse(device: torch.device, call: Launch) -> Any:
+    """A chip's launch, for a profile. Of meta tensors it computes only tables of indices."""
+    operands = tree_map_only(_ARRAYS, functools.partial(_as_operand, device), call.arguments)
+    with _disable_current_modes():
+        known = all(values_of(x) is not None for x in _tensors(operands))
+        made = None if device.type == "cpu" else outputs_of(call)
+        if made is None or (known and any(x.dtype.kind in "iu" for x in tree_leaves(made))):
+            arrays = tree_map_only(Tensor, lambda x: to_numpy(cast(Tensor, values_of(x))), operands)
+            made = run_launch(replace(call, arguments=arrays), chosen_mode() or "simulator")
+        return tree_map_only(_ARRAYS, lambda x: DeviceArray(_as_tensor(device, x)), made)
+
+
+def _check_values(op: Callable[..., Any], args: Any, kwargs: Any) -> None:
+    """A profile hides lengths and indices from the op, which must still refuse wrong ones."""
+    tensors = _tensors((args, kwargs))
+    if tensors[0].is_cpu and not all(x.is_floating_point() for x in tensors):
+        args, kwargs = tree_map_only(Tensor, to_numpy, (args, kwargs))
+        call_of(op, *args, **tree_map_only(torch.dtype, numpy_dtype, kwargs))
+
+
+def _tensors(values: Any) -> list[Tensor]:
+    return [x for x in tree_leaves(values) if isinstance(x, Tensor)]
 
 
 def _as_operand(device: torch.device, array: Any) -> Tensor:

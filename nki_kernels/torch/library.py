@@ -1,17 +1,20 @@
 """Custom ops from schemas and descriptions: their checks, fakes, autocast and inlining."""
 
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
+from torch._subclasses.fake_tensor import is_fake
 from torch._subclasses.functional_tensor import FunctionalTensorMode
 from torch.autograd import forward_ad
 from torch.library import CustomOpDef
 
 from nki_kernels.core.op import Op
 from nki_kernels.torch.launch import run
+from nki_kernels.torch.profiling import counting_leftovers, is_profiling
 from nki_kernels.torch.tensors import FLOATS, check_floats, common_device
 
 Arguments: TypeAlias = dict[str, Any]
@@ -53,14 +56,20 @@ def define(name: str, schema: str, body: Body, fake: Body, autocast: bool = Fals
             _refuse_forward_mode()
             arguments = named(schema, args)
             common_device(**{n: x for n, x in arguments.items() if isinstance(x, Tensor)})
-            return function(arguments)
+            with contextlib.nullcontext() if is_fake(args[0]) else counting_leftovers():
+                return function(arguments)
 
         return call
+
+    def shapes(arguments: Arguments) -> Any:
+        """Under a profile, meta tensors go through the op itself, which lists its launches."""
+        profiled = is_profiling() and not is_fake(next(iter(arguments.values())))
+        return (body if profiled else fake)(arguments)
 
     op = torch.library.custom_op(
         f"nki_kernels::{name}", by_position(body), mutates_args=(), schema=schema
     )
-    op.register_fake(by_position(fake))
+    op.register_fake(by_position(shapes))
     op.register_autograd(functools.partial(_refuse_derivative, name))  # until it gets its own
     op.register_torch_dispatch(FunctionalTensorMode, functools.partial(_inline, by_position(body)))
     for key in _AUTOCAST_KEYS if autocast else ():

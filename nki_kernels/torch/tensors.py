@@ -8,8 +8,10 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch._subclasses.fake_tensor import is_fake
 
 from nki_kernels.arrays import as_dtype
+from nki_kernels.torch.shadows import values_of
 
 NEURON_DEVICES = ("neuron", "xla")
 FLOATS = (torch.float32, torch.bfloat16, torch.float16)
@@ -108,6 +110,12 @@ class DeviceArray:
     @property
     def nbytes(self) -> int:
         return self.size * self.dtype.itemsize
+
+    @property
+    def followed(self) -> np.ndarray | None:
+        """Integers that the timing model may follow, as the chip would. No op reads them."""
+        values = None if self.tensor.is_floating_point() else values_of(self.tensor)
+        return None if values is None or is_fake(values) else to_numpy(values)
 
     def __getitem__(self, index: Any) -> "DeviceArray":
         return DeviceArray(self.tensor[index])

@@ -73,3 +73,54 @@ def test_a_repeated_call_plans_and_loads_nothing():
 
     assert prepared_by_a_step() > 0
     assert prepared_by_a_step() == 0
+
+
+def a_step(device):
+    model = torch.nn.Sequential(nkt.Linear(8, 16), torch.nn.Tanh(), nkt.Linear(16, 4)).to(device)
+    x = torch.ones(5, 8, device=device)
+    with nkt.profile() as launches:
+        model(x).sum().backward()
+    return launches
+
+
+def test_a_model_on_the_meta_device_profiles_as_it_does_with_values():
+    shapes, values = a_step("meta"), a_step("cpu")
+    assert shapes.count == values.count == 7
+    assert shapes.total_us == values.total_us
+    assert shapes.pytorch == values.pytorch
+
+
+def test_what_is_left_to_pytorch_is_counted_once_with_its_bytes():
+    x, weight = torch.ones(6, 8), torch.ones(3, 4)
+    with nkt.profile() as outer, nkt.profile() as inner:
+        nkt.linear(x[:, ::2], weight).tanh()  # A chip's kernels take only contiguous tensors.
+        torch.arange(5).view(5, 1)
+    expected = [("clone", "copy", 1, 2 * 96), ("tanh", "arithmetic", 1, 2 * 72)]
+    expected.append(("arange", "indices", 1, 40))
+    for launches in (outer, inner):
+        assert [(x.op, x.kind, x.count, x.nbytes) for x in launches.pytorch] == expected
+    assert "Left to PyTorch, and not in that time: 3 operations" in str(inner)
+
+
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+def test_lengths_choose_no_kernel_since_a_device_keeps_them_from_the_host(device):
+    q, cache = torch.ones(1, 2, 1, 8, device=device), torch.ones(1, 1, 300, 8, device=device)
+    with nkt.profile() as launches:
+        for length in (3, 300):
+            nkt.decode_attention(q, cache, cache, torch.tensor([length]).to(device))
+    (row,) = launches.rows
+    assert row.count == 2
+    assert any(call.integers for call in row.record.calls)
+
+
+def test_wrong_lengths_are_refused_under_a_profile_too():
+    q, cache = torch.ones(1, 2, 1, 8), torch.ones(1, 1, 4, 8)
+    with nkt.profile(), pytest.raises(ValueError, match="lengths"):
+        nkt.decode_attention(q, cache, cache, torch.tensor([5]))
+
+
+def test_a_model_may_branch_on_its_positions_on_the_meta_device():
+    with nkt.profile():
+        positions = torch.arange(5, device="meta")
+        positions[1:].add_(2)
+        assert int(positions.sum()) == 18
