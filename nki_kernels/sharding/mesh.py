@@ -27,6 +27,7 @@ class Mesh:
     keys: int
     hidden: int
     inner: int
+    experts: int
 
     def __init__(self, *positional: Any, **factors: int) -> None:
         if positional:

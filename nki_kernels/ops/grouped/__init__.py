@@ -1,0 +1,1 @@
+"""Matmuls over groups of rows whose sizes are data."""
