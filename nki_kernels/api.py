@@ -1,6 +1,7 @@
 """All that `import nki_kernels as nk` offers."""
 
 from .arrays import Spec
+from .core.quantized import Quantized
 from .errors import KernelError, KernelWarning
 from .ops.attention.backward import Gradients, attention_backward
 from .ops.attention.backward_plan import AttentionBackwardPlan
@@ -10,6 +11,7 @@ from .ops.attention.forward_plan import AttentionPlan
 from .ops.matmul.chain import matmul_chain
 from .ops.matmul.plan import MatmulPlan
 from .ops.matmul.product import matmul
+from .ops.matmul.quantize import quantize
 from .ops.rows.rms_norm import rms_norm
 from .ops.rows.rms_norm_backward import rms_norm_backward
 from .ops.rows.rope import rope, rope_backward
@@ -41,6 +43,7 @@ __all__ = [
     "Layout",
     "MatmulPlan",
     "Mesh",
+    "Quantized",
     "Report",
     "ShardError",
     "Spec",
@@ -56,6 +59,7 @@ __all__ = [
     "matmul",
     "matmul_chain",
     "profile",
+    "quantize",
     "rms_norm",
     "rms_norm_backward",
     "rope",

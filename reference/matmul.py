@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from .quantized import is_quantized, scaling_error, values
 from .rounding import (
     NOISE_ROUNDINGS,
     PAIR_SUM_ERROR,
@@ -73,7 +74,7 @@ def matmul(
     A 16-bit `compute_dtype` rounds float32 inputs first. The last three options change nothing.
     """
     with np.errstate(all="ignore"):
-        product = _product(a, b, transpose_a, transpose_b, compute_dtype, np.asarray)
+        product = _product(a, values(b), transpose_a, transpose_b, compute_dtype, np.asarray)
         shifted = _wide(scale, 1) * product + _wide(bias, 0)
         return ACTIVATIONS[activation](shifted) + _wide(residual, 0)
 
@@ -92,7 +93,8 @@ def matmul_tolerance(
     result. Pass `matmul`'s result as `expected` to save computing it again.
     """
     expected = matmul(a, b, **options) if expected is None else expected
-    out_dtype = result_dtype(a.dtype, b.dtype, **options)
+    out_dtype = result_dtype(a.dtype, (a if is_quantized(b) else b).dtype, **options)
+    b, scaling = values(b), scaling_error(b, over_rows=not options.get("transpose_b"))
     if out_dtype == np.int32:
         return np.zeros_like(expected)
     layout = options.get("transpose_a"), options.get("transpose_b"), options.get("compute_dtype")
@@ -100,7 +102,7 @@ def matmul_tolerance(
     with np.errstate(all="ignore"):
         is_plain = all(options.get(name) is None for name in _EPILOGUE)
         product = expected if is_plain else _product(a, b, *layout, np.asarray)
-        error = _product_error(a, b, *layout, product, chip_errors)
+        error = _product_error(a, b, *layout, product, chip_errors, scaling)
         if not is_plain:
             scaled, bias = _wide(scale, 1) * product, _wide(bias, 0)
             error = error * np.abs(_wide(scale, 1)) + 4 * ROUNDOFF * (abs(scaled) + abs(bias))
@@ -121,6 +123,7 @@ def _product_error(
     compute_dtype: Any,
     product: np.ndarray,
     chip_errors: bool,
+    scaling: float = 0.0,
 ) -> np.ndarray:
     magnitudes = _product(a, b, transpose_a, transpose_b, compute_dtype, np.abs)
     depth = a.shape[-2 if transpose_a and a.ndim > 1 else -1]
@@ -129,7 +132,7 @@ def _product_error(
     rate = TFLOAT32_ERROR if _name(compute_dtype) == "tfloat32" else 0
     if chip_errors and a.dtype.itemsize == b.dtype.itemsize == 1:
         rate = PAIR_SUM_ERROR
-    return sum_error(depth + 1, magnitudes, product) + rate * magnitudes
+    return sum_error(depth + 1, magnitudes, product) + (rate + scaling) * magnitudes
 
 
 def _activation_error(activation: str | None, x: np.ndarray, error: np.ndarray) -> np.ndarray:

@@ -9,7 +9,14 @@ from nki_kernels.arrays import Spec
 from nki_kernels.cli.checking import Agreement, as_results, check, formula
 from nki_kernels.cli.operands import Operands
 from nki_kernels.cli.probes import PROBES, Probe
+from nki_kernels.core.quantized import Quantized
 from nki_kernels.ops.registry import OPS
+
+
+def _with_values(name: str, value: Any) -> Any:
+    if isinstance(value, Quantized):
+        return Operands().quantized(name, value)
+    return Operands().random(name, value).load() if isinstance(value, Spec) else value
 
 
 @dataclass(frozen=True)
@@ -31,10 +38,7 @@ class Case:
 
     def values(self) -> dict[str, Any]:
         """The arguments with the same random values on every machine."""
-        made = {
-            name: Operands().random(name, value).load() if isinstance(value, Spec) else value
-            for name, value in self.arguments.items()
-        }
+        made = {name: _with_values(name, value) for name, value in self.arguments.items()}
         forward = next((op for op in OPS.values() if op.backward is OPS[self.op]), None)
         accepted = inspect.signature(forward.function).parameters if forward else {}
         arguments = {name: value for name, value in made.items() if name in accepted}

@@ -10,6 +10,8 @@ import numpy as np
 from nki_kernels.arrays import DTYPES, Spec, as_dtype
 from nki_kernels.cli.options import parse_dtype
 from nki_kernels.cli.reading import Tensor, open_tensor
+from nki_kernels.core.quantized import Quantized, each_element
+from nki_kernels.ops.matmul.quantize import quantize
 
 RANDOM = "random"
 """What stands in the place of a file, for an optional input."""
@@ -69,6 +71,13 @@ class Operands:
             raise ValueError(f"--seed {self.seed} is negative: use 0 or more")
         seed = (self.seed, zlib.crc32(name.encode()))
         return Tensor(RANDOM, spec, lambda: random_array(spec, np.random.default_rng(seed)))
+
+    def quantized(self, name: str, like: Quantized) -> Quantized:
+        """Random values, in which neighbouring blocks have different scales."""
+        values = self.random(name, Spec(like.shape, "float32")).load()
+        sizes = np.random.default_rng(self.seed).uniform(0.25, 1, like.scales.shape)
+        values *= each_element(sizes.astype(np.float32), like.shape, like.format)
+        return quantize(values, like.dtype, block=like.format.block[1] or None)
 
 
 def padded_shape(tensor: Tensor, rank: int) -> tuple[int, ...]:

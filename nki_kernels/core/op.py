@@ -18,6 +18,7 @@ from nki_kernels.arrays import Array, Spec, as_dtype
 from nki_kernels.chips import Chip
 from nki_kernels.core.axes import Axes, Spans, Tensor, dimension_of, followed
 from nki_kernels.core.partition import index_of
+from nki_kernels.core.quantized import Quantized
 
 Arrays: TypeAlias = dict[str, Array]
 
@@ -122,6 +123,8 @@ class Op:
     """It takes this op's arguments, its results, and their gradients as "d_<result>"."""
     saved: tuple[str, ...] = ()
     """Results for a backward pass, in the first operand's dtype. Only `save=True` makes them."""
+    weights: tuple[str, ...] = ()
+    """The operands that may be `Quantized`."""
     cases: Mapping[str, Case] = field(default_factory=dict)
 
     @property
@@ -248,7 +251,7 @@ class Call:
     def without_values(self) -> Call:
         """The call with `Spec`s, which cost nothing to reshape. Tables of indices stay."""
         arrays = {name: self.arguments[name] for name in self.operands}
-        return self.given(**{name: Spec.of(x) for name, x in arrays.items() if not _is_table(x)})
+        return self.given(**{name: _spec(x) for name, x in arrays.items() if not _is_table(x)})
 
     def zeros(self, shape: tuple[int, ...], dtype: Any) -> Array:
         """Zeros on the operands' device."""
@@ -258,6 +261,10 @@ class Call:
     def _tensor(self, array: Array, axes: tuple[str | None, ...]) -> Tensor:
         cut = tuple(axis if axis in self.whole else None for axis in axes)
         return Tensor(tuple(array.shape), as_dtype(array.dtype), cut)
+
+
+def _spec(array: Array) -> Array:
+    return array.map(Spec.of) if isinstance(array, Quantized) else Spec.of(array)
 
 
 def _is_table(array: Array) -> bool:

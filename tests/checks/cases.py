@@ -55,6 +55,25 @@ class Random:
         return array
 
 
+@dataclass(frozen=True)
+class RandomQuantized(Random):
+    """The same as an `nk.Quantized`, whose rows and blocks differ in size."""
+
+    codes: str = "fp8"
+    block: int | None = None
+    start: tuple = (0, 0)
+    """Where it begins in the weight that it is a slice of."""
+
+    def make(self, seed):
+        (*batch, rows, columns), (top, left) = self.shape, self.start
+        shape = (*batch, top + rows, left + columns)
+        values = Random(shape, "float32", self.pattern, self.size, self.strided).make(seed)
+        grid = (*batch, shape[-2] // 128 + 1, shape[-1] // 128 + 1)
+        sizes = np.random.default_rng(seed).uniform(0.25, 1, grid).repeat(128, -1).repeat(128, -2)
+        values = values * sizes[..., : shape[-2], : shape[-1]]
+        return nk.quantize(values, self.codes, block=self.block)[..., top:, left:]
+
+
 def _on_some_rows(fill):
     return lambda x, rng: np.where(rng.random((*x.shape[:-1], 1)[: x.ndim]) < 0.3, fill, x)
 

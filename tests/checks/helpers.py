@@ -4,6 +4,7 @@ import inspect
 
 import numpy as np
 
+from nki_kernels import Quantized, Spec
 from nki_kernels.arrays import as_dtype
 from nki_kernels.cli.checking import as_results, check
 from nki_kernels_reference.matmul import result_dtype
@@ -31,6 +32,10 @@ def assert_agrees(op, arguments, returned):
 
 
 def result_dtypes(op, arguments):
+    """A quantized weight counts as one in the dtype of what it multiplies, which comes first."""
+    first = next(iter(arguments.values()))
+    weights = [name for name, value in arguments.items() if isinstance(value, Quantized)]
+    arguments = arguments | {name: Spec(arguments[name].shape, first.dtype) for name in weights}
     return [as_dtype(dtype) for dtype in _DTYPES[op](**arguments)]
 
 

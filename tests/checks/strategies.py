@@ -12,7 +12,7 @@ from hypothesis.extra.numpy import mutually_broadcastable_shapes
 
 from nki_kernels import Mesh
 from nki_kernels_reference.matmul import ACTIVATIONS
-from tests.checks.cases import Case, Random
+from tests.checks.cases import Case, Random, RandomQuantized
 
 FLOATS = ("float32", "bfloat16", "float16")
 OPERANDS = (*FLOATS, "int8", "float8_e4m3", "float8_e5m2", "float8_e4m3fn")
@@ -65,6 +65,15 @@ def arrays(draw, shape, dtypes=FLOATS, patterns=VALUES, magnitudes=(1, 1, 1, 0.0
         draw(one(*magnitudes)),
         strided=draw(seldom),
     )
+
+
+def maybe_quantized(draw, weight):
+    """A drawn weight, which half of the time is in 8 bits if it can be."""
+    if weight.dtype not in ("bfloat16", "float16") or len(weight.shape) < 2 or draw(st.booleans()):
+        return weight
+    start = tuple(draw(one(0, 0, 0, 64, 101)) for _ in range(2))
+    codes = draw(one("fp8", "fp8", "int8", "int8", "float8_e5m2"))
+    return RandomQuantized(**vars(weight), codes=codes, block=draw(one(None, 128)), start=start)
 
 
 @st.composite
@@ -123,6 +132,7 @@ def matmuls(draw, effort=1):
         b_shape, shape = (k,), (*a_batch, m)
     a = draw(arrays(a_shape, (*FLOATS, *OPERANDS)))
     b = draw(arrays(b_shape, (*[a.dtype] * 21, *OPERANDS)))
+    b = maybe_quantized(draw, b) if a.dtype == b.dtype else b
     scales = broadcasts(shape).filter(lambda each: vector or 1 in (1, 1, *each)[-2:])
     options = some(
         draw,

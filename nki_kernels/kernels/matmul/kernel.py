@@ -22,12 +22,12 @@ def matmul_kernel(
     bias: nl.NkiTensor | None,
     residual: nl.NkiTensor | None,
     schedule: Schedule,
+    b_scales: nl.NkiTensor | None = None,
 ) -> nl.NkiTensor:
     """Multiply batches of matrices. The tensors have one rank, and leading dimensions broadcast."""
     cores = 1 if schedule.divide == "none" else 2
     assert nl.num_programs(0) == cores, "the schedule is for another number of cores"
-    m, k = a.shape[-2:] if schedule.a.k_last else (a.shape[-1], a.shape[-2])
-    n = b.shape[-2] if schedule.b.k_last else b.shape[-1]
+    (k, m), (_, n) = schedule.a.sizes(a.shape), schedule.b.sizes(b.shape)
     shape = (*broadcast_batch(a, b), m, n)
     out = nl.ndarray(shape, dtype=schedule.out.dtype, buffer=nl.shared_hbm)
     blocks = core_blocks(out, b if schedule.resident == "b" else a, schedule)
@@ -42,6 +42,7 @@ def matmul_kernel(
     elif len(chunks) > 1:
         sums = new_block(schedule.block_m, schedule.block_n, schedule.sum_dtype)
     double_row = itemsize(schedule.a.dtype) == itemsize(schedule.b.dtype) == 1
-    product = Product(Operand(a, schedule.a), Operand(b, schedule.b), sink, sums, double_row)
+    operands = Operand(a, schedule.a), Operand(b, schedule.b, b_scales)
+    product = Product(*operands, sink, sums, double_row)
     main_loop(list(product.steps(blocks, chunks)), schedule.a.prefetch)
     return out

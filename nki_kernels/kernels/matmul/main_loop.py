@@ -4,7 +4,7 @@
         for chunk in this core's chunks of K:                   one step
             load the chunks of a and b for a later step         operands.py
             for tile in block:
-                multiply the chunks into a PSUM tile
+                multiply the chunks into a PSUM tile            factors.py
                 add that to the block's sums,
                 or, on the last chunk, hand it over             results.py
 
@@ -22,7 +22,8 @@ from typing import NamedTuple, Protocol, TypeAlias
 
 import nki.language as nl
 
-from ..tiles import BANK, TILE, Span, block_matmul, new_accumulator, share, span, spans
+from ..tiles import BANK, TILE, Span, share, span, spans
+from .factors import Factors, factors_of
 from .operands import Chunk
 from .partition import Block, Tile
 from .results import Sink, add_tiles
@@ -74,31 +75,29 @@ def main_loop(steps: list[ProductStep], prefetch: int) -> None:
     loaded = deque(islice(loads, prefetch))
     open_sums: dict[Tile, nl.NkiTensor] = {}
     _finish_next(loaded, 0, 1)
-    for product, block, depth, is_first, is_last, other_work in steps:
-        a, b = loaded.popleft()
+    for product, block, _, is_first, is_last, other_work in steps:
+        factors = loaded.popleft()
         if is_last:
             product.sink.open(block)
         loaded.extend(islice(loads, 1))
 
         tiles, in_psum = block.tiles(), product.sums is None
         for index, tile in enumerate(tiles):
-            if is_first or not in_psum:
-                open_sums[tile] = new_accumulator(tile.rows.size, tile.columns.size)
-            operands = a.columns(tile.matrix, tile.rows), b.columns(tile.matrix, tile.columns)
-            block_matmul(open_sums[tile], *operands, depth.size, None, product.double_row)
+            begun = open_sums[tile] if in_psum and not is_first else None
+            open_sums[tile] = factors.multiply(tile, begun)
             _finish_next(loaded, index, len(tiles))
             for work in _part(other_work, index, len(tiles)):
                 work()
             earlier = None if in_psum or is_first else tile.of(product.sums)
             if is_last:
-                product.sink.write(tile, open_sums[tile], earlier)
+                product.sink.write(tile, *factors.total(tile, open_sums[tile], earlier))
             elif not in_psum:
                 add_tiles(tile.of(product.sums), open_sums[tile], earlier)
         if is_last:
             product.sink.close()
 
 
-def _load(step: ProductStep, in_pieces: bool) -> tuple[Chunk, Chunk]:
+def _load(step: ProductStep, in_pieces: bool) -> Factors:
     """Start a step's loads. `in_pieces`, in the order of use, the first matmul starts sooner."""
     block = step.block
     a = step.product.a.chunk(block, step.depth, block.rows)
@@ -115,19 +114,19 @@ def _load(step: ProductStep, in_pieces: bool) -> tuple[Chunk, Chunk]:
     for chunk, pieces in ((b, b_pieces), (a, a_pieces)):
         for piece in pieces[1:]:
             chunk.load(whole, piece)
-    return a, b
+    return factors_of(a, b, whole.size, step.is_last, step.product.double_row)
 
 
 def _cut(size: int, first: int, later: int) -> list[Span]:
     return [span(0, min(first, size)), *spans(first, size, later)]
 
 
-def _finish_next(loaded: deque[tuple[Chunk, Chunk]], part: int, parts: int) -> None:
+def _finish_next(loaded: deque[Factors], part: int, parts: int) -> None:
     """Do one of `parts` shares of finishing the next step's chunks.
 
     Spread between the matmuls of the step before, this work keeps no engine waiting for another.
     """
-    for chunk in reversed(loaded[0]) if loaded else ():
+    for chunk in (loaded[0].b, loaded[0].a) if loaded else ():
         for finish in _part(chunk.finishing, part, parts):
             finish()
 

@@ -15,6 +15,7 @@ import nki.language as nl
 from .. import tiles
 from ..tiles import TILE, Span
 from .partition import Block
+from .scales import Scales, widening
 from .schedule import ENGINES, Stream
 
 
@@ -29,16 +30,25 @@ class Chunk:
     """Starts the transfer of a piece of each matrix. It begins at a pair of tiles of K."""
     finishing: tuple[Callable[[], None], ...] = ()
     """What engines have to do once it has landed."""
+    scales: Scales | None = None
+    """Those of a weight in 8 bits, if they are left to the main loop."""
 
     def columns(self, matrix: int, columns: Span) -> nl.NkiTensor:
         return self.buffer[:, :, columns.shifted(matrix % self.matrices * self.width).slice]
 
 
 class Operand:
-    """A batch of matrices in HBM, and the buffers through which its chunks pass."""
+    """A batch of matrices in HBM, and the buffers through which its chunks pass.
 
-    def __init__(self, hbm: nl.NkiTensor, stream: Stream) -> None:
-        self.hbm, self.stream = hbm, stream
+    A weight in 8 bits comes with its `scales`. Its codes may come as bytes, of any dtype.
+    """
+
+    def __init__(
+        self, hbm: nl.NkiTensor, stream: Stream, scales: nl.NkiTensor | None = None
+    ) -> None:
+        as_bytes = stream.format and hbm.dtype != stream.stored_dtype
+        self.hbm = hbm.view(stream.stored_dtype) if as_bytes else hbm
+        self.stream, self.scales = stream, scales
         self.unused = tiles.new_ring(stream.buffers, stream.depth, stream.width, stream.dtype)
         self.landings = stream.landing and tiles.new_ring(stream.prefetch + 1, *stream.landing)
         self.held: dict[tuple, tuple[nl.NkiTensor, int]] = {}
@@ -53,12 +63,22 @@ class Operand:
         buffer = self.held.pop(key)[0] if is_held else self._idle_buffer()
         self.held[key] = (buffer, step)
         self.steps += 1
+        scales = None if self.scales is None else self.scales_of(block, depth, across)
+        own, left = (scales, None) if self.stream.scaled == "weights" else (None, scales)
         if is_held:
-            return Chunk(buffer, across.size, items.size)
+            return Chunk(buffer, across.size, items.size, scales=left)
         target = tiles.slot(self.landings, step) if self.landings else buffer
         finishing = self._finishing(buffer, target, depth.size, items.size * across.size)
+        if own:
+            own.load_blocks()
+            widens = self.stream.route == "widen"  # Scaling does that too.
+            scaling = own.finishing(buffer, target if widens else buffer)
+            finishing = scaling if widens else finishing + scaling
         load = self.loader(target, block, depth, across)
-        return Chunk(buffer, across.size, items.size, load, tuple(finishing))
+        return Chunk(buffer, across.size, items.size, load, tuple(finishing), left)
+
+    def scales_of(self, block: Block, depth: Span, across: Span) -> Scales:
+        return Scales(block.matrices_of(self.scales)[0], self.stream, depth, across)
 
     def loader(
         self, target: nl.NkiTensor, block: Block, depth: Span, across: Span
@@ -80,7 +100,7 @@ class Operand:
         rows, columns = (across, depth) if route in ENGINES else (depth, across)
         first_tile = rows.start // TILE // (2 if route == "unpair" else 1)
         piece = target[:, first_tile:, columns.start :]
-        if route == "copy":
+        if route in ("copy", "widen"):
             tiles.load_stack(piece, hbm[:, depth.slice, across.slice])
         elif route == "copy pairs":
             for odd in range(2):
@@ -100,6 +120,8 @@ class Operand:
         route = self.stream.route
         if route == "convert":
             return [partial(tiles.copy_block, buffer, landing, depth, width, "scalar")]
+        if route == "widen":
+            return widening(buffer, landing, depth, width)
         if route == "unpair":
             return [partial(_unpair, buffer, landing.view(self.hbm.dtype), depth // 2, width)]
         if route not in ENGINES:

@@ -64,7 +64,8 @@ class StackWriter(Writer):
         differ = any(term.shape[0] > 1 for term in self.epilogue.tensors.values())
         item = self.block.item + tile.matrix if differ else 0
         if item != self.loaded_item:
-            self.loaded_item, self.terms = item, self.epilogue.load(replace(self.block, item=item))
+            matrix = replace(self.block, item=item, matrices=1)
+            self.loaded_item, self.terms = item, self.epilogue.load(matrix)
         dst = tile.of(self.strip[:, :, tile.matrix * self.block.columns.size :])
         finish_tile(dst, tile, partial, earlier, self.terms)
 

@@ -1,20 +1,40 @@
 """What the host decided for a launch. This module imports no NKI, so the planners share it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
-Route = Literal["copy", "copy pairs", "transpose", "convert", "unpair", "tensor", "vector"]
+Route = Literal["copy", "copy pairs", "transpose", "convert", "widen", "unpair", "tensor", "vector"]
 """How a chunk gets K along the partitions.
 
 The DMA alone can "copy" or "transpose" it. Otherwise the chunk lands in a buffer of its own, and
 an engine finishes it: it may "convert" the dtype of what the DMA has transposed, or the "tensor"
-or "vector" engine transposes it.
+or "vector" engine transposes it. Engines also "widen" 8-bit codes that the DMA has only copied.
 
 The DMA transposes nothing narrower than two bytes, but it can take 8-bit elements in pairs. To
 "unpair" them leaves the even values of K in one tile and the odd ones in the next. The order of K
 is free if both operands share it, so then an operand that needs no transpose must "copy pairs".
 """
 ENGINES = ("tensor", "vector")
+
+Scaled = Literal["sums", "weights", "tokens"]
+"""What the scales of a weight in 8 bits multiply: see scales.py."""
+RUN_ELEMENTS = 4096
+"""Of a partition, in one pass over its codes: enough to hide what an instruction takes to start."""
+
+
+@dataclass(frozen=True)
+class Format:
+    """How a weight of shape (..., out, in) is held in 8 bits."""
+
+    dtype: str
+    block: tuple[int, int] = (1, 0)
+    """The rows and columns that share a scale. Zero columns stand for all of them."""
+    offset: tuple[int, int] = (0, 0)
+    """How far into a block the weight begins, if it is a slice of another."""
+
+    @property
+    def in_blocks(self) -> bool:
+        return self.block[1] > 0
 
 
 @dataclass(frozen=True)
@@ -28,15 +48,21 @@ class Stream:
     width: int
     buffers: int
     prefetch: int
+    format: Format | None = field(default=None, kw_only=True)
+    scaled: Scaled | None = field(default=None, kw_only=True)
 
     @property
     def k_last(self) -> bool:
-        return self.route not in ("copy", "copy pairs")
+        return self.route not in ("copy", "copy pairs", "widen")
+
+    def sizes(self, shape: tuple[int, ...]) -> tuple[int, int]:
+        """K and the size across it, of an operand that is stored in this shape."""
+        return (shape[-1], shape[-2]) if self.k_last else (shape[-2], shape[-1])
 
     @property
     def landing(self) -> tuple[int, int, str] | None:
         """The rows, columns and dtype of the `prefetch + 1` buffers in which chunks land."""
-        if self.route == "convert":
+        if self.route in ("convert", "widen"):
             return self.depth, self.width, self.stored_dtype
         if self.route == "unpair":
             return self.depth // 2, self.width, "uint16" if "8" in self.stored_dtype else "int32"

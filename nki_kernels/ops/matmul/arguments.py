@@ -11,6 +11,7 @@ from nki_kernels import checks
 from nki_kernels.arrays import Array, Spec, with_rank
 from nki_kernels.chips import Chip
 from nki_kernels.ops.matmul.plan import MatmulPlan
+from nki_kernels.ops.matmul.weights import check_weight, format_of
 from nki_kernels.ops.rows.activation_backward import ACTIVATIONS
 
 FLOAT8S = ("float8_e4m3", "float8_e4m3fn", "float8_e5m2")
@@ -29,11 +30,13 @@ def check_matmul(
 
     Every array gets the same rank, of at least 2. `scale` is an array, a number or None.
     """
-    a, b = (checks.array(name, given[name], OPERAND_DTYPES) for name in "ab")
+    a, b = checks.array("a", given["a"], OPERAND_DTYPES), given["b"]
+    b = check_weight("b", b, a, "a") if format_of(b) else checks.array("b", b, OPERAND_DTYPES)
+    dtypes = a.dtype.name, (a if format_of(b) else b).dtype.name
     transpose_a = checks.flag("transpose_a", given.get("transpose_a", False)) and a.ndim > 1
     transpose_b = checks.flag("transpose_b", given.get("transpose_b", False)) and b.ndim > 1
-    compute_dtype = _compute_dtype(a.dtype.name, b.dtype.name, given.get("compute_dtype"))
-    _check_pair(chip, a.dtype.name, b.dtype.name, compute_dtype)
+    compute_dtype = _compute_dtype(*dtypes, given.get("compute_dtype"))
+    _check_pair(chip, *dtypes, compute_dtype)
     full_shape = _full_shape(a, b, transpose_a, transpose_b)
     # As in numpy, a vector is a matrix of one row or column, and the result drops that axis.
     kept = [True] * (len(full_shape) - 2) + [a.ndim > 1, b.ndim > 1]
@@ -46,7 +49,7 @@ def check_matmul(
         "transpose_b": transpose_b,
         "compute_dtype": compute_dtype,
     }
-    out_dtype = _out_dtype(a.dtype.name, b.dtype.name, given.get("out_dtype"))
+    out_dtype = _out_dtype(*dtypes, given.get("out_dtype"))
     if out_dtype == "int32":
         out_dtype = _integer_result(epilogue, is_asked_for=given.get("out_dtype") is not None)
     return arguments, out_dtype, _pins(given.get("plan"), given.get("split_k")), shape

@@ -4,6 +4,7 @@ from typing import Any
 
 from nki_kernels.arrays import Spec
 from nki_kernels.core.op import Case
+from nki_kernels.ops.matmul.quantize import quantize
 from nki_kernels.sharding.mesh import Mesh
 
 
@@ -13,6 +14,19 @@ def _matmul(
     a = Spec((k, m) if options.get("transpose_a") else (m, k), dtype)
     b = Spec((n, k) if options.get("transpose_b") else (k, n), dtype)
     return Case({"a": a, "b": b} | options, quick)
+
+
+def _quantized(
+    m: int,
+    k: int,
+    n: int,
+    dtype: str,
+    block: int | None = None,
+    quick: bool = False,
+    **options: Any,
+) -> Case:
+    arguments = _matmul(m, k, n, **{"transpose_b": True, **options}).arguments
+    return Case(arguments | {"b": quantize(arguments["b"], dtype, block=block)}, quick)
 
 
 def _chain(m: int, k: int, h: int, n: int, quick: bool = False, **options: Any) -> Case:
@@ -45,6 +59,11 @@ MATMUL = {
     "column-scale": _matmul(200, 300, 400, scale=_floats(400), bias=_floats(200, 1)),
     "int8-relu": _matmul(100, 300, 100, "int8", bias=Spec((100,), "int32"), activation="relu"),
     "fp8-stored-nk": _matmul(130, 300, 200, "float8_e5m2", transpose_b=True),
+    "fp8-weight": _quantized(8, 300, 600, "fp8", quick=True, **_EPILOGUE),
+    "fp8-weight-in-blocks": _quantized(8, 300, 600, "fp8", 128),
+    "int8-weight": _quantized(8, 300, 600, "int8"),
+    "int8-weight-in-blocks": _quantized(300, 300, 300, "int8", 128, mesh=Mesh(k=2)),
+    "fp8-weight-backward": _quantized(130, 300, 200, "fp8", transpose_b=False),
     "4096-cube": _matmul(4096, 4096, 4096),
     "llama-16-tokens": _matmul(16, 4096, 14336, transpose_b=True),
     "deep-k": _matmul(128, 65536, 128),

@@ -18,6 +18,7 @@ from nki_kernels.core.costs import Grid, TransposeCost, block_bytes, itemsize, t
 from nki_kernels.kernels.matmul.schedule import ENGINES, Route, Stream, Strips
 from nki_kernels.kernels.spans import BANK, TILE, ceil_div
 from nki_kernels.ops.matmul.problem import PAIRED_DEPTH, MatmulProblem
+from nki_kernels.ops.matmul.weights import ScalingCost, scales_bytes, scaling_cost, streamed
 
 STORE_BYTES = 2048
 """A store moves at least this much of each partition, or making its descriptors takes longer."""
@@ -35,7 +36,8 @@ def count_tiles(size: Grid, block: Grid, tile: int) -> Grid:
 def stream_bytes(stream: Stream) -> Grid:
     """What the buffers of an operand take of each partition."""
     landings = (stream.prefetch + 1) * block_bytes(*stream.landing) if stream.landing else 0
-    return stream.buffers * block_bytes(stream.depth, stream.width, stream.dtype) + landings
+    buffers = stream.buffers * block_bytes(stream.depth, stream.width, stream.dtype)
+    return buffers + landings + scales_bytes(stream)
 
 
 def strips_bytes(strips: Strips) -> Grid:
@@ -207,7 +209,14 @@ class Layout:
         for stream in (self.a, self.b):
             total = total + self.loads(stream) * {"convert": 2, "unpair": 3}.get(stream.route, 1)
             total = total + self.transposes(stream).instructions
-        return total + first_pieces
+        return total + first_pieces + self.scaling.instructions
+
+    @cached_property
+    def scaling(self) -> ScalingCost:
+        """What it takes to apply the scales of `b`, if it has any."""
+        steps = self.blocks * self.chunks
+        loads = self.b.panels * self.chunks
+        return scaling_cost(self.chip, self.b, self.block_m, steps, loads, self.blocks)
 
     def transposes(self, stream: Traffic) -> TransposeCost:
         """The work of the engines that transpose `stream`, if any do."""
@@ -250,4 +259,5 @@ class Layout:
         buffers = np.minimum(buffers, panels * self.chunks)
         width = block * np.minimum(self.block_items, math.prod(batch))
         sizes = self.block_k, width, buffers, self.prefetch
-        return Traffic(route, stored, dtype, *sizes, panels, passes * size)
+        traffic = Traffic(route, stored, dtype, *sizes, panels, passes * size)
+        return streamed(traffic, problem.b_format if name == "b" else None, self.share.m)

@@ -145,6 +145,7 @@ def _stack_sizes(problem: MatmulProblem, share: Share, divide: str, pins: Matmul
     blocks = ((pins.block_m, share.m), (pins.block_n, share.n), (pins.block_k, share.k))
     allowed = (
         len(problem.batch) == 1
+        and not problem.b_format
         and divide in ("none", "batch")
         and share.depths == {share.k}
         and pins.resident in (None, "none")

@@ -53,6 +53,7 @@ def price_ns(layout: Layout) -> Grid:
     """The slowest resource sets the pace of each block. Around that come the pipeline's ends."""
     adding_ns, finishing_ns = _vector_ns(layout)
     shared = _results_work(layout).plus(_Work(_tensor_ns(layout), adding_ns + finishing_ns))
+    shared = shared.plus(_Work(*layout.scaling[:3], descriptors=layout.scaling.issue_ns))
     # A resident panel is loaded only in the first of the blocks that read it.
     panel, other = (layout.b, layout.a) if layout.resident == "b" else (layout.a, layout.b)
     later = _Work().plus(shared.plus(_stream_work(layout, other)), 1 / layout.blocks)
@@ -144,7 +145,7 @@ def _first_loads_ns(layout: Layout) -> Grid:
 def _chunks_ns(layout: Layout, stream: Traffic, elements: Grid, width: Grid) -> Grid:
     """Moving so many elements of an operand, in chunks of `width` columns."""
     chip, lnc, depth = layout.chip, layout.lnc, layout.share.k / layout.chunks
-    size = max(itemsize(stream.stored_dtype), itemsize(stream.dtype))
+    size = max(itemsize(stream.stored_dtype), itemsize(stream.dtype) * (stream.route != "widen"))
     if not stream.k_last:
         run = np.maximum(width / layout.block_items, 1)
         return costs.dma_ns(chip, lnc, elements * size, run * size, depth)

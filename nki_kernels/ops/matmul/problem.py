@@ -8,6 +8,8 @@ from nki_kernels.arrays import Array
 from nki_kernels.chips import PARTITIONS, Chip
 from nki_kernels.core.costs import itemsize
 from nki_kernels.core.op import Call
+from nki_kernels.kernels.matmul.schedule import Format
+from nki_kernels.ops.matmul.weights import format_of
 
 PAIRED_DEPTH = 2 * PARTITIONS
 INT32_DEPTH = 2**31 // 128**2
@@ -58,6 +60,8 @@ class MatmulProblem:
     bias: Term | None = None
     activation: str | None = None
     residual: Term | None = None
+    b_format: Format | None = None
+    """That of a quantized `b`. Then `b_dtype` is that of `a`."""
 
     @classmethod
     def of(cls, call: Call) -> Self:
@@ -66,7 +70,7 @@ class MatmulProblem:
             k=call.sizes["k"],
             n=call.sizes["n"],
             a_dtype=call.a.dtype.name,
-            b_dtype=call.b.dtype.name,
+            b_dtype=(call.a if format_of(call.b) else call.b).dtype.name,
             out_dtype=call.dtypes["out"],
             compute_dtype=call.compute_dtype,
             transpose_a=call.transpose_a,
@@ -77,6 +81,7 @@ class MatmulProblem:
             bias=Term.of(call.bias),
             activation=call.activation,
             residual=Term.of(call.residual),
+            b_format=format_of(call.b),
         )
 
     @property

@@ -46,6 +46,7 @@ def matmul(
     Args:
         a: (..., M, K), or (..., K, M) with `transpose_a`. A float of 8, 16 or 32 bits, or int8.
         b: (..., K, N), or (..., N, K) with `transpose_b`, as `nn.Linear` keeps its weight.
+            Under an `a` of 16 bits it may be an `nk.Quantized`, which is fastest as such a weight.
         scale: A number, one for each row (M, 1), or one for each column (1, N).
         bias: One for each column, (N,), or anything else that broadcasts to the result.
         activation: "relu", "gelu", "gelu_tanh", "silu", "sigmoid" or "tanh".
@@ -92,7 +93,8 @@ def _work(call: Call) -> Work:
 def _simplified(call: Call) -> Call:
     if call.sizes["k"] == 0:
         # A kernel takes no empty tensor. A sum of no products is a sum of one product of zeros.
-        a, b = (call.zeros(tuple(n or 1 for n in x.shape), x.dtype) for x in (call.a, call.b))
+        shapes = (tuple(n or 1 for n in x.shape) for x in (call.a, call.b))
+        a, b = map(call.zeros, shapes, (call.problem.a_dtype, call.problem.b_dtype))
         call = call.given(a=a, b=b)
     return _batch_as_rows(_merged_batch(call))
 
@@ -146,5 +148,6 @@ MATMUL = Op(
         "bool transpose_a=False, bool transpose_b=False, str? activation=None) -> Tensor"
     ),
     autocast=True,
+    weights=("b",),
     cases=cases.MATMUL,
 )

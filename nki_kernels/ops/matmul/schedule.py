@@ -12,6 +12,7 @@ from nki_kernels.kernels.matmul.schedule import Schedule, Stream, Strips
 from nki_kernels.ops.matmul.layout import Layout, Share
 from nki_kernels.ops.matmul.plan import MatmulPlan
 from nki_kernels.ops.matmul.problem import MatmulProblem
+from nki_kernels.ops.matmul.weights import stored
 from nki_kernels.runtime.kernel import load
 from nki_kernels.runtime.settings import current
 
@@ -20,7 +21,8 @@ def launch(call: Call, plan: MatmulPlan) -> Arrays:
     factor, scales = (call.scale, None) if isinstance(call.scale, float) else (1.0, call.scale)
     record = schedule(call.problem, current().chip, plan, factor)
     kernel = load("nki_kernels.kernels.matmul.kernel:matmul_kernel")
-    return {"out": kernel(call.a, call.b, scales, call.bias, call.residual, record)}
+    b, b_scales = stored(call.b)
+    return {"out": kernel(call.a, b, scales, call.bias, call.residual, record, b_scales)}
 
 
 @functools.lru_cache(maxsize=4096)
@@ -52,4 +54,4 @@ def layout_of(problem: MatmulProblem, chip: Chip, plan: MatmulPlan) -> Layout:
 
 def _with_ints(kind: Any, record: Any) -> Any:
     """A layout's sizes are numpy's numbers, which a kernel can't take."""
-    return kind(*(np.asarray(getattr(record, field.name)).item() for field in fields(kind)))
+    return kind(**{f.name: np.asarray(getattr(record, f.name)).item() for f in fields(kind)})

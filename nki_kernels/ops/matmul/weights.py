@@ -1,0 +1,147 @@
+"""What an op needs in order to take an `nk.Quantized` where it takes a weight.
+
+w = check_weight("w", w, x)                 in its function
+format_of(w)                                in its problem
+streamed(stream, format, tokens)            in its plan, for the stream of a 16-bit weight
+kernel(x, *stored(w), ...)                  in its launch
+Operand(w, stream, w_scales)                in its kernel, and the main loop does the rest
+"""
+
+from dataclasses import replace
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from nki_kernels import checks
+from nki_kernels.arrays import Array
+from nki_kernels.chips import Chip
+from nki_kernels.core import costs
+from nki_kernels.core.costs import Grid, block_bytes
+from nki_kernels.core.quantized import Quantized
+from nki_kernels.kernels.matmul.schedule import RUN_ELEMENTS, Format, Scaled, Stream
+from nki_kernels.kernels.spans import BANK, TILE, ceil_div
+from nki_kernels.runtime.settings import current
+
+ACTIVATION_DTYPES = ("bfloat16", "float16")
+FEW_TOKENS = 2 * TILE
+"""From so many on, multiplying a tile takes longer than a DMA takes to load and widen it."""
+
+AnyStream = TypeVar("AnyStream", bound=Stream)
+
+
+def check_weight(name: str, value: Any, x: Array, x_name: str = "x") -> Array:
+    """A weight that can multiply the checked array `x`: one of its dtype, or a `Quantized`."""
+    if not isinstance(value, Quantized):
+        weight = checks.array(name, value)
+        checks.same_dtype(**{x_name: x, name: weight})
+        return weight
+    if x.dtype.name not in ACTIVATION_DTYPES:
+        raise TypeError(
+            f"{name} is quantized, but {x_name} has dtype {x.dtype.name}: "
+            f"convert {x_name} to {checks.one_of(ACTIVATION_DTYPES)}"
+        )
+    chip = current().chip
+    if value.format.dtype == "float8_e4m3fn" and chip.generation < 4:
+        raise TypeError(
+            f"{name} has codes in float8_e4m3fn, which {chip.name} lacks: "
+            f"quantize it with {chip.name} as the target, or with dtype='fp8'"
+        )
+    return value
+
+
+def format_of(weight: Array) -> Format | None:
+    """All that a plan depends on, of a quantized weight."""
+    return weight.format if isinstance(weight, Quantized) else None
+
+
+def stored(weight: Array) -> tuple[Array, Array | None]:
+    """A kernel's two arguments for a weight. Codes lie transposed, as (..., in, out)."""
+    if not isinstance(weight, Quantized):
+        return weight, None
+    *batch, rows, columns = range(weight.ndim)
+    return weight.codes.transpose(*batch, columns, rows), weight.scales
+
+
+def streamed(stream: AnyStream, format: Format | None, tokens: int) -> AnyStream:
+    """The stream of a weight in `format`, from that of the same weight in 16 bits.
+
+    `tokens` is the most columns of the other operand that a chunk is multiplied by. A weight that
+    is summed over its rows, as for the gradient of its input, is transposed on chip.
+    """
+    if format is None:
+        return stream
+    stream = replace(stream, stored_dtype=format.dtype, dtype="bfloat16", format=format)
+    if not stream.k_last:
+        return replace(stream, route="tensor", scaled="weights")
+    scaled = _scaled(format, tokens)
+    stream = replace(stream, route="copy", scaled=scaled)
+    if format.dtype != "int8" and scaled != "weights":
+        return replace(stream, dtype=format.dtype)  # The tensor engine takes fp8 as it is.
+    return replace(stream, route="widen") if tokens < FEW_TOKENS else stream
+
+
+def _scaled(format: Format, tokens: int) -> Scaled:
+    """Whatever has the fewest elements."""
+    if not format.in_blocks:
+        return "sums"
+    return "tokens" if tokens < TILE and format.block[0] == TILE else "weights"
+
+
+def scales_bytes(stream: Stream) -> Grid:
+    """What the scales of a weight, and what they are applied to, take of each partition."""
+    if stream.format is None:
+        return 0
+    in_flight = stream.prefetch + 2
+    if stream.scaled == "sums":
+        return in_flight * block_bytes(1, stream.width, "float32") + 2 * 4 * BANK
+    blocks = ceil_div(stream.width, stream.format.block[stream.k_last] or stream.width) + 1
+    loaded = in_flight * block_bytes(stream.depth, blocks, "float32")
+    copies = 3 * block_bytes(stream.depth, TILE, "bfloat16") + block_bytes(
+        1, stream.width, "float32"
+    )
+    return loaded + (stream.scaled == "tokens") * copies
+
+
+class ScalingCost(NamedTuple):
+    """Beyond loading a weight's codes and multiplying by them."""
+
+    tensor_ns: Grid = 0
+    vector_ns: Grid = 0
+    scalar_ns: Grid = 0
+    issue_ns: Grid = 0
+    instructions: Grid = 0
+    """At most."""
+
+
+def scaling_cost(
+    chip: Chip, stream: Stream, tokens: Grid, steps: Grid, loads: Grid, blocks: Grid
+) -> ScalingCost:
+    """For so many `steps` of `tokens` each, `loads` of a chunk, and `blocks` of the result."""
+    if stream.format is None:
+        return ScalingCost()
+    deep, height = ceil_div(stream.depth, TILE), stream.format.block[not stream.k_last]
+    elements = loads * deep * stream.width
+    runs = loads * (ceil_div(deep * stream.width, RUN_ELEMENTS) + 1)
+    tensor_ns = vector_ns = scalar_ns = instructions = 0
+    if stream.scaled == "weights":
+        vector_ns, instructions = costs.vector_ns(chip, elements, runs), 3 * runs
+    elif stream.route == "widen":
+        share, rate = (5 / 8, 2) if chip.generation >= 3 else (1 / 2, 1)
+        vector_ns = costs.vector_ns(chip, elements * share / rate, runs)
+        scalar_ns, instructions = costs.scalar_ns(chip, elements * (1 - share), runs), 2 * runs
+    transfers = blocks
+    if stream.scaled == "sums":
+        tiles = blocks * ceil_div(tokens, TILE) * ceil_div(stream.width, BANK)
+        vector_ns = vector_ns + costs.vector_ns(chip, tiles * np.minimum(stream.width, BANK), tiles)
+        instructions = instructions + 2 * tiles
+    else:
+        transfers = loads if stream.scaled == "weights" else steps
+        instructions = instructions + transfers * (TILE // height if height > 1 else 1)
+    if stream.scaled == "tokens":
+        columns = steps * (ceil_div(stream.width, TILE) + (stream.format.offset[0] > 0))
+        narrow_ns, wide_ns = (costs.matmul_ns(chip, "bfloat16", tokens, n) for n in (TILE, BANK))
+        tensor_ns = columns * deep * (narrow_ns - wide_ns * TILE / BANK)
+        vector_ns = vector_ns + costs.vector_ns(chip, columns * deep * tokens, columns)
+        instructions = instructions + (columns + steps * ceil_div(stream.width, BANK)) * (deep + 3)
+    issue_ns = costs.issue_ns(chip, transfers)
+    return ScalingCost(tensor_ns, vector_ns, scalar_ns, issue_ns, instructions + transfers)
