@@ -19,7 +19,7 @@ results repeat bit for bit.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import nki
@@ -33,7 +33,7 @@ from .backward_bias import BiasGradient
 from .backward_blocks import BackwardInputs, zeroed
 from .backward_products import PlainProducts, TransposedProducts
 from .backward_records import BackwardLaunch
-from .backward_results import GradientStores
+from .backward_results import GradientStores, Stores
 from .backward_schedule import BackwardStep, Schedule, Strip
 from .backward_scores import ScoreStages
 from .scores import cap_backward
@@ -66,10 +66,18 @@ def attention_backward_kernel(
     # exp scales a plain score itself. Any other is made first, and rounded as the forward did.
     is_plain = bias is None and row_sums is None and lse.shape[3] == 1
     stages = BackwardStages(hbm, launch, is_plain)
+    run_steps(schedule.steps, stages, gradients, *[each.add for each in dbias])
+    return (*gradients.finish(schedule), *[each.finish() for each in dbias])
+
+
+def run_steps(
+    steps: list[BackwardStep], stages: BackwardStages, gradients: Stores, *with_ds: Callable
+) -> None:
+    launch = stages.launch
     layout = TransposedProducts if launch.transposed_sums else PlainProducts
     products = layout(launch.scoring.scale, stages.kept_gain)
     run_pipeline(
-        schedule.steps,
+        steps,
         (3, gradients.store_dq),
         (2, gradients.store_dkv),
         (1, gradients.fetch_dkv),  # after the store, which may be of the very same keys
@@ -78,10 +86,9 @@ def attention_backward_kernel(
         (-1, stages.allocate_ds),
         (0, gradients.allocate_dq),
         *products.stages(stages.find_p_and_ds),
-        *[(0, each.add) for each in dbias],
+        *[(0, stage) for stage in with_ds],
         (-1, stages.prepare_blocks),
     )
-    return (*gradients.finish(schedule), *[each.finish() for each in dbias])
 
 
 @dataclass

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import nki.isa as nisa
 import nki.language as nl
@@ -54,6 +54,8 @@ class BackwardInputs:
 class Stack:
     heads: Span  # counted through the whole batch
     tokens: Span
+    transposer: ClassVar[str] = "tensor"
+    """The engine that transposes what was not loaded that way."""
 
     def of(self, hbm: nl.NkiTensor, axis: int = 1) -> nl.NkiTensor:
         """Its 3-D part of a (batch, heads, ...) tensor, which has its tokens on `axis`."""
@@ -65,6 +67,14 @@ class Stack:
         entries = [h // heads % ids.shape[0] for h in range(self.heads.start, self.heads.stop)]
         tiles = {b: load(ids[b : b + 1, self.tokens.slice]) for b in dict.fromkeys(entries)}
         return [tiles[entry] for entry in entries]
+
+    def transposed(self, stack: nl.NkiTensor) -> nl.NkiTensor:
+        rows, (_, heads, _, columns) = self.tokens.size, stack.shape
+        result = new_stack(heads, columns, rows, stack.dtype)
+        for head in range(heads):
+            blocks = result[:, head], stack[:, head]
+            transpose_block(*blocks, rows, columns, self.transposer, finite=True)
+        return result
 
 
 @dataclass(eq=False)
@@ -101,8 +111,8 @@ class Queries(Stack):
     def prepare(self, factor: float = 1.0) -> None:
         """Make what isn't loaded, for scores that will still lack this `factor`."""
         if self.q is not None and self.q_t is None:
-            self.q_t = _transposed(self.q, self.tokens.size)
-            self.d_out_t = None if self.d_out is None else _transposed(self.d_out, self.tokens.size)
+            self.q_t = self.transposed(self.q)
+            self.d_out_t = None if self.d_out is None else self.transposed(self.d_out)
         self.rows = RowTerms(self.lse, factor, self.given_row_sums is not None or self.out is None)
         if self.out is not None:
             delta = new_rows(self.heads.size, self.tokens.size, 1)
@@ -148,9 +158,9 @@ class Keys(Stack):
             )
             fill_where_zero(k, is_finite, 0.0)
         if self.k_t is None:
-            self.k_t = _transposed(self.k, self.tokens.size)
+            self.k_t = self.transposed(self.k)
         if self.v is not None:
-            self.v_t = _transposed(self.v, self.tokens.size)
+            self.v_t = self.transposed(self.v)
 
 
 def zeroed(tile: nl.NkiTensor) -> nl.NkiTensor:
@@ -232,11 +242,3 @@ def _loaded_transposed(matrices_hbm: nl.NkiTensor) -> nl.NkiTensor | None:
     else:
         load_stack_transposed(stack, matrices_hbm)
     return stack
-
-
-def _transposed(stack: nl.NkiTensor, rows: int) -> nl.NkiTensor:
-    _, heads, _, columns = stack.shape
-    result = new_stack(heads, columns, rows, stack.dtype)
-    for head in range(heads):
-        transpose_block(result[:, head], stack[:, head], rows, columns, finite=True)
-    return result

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Protocol
+
 import nki.isa as nisa
 import nki.language as nl
 
@@ -19,6 +21,15 @@ from .backward_blocks import (
 )
 from .backward_records import BackwardLaunch
 from .backward_schedule import BackwardStep, Schedule
+
+
+class Stores(Protocol):
+    """The stages that give a step room for its sums, and take the finished ones away."""
+
+    def allocate_dq(self, step: BackwardStep) -> None: ...
+    def store_dq(self, step: BackwardStep) -> None: ...
+    def fetch_dkv(self, step: BackwardStep) -> None: ...
+    def store_dkv(self, step: BackwardStep) -> None: ...
 
 
 class GradientStores:
@@ -121,8 +132,14 @@ class GradientStores:
 
 def _store(gradients_hbm: nl.NkiTensor, sums: nl.NkiTensor, is_transposed: bool) -> None:
     """Round finished sums, and store them or their transposes."""
-    heads, rows, columns = gradients_hbm.shape
-    result = sums = converted(sums, columns if is_transposed else rows, gradients_hbm.dtype)
+    rounded = by_rows(sums, gradients_hbm.shape, gradients_hbm.dtype, is_transposed)
+    store_stack(gradients_hbm, rounded)
+
+
+def by_rows(sums: nl.NkiTensor, shape: tuple, dtype: str, is_transposed: bool) -> nl.NkiTensor:
+    """The stack of this (heads, rows, columns) and dtype that holds sums, or their transposes."""
+    heads, rows, columns = shape
+    result = sums = converted(sums, columns if is_transposed else rows, dtype)
     if is_transposed:
         result = new_stack(heads, rows, columns, sums.dtype)
         for tile, part in enumerate(spans(0, columns, TILE)):
@@ -133,4 +150,4 @@ def _store(gradients_hbm: nl.NkiTensor, sums: nl.NkiTensor, is_transposed: bool)
                 source = source.reshape_dim(2, (tiles, height))
                 transpose(target, source, "dma", alternating, finite=True)
                 start += tiles * height
-    store_stack(gradients_hbm, result)
+    return result

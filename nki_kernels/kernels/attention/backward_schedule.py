@@ -12,6 +12,7 @@ from ..spans import TILE, Span, ceil_div, round_up, span, spans
 from ..tiles import block_matmul, core_share, new_accumulator
 from .backward_blocks import Keys, Queries
 from .backward_records import BackwardLaunch
+from .records import Diagonals
 
 
 @dataclass(eq=False)
@@ -120,20 +121,22 @@ class Schedule:
                     is_last = finishes and last_pass[j] == index
                     self._keys = Keys(stack, self.columns[j], j not in begun, is_last)
                 seeing = [block for block in resident if j in block[0].key_blocks(launch.block)]
-                yield list(self._visit(seeing, self._keys, kv_head))
+                yield list(visit(seeing, self._keys, kv_head, launch.band))
             begun.update(seen[index])
         for j, tokens in enumerate(self.columns):
             if j not in begun:
                 self.unseen.append(Keys(span(kv_head, kv_head + 1), tokens, True, finishes))
 
-    def _visit(
-        self, blocks: list[tuple[Queries, int]], keys: Keys, kv_head: int
-    ) -> Iterator[BackwardStep]:
-        for block in blocks:
-            is_first, is_last = block is blocks[0], block is blocks[-1]
-            step = BackwardStep(*block, keys, kv_head - keys.heads.start, is_first, is_last, [])
-            step.strips.extend(_strips(step, self.launch))
-            yield step
+
+def visit(
+    blocks: list[tuple[Queries, int]], keys: Keys, kv_head: int, band: Diagonals
+) -> Iterator[BackwardStep]:
+    """The steps of a key head's block against these stacks of queries, each with a head in it."""
+    for block in blocks:
+        is_first, is_last = block is blocks[0], block is blocks[-1]
+        step = BackwardStep(*block, keys, kv_head - keys.heads.start, is_first, is_last, [])
+        step.strips.extend(_strips(step, band))
+        yield step
 
 
 def _query_blocks(
@@ -161,14 +164,14 @@ def _stack_with(head: int, heads: Span, size: int) -> Span:
     return span(start, start + 1 if size == 1 else min(start + size, heads.stop))
 
 
-def _strips(step: BackwardStep, launch: BackwardLaunch) -> Iterator[Strip]:
+def _strips(step: BackwardStep, band: Diagonals) -> Iterator[Strip]:
     """The tiles of queries that see a key, last first, so that none is wider than the one before.
 
     The matmul that begins dk and dv in PSUM has to write all of them, so its strip has every key.
     """
     queries, keys, has_every_key = step.queries.tokens, step.keys.tokens, step.starts_dkv
     for rows in reversed(spans(0, queries.size, TILE)):
-        seen = launch.band.visible(rows.shifted(queries.start), keys)
+        seen = band.visible(rows.shifted(queries.start), keys)
         if seen.size:
             stop = keys.stop if has_every_key else min(round_up(seen.stop, TILE), keys.stop)
             yield Strip(step, rows.start // TILE, rows, span(keys.start, stop))
