@@ -23,7 +23,7 @@ from .exact_memory import Memory
 from .exact_schedule import Step, schedule
 from .exact_scores import finish_scores, score_piece, start_scores
 from .exact_weights import exp_strip, multiply_values, transpose_p, update_row_sums
-from .forward_schedule import Block, Tensors
+from .forward_tensors import Block, Tensors
 
 
 def attend_exactly(hbm: Tensors, blocks: list[Block]) -> None:
@@ -61,7 +61,7 @@ def _run_stages(
         if exp:
             for strip in exp.strips[share(len(exp.strips), turns, turn).slice]:
                 exp_strip(memory, exp, strip)
-        if flip and not can_dma_transpose(memory.hbm.q.dtype):
+        if flip and not can_dma_transpose(memory.hbm.dtype):
             transpose_p(memory, flip, share(flip.width // TILE, turns, turn))
         if pv:
             multiply_values(memory, pv, share(pv.width // TILE, turns, turn))

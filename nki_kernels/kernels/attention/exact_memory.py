@@ -2,23 +2,17 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import nki.isa as nisa
 import nki.language as nl
 
 from ..spans import TILE, ceil_div, span
-from ..tiles import (
-    broadcast_row,
-    load_stack,
-    load_stack_transposed,
-    new_stack,
-    new_tile,
-    slot,
-    store_stack,
-)
+from ..tiles import new_stack, new_tile, slot
 from ..tiles.softmax import HIDDEN, LOWEST, row_statistics
 from .exact_schedule import Step, even_spans
 from .forward_options import Options
-from .forward_schedule import Block, Tensors
+from .forward_tensors import Block, Tensors
 from .scores import keep_triangle
 
 # Finding lse takes six instructions, whatever their width, so it waits for many tiles.
@@ -33,13 +27,14 @@ class Memory:
         self.q_blocks = [step.queries for step in steps if step.opens_queries]
         self.kv_blocks = [step.keys for step in steps if step.opens_keys]
         self.options = Options(hbm)
-        dtype, dim, v_dim = self.hbm.q.dtype, self.hbm.q.shape[3], self.hbm.out.shape[3]
+        self.has_data_options = hbm.key_masks > 0 or any(
+            option is not None for option in (hbm.bias, hbm.mask, hbm.q_ids)
+        )
+        dtype, dim, v_dim = hbm.dtype, hbm.dim, hbm.v_dim
         heads, kv_heads = launch.head_block, ceil_div(launch.head_block, self.group)
         queries, keys, width, two = launch.query_block, launch.key_block, launch.step, range(2)
         # By block of queries. The states are (partitions, blocks, tiles), in alternating halves.
         self.q_t = [new_stack(heads, dim, queries, dtype) for _ in two]
-        self.q_ids = [new_stack(1, queries, 1, nl.float32) for _ in two]
-        self.sinks = [new_tile((TILE, heads)) for _ in two]
         self.outputs = [new_stack(heads, queries, v_dim, launch.out_dtype) for _ in two]
         self.unfinished = new_stack(heads, queries, v_dim, nl.float32)
         tiles = heads * queries // TILE
@@ -48,7 +43,6 @@ class Memory:
         # By block of keys.
         self.k_t = [new_stack(kv_heads, dim, keys, dtype) for _ in two]
         self.v = [new_stack(kv_heads, keys, v_dim, dtype) for _ in two]
-        self.k_ids = [new_tile((TILE, keys)) for _ in two]
         # By step.
         self.scores = [new_tile((TILE, width)) for _ in range(max(launch.lag - 1, 2))]
         self.p = [new_tile((TILE, width), dtype) for _ in range(launch.lag - 1)]
@@ -81,39 +75,27 @@ class Memory:
 
     def store_results(self, block: Block) -> None:
         """Store a block's output, and the lse of a half of the states once its last has ended."""
-        store_stack(block.of(self.hbm.out), slot(self.outputs, block.index))
+        self.hbm.store_out(block, slot(self.outputs, block.index))
         half, form = self.neg_max.shape[1] // 2, self.launch.statistics
         done = span(block.index - block.index % half, block.index + 1)
         if form and (done.size == half or block is self.q_blocks[-1]):
             held = span(0, done.size).shifted(done.start % (2 * half)).slice
             lse = row_statistics(self.neg_max[:, held], self.row_sum[:, held], form)
             for index, each in enumerate(self.q_blocks[done.slice]):
-                store_stack(
-                    each.of(self.hbm.lse), _by_head(lse[:, index], each).permute((0, 2, 1, 3))
-                )
+                self.hbm.store_statistics(each, _by_head(lse[:, index], each).permute((0, 2, 1, 3)))
 
     def _load_queries(self, block: Block) -> None:
-        hbm = self.hbm
-        load_stack_transposed(slot(self.q_t, block.index), block.of(hbm.q))
-        if hbm.q_ids is not None:
-            load_stack(slot(self.q_ids, block.index), block.ids(hbm.q_ids).expand_dim(2))
-        if hbm.sinks is not None:
-            broadcast_row(slot(self.sinks, block.index), hbm.sinks[block.heads.slice].expand_dim(0))
+        self.hbm.load_queries(slot(self.q_t, block.index), block)
 
     def _load_keys(self, block: Block) -> None:
         # Nothing hides the first load, so it comes in parts, and work starts on the first.
         widest = self.launch.key_block if block.index else self.launch.piece
         for part in even_spans(span(0, block.tokens.size), widest):
             k_t = slot(self.k_t, block.index)[:, :, :, part.slice]
-            load_stack_transposed(k_t, block.of(self.hbm.k)[:, part.slice, :])
-        if self.hbm.k_ids is not None:
-            broadcast_row(slot(self.k_ids, block.index), block.ids(self.hbm.k_ids))
+            self.hbm.load_keys(k_t, replace(block, tokens=part.shifted(block.tokens.start)))
 
     def _load_values(self, block: Block) -> None:
-        if self.launch.transpose_v:
-            load_stack_transposed(slot(self.v, block.index), block.of_transposed(self.hbm.v))
-        else:
-            load_stack(slot(self.v, block.index), block.of(self.hbm.v))
+        self.hbm.load_values(slot(self.v, block.index), block)
 
     def _start_softmax(self, block: Block) -> None:
         """Give each row the state of one that has seen only its sink, or nothing."""
@@ -123,8 +105,7 @@ class Memory:
         nisa.memset(dst=row_sum, value=0.0, engine=nisa.engine.gpsimd)
         if self.hbm.sinks is not None:
             neg_max, row_sum = _by_head(neg_max, block), _by_head(row_sum, block)
-            sinks = slot(self.sinks, block.index)[:, 0 : block.heads.size]
-            sinks = sinks.expand_dim(1).broadcast(1, neg_max.shape[1])
+            sinks = self.hbm.load_sinks(block).expand_dim(1).broadcast(1, neg_max.shape[1])
             nisa.tensor_scalar(neg_max, sinks, nl.maximum, LOWEST, op1=nl.multiply, operand1=-1.0)
             nisa.tensor_scalar(dst=row_sum, data=sinks, op0=nl.greater_equal, operand0=LOWEST)
 

@@ -8,7 +8,8 @@ from itertools import pairwise
 import nki.language as nl
 
 from ..spans import TILE, Span, ceil_div, round_up, span, spans
-from .forward_schedule import Block, Tensors, visits
+from .forward_schedule import visits
+from .forward_tensors import Block, Tensors
 from .records import ForwardLaunch
 
 
@@ -57,9 +58,7 @@ class Step:
 def schedule(hbm: Tensors, blocks: list[Block]) -> list[Step]:
     steps: list[Step] = []
     for queries, keys in visits(hbm, blocks):
-        steps += reversed(
-            _pack_strips(queries, keys, hbm.k.shape[2], hbm.sinks is not None, hbm.launch)
-        )
+        steps += reversed(_pack_strips(queries, keys, hbm.keys, hbm.sinks is not None, hbm.launch))
     for before, step in pairwise(steps):
         step.index, step.opens_keys = before.index + 1, step.keys is not before.keys
         before.closes_queries = step.opens_queries = step.queries is not before.queries

@@ -39,16 +39,20 @@ def score_piece(memory: Memory, step: Step, strip: Strip, piece: int, keys: Span
     scores = slot(memory.scores, step.index)[0 : rows.size, columns.slice]
     row_max = step.maxima[:, strip.index, piece : piece + 1]
 
-    products_psum = _products(q_t, k_t, hbm.q.shape[3])
+    products_psum = _products(q_t, k_t, hbm.dim)
+    if (scale := hbm.key_scale(step.queries, strip.head)) is not None:
+        nisa.tensor_scalar(products_psum, products_psum, nl.multiply, scale[0 : rows.size])
     if _is_plain(memory, strip.queries, keys):
         _mask_edges(memory, products_psum, strip.queries, keys)
         scale_with_max(scores, products_psum, scoring.scale, row_max)
         return
     bias, keep = (_load_piece(source, step, strip, keys) for source in (hbm.bias, hbm.mask))
+    if hbm.key_masks:
+        keep = memory.options.kept_keys(step.keys, strip.head)[0 : rows.size, held.slice]
     mask = Mask(memory.launch.band, strip.queries, keys, keep)
     if hbm.q_ids is not None:
-        query_ids = slot(memory.q_ids, step.queries.index)[0 : rows.size, 0, strip.tile]
-        mask.segment_ids = query_ids, slot(memory.k_ids, step.keys.index)[0 : rows.size, held.slice]
+        q_ids, k_ids = memory.options.ids(step.queries, step.keys, keys_down=False)
+        mask.segment_ids = q_ids[0 : rows.size, strip.tile], k_ids[0 : rows.size, held.slice]
     make_scores(scores, products_psum, scoring, bias, mask, row_max)
 
 
@@ -78,10 +82,10 @@ def _products(q_t: nl.NkiTensor, k_t: nl.NkiTensor, dim: int) -> nl.NkiTensor:
 def _is_plain(memory: Memory, queries: Span, keys: Span) -> bool:
     """Whether scaling is all that a piece needs, once the edges of the band are masked."""
     band, scoring = memory.launch.band, memory.launch.scoring
-    if scoring.is_capped or memory.hbm.has_data_options:
+    if scoring.is_capped or memory.has_data_options:
         return False
     is_cut = band.cuts(queries, keys)
-    is_sparse = band.has_empty_rows(queries, memory.hbm.k.shape[2])
+    is_sparse = band.has_empty_rows(queries, memory.hbm.keys)
     return not is_cut or (not is_sparse and abs(scoring.scale) >= SMALLEST_NORMAL)  # 0 * inf is NaN
 
 

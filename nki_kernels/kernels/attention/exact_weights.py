@@ -71,8 +71,8 @@ def update_row_sums(memory: Memory, step: Step) -> None:
 def multiply_values(memory: Memory, step: Step, tiles: Span) -> None:
     """Multiply some tiles of a step's p by their values, and finish the strips that end."""
     if step.is_last and tiles.start == 0:
-        queries, keys = span(0, memory.hbm.q.shape[2]), memory.hbm.k.shape[2]
-        is_sparse = memory.hbm.has_data_options or memory.launch.band.has_empty_rows(queries, keys)
+        queries, keys = span(0, memory.hbm.queries), memory.hbm.keys
+        is_sparse = memory.has_data_options or memory.launch.band.has_empty_rows(queries, keys)
         step.inverses = inverse_sum(memory.state(memory.row_sum, step), is_sparse)
         if memory.options.gain != 1:
             nisa.tensor_scalar(step.inverses, step.inverses, nl.multiply, memory.options.gain)

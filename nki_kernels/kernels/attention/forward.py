@@ -27,13 +27,14 @@ import nki.isa as nisa
 import nki.language as nl
 
 from ..pipeline import run_pipeline
-from ..spans import TILE, Span, ceil_div, round_up, span
-from ..tiles import copy_tile, new_accumulator, new_tile, store_stack
+from ..spans import TILE, Span, ceil_div, round_up, share, span
+from ..tiles import copy_tile, new_accumulator, new_tile
 from ..tiles.softmax import row_statistics
 from .exact import attend_exactly
 from .forward_guard import Guard, as_max_and_sum
 from .forward_memory import Memory
-from .forward_schedule import Block, Step, Tensors, query_blocks, schedule
+from .forward_schedule import Step, query_blocks, schedule
+from .forward_tensors import Block, Tensors
 from .records import Diagonals, ForwardLaunch
 from .scores import Mask, cap, make_scores
 
@@ -54,18 +55,19 @@ def attention_kernel(
     launch: ForwardLaunch,
 ) -> nl.NkiTensor | tuple[nl.NkiTensor, nl.NkiTensor]:
     """The output, and the rows' statistics if the launch asks for them."""
-    hbm = Tensors(q, k, v, bias, mask, q_ids, k_ids, sinks, (signs, q_codes, k_codes), launch)
+    hbm = Tensors(launch, q, k, v, bias, mask, q_ids, k_ids, sinks, (signs, q_codes, k_codes))
     blocks = query_blocks(hbm)
     if launch.exact:
         attend_exactly(hbm, blocks)
     else:
-        guard = Guard(blocks, launch.parts, k.shape[2])
-        attend(hbm, blocks, guard)
-        guard.recompute(partial(attend_exactly, hbm))
+        parts = [blocks[share(len(blocks), launch.parts, n).slice] for n in range(launch.parts)]
+        guard = Guard(len(parts), hbm.keys)
+        attend(hbm, blocks, guard, {block: n for n, part in enumerate(parts) for block in part})
+        guard.recompute([partial(attend_exactly, hbm, part) for part in parts])
     return (hbm.out, hbm.lse) if launch.statistics else hbm.out
 
 
-def attend(hbm: Tensors, blocks: list[Block], guard: Guard) -> None:
+def attend(hbm: Tensors, blocks: list[Block], guard: Guard, part_of: dict[Block, int]) -> None:
     """Each stage has its lag: how many steps it runs behind the first matmul."""
     steps = schedule(hbm, blocks)
     memory = Memory(hbm, steps)
@@ -76,7 +78,7 @@ def attend(hbm: Tensors, blocks: list[Block], guard: Guard) -> None:
         if step.closes_rows:
             divide(memory, step, guard)
         if step.closes_queries:
-            store(memory, step.queries, guard)
+            store(memory, step.queries, guard, part_of[step.queries])
         for values in memory.new_values(step):
             guard.watch(values)
 
@@ -107,6 +109,12 @@ def weigh(memory: Memory, step: Step) -> None:
     """p = exp(scores), times a constant that centres it in float32's range."""
     scoring, scores = memory.launch.scoring, step.products
     factor = scoring.factor
+    if (scale := memory.hbm.key_scale(step.queries, step.head)) is not None:
+        if scoring.is_capped:
+            nisa.tensor_scalar(dst=scores, data=scores, op0=nl.multiply, operand0=scale)
+        else:
+            factor = new_tile(scale.shape)
+            nisa.tensor_scalar(dst=factor, data=scale, op0=nl.multiply, operand0=scoring.scale)
     if (bias := memory.options.bias(step)) is not None:
         scores, factor = new_tile(scores.shape), 1.0
         make_scores(scores, step.products, scoring, bias)
@@ -130,7 +138,7 @@ def hide(memory: Memory, step: Step) -> None:
 
 def gather(memory: Memory, step: Step) -> None:
     """Add p.T @ [v, 1] to a sum in PSUM for each tile of queries."""
-    v, v_dim = memory.v(step), memory.hbm.out.shape[3]
+    v, v_dim = memory.v(step), memory.hbm.v_dim
     terms = [(step.p, span(0, v_dim + 1))]
     if step.kept is not step.p:  # The row sums then take a matmul of their own.
         terms = [(step.kept, span(0, v_dim)), (step.p, span(v_dim, v_dim + 1))]
@@ -146,7 +154,7 @@ def add_to_totals(memory: Memory, step: Step) -> None:
     """Take the sums over a block of keys out of PSUM. With no maximum, nothing is rescaled."""
     totals = memory.queries(step.queries).totals
     for rows, sums in step.sums.items():
-        seen = memory.launch.band.to_visit(rows, memory.hbm.k.shape[2])
+        seen = memory.launch.band.to_visit(rows, memory.hbm.keys)
         for columns, sum_psum in sums:
             total = totals[
                 0 : rows.size, step.head, _tiles(step.queries, rows).start, columns.slice
@@ -179,13 +187,13 @@ def divide(memory: Memory, step: Step, guard: Guard) -> None:
     guard.measure(totals, held.sizes[:, :, *place])
 
 
-def store(memory: Memory, block: Block, guard: Guard) -> None:
+def store(memory: Memory, block: Block, guard: Guard, part: int) -> None:
     hbm, held = memory.hbm, memory.queries(block)
-    row_sum = held.totals[:, :, :, hbm.out.shape[3]]
-    store_stack(block.of(hbm.out), held.out)
-    guard.judge(block, row_sum, held.sizes)
+    row_sum = held.totals[:, :, :, hbm.v_dim]
+    hbm.store_out(block, held.out)
+    guard.judge(part, row_sum, held.sizes)
     if form := memory.launch.statistics:
-        store_stack(block.of(hbm.lse), row_statistics(*as_max_and_sum(row_sum, held.empty), form))
+        hbm.store_statistics(block, row_statistics(*as_max_and_sum(row_sum, held.empty), form))
 
 
 def _tiles(block: Block, rows: Span) -> slice:

@@ -6,7 +6,7 @@ is right if nothing overflowed, and underflow took nothing that matters. That ho
     the totals' magnitudes add up to at most 2 ** 126, which NaN and infinity don't; and
     the row sum is at least 1, as it would be with the maximum subtracted,
     or every total is 2 ** 32 times what all the keys together can lose. A weight that underflows
-    takes its value along, so that counts on no value being above 2 ** 20.
+    takes its value along, so that only counts if no value is above 2 ** 20.
 
 So a row passes if its largest score is between about -60 and 65. A row with no key doesn't,
 unless it is known to have none.
@@ -15,17 +15,15 @@ unless it is known to have none.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Sequence
 
 import nki.isa as nisa
 import nki.language as nl
 
 from ..branches import rarely
-from ..spans import TILE, share
+from ..spans import TILE
 from ..tiles import copy_tile, new_accumulator, new_tile
 from ..tiles.softmax import LOWEST
-from .forward_schedule import Block
 from .scores import SMALLEST_NORMAL
 
 AGAIN = "attention computes blocks again"
@@ -36,22 +34,22 @@ MANTISSA_BITS, EXPONENT_BIAS = 23, 127
 
 
 class Guard:
-    """Keeps a verdict for each of a few parts of this core's blocks."""
+    """Keeps a verdict for each of a few parts of this core's work: the least of its rows' marks.
 
-    def __init__(self, blocks: list[Block], parts: int, keys: int) -> None:
-        self.parts = [blocks[share(len(blocks), parts, part).slice] for part in range(parts)]
-        self.part_of = {block: part for part, some in enumerate(self.parts) for block in some}
+    A row has 0 if it fails, 1 if it passes as long as values are small, and else 2 or more.
+    """
+
+    def __init__(self, parts: int, keys: int) -> None:
         self.smallest = keys * SMALLEST_NORMAL * 2**32
-        self.passed = new_tile((TILE, parts))
-        nisa.memset(dst=self.passed, value=1.0, engine=nisa.engine.gpsimd)
+        self.marks, self.has_large = new_tile((TILE, parts)), new_tile((TILE, 1))
+        nisa.memset(dst=self.marks, value=2.0, engine=nisa.engine.gpsimd)
+        nisa.memset(dst=self.has_large, value=0.0, engine=nisa.engine.gpsimd)
 
     def watch(self, values: nl.NkiTensor) -> None:
-        """A value that is too large fails every part."""
         largest, magnitudes = new_tile((values.shape[0], 1)), new_tile(values.shape, values.dtype)
         nisa.tensor_scalar_reduce(magnitudes, values, nl.abs, 0.0, nl.maximum, largest)
-        passed = self.passed[0 : values.shape[0]]
-        each = largest.broadcast(1, passed.shape[1])
-        nisa.scalar_tensor_tensor(passed, each, nl.less_equal, LARGEST_VALUE, nl.multiply, passed)
+        flag = self.has_large[0 : values.shape[0]]
+        nisa.scalar_tensor_tensor(flag, largest, nl.greater, LARGEST_VALUE, nl.maximum, flag)
 
     def measure(self, totals: nl.NkiTensor, sizes: nl.NkiTensor) -> None:
         """Note the least magnitude among each row's totals, and the sum of them all."""
@@ -60,24 +58,24 @@ class Guard:
         nisa.tensor_reduce(dst=sizes[:, 0], op=nl.minimum, data=magnitudes, axis=2)
         nisa.tensor_reduce(dst=sizes[:, 1], op=nl.add, data=magnitudes, axis=2)
 
-    def judge(self, block: Block, row_sum: nl.NkiTensor, sizes: nl.NkiTensor) -> None:
+    def judge(self, part: int, row_sum: nl.NkiTensor, sizes: nl.NkiTensor) -> None:
         good, worst = new_tile(row_sum.shape), new_tile((TILE, 1))
-        nisa.tensor_scalar(dst=good, data=row_sum, op0=nl.greater_equal, operand0=1.0)
+        nisa.tensor_scalar(good, row_sum, nl.greater_equal, 1.0, op1=nl.multiply, operand1=2.0)
         nisa.scalar_tensor_tensor(good, sizes[:, 0], nl.greater_equal, self.smallest, nl.add, good)
         nisa.scalar_tensor_tensor(good, sizes[:, 1], nl.less_equal, LARGEST, nl.multiply, good)
         nisa.tensor_reduce(dst=worst, op=nl.minimum, data=good, axis=(1, 2))
-        passed = self.passed[:, nl.ds(self.part_of[block], 1)]
-        nisa.tensor_tensor(dst=passed, data1=passed, data2=worst, op=nl.minimum)
+        marks = self.marks[:, nl.ds(part, 1)]
+        nisa.tensor_tensor(dst=marks, data1=marks, data2=worst, op=nl.minimum)
 
-    def recompute(self, attend: Callable[[list[Block]], None]) -> None:
-        """Call `attend` on each part that failed. Where none did, that takes one branch."""
+    def recompute(self, parts: Sequence[Callable[[], None]]) -> None:
+        """Call each of the parts that failed. Where none did, that takes one branch."""
         failed = self._failed()
 
         def each_part() -> None:
-            for part, blocks in enumerate(self.parts):
-                rarely(failed[:, nl.ds(part, 1)], partial(attend, blocks), AGAIN)
+            for part, attend in enumerate(parts):
+                rarely(failed[:, nl.ds(part, 1)], attend, AGAIN)
 
-        if len(self.parts) == 1:
+        if len(parts) == 1:
             each_part()
         else:
             any_failed = new_tile((1, 1), nl.int32)
@@ -86,17 +84,21 @@ class Guard:
 
     def _failed(self) -> nl.NkiTensor:
         """A row with 1 or 0 for each part. The cores of a pair must branch alike, so they agree."""
-        passed, shape = self.passed, self.passed.shape
-        if nl.num_programs(0) == 2:
-            other, theirs = 1 - nl.program_id(0), new_tile(shape)
-            nisa.sendrecv(passed, theirs, send_to_rank=other, recv_from_rank=other, pipe_id=0)
-            nisa.tensor_tensor(dst=theirs, data1=theirs, data2=passed, op=nl.minimum)
-            passed = theirs
-        ones, count_psum = new_tile((TILE, 1)), new_accumulator(1, shape[1])
+        ones, needed = new_tile((TILE, TILE)), new_tile((TILE, 1))
         nisa.memset(dst=ones, value=1.0, engine=nisa.engine.gpsimd)
-        nisa.nc_matmul(dst=count_psum, stationary=ones, moving=passed)
+        large_psum, below = new_accumulator(TILE, 1), new_tile(self.marks.shape)
+        nisa.nc_matmul(dst=large_psum, stationary=ones, moving=self.has_large)
+        nisa.tensor_scalar(needed, large_psum, nl.minimum, 1.0, op1=nl.add, operand1=1.0)
+        nisa.tensor_scalar(dst=below, data=self.marks, op0=nl.less, operand0=needed)
+        if nl.num_programs(0) == 2:
+            other, theirs = 1 - nl.program_id(0), new_tile(below.shape)
+            nisa.sendrecv(below, theirs, send_to_rank=other, recv_from_rank=other, pipe_id=0)
+            nisa.tensor_tensor(dst=theirs, data1=theirs, data2=below, op=nl.maximum)
+            below = theirs
+        count_psum = new_accumulator(1, below.shape[1])
+        nisa.nc_matmul(dst=count_psum, stationary=ones[:, 0:1], moving=below)
         failed = new_tile(count_psum.shape, nl.int32)
-        nisa.tensor_scalar(dst=failed, data=count_psum, op0=nl.less, operand0=float(TILE))
+        nisa.tensor_scalar(dst=failed, data=count_psum, op0=nl.greater, operand0=0.0)
         return failed
 
 

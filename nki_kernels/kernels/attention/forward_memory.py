@@ -10,10 +10,11 @@ import nki.isa as nisa
 import nki.language as nl
 
 from ..spans import TILE, Span, ceil_div, round_up, span, spans
-from ..tiles import broadcast_row, load_stack, load_stack_transposed, new_stack, new_tile, occupied
+from ..tiles import new_stack, new_tile, occupied
 from .forward_guard import HEADROOM_BITS
 from .forward_options import Options
-from .forward_schedule import Block, Step, Tensors
+from .forward_schedule import Step
+from .forward_tensors import Block, Tensors
 from .records import FIRST_LOAD, WATCHED_KEYS
 
 
@@ -23,6 +24,7 @@ class Queries(NamedTuple):
     q_t: nl.NkiTensor
     sinks: nl.NkiTensor | None
     empty: nl.NkiTensor | None
+    """1 for rows that see no key. The guard can't tell those from rows that underflowed."""
     totals: nl.NkiTensor
     """The weighted values, and then the row sum."""
     sizes: nl.NkiTensor
@@ -81,42 +83,35 @@ class Memory:
             if is_seen and (block.batch, head, keys) not in self._brought_up:
                 self._brought_up.add((block.batch, head, keys))
                 first = (keys.start - block.tokens.start) // TILE
-                yield from occupied(self.v(step)[:, first:, 0 : self.hbm.out.shape[3]], keys.size)
+                yield from occupied(self.v(step)[:, first:, 0 : self.hbm.v_dim], keys.size)
 
     def _load_queries(self, block: Block) -> Queries:
-        hbm, heads, v_dim = self.hbm, block.heads.size, self.hbm.out.shape[3]
-        q_t, sinks = new_stack(heads, hbm.q.shape[3], block.tokens.size, hbm.q.dtype), None
-        load_stack_transposed(q_t, block.of(hbm.q))
+        hbm, heads, v_dim = self.hbm, block.heads.size, self.hbm.v_dim
+        q_t, sinks = new_stack(heads, hbm.dim, block.tokens.size, hbm.dtype), None
+        hbm.load_queries(q_t, block)
         if hbm.sinks is not None:
-            sinks = new_tile((TILE, heads))
-            broadcast_row(sinks, hbm.sinks[block.heads.slice].expand_dim(0))
+            sinks = hbm.load_sinks(block)
             nisa.activation(dst=sinks, op=nl.exp, data=sinks, bias=self.headroom)
         rows = (heads, ceil_div(block.tokens.size, TILE))
         totals, out = (
             new_tile((TILE, *rows, v_dim + 1)),
-            new_tile((TILE, *rows, v_dim), hbm.out.dtype),
+            new_tile((TILE, *rows, v_dim), self.launch.out_dtype),
         )
         if block.tokens.size % TILE:  # The rows that are missing must pass the guard.
             nisa.memset(dst=totals[:, :, rows[1] - 1], value=1.0, engine=nisa.engine.gpsimd)
-        empty = self.options.empty_rows(block)
+        empty = hbm.empty_rows(block) if sinks is None else None
         return Queries(q_t, sinks, empty, totals, new_tile((TILE, 2, *rows)), out)
 
     def _load_keys(self, block: Block) -> tuple[nl.NkiTensor, nl.NkiTensor]:
-        hbm, heads, v_dim = self.hbm, block.heads.size, self.hbm.out.shape[3]
+        hbm, heads, v_dim = self.hbm, block.heads.size, self.hbm.v_dim
         size, padded = block.tokens.size, round_up(block.tokens.size, TILE)
-        k_t = new_stack(heads, hbm.k.shape[3], padded, hbm.k.dtype)
-        v = new_stack(heads, padded, v_dim + 1, hbm.v.dtype)
-        nisa.memset(dst=v[:, :, :, v_dim], value=1.0, engine=nisa.engine.gpsimd)
+        k_t = new_stack(heads, hbm.dim, padded, hbm.dtype)
+        v = new_stack(heads, padded, v_dim + 1, hbm.dtype)
         if size < padded:
             nisa.memset(dst=k_t[:, :, 0, size:padded], value=0.0, engine=nisa.engine.gpsimd)
         # Nothing hides the first load, so it comes in parts, and work starts on the first.
         for part in spans(0, size, size if block.index else FIRST_LOAD):
             keys = Block(block.batch, block.heads, part.shifted(block.tokens.start), block.index)
             values = v[:, :, span(part.start // TILE, ceil_div(part.stop, TILE)).slice]
-            load_stack_transposed(k_t[:, :, :, part.slice], keys.of(hbm.k))
-            if self.launch.transpose_v:
-                load_stack_transposed(values[:, :, :, 0:v_dim], keys.of_transposed(hbm.v))
-            else:
-                load_stack(values, keys.of(hbm.v))
-            self.options.hide_keys(k_t[:, :, :, part.slice], values, keys)
+            hbm.load_masked(k_t[:, :, :, part.slice], values, keys)
         return k_t, v

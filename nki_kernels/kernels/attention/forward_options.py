@@ -12,55 +12,19 @@ from typing import Any
 import nki.isa as nisa
 import nki.language as nl
 
-from ..spans import BANK, TILE, Span, ceil_div, round_up, span, spans
-from ..tiles import broadcast_row, load_block, load_block_transposed, new_block, new_tile, occupied
-from .dropout import Dropout
-from .forward_schedule import Block, Step, Tensors
-from .scores import fill_where_zero, part_of
+from ..spans import BANK, TILE, Span, ceil_div, round_up, spans
+from ..tiles import load_block, load_block_transposed, new_block, new_tile
+from .forward_schedule import Step
+from .forward_tensors import Block, Tensors, across, down, padded_block
+from .scores import part_of
 
 
 class Options:
     def __init__(self, hbm: Tensors) -> None:
-        self.hbm, mask = hbm, hbm.mask
-        is_of_keys = mask is not None and mask.shape[2] == 1 < mask.shape[3]
-        is_of_keys = is_of_keys and (mask.shape[1] == 1 or hbm.group == 1)
-        self.key_mask: nl.NkiTensor = mask if is_of_keys else None
-        self.mask: nl.NkiTensor = None if is_of_keys else mask
-        rate = hbm.launch.scoring.dropout
-        self._dropout = Dropout(rate, *hbm.tables) if rate else None
+        self.hbm = hbm
+        self._dropout = hbm.dropout() if hbm.launch.scoring.dropout else None
         self.gain = self._dropout.gain if self._dropout else 1.0
         self._made: dict[Hashable, Any] = {}
-
-    def hide_keys(self, k_t: nl.NkiTensor, v: nl.NkiTensor, keys: Block) -> None:
-        """A mask of keys costs the scores nothing: it zeroes the keys, their values and ones."""
-        size = keys.tokens.size
-        for head in range(keys.heads.size if self.key_mask is not None else 0):
-            row = part_of(
-                self.key_mask, keys.batch, keys.heads.start + head, span(0, 1), keys.tokens
-            )
-            place = keys.index, keys.tokens, head % self.key_mask.shape[1]
-            across = self._once(("across", *place), _row, row, nl.uint8)
-            fill_where_zero(k_t[:, head, 0, 0:size], across[0 : k_t.shape[0]], 0.0)
-            down = self._once(("down", *place), _column, row, v.dtype).broadcast(2, v.shape[3])
-            for values, keep in zip(occupied(v[:, head], size), occupied(down, size), strict=True):
-                nisa.tensor_tensor(values, values, keep, nl.multiply, engine=nisa.engine.gpsimd)
-
-    def empty_rows(self, block: Block) -> nl.NkiTensor | None:
-        """1 for the rows, by tile, whose band ends before a mask of keys keeps any: left padding.
-
-        The guard can't tell those from rows that underflowed, so they are given a sum of 1.
-        """
-        hbm, high = self.hbm, self.hbm.launch.band.high
-        keys, mask = hbm.k.shape[2], self.key_mask
-        is_causal = high < min(hbm.q.shape[2], keys - 1)
-        if mask is None or mask.shape[1] > 1 or hbm.sinks is not None or not is_causal:
-            return None
-        entry = block.batch % mask.shape[0]
-        first = self._once(("first", entry), _first_kept, mask[entry, 0])
-        empty = new_tile((TILE, ceil_div(block.tokens.size, TILE)))
-        nisa.iota(empty, [[TILE, empty.shape[1]]], block.tokens.start + high, channel_multiplier=1)
-        nisa.tensor_scalar(empty, empty, nl.minimum, keys - 1.0, op1=nl.less, operand1=first)
-        return empty
 
     def prefetch(self, step: Step) -> None:
         self.bias(step)
@@ -77,7 +41,7 @@ class Options:
         mask, ids = self._mask(step), self._ids(step)
         if ids is None:
             return mask
-        return self._once(("keep", *_place(self.mask, step)), _same_segment, *ids, mask)
+        return self._once(("keep", *_place(self.hbm.mask, step)), _same_segment, *ids, mask)
 
     def dropped(self, step: Step) -> nl.NkiTensor:
         """The step's weights after dropout. Their sums are still to be multiplied by `gain`."""
@@ -99,16 +63,27 @@ class Options:
                 part = p[:, some.shifted(-keys.start).slice]
                 self._dropout.drop(part, part, *self._codes(*blocks, head, rows, some))
 
+    def ids(self, queries: Block, keys: Block, keys_down: bool) -> tuple[nl.NkiTensor, ...]:
+        """Those of both blocks: one's down the partitions, and the other's across them."""
+        return (
+            self._once(("q_ids", queries), self.hbm.ids, queries, False, keys_down),
+            self._once(("k_ids", keys.index), self.hbm.ids, keys, True, not keys_down),
+        )
+
+    def kept_keys(self, keys: Block, head: int) -> nl.NkiTensor:
+        """The mask of keys for one of a block's query heads, on every partition."""
+        head %= self.hbm.key_masks
+        return self._once(("kept", keys.index, head), self.hbm.kept_keys, keys, head)
+
     def _mask(self, step: Step) -> nl.NkiTensor | None:
-        return self._turned("mask", self.mask, step)
+        return self._turned("mask", self.hbm.mask, step)
 
     def _ids(self, step: Step) -> tuple[nl.NkiTensor, nl.NkiTensor] | None:
         """The queries' in every row, and the keys' as columns."""
         hbm, queries, keys = self.hbm, step.queries, step.keys
         if hbm.q_ids is None:
             return None
-        q_ids = self._once(("q_ids", queries), _row, queries.ids(hbm.q_ids), nl.float32)
-        k_ids = self._once(("k_ids", keys.index), _column, keys.ids(hbm.k_ids), nl.float32)
+        q_ids, k_ids = self.ids(queries, keys, keys_down=True)
         first = (step.seen.start - keys.tokens.start) // TILE
         rows = step.rows.shifted(-queries.tokens.start)
         return q_ids[:, rows.slice], k_ids[:, nl.ds(first, ceil_div(step.seen.size, TILE))]
@@ -116,10 +91,8 @@ class Options:
     def _codes(
         self, queries: Block, keys: Block, head: int, rows: Span, seen: Span
     ) -> tuple[nl.NkiTensor, nl.NkiTensor]:
-        assert self._dropout is not None
-        heads = queries.heads.shifted(queries.batch * self.hbm.q.shape[1])
-        q_codes = self._once(("q_codes", queries), self._dropout.query_codes, heads, queries.tokens)
-        k_codes = self._once(("k_codes", keys.index), self._dropout.key_codes, keys.tokens)
+        q_codes = self._once(("q_codes", queries), self.hbm.query_codes, self._dropout, queries)
+        k_codes = self._once(("k_codes", keys.index), self.hbm.key_codes, self._dropout, keys)
         rows, seen = rows.shifted(-queries.tokens.start), seen.shifted(-keys.tokens.start)
         return q_codes[head][:, rows.slice], k_codes[:, seen.slice]
 
@@ -147,13 +120,13 @@ def _turned(part: nl.NkiTensor, rows: Span, keys: Span) -> nl.NkiTensor:
     dtype = nl.bfloat16 if part.dtype == nl.uint8 else part.dtype
     if part.shape[1] < keys.size or keys.size == 1:
         column = part if part.shape[0] == rows.size else part.broadcast(0, rows.size)
-        row = _row(column.permute((1, 0)), dtype)
+        row = across(column.permute((1, 0)), dtype)
         return row.expand_dim(1).broadcast(1, ceil_div(keys.size, TILE))
     if part.shape[0] == 1:
-        return _column(part, dtype).broadcast(2, rows.size)
+        return down(part, dtype).broadcast(2, rows.size)
     if part.dtype == nl.uint8:
         return _turned_mask(part)
-    block = _padded_block(keys.size, rows.size, dtype)
+    block = padded_block(keys.size, rows.size, dtype)
     load_block_transposed(block, part)
     return block
 
@@ -168,46 +141,6 @@ def _turned_mask(part: nl.NkiTensor) -> nl.NkiTensor:
     for tile, some in enumerate(spans(0, rows, TILE)):
         tiles = stored[0 : some.size, tile].reshape_dim(1, (-1, TILE))
         nisa.dma_transpose(dst=block[:, :, some.slice], src=tiles)
-    return block
-
-
-def _first_kept(mask_hbm: nl.NkiTensor) -> nl.NkiTensor:
-    """On every partition, the first index at which a row is 1, or else its length."""
-    length = mask_hbm.shape[1]
-    parts = spans(0, length, BANK)
-    least, first = new_tile((TILE, len(parts))), new_tile((TILE, 1))
-    for index, part in enumerate(parts):
-        from_end, keep = new_tile((TILE, part.size)), _row(mask_hbm[:, part.slice], nl.uint8)
-        nisa.iota(from_end, [[1, part.size]], part.start - length, channel_multiplier=0)
-        nisa.tensor_tensor(dst=from_end, data1=from_end, data2=keep, op=nl.multiply)
-        nisa.tensor_reduce(dst=least[:, nl.ds(index, 1)], op=nl.minimum, data=from_end, axis=1)
-    nisa.tensor_reduce(dst=first, op=nl.minimum, data=least, axis=1)
-    nisa.tensor_scalar(dst=first, data=first, op0=nl.add, operand0=float(length))
-    return first
-
-
-def _row(row_hbm: nl.NkiTensor, dtype: str) -> nl.NkiTensor:
-    tile = new_tile((TILE, row_hbm.shape[1]), dtype)
-    broadcast_row(tile, row_hbm)
-    return tile
-
-
-def _column(row_hbm: nl.NkiTensor, dtype: str) -> nl.NkiTensor:
-    block = _padded_block(row_hbm.shape[1], 1, dtype)
-    load_block(block, row_hbm.permute((1, 0)))
-    return block
-
-
-def _padded_block(keys: int, columns: int, dtype: str) -> nl.NkiTensor:
-    """Engines read whole tiles, so a short last one is filled up with zeros."""
-    tiles = ceil_div(keys, TILE)
-    block = (
-        new_block(round_up(keys, TILE), columns, dtype)
-        if columns > 1
-        else new_tile((TILE, tiles, 1), dtype)
-    )
-    if keys % TILE:
-        nisa.memset(dst=block[:, tiles - 1], value=0.0, engine=nisa.engine.gpsimd)
     return block
 
 

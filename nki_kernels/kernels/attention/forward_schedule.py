@@ -1,60 +1,15 @@
-"""The forward pass's tensors, how a core's share of them is cut into blocks, and its steps."""
+"""How a core's share of the forward pass is cut into blocks, and those into steps."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import nki.language as nl
 
 from ..spans import TILE, Span, ceil_div, share, span, spans
-from ..tiles.softmax import new_statistics
-from .records import STEP_ROWS, Diagonals, ForwardLaunch
-
-
-@dataclass
-class Tensors:
-    """The operands and results in HBM. Options that are off are None."""
-
-    q: nl.NkiTensor
-    k: nl.NkiTensor
-    v: nl.NkiTensor
-    bias: nl.NkiTensor
-    mask: nl.NkiTensor
-    q_ids: nl.NkiTensor
-    k_ids: nl.NkiTensor
-    sinks: nl.NkiTensor
-    tables: tuple[nl.NkiTensor, nl.NkiTensor, nl.NkiTensor]
-    launch: ForwardLaunch
-
-    def __post_init__(self) -> None:
-        launch, self.group = self.launch, self.q.shape[1] // self.k.shape[1]
-        shape = (*self.q.shape[:3], self.v.shape[2 if launch.transpose_v else 3])
-        self.out = nl.ndarray(shape, dtype=launch.out_dtype, buffer=nl.shared_hbm)
-        self.lse = new_statistics(shape[:3], launch.statistics) if launch.statistics else None
-
-    @property
-    def has_data_options(self) -> bool:
-        return any(option is not None for option in (self.bias, self.mask, self.q_ids))
-
-
-@dataclass(frozen=True)
-class Block:
-    """Some queries, or some keys, of some heads of one batch entry."""
-
-    batch: int
-    heads: Span
-    tokens: Span
-    index: int = field(compare=False)  # in the order of loading
-
-    def of(self, hbm: nl.NkiTensor) -> nl.NkiTensor:
-        return hbm[self.batch, self.heads.slice, self.tokens.slice, :]
-
-    def of_transposed(self, hbm: nl.NkiTensor) -> nl.NkiTensor:
-        return hbm[self.batch, self.heads.slice, :, self.tokens.slice]
-
-    def ids(self, ids_hbm: nl.NkiTensor) -> nl.NkiTensor:
-        return ids_hbm[self.batch % ids_hbm.shape[0], self.tokens.slice].expand_dim(0)
+from .forward_tensors import Block, Tensors
+from .records import STEP_ROWS, Diagonals
 
 
 @dataclass(eq=False)
@@ -94,7 +49,7 @@ def schedule(hbm: Tensors, blocks: list[Block]) -> list[Step]:
     band, steps = hbm.launch.band, []
     for queries, keys in visits(hbm, blocks):
         for rows in spans(queries.tokens.start, queries.tokens.stop, STEP_ROWS):
-            whole = band.to_visit(rows, hbm.k.shape[2])
+            whole = band.to_visit(rows, hbm.keys)
             seen = span(max(whole.start, keys.tokens.start), min(whole.stop, keys.tokens.stop))
             widest = hbm.launch.squares // ceil_div(rows.size, TILE) * TILE
             for head in range(queries.heads.size if seen.size > 0 else 0):
@@ -109,7 +64,7 @@ def schedule(hbm: Tensors, blocks: list[Block]) -> list[Step]:
 
 def visits(hbm: Tensors, blocks: list[Block]) -> Iterator[tuple[Block, Block]]:
     """Each block of queries with each block of keys that it sees. Neighbours may share one."""
-    launch, length, last = hbm.launch, hbm.k.shape[2], None
+    launch, length, last = hbm.launch, hbm.keys, None
     for queries in blocks:
         first = queries.heads.start // hbm.group
         heads = span(first, first + ceil_div(queries.heads.size, hbm.group))
@@ -131,7 +86,7 @@ def _level_spans(whole: Span, widest: int) -> list[Span]:
 def query_blocks(hbm: Tensors) -> list[Block]:
     """This core's. Late queries go first, so that causal work ends on its shortest steps."""
     launch, blocks = hbm.launch, list[Block]()
-    for batch, heads, tokens in _core_shares(hbm.q.shape, hbm.group, hbm.k.shape[2], launch):
+    for batch, heads, tokens in _core_shares(hbm):
         # A block's heads are whole groups, or lie within one.
         for groups in spans(heads.start, heads.stop, max(hbm.group, launch.head_block)):
             for some in spans(groups.start, groups.stop, launch.head_block):
@@ -140,11 +95,10 @@ def query_blocks(hbm: Tensors) -> list[Block]:
     return blocks
 
 
-def _core_shares(
-    q_shape: tuple[int, ...], group: int, keys: int, launch: ForwardLaunch
-) -> Iterator[tuple[int, Span, Span]]:
+def _core_shares(hbm: Tensors) -> Iterator[tuple[int, Span, Span]]:
     """Each core takes half of the key heads. An odd one is cut where its work is halved."""
-    (batch, heads, queries, _), core = q_shape, nl.program_id(0)
+    batch, heads, group, queries = hbm.batch, hbm.heads, hbm.group, hbm.queries
+    core = nl.program_id(0)
     kv_heads, odd = divmod(batch * heads // group, nl.num_programs(0))
     for entry in range(batch):
         start = core * kv_heads * group - entry * heads
@@ -152,14 +106,14 @@ def _core_shares(
     if odd and group % 2 == 0:
         yield batch - 1, spans(heads - group, heads, group // 2)[core], span(0, queries)
     elif odd:
-        cuts = (0, _middle_query(queries, keys, launch), queries)
+        cuts = (0, _middle_query(queries, hbm.keys, hbm.launch.band), queries)
         yield batch - 1, span(heads - group, heads), span(cuts[core], cuts[core + 1])
 
 
-def _middle_query(queries: int, keys: int, launch: ForwardLaunch) -> int:
+def _middle_query(queries: int, keys: int, band: Diagonals) -> int:
     """The first query of the tile that parts a head's scores most evenly."""
     tiles = spans(0, queries, TILE)
-    works = [ceil_div(launch.band.to_visit(tile, keys).size, TILE) for tile in tiles]
+    works = [ceil_div(band.to_visit(tile, keys).size, TILE) for tile in tiles]
     lead = -sum(works)
     for tile, work in zip(tiles, works, strict=True):
         if lead + work > 0:

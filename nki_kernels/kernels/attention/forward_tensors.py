@@ -1,0 +1,189 @@
+"""The forward pass's tensors in HBM, and how a block of them gets on and off the chip.
+
+The kernel's loops know a problem only through `Tensors`, so ragged batches can bring their own.
+"""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass, field
+
+import nki.isa as nisa
+import nki.language as nl
+
+from ..spans import BANK, TILE, Span, ceil_div, round_up, spans
+from ..tiles import (
+    broadcast_row,
+    load_block,
+    load_stack,
+    load_stack_transposed,
+    new_block,
+    new_tile,
+    occupied,
+    store_stack,
+)
+from ..tiles.softmax import new_statistics
+from .dropout import Dropout
+from .records import ForwardLaunch
+from .scores import fill_where_zero
+
+
+@dataclass(frozen=True)
+class Block:
+    """Some queries, or some keys, of some heads of one batch entry."""
+
+    batch: int
+    heads: Span
+    tokens: Span
+    index: int = field(compare=False)  # in the order of loading
+
+    def of(self, hbm: nl.NkiTensor) -> nl.NkiTensor:
+        return hbm[self.batch, self.heads.slice, self.tokens.slice, :]
+
+    def row_of(self, hbm: nl.NkiTensor) -> nl.NkiTensor:
+        """(1, tokens), of a tensor that is (batch or 1, length)."""
+        return hbm[self.batch % hbm.shape[0], self.tokens.slice].expand_dim(0)
+
+
+@dataclass
+class Tensors:
+    """Options that are off are None. A value for each token comes `across` a tile, or down it."""
+
+    launch: ForwardLaunch
+    q: nl.NkiTensor
+    k: nl.NkiTensor
+    v: nl.NkiTensor
+    bias: nl.NkiTensor
+    mask: nl.NkiTensor
+    q_ids: nl.NkiTensor
+    k_ids: nl.NkiTensor
+    sinks: nl.NkiTensor
+    tables: tuple[nl.NkiTensor, nl.NkiTensor, nl.NkiTensor]
+
+    def __post_init__(self) -> None:
+        launch, mask = self.launch, self.mask
+        self.batch, self.heads, self.queries, self.dim = self.q.shape
+        self.group, self.keys = self.heads // self.k.shape[1], self.k.shape[2]
+        self.v_dim, self.dtype = self.v.shape[2 if launch.transpose_v else 3], self.q.dtype
+        rows = self.q.shape[:3]
+        self.out = nl.ndarray((*rows, self.v_dim), dtype=launch.out_dtype, buffer=nl.shared_hbm)
+        self.lse = new_statistics(rows, launch.statistics) if launch.statistics else None
+        is_of_keys = mask is not None and mask.shape[2] == 1 < mask.shape[3]
+        self.key_masks = mask.shape[1] if is_of_keys and 1 in (mask.shape[1], self.group) else 0
+        """How many masks of keys there are: none, one, or one for each head."""
+        self.key_mask: nl.NkiTensor = mask[:, :, 0] if self.key_masks else None
+        self.mask = None if self.key_masks else mask
+        self._first_kept = functools.cache(lambda entry: _first_kept(self.key_mask[entry]))
+
+    def load_queries(self, q_t: nl.NkiTensor, block: Block) -> None:
+        load_stack_transposed(q_t, block.of(self.q))
+
+    def load_keys(self, k_t: nl.NkiTensor, block: Block) -> None:
+        load_stack_transposed(k_t, block.of(self.k))
+
+    def load_values(self, v: nl.NkiTensor, block: Block) -> None:
+        if self.launch.transpose_v:
+            v_t = self.v[block.batch, block.heads.slice, :, block.tokens.slice]
+            load_stack_transposed(v[:, :, :, 0 : self.v_dim], v_t)
+        else:
+            load_stack(v, block.of(self.v))
+
+    def load_masked(self, k_t: nl.NkiTensor, v: nl.NkiTensor, block: Block) -> None:
+        """Keys, and values with a column of ones. A mask of keys zeroes all three, once."""
+        nisa.memset(dst=v[:, :, :, self.v_dim], value=1.0, engine=nisa.engine.gpsimd)
+        self.load_keys(k_t, block)
+        self.load_values(v, block)
+        size = block.tokens.size
+        for head in range(block.heads.size if self.key_masks else 0):
+            if head < self.key_masks:
+                kept, keep = self.kept_keys(block, head), down(self._mask_row(block, head), v.dtype)
+                keep = keep.broadcast(2, v.shape[3])
+            fill_where_zero(k_t[:, head, 0, 0:size], kept[0 : self.dim], 0.0)
+            for some, factor in zip(occupied(v[:, head], size), occupied(keep, size), strict=True):
+                nisa.tensor_tensor(some, some, factor, nl.multiply, engine=nisa.engine.gpsimd)
+
+    def kept_keys(self, block: Block, head: int) -> nl.NkiTensor:
+        return across(self._mask_row(block, head), nl.uint8)
+
+    def _mask_row(self, block: Block, head: int) -> nl.NkiTensor:
+        return block.row_of(self.key_mask[:, (block.heads.start + head) % self.key_masks])
+
+    def ids(self, block: Block, of_keys: bool, is_across: bool) -> nl.NkiTensor:
+        row = block.row_of(self.k_ids if of_keys else self.q_ids)
+        return across(row, nl.float32) if is_across else down(row, nl.float32)
+
+    def load_sinks(self, block: Block) -> nl.NkiTensor:
+        return across(self.sinks[block.heads.slice].expand_dim(0), nl.float32)
+
+    def key_scale(self, block: Block, head: int) -> nl.NkiTensor | None:
+        """A column that multiplies the products of one of a block's query heads."""
+        return None
+
+    def dropout(self) -> Dropout:
+        return Dropout(self.launch.scoring.dropout, *self.tables)
+
+    def query_codes(self, dropout: Dropout, block: Block) -> list[nl.NkiTensor]:
+        return dropout.query_codes(block.heads.shifted(block.batch * self.heads), block.tokens)
+
+    def key_codes(self, dropout: Dropout, block: Block) -> nl.NkiTensor:
+        return dropout.key_codes(block.tokens)
+
+    def empty_rows(self, block: Block) -> nl.NkiTensor | None:
+        """1 for the rows, by tile, whose band ends before a mask of keys keeps any."""
+        high = self.launch.band.high
+        if self.key_masks != 1 or high >= min(self.queries, self.keys - 1):
+            return None
+        first = self._first_kept(block.batch % self.key_mask.shape[0])
+        empty = new_tile((TILE, ceil_div(block.tokens.size, TILE)))
+        nisa.iota(empty, [[TILE, empty.shape[1]]], block.tokens.start + high, channel_multiplier=1)
+        nisa.tensor_scalar(empty, empty, nl.minimum, self.keys - 1.0, op1=nl.less, operand1=first)
+        return empty
+
+    def store_out(self, block: Block, out: nl.NkiTensor) -> None:
+        store_stack(block.of(self.out), out)
+
+    def store_statistics(self, block: Block, statistics: nl.NkiTensor) -> None:
+        store_stack(block.of(self.lse), statistics)
+
+
+def across(row_hbm: nl.NkiTensor, dtype: str) -> nl.NkiTensor:
+    """A row on every partition."""
+    tile = new_tile((TILE, row_hbm.shape[1]), dtype)
+    broadcast_row(tile, row_hbm)
+    return tile
+
+
+def down(row_hbm: nl.NkiTensor, dtype: str) -> nl.NkiTensor:
+    """A row as a block of one column."""
+    block = padded_block(row_hbm.shape[1], 1, dtype)
+    load_block(block, row_hbm.permute((1, 0)))
+    return block
+
+
+def padded_block(rows: int, columns: int, dtype: str) -> nl.NkiTensor:
+    """Engines read whole tiles, so a short last one is filled up with zeros."""
+    tiles = ceil_div(rows, TILE)
+    block = (
+        new_block(round_up(rows, TILE), columns, dtype)
+        if columns > 1
+        else new_tile((TILE, tiles, 1), dtype)
+    )
+    if rows % TILE:
+        nisa.memset(dst=block[:, tiles - 1], value=0.0, engine=nisa.engine.gpsimd)
+    return block
+
+
+def _first_kept(mask_hbm: nl.NkiTensor) -> nl.NkiTensor:
+    """On every partition, the first index at which a row is 1, or else its length."""
+    length = mask_hbm.shape[1]
+    parts = spans(0, length, BANK)
+    least, first = new_tile((TILE, len(parts))), new_tile((TILE, 1))
+    for index, part in enumerate(parts):
+        from_end = new_tile((TILE, part.size))
+        keep = across(mask_hbm[:, part.slice], nl.uint8)
+        nisa.iota(from_end, [[1, part.size]], part.start - length, channel_multiplier=0)
+        nisa.tensor_tensor(dst=from_end, data1=from_end, data2=keep, op=nl.multiply)
+        nisa.tensor_reduce(dst=least[:, nl.ds(index, 1)], op=nl.minimum, data=from_end, axis=1)
+    nisa.tensor_reduce(dst=first, op=nl.minimum, data=least, axis=1)
+    nisa.tensor_scalar(dst=first, data=first, op0=nl.add, operand0=float(length))
+    return first
