@@ -12,6 +12,9 @@ from .ops.matmul.chain import matmul_chain
 from .ops.matmul.plan import MatmulPlan
 from .ops.matmul.product import matmul
 from .ops.matmul.quantize import quantize
+from .ops.mlp.activation import gated_activation, gated_activation_backward
+from .ops.mlp.backward import gated_mlp_backward
+from .ops.mlp.forward import gated_mlp
 from .ops.rows.rms_norm import rms_norm
 from .ops.rows.rms_norm_backward import rms_norm_backward
 from .ops.rows.rope import rope, rope_backward
@@ -54,6 +57,10 @@ __all__ = [
     "benchmark",
     "chip_errors",
     "decode_attention",
+    "gated_activation",
+    "gated_activation_backward",
+    "gated_mlp",
+    "gated_mlp_backward",
     "layout",
     "load",
     "matmul",

@@ -47,7 +47,7 @@ class Gating:
         gate: np.ndarray,
         up: np.ndarray,
         d_middle: np.ndarray,
-        d_middle_error: np.ndarray,
+        d_middle_error: np.ndarray | float,
         chip_errors: bool,
     ) -> tuple[np.ndarray, np.ndarray]:
         """Of the unrounded gradients, for an exact `gate` and `up`."""
@@ -88,7 +88,7 @@ class Gating:
 
 
 def product_error(
-    x: np.ndarray, x_error: np.ndarray, y: np.ndarray, y_error: np.ndarray
+    x: np.ndarray, x_error: np.ndarray | float, y: np.ndarray, y_error: np.ndarray
 ) -> np.ndarray:
     """Of `x * y` in float32, given the errors of both."""
     x_most, y_most = np.abs(x) + x_error, np.abs(y) + y_error

@@ -5,6 +5,9 @@ from nki_kernels.ops.attention.decode import DECODE_ATTENTION
 from nki_kernels.ops.attention.forward import ATTENTION
 from nki_kernels.ops.matmul.chain import MATMUL_CHAIN
 from nki_kernels.ops.matmul.product import MATMUL
+from nki_kernels.ops.mlp.activation import GATED_ACTIVATION, GATED_ACTIVATION_BACKWARD
+from nki_kernels.ops.mlp.backward import GATED_MLP_BACKWARD
+from nki_kernels.ops.mlp.forward import GATED_MLP
 from nki_kernels.ops.rows.activation_backward import ACTIVATION_BACKWARD
 from nki_kernels.ops.rows.rms_norm import RMS_NORM
 from nki_kernels.ops.rows.rms_norm_backward import RMS_NORM_BACKWARD
@@ -17,6 +20,10 @@ OPS = {
     for op in (
         MATMUL,
         MATMUL_CHAIN,
+        GATED_MLP,
+        GATED_MLP_BACKWARD,
+        GATED_ACTIVATION,
+        GATED_ACTIVATION_BACKWARD,
         SOFTMAX,
         SOFTMAX_BACKWARD,
         RMS_NORM,

@@ -20,6 +20,7 @@ from nki_kernels.torch.functional import (
     rope,
     softmax,
 )
+from nki_kernels.torch.mlp_ops import gated_activation, gated_mlp
 from nki_kernels.torch.modules import Linear, register_attention, replace_linears, use_kernels
 from nki_kernels.torch.profiling import ModelProfile, profile
 from nki_kernels.torch.sdpa import scaled_dot_product_attention
@@ -29,6 +30,8 @@ __all__ = [
     "ModelProfile",
     "attention",
     "decode_attention",
+    "gated_activation",
+    "gated_mlp",
     "linear",
     "matmul",
     "matmul_chain",

@@ -79,15 +79,24 @@ def _groups_stay_whole(members: int, groups: int, mesh: tuple[int, ...]) -> bool
     return all(groups % shards == 0 for shards in map(math.prod, choices) if shards <= groups)
 
 
-@register_sharding([OPS.epilogue.default, OPS.add.default])
-def _elementwise(x: Any, other: Any, *options: Any) -> list[Rule]:
+def _elementwise(x: Any, *others: Any) -> list[Rule]:
     names = tuple(map(str, range(x.ndim)))
 
     def place(tensor: Any, axis: str) -> Placement | None:
         return None if tensor is None else _along(followed(tuple(tensor.shape), names), {axis})
 
     axes = ("", *filter(None, followed(tuple(x.shape), names)))
-    return [([place(x, axis)], [place(x, axis), place(other, axis)]) for axis in axes]
+    return [([place(x, axis)], [place(each, axis) for each in (x, *others)]) for axis in axes]
+
+
+@register_sharding(OPS.add.default)
+def _add(x: Any, y: Any, out_dtype: Any) -> list[Rule]:
+    return _elementwise(x, y)
+
+
+@register_sharding(OPS.epilogue.default)
+def _epilogue(x: Any, bias: Any, dtype: Any, activation: Any, residual: Any = None) -> list[Rule]:
+    return _elementwise(x, bias, residual)
 
 
 for _op in DESCRIBED:

@@ -17,7 +17,7 @@ from nki_kernels.torch.arguments import (
     common_batch,
 )
 from nki_kernels.torch.library import autocast_input
-from nki_kernels.torch.matmul_ops import product
+from nki_kernels.torch.matmul_ops import dtype_with, product
 from nki_kernels.torch.sums import add, broadcast
 from nki_kernels.torch.tensors import check_floats, common_device
 
@@ -57,15 +57,21 @@ def _matmul_into(out: Tensor, input: Tensor, other: Tensor) -> Tensor:
 
 
 def linear(
-    input: Tensor, weight: Tensor, bias: Tensor | None = None, *, activation: str | None = None
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    activation: str | None = None,
+    residual: Tensor | None = None,
 ) -> Tensor:
-    """`torch.nn.functional.linear`, and in the same kernel an optional activation.
+    """`torch.nn.functional.linear`, and in the same kernel an activation and a residual.
 
-    `activation` is "relu", "gelu", "gelu_tanh", "silu", "sigmoid" or "tanh".
+    `activation` is "relu", "gelu", "gelu_tanh", "silu", "sigmoid" or "tanh". The `residual` is
+    added last, before the one rounding, and promotes the result's dtype as `+` would.
     """
     check_rank(1, input=input, weight=weight)
-    check_optional(bias=bias)
-    check_floats(input=input, weight=weight, bias=bias)
+    check_optional(bias=bias, residual=residual)
+    check_floats(input=input, weight=weight, bias=bias, residual=residual)
     if weight.ndim > 2 or weight.shape[-1] != input.shape[-1]:
         raise ValueError(
             f"weight has shape {tuple(weight.shape)}: for input of shape {tuple(input.shape)} "
@@ -73,27 +79,36 @@ def linear(
         )
     x = input.unsqueeze(0) if input.ndim == 1 else input
     w = weight.unsqueeze(0) if weight.ndim == 1 else weight
-    result = _linear(x, w, bias, activation)
+    if residual is not None:
+        shape = (*input.shape[:-1], *weight.shape[:-1])
+        check_broadcasts("residual", residual, "the result's", shape)
+        residual = broadcast(residual, shape)
+        if input.ndim == 1 or weight.ndim == 1:
+            residual = residual.reshape(*x.shape[:-1], w.shape[0])
+    result = _linear(x, w, bias, activation, residual)
     if input.ndim == 1:
         result = result.squeeze(-2)
     return result.squeeze(-1) if weight.ndim == 1 else result
 
 
-def _linear(x: Tensor, w: Tensor, bias: Tensor | None, activation: str | None) -> Tensor:
+def _linear(
+    x: Tensor, w: Tensor, bias: Tensor | None, activation: str | None, residual: Tensor | None
+) -> Tensor:
     """The kernel adds a bias of one row. Any other is added to its unrounded sums."""
-    if bias is None:
-        return product(x, w, transpose_b=True, activation=activation)
-    shape = (*x.shape[:-1], w.shape[0])
-    check_broadcasts("bias", bias, "the result's", shape)
-    if math.prod(bias.shape[:-1]) == 1:
-        row = broadcast(bias.flatten(), shape[-1:])
-        return product(x, w, row, transpose_b=True, activation=activation)
+    x, shape = autocast_input(x), (*x.shape[:-1], w.shape[0])
+    dtype = dtype_with(x.dtype, residual)
+    if bias is not None:
+        check_broadcasts("bias", bias, "the result's", shape)
+    if bias is None or math.prod(bias.shape[:-1]) == 1:
+        row = None if bias is None else broadcast(bias.flatten(), shape[-1:])
+        out_dtype = None if dtype == x.dtype else dtype
+        return product(x, w, row, out_dtype, False, True, activation, residual)
     if activation is not None:
         raise ValueError(
             f"bias has shape {tuple(bias.shape)}: with an activation it must be ({shape[-1]},)"
         )
-    sums = product(x, w, None, torch.float32, transpose_b=True)
-    return add(sums, broadcast(bias, shape), autocast_input(x).dtype)
+    sums = product(x, w, None, torch.float32, transpose_b=True, residual=residual)
+    return add(sums, broadcast(bias, shape), dtype)
 
 
 def matmul_chain(a: Tensor, b0: Tensor, b1: Tensor, *, activation: str | None = None) -> Tensor:

@@ -19,19 +19,21 @@ from nki_kernels.torch.library import Arguments, autocast_input, custom_op, defi
 from nki_kernels.torch.tensors import check_floats, with_rank
 
 _PARAMETERS = tuple(parameters(MATMUL.schema))
+_READ = tuple(name for name in _PARAMETERS if name != "residual")
+"""By the backward pass."""
 
 
 def _check(arguments: Arguments) -> None:
     a, b, bias = arguments["a"], arguments["b"], arguments["bias"]
-    check_floats(a=a, b=b, bias=bias)
-    _check_one_dtype(a, b)
+    check_floats(a=a, b=b, bias=bias, residual=arguments["residual"])
+    check_one_dtype(a, b)
     if a.ndim < 2 or b.ndim < 2:
         raise ValueError(f"a and b have {a.ndim} and {b.ndim} dimensions: each needs 2 or more")
     if bias is not None and bias.ndim != 1:
         raise ValueError(f"bias has shape {tuple(bias.shape)}: give it one value for each column")
 
 
-def _check_one_dtype(a: Tensor, *others: Tensor) -> None:
+def check_one_dtype(a: Tensor, *others: Tensor) -> None:
     for other in others:
         if a.dtype != other.dtype:
             raise TypeError(
@@ -43,7 +45,7 @@ def _check_one_dtype(a: Tensor, *others: Tensor) -> None:
 def _check_chain(arguments: Arguments) -> None:
     """For the fake too, which never reaches the checks of the numpy function."""
     a, b0, b1 = (arguments[name] for name in ("a", "b0", "b1"))
-    _check_one_dtype(a, b0, b1)
+    check_one_dtype(a, b0, b1)
     if arguments["activation"] is not None:
         checks.choice("activation", arguments["activation"], ACTIVATIONS)
     if min(b0.ndim, b1.ndim) < 2 or a.shape[-1] != b0.shape[-2] or b0.shape[-1] != b1.shape[-2]:
@@ -61,7 +63,7 @@ def _matmul(arguments: Arguments) -> Tensor:
 
 
 def _epilogue(arguments: Arguments) -> Tensor:
-    """`activation(sums + bias)` of a float32 product that was summed across devices."""
+    """`activation(sums + bias) + residual` of a float32 product that was summed across devices."""
     keywords = dict(arguments)
     return run(sum_partials, [keywords.pop("sums")], **keywords)
 
@@ -77,7 +79,8 @@ matmul_chain = custom_op(MATMUL_CHAIN, check=_check_chain)
 activation_backward = custom_op(ACTIVATION_BACKWARD)
 epilogue = define(
     "epilogue",
-    "(Tensor sums, Tensor? bias, ScalarType out_dtype, str? activation) -> Tensor",
+    "(Tensor sums, Tensor? bias, ScalarType out_dtype, str? activation, Tensor? residual=None) "
+    "-> Tensor",
     _epilogue,
     like_first,
 )
@@ -91,10 +94,11 @@ def product(
     transpose_a: bool = False,
     transpose_b: bool = False,
     activation: str | None = None,
+    residual: Tensor | None = None,
 ) -> Tensor:
     """The matmul op, which for DTensors sharded along K also finishes the sum across devices."""
-    options = (bias, out_dtype, transpose_a, transpose_b, activation)
-    if _sharded_on(a, -2 if transpose_a else -1) or _sharded_on(b, -1 if transpose_b else -2):
+    options = (bias, out_dtype, transpose_a, transpose_b, activation, residual)
+    if sharded_on(a, -2 if transpose_a else -1) or sharded_on(b, -1 if transpose_b else -2):
         return _ProductAcrossDevices.apply(autocast_input(a), autocast_input(b), *options)
     return matmul(a, b, *options)
 
@@ -104,15 +108,40 @@ def column_sums(x: Tensor, out_dtype: torch.dtype) -> Tensor:
     return matmul(x.new_ones((1, x.shape[-2])), x, None, out_dtype)
 
 
-def summed(x: Tensor) -> Tensor:
-    """A DTensor with its open sums finished, by one all-reduce."""
+def finished(
+    sums: Tensor,
+    out_dtype: torch.dtype,
+    bias: Tensor | None,
+    activation: str | None,
+    residual: Tensor | None,
+) -> Tensor:
+    """The epilogue of a DTensor of partial sums. With nothing to do, they are left open."""
+    if bias is None and activation is None and residual is None and out_dtype == torch.float32:
+        return sums
+    return epilogue(summed(sums, like=residual), bias, out_dtype, activation, residual)
+
+
+def summed(x: Tensor, like: Tensor | None = None) -> Tensor:
+    """`x` with any open sums finished: by an all-reduce, or scattered as `like` is sharded."""
+    if not hasattr(x, "placements"):
+        return x
     from torch.distributed.tensor import DTensor, Replicate
 
     assert isinstance(x, DTensor)
-    return x.redistribute(placements=[Replicate() if p.is_partial() else p for p in x.placements])
+    placements = list(x.placements)
+    for axis, wanted in enumerate(getattr(like, "placements", placements)):
+        if placements[axis].is_partial():
+            is_free = wanted.is_shard() and wanted not in placements
+            placements[axis] = wanted if is_free else Replicate()
+    return x.redistribute(placements=placements)
 
 
-def _sharded_on(x: Tensor, axis: int) -> bool:
+def dtype_with(dtype: torch.dtype, residual: Tensor | None) -> torch.dtype:
+    """Of a result plus its residual, as `+` promotes: under autocast, a float32 stream stays so."""
+    return dtype if residual is None else torch.promote_types(dtype, residual.dtype)
+
+
+def sharded_on(x: Tensor, axis: int) -> bool:
     placements = getattr(x, "placements", ())
     return any(getattr(place, "dim", None) in (axis, x.ndim + axis) for place in placements)
 
@@ -126,7 +155,7 @@ def _gradients(saved: Arguments, wanted: Collection[str]) -> dict[str, Tensor]:
         d_out = activation_backward(sums, d_out, a.dtype, saved["activation"])
     d_out = d_out.to(a.dtype)
 
-    found = {}
+    found = {"residual": saved["d_out"]}
     if "a" in wanted:
         terms = (b, d_out, flip_b, True) if flip_a else (d_out, b, False, not flip_b)
         found["a"] = _gradient(a, *terms)
@@ -177,7 +206,7 @@ def _fold(x: Tensor, axes: list[int], k_first: bool) -> Tensor:
     return x.permute(kept + rows + columns).reshape([x.shape[axis] for axis in kept] + matrix)
 
 
-differentiate(MATMUL, _gradients, _PARAMETERS)
+differentiate(MATMUL, _gradients, _READ)
 differentiate(MATMUL_CHAIN, _chain_gradients, parameters(MATMUL_CHAIN.schema))
 
 
@@ -193,16 +222,15 @@ class _ProductAcrossDevices(torch.autograd.Function):
         transpose_a: bool,
         transpose_b: bool,
         activation: str | None,
+        residual: Tensor | None,
     ) -> Tensor:
         sums = matmul(a, b, None, torch.float32, transpose_a, transpose_b)
-        out_dtype = out_dtype or a.dtype
-        if bias is None and activation is None and out_dtype == torch.float32:
-            return sums
-        return epilogue(summed(sums), bias, out_dtype, activation)
+        return finished(sums, out_dtype or a.dtype, bias, activation, residual)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple, output: Tensor) -> None:
-        save(ctx, _PARAMETERS, dict(zip(_PARAMETERS, inputs, strict=True)))
+        arguments = dict(zip(_PARAMETERS, inputs, strict=True))
+        save(ctx, _PARAMETERS, {name: arguments[name] for name in _READ})
 
     @staticmethod
     @as_in_forward

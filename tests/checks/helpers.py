@@ -48,9 +48,22 @@ def _gradient_dtypes(q, bias=None, sinks=None, bias_grad=True, grad_dtype=None, 
     return [grad_dtype or np.asarray(source).dtype for source in sources if source is not None]
 
 
+def _mlp_dtypes(x, out_dtype=None, save=False, **_):
+    return [out_dtype or x.dtype] + [x.dtype] * 2 * save
+
+
+def _mlp_gradient_dtypes(**given):
+    names = ("x", "w_gate", "w_up", "w_down", "gate_bias", "up_bias")
+    return [given[n].dtype for n in names if n in given and given.get(f"{n}_grad", True)]
+
+
 _DTYPES = {
     "matmul": lambda a, b, **options: [result_dtype(a.dtype, b.dtype, **options)],
     "matmul_chain": lambda a, **_: [a.dtype],
+    "gated_mlp": _mlp_dtypes,
+    "gated_mlp_backward": _mlp_gradient_dtypes,
+    "gated_activation": lambda gate, **_: [gate.dtype],
+    "gated_activation_backward": lambda gate, **_: [gate.dtype] * 2,
     "softmax": lambda x, **_: [x.dtype],
     "softmax_backward": lambda out, **_: [out.dtype],
     "rms_norm": lambda x, **_: [x.dtype],

@@ -18,11 +18,15 @@ from tests.torch.helpers import (
     ACTIVATIONS,
     assert_close,
     causal_window,
+    mlp_tensors,
     plain_attention,
+    plain_gating,
+    plain_mlp,
     plain_rope,
     random_tensors,
     value_and_gradients,
     weights_for,
+    with_terms,
 )
 
 WHOLE = Replicate()
@@ -211,12 +215,47 @@ def chain():
     assert_close(out.full_tensor(), nkt.matmul_chain(*narrow).double())
 
 
+def mlp():
+    mesh, terms = line(), ("norm_weight", "gate_bias", "up_bias", "down_bias")
+    pair = [with_terms(f, *terms, adds_x=True) for f in (nkt.gated_mlp, plain_mlp)]
+    by_inner = [Shard(0), Shard(0), Shard(1), WHOLE, Shard(0), Shard(0), WHOLE]
+    for dtype in (torch.float32, torch.bfloat16):
+        tensors = mlp_tensors((4, 8, 12), 19, *terms, dtype=dtype)
+        for of_x, others, result in (
+            (WHOLE, by_inner, None),
+            (Shard(1), by_inner, None),
+            (Shard(0), [WHOLE] * 7, [Shard(0)]),
+            (Shard(1), [WHOLE] * 7, [Shard(1)]),
+            (Shard(2), [Shard(0)] * 7, None),
+        ):
+            check(mesh, *pair, tensors, [[place] for place in (of_x, *others)], result)
+    both = [[Shard(0), WHOLE], *([WHOLE, place] for place in by_inner)]
+    check(grid(), *pair, tensors, both)
+    bare = [[place] for place in (WHOLE, *by_inner[:3])]
+    check(mesh, nkt.gated_mlp, plain_mlp, mlp_tensors((5, 12), 19), bare, [Partial()])
+    pair = nkt.gated_activation, plain_gating
+    check(mesh, *pair, random_tensors((3, 9), (3, 9)), [[Shard(1)]] * 2, [Shard(1)])
+
+
+def residual():
+    mesh, tensors = line(), random_tensors((4, 8, 23), (19, 23), (4, 8, 19))
+    pair = lambda x, w, r: nkt.linear(x, w, residual=r), lambda x, w, r: x @ w.T + r
+    check(mesh, *pair, tensors, [[Shard(2)], [Shard(1)], [WHOLE]])
+    check(mesh, *pair, tensors, [[Shard(2)], [Shard(1)], [Shard(1)]])
+    check(mesh, *pair, tensors, [[WHOLE], [Shard(0)], [WHOLE]], [Shard(2)])
+    check(mesh, *pair, tensors, [[Shard(0)], [WHOLE], [Shard(0)]], [Shard(0)])
+
+
 def compiled():
     ours, stock = linear_pair("silu")
     ours = torch.compile(ours, fullgraph=True, backend="aot_eager")
     tensors = random_tensors((4, 24), (20, 24), (20,))
     for placements in ([[WHOLE], [Shard(0)], [Shard(0)]], [[Shard(1)], [Shard(1)], [WHOLE]]):
         check(line(), ours, stock, tensors, placements)
+    ours, stock = (with_terms(f, "norm_weight", adds_x=True) for f in (nkt.gated_mlp, plain_mlp))
+    ours = torch.compile(ours, fullgraph=True, backend="aot_eager")
+    placements = [[WHOLE], [Shard(0)], [Shard(0)], [Shard(1)], [WHOLE]]
+    check(line(), ours, stock, mlp_tensors((4, 12), 20, "norm_weight"), placements)
 
 
 def check_ring(own, keep, dtype=torch.float32, **options):

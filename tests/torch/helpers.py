@@ -103,6 +103,41 @@ def plain_rope(x, cos, sin):
     return torch.cat((part * cos[:, None] + torch.cat((-b, a), -1) * sin[:, None], rest), -1)
 
 
+def plain_gating(gate, up, activation="silu", limit=torch.inf, alpha=1, up_offset=0):
+    activated = ACTIVATIONS[activation](alpha * gate.clamp(max=limit)) / alpha
+    return activated * (up.clamp(-limit, limit) + up_offset)
+
+
+def plain_mlp(
+    x, w_gate, w_up, w_down, norm_weight=None, residual=0, gate_bias=0, up_bias=0, down_bias=0,
+    eps=1e-6, norm_offset=0, **gating,
+):  # fmt: skip
+    if norm_weight is not None:
+        x = torch.nn.functional.rms_norm(x, x.shape[-1:], norm_offset + norm_weight, eps)
+    middle = plain_gating(x @ w_gate.T + gate_bias, x @ w_up.T + up_bias, **gating)
+    return middle @ w_down.T + down_bias + residual
+
+
+def mlp_tensors(shape, inner, *terms, dtype=torch.float32):
+    """x, the three weights, and the named terms."""
+    hidden = shape[-1]
+    shapes = {"residual": shape, "gate_bias": (inner,), "up_bias": (inner,)}
+    weights = (inner, hidden), (inner, hidden), (hidden, inner)
+    named = (shapes.get(name, (hidden,)) for name in terms)
+    x, *others = random_tensors(shape, *weights, *named, dtype=dtype)
+    return [x, *(each / 4 for each in others)]
+
+
+def with_terms(mlp, *names, adds_x=False, **options):
+    """An MLP as a function of `mlp_tensors`."""
+
+    def call(*tensors):
+        terms = dict(zip(names, tensors[4:], strict=True))
+        return mlp(*tensors[:4], **terms, **options, **{"residual": tensors[0]} if adds_x else {})
+
+    return call
+
+
 def causal_window(queries, keys, window=None):
     """Which keys each query sees, with the last query on the last key."""
     age = torch.arange(keys - queries, keys)[:, None] - torch.arange(keys)

@@ -44,7 +44,7 @@ class Tokens:
     def __init__(self, x: nl.NkiTensor, most: int, buffers: int, norm: Norm | None = None) -> None:
         self.x, self.norm = x, norm
         self.buffers = itertools.cycle(tiles.new_ring(buffers, x.shape[1], most, x.dtype))
-        self.weight = _load_column(norm.weight) if norm else None
+        self.weight = load_column(norm.weight) if norm else None
 
     def block(self, rows: Span) -> TokenBlock:
         """These rows in the next buffer. Prepare them after the last step that reads it."""
@@ -117,7 +117,7 @@ def _run_of(block: nl.NkiTensor, depth: Span) -> nl.NkiTensor:
     return block[0 : min(depth.size, TILE), depth.start // TILE : ceil_div(depth.stop, TILE)]
 
 
-def _load_column(row_hbm: nl.NkiTensor) -> nl.NkiTensor:
+def load_column(row_hbm: nl.NkiTensor) -> nl.NkiTensor:
     """A (1, K) view of HBM as a float32 block of (K, 1)."""
     size = row_hbm.shape[1]
     column = tiles.new_block(size, 1, nl.float32)

@@ -145,7 +145,8 @@ MATMUL = Op(
     launch=schedule.launch,
     schema=(
         "(Tensor a, Tensor b, Tensor? bias=None, ScalarType? out_dtype=None, "
-        "bool transpose_a=False, bool transpose_b=False, str? activation=None) -> Tensor"
+        "bool transpose_a=False, bool transpose_b=False, str? activation=None, "
+        "Tensor? residual=None) -> Tensor"
     ),
     autocast=True,
     weights=("b",),

@@ -1,0 +1,122 @@
+"""A gated MLP: `gating(h @ w_gate.T, h @ w_up.T) @ w_down.T + residual`, with h = rms_norm(x).
+
+    for block in this core's blocks of tokens:      load and norm the next one meanwhile
+        for panel in this core's inner dimension:
+            middle[panel] = gating(w_gate[panel] @ h.T, w_up[panel] @ h.T)
+        for panel in the result's columns:
+            out[block, panel] = middle.T @ w_down[panel].T + residual
+
+All three products are steps of one main loop, and their sums stay in PSUM. The middle is computed
+transposed, which is how the last product needs it. If the cores divide the inner dimension, each
+reads half of the weights, and they swap halves of each panel of the result.
+"""
+
+from __future__ import annotations
+
+import nki
+import nki.language as nl
+
+from ..matmul.chain import Middle
+from ..matmul.epilogue import Epilogue
+from ..matmul.gated import gated_sinks
+from ..matmul.main_loop import Product, ProductStep
+from ..matmul.operands import Operand
+from ..matmul.partition import Block
+from ..matmul.results import Exchange, Sink, Tee, Writer
+from ..matmul.schedule import Strips
+from ..matmul.tokens import Norm, TokenBlock
+from ..tiles import TILE, ceil_div, new_block, spans
+from .blocks import BlockSteps, for_each_block, own_inner, panels
+from .schedule import MlpSchedule
+
+
+@nki.jit
+def gated_mlp_kernel(
+    x: nl.NkiTensor,
+    norm_weight: nl.NkiTensor | None,
+    w_gate: nl.NkiTensor,
+    w_up: nl.NkiTensor,
+    w_down: nl.NkiTensor | None,
+    gate_bias: nl.NkiTensor | None,
+    up_bias: nl.NkiTensor | None,
+    down_bias: nl.NkiTensor | None,
+    residual: nl.NkiTensor | None,
+    schedule: MlpSchedule,
+) -> nl.NkiTensor | tuple[nl.NkiTensor, ...]:
+    """The result, or with no `w_down` the middle. Gate and up follow, if they are saved.
+
+    All are matrices. Gate, up and the middle are (inner, tokens), and so their biases are columns.
+    """
+    gate, up = Operand(w_gate, schedule.gate), Operand(w_up, schedule.up)
+    tokens, inner = x.shape[0], w_gate.shape[0]
+    saved = [_new_result(inner, tokens, x.dtype) for _ in range(2 * schedule.save)]
+    down = None
+    if schedule.down and w_down is not None:
+        out = _new_result(tokens, w_down.shape[0], schedule.out_dtype)
+        terms = Epilogue(bias=down_bias, residual=residual)
+        down = _Down(Operand(w_down, schedule.down), inner, out, terms, x.dtype, schedule)
+        middle: Sink = down.middle
+    else:
+        out = _new_result(inner, tokens, x.dtype)
+        middle = _panel_writer(out, Epilogue(), schedule)
+    biases = [Epilogue(bias=gate_bias), Epilogue(bias=up_bias)]
+    sinks = _gate_and_up_sinks(middle, biases, saved, schedule)
+
+    def steps_of(block: TokenBlock) -> BlockSteps:
+        chunks = spans(0, x.shape[1], schedule.gate.depth)
+        steps: list[ProductStep] = []
+        for panel in panels(own_inner(inner, schedule.blocking), schedule.gate.width, block):
+            for weight, sink in zip((gate, up), sinks, strict=True):
+                steps += Product(weight, block, sink).steps([panel], chunks)
+        return BlockSteps(steps, down.steps(block) if down else [])
+
+    norm = None if norm_weight is None else Norm(norm_weight, schedule.eps, schedule.norm_offset)
+    for_each_block(x, norm, schedule.blocking, steps_of, schedule.gate.prefetch)
+    return (out, *saved) if saved else out
+
+
+class _Down:
+    """The last product, of a `middle` that stays in SBUF."""
+
+    def __init__(
+        self,
+        weight: Operand,
+        inner: int,
+        out: nl.NkiTensor,
+        terms: Epilogue,
+        dtype: str,
+        schedule: MlpSchedule,
+    ) -> None:
+        block_m, stream = schedule.blocking.block_m, weight.stream
+        own = own_inner(inner, schedule.blocking)
+        self.middle = Middle(new_block(own.size, block_m, dtype), own, None)
+        strips = Strips(2, ceil_div(block_m, TILE) * TILE, stream.width, out.dtype)
+        sink: Sink = Writer(out, strips, terms)
+        if schedule.blocking.divide_inner:
+            sink = Exchange(sink, block_m, stream.width, nl.float32)
+        self.product = Product(self.middle, weight, sink)
+        self.panels = spans(0, out.shape[1], stream.width)
+        self.chunks = spans(own.start, own.stop, stream.depth)
+
+    def steps(self, tokens: TokenBlock) -> list[ProductStep]:
+        blocks = [Block((), 0, tokens.rows, columns) for columns in self.panels]
+        return list(self.product.steps(blocks, self.chunks))
+
+
+def _gate_and_up_sinks(
+    middle: Sink, biases: list[Epilogue], saved: list[nl.NkiTensor], schedule: MlpSchedule
+) -> list[Sink]:
+    panel = schedule.gate.width, schedule.blocking.block_m
+    sinks = list(gated_sinks(middle, schedule.gating, *panel, *biases))
+    for index, copy in enumerate(saved):
+        sinks[index] = Tee(sinks[index], _panel_writer(copy, biases[index], schedule))
+    return sinks
+
+
+def _panel_writer(out: nl.NkiTensor, terms: Epilogue, schedule: MlpSchedule) -> Writer:
+    rows = ceil_div(schedule.gate.width, TILE) * TILE
+    return Writer(out, Strips(2, rows, schedule.blocking.block_m, out.dtype), terms)
+
+
+def _new_result(rows: int, columns: int, dtype: str) -> nl.NkiTensor:
+    return nl.ndarray((rows, columns), dtype=dtype, buffer=nl.shared_hbm)

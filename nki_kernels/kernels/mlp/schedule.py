@@ -1,0 +1,55 @@
+"""What the host decided for a launch. This module imports no NKI, so the planners share it."""
+
+from dataclasses import dataclass
+
+from ..matmul.gating import Gating
+from ..matmul.schedule import Stream
+from ..spans import TILE, Span, ceil_div, share, span
+
+
+@dataclass(frozen=True)
+class Blocking:
+    """How the tokens and the inner dimension are walked."""
+
+    block_m: int
+    """The most tokens that are on chip at once. The weights stream past each such block."""
+    buffers: int
+    """With two, the next block of tokens is prepared at leisure."""
+    divide_inner: bool
+    """Whether two cores divide the inner dimension, and so the weights, rather than the tokens."""
+
+    def inner_of(self, inner: int, core: int, cores: int) -> Span:
+        return _whole_tiles(inner, cores, core) if self.divide_inner else span(0, inner)
+
+    def blocks_of(self, tokens: int, core: int, cores: int) -> list[Span]:
+        """They are about equal, since a short one would wait for its weights."""
+        own = span(0, tokens) if self.divide_inner else _whole_tiles(tokens, cores, core)
+        count, unit = ceil_div(own.size, self.block_m), min(self.block_m, TILE)
+        return [_whole_tiles(own.size, count, i, unit).shifted(own.start) for i in range(count)]
+
+
+@dataclass(frozen=True)
+class MlpSchedule:
+    blocking: Blocking
+    gate: Stream
+    up: Stream
+    down: Stream | None
+    """Without it, the kernel's result is the middle."""
+    gating: Gating
+    eps: float
+    norm_offset: float
+    out_dtype: str
+    save: bool
+
+
+@dataclass(frozen=True)
+class BackwardSchedule:
+    blocking: Blocking
+    down: Stream
+    gating: Gating
+    save: bool
+
+
+def _whole_tiles(size: int, parts: int, index: int, tile: int = TILE) -> Span:
+    tiles = share(ceil_div(size, tile), parts, index)
+    return span(min(size, tiles.start * tile), min(size, tiles.stop * tile))

@@ -1,0 +1,1 @@
+"""The gated MLP and its backward pass."""

@@ -1,0 +1,49 @@
+"""Running a gated MLP under its plan."""
+
+from typing import Any
+
+from nki_kernels.arrays import Array
+from nki_kernels.core.op import Arrays, Call
+from nki_kernels.core.run import run
+from nki_kernels.kernels.mlp.schedule import MlpSchedule
+from nki_kernels.ops.matmul.arguments import check_matmul
+from nki_kernels.ops.matmul.product import MATMUL
+from nki_kernels.ops.mlp.arguments import gating_of
+from nki_kernels.ops.mlp.plan import MlpPlan, streams
+from nki_kernels.runtime.kernel import load
+from nki_kernels.runtime.settings import current
+
+
+def launch(call: Call, plan: MlpPlan) -> Arrays:
+    problem = call.problem
+    schedule = MlpSchedule(
+        plan.blocking,
+        *streams(problem, plan, current().chip),
+        gating=gating_of(call.arguments),
+        eps=call.eps,
+        norm_offset=call.norm_offset,
+        out_dtype=problem.out_dtype,
+        save=problem.save,
+    )
+    weights = call.w_gate, call.w_up, call.w_down if plan.on_chip else None
+    biases = _reshaped(call.gate_bias, -1, 1), _reshaped(call.up_bias, -1, 1)
+    added = (_reshaped(call.down_bias, 1, -1), call.residual) if plan.on_chip else (None, None)
+    kernel = load("nki_kernels.kernels.mlp.forward:gated_mlp_kernel")
+    made = kernel(call.x, _reshaped(call.norm_weight, 1, -1), *weights, *biases, *added, schedule)
+    results = dict(zip(("out", "gate", "up"), made if problem.save else [made], strict=False))
+    if not plan.on_chip:
+        last = {"transpose_a": True, "transpose_b": True}
+        last |= {"bias": call.down_bias, "residual": call.residual}
+        results["out"] = product(results["out"], call.w_down, problem.out_dtype, **last)
+    return {name: results[name] for name in call.dtypes}
+
+
+def product(a: Array, b: Array, out_dtype: str, **options: Any) -> Array:
+    """A matmul within an op that has already counted its work."""
+    given = {"a": a, "b": b, "out_dtype": out_dtype} | options
+    arguments, dtype, pins, _ = check_matmul(current().chip, given)
+    return run(Call(MATMUL, arguments, {"out": dtype}, pins))["out"]
+
+
+def _reshaped(array: Array | None, *shape: int) -> Array | None:
+    return None if array is None else array.reshape(shape)
