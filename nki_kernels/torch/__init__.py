@@ -23,11 +23,14 @@ from nki_kernels.torch.functional import (
 from nki_kernels.torch.mlp_ops import gated_activation, gated_mlp
 from nki_kernels.torch.modules import Linear, register_attention, replace_linears, use_kernels
 from nki_kernels.torch.profiling import ModelProfile, profile
+from nki_kernels.torch.quantized import Quantized
+from nki_kernels.torch.quantizing import quantize, quantize_linears
 from nki_kernels.torch.sdpa import scaled_dot_product_attention
 
 __all__ = [
     "Linear",
     "ModelProfile",
+    "Quantized",
     "attention",
     "decode_attention",
     "gated_activation",
@@ -36,6 +39,8 @@ __all__ = [
     "matmul",
     "matmul_chain",
     "profile",
+    "quantize",
+    "quantize_linears",
     "register_attention",
     "replace_linears",
     "rms_norm",

@@ -23,6 +23,7 @@ from nki_kernels.runtime.sdk import as_argument, kernel_of
 from nki_kernels.runtime.settings import chosen_mode, using
 from nki_kernels.sharding.run import call_of
 from nki_kernels.torch.profiling import is_profiling, watching
+from nki_kernels.torch.quantized import Quantized
 from nki_kernels.torch.shadows import remember, values_of
 from nki_kernels.torch.tensors import (
     NEURON_DEVICES,
@@ -48,11 +49,18 @@ def run(op: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         _check_values(op, args, kwargs)
     else:
         as_array, executor = to_numpy, using(mode=chosen_mode() or "simulator")
-    args, kwargs = tree_map_only(Tensor, as_array, (args, kwargs))
+    args, kwargs = _as_arrays(as_array, (args, kwargs))
     kwargs = tree_map_only(torch.dtype, numpy_dtype, kwargs)
     with executor, contextlib.nullcontext() if traced else watching(op.__name__, tensors):
         results = op(*args, **kwargs)
     return tree_map_only(_ARRAYS, functools.partial(_as_tensor, device), results)
+
+
+def _as_arrays(as_array: Callable[[Tensor], Any], values: Any) -> Any:
+    def convert(x: Tensor) -> Any:
+        return x.as_arrays(as_array) if isinstance(x, Quantized) else as_array(x)
+
+    return tree_map_only(Tensor, convert, values)
 
 
 def _stand_in(tensor: Tensor) -> DeviceArray:
@@ -99,7 +107,7 @@ def _check_values(op: Callable[..., Any], args: Any, kwargs: Any) -> None:
     """A profile hides lengths and indices from the op, which must still refuse wrong ones."""
     tensors = _tensors((args, kwargs))
     if tensors[0].is_cpu and not all(x.is_floating_point() for x in tensors):
-        args, kwargs = tree_map_only(Tensor, to_numpy, (args, kwargs))
+        args, kwargs = _as_arrays(to_numpy, (args, kwargs))
         call_of(op, *args, **tree_map_only(torch.dtype, numpy_dtype, kwargs))
 
 

@@ -49,8 +49,8 @@ class _Counter(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if any(hasattr(kind, "to_local") for kind in types):
-            return NotImplemented  # A DTensor comes back with its local tensors.
+        if any(hasattr(kind, "__tensor_flatten__") for kind in types):
+            return NotImplemented  # A DTensor or a Quantized comes back with the tensors within.
         if op.namespace not in ("aten", "c10d", "_c10d_functional") or FakeTensor in types:
             return op(*args, **kwargs)
         if _is_made_of_others(op):

@@ -15,6 +15,7 @@ from torch.library import CustomOpDef
 from nki_kernels.core.op import Op
 from nki_kernels.torch.launch import run
 from nki_kernels.torch.profiling import counting_leftovers, is_profiling
+from nki_kernels.torch.quantized import RULES, Quantized
 from nki_kernels.torch.tensors import FLOATS, check_floats, common_device
 
 Arguments: TypeAlias = dict[str, Any]
@@ -45,6 +46,8 @@ def custom_op(
     fake = functools.partial(_fake, op)
     bodies = functools.partial(checked, real), functools.partial(checked, fake)
     DESCRIBED[op] = define(op.name, op.schema, *bodies, autocast=op.autocast)
+    if op.weights:
+        define_quantized(op.name, op.schema, *bodies, op.weights)
     return DESCRIBED[op]
 
 
@@ -76,6 +79,33 @@ def define(name: str, schema: str, body: Body, fake: Body, autocast: bool = Fals
         lowered = [str(each.type) == "Tensor" for each in parameters(schema).values()]
         _LIBRARY.impl(name, functools.partial(_under_autocast, op, lowered), key)
     return op
+
+
+def define_quantized(
+    name: str, schema: str, body: Body, fake: Body, weights: tuple[str, ...]
+) -> None:
+    """Let an op take `Quantized` weights. A graph holds "<name>_quantized", of their parts."""
+
+    def in_parts(*args: Any) -> Any:
+        arguments = named(schema, args)
+        for key, x in list(arguments.items()):
+            if isinstance(x, Quantized) and key not in weights:
+                raise TypeError(f"{key} is quantized, but {name} takes that only as a weight")
+            if isinstance(x, Quantized):
+                arguments |= {key: x.codes, f"{key}_scales": x.scales, f"{key}_kind": x.description}
+        return op(**arguments)
+
+    def whole(function: Body, parts: Arguments) -> Any:
+        arguments = {key: parts[key] for key in parameters(schema)}
+        for key in weights:
+            if kind := parts[f"{key}_kind"]:
+                arguments[key] = Quantized.described(parts[key], parts[f"{key}_scales"], kind)
+        return function(arguments)
+
+    more = "".join(f", Tensor? {key}_scales=None, str? {key}_kind=None" for key in weights)
+    bodies = functools.partial(whole, body), functools.partial(whole, fake)
+    op = define(f"{name}_quantized", schema.replace(") ->", f"{more}) ->"), *bodies)
+    RULES[getattr(torch.ops.nki_kernels, name)] = in_parts
 
 
 @functools.cache
