@@ -29,7 +29,7 @@ from tests.torch.helpers import (
     with_terms,
 )
 
-WHOLE = Replicate()
+WHOLE, BF16 = Replicate(), torch.bfloat16
 
 
 def line():
@@ -244,6 +244,23 @@ def residual():
     check(mesh, *pair, tensors, [[Shard(2)], [Shard(1)], [Shard(1)]])
     check(mesh, *pair, tensors, [[WHOLE], [Shard(0)], [WHOLE]], [Shard(2)])
     check(mesh, *pair, tensors, [[Shard(0)], [WHOLE], [Shard(0)]], [Shard(0)])
+
+
+def quantized():
+    """Sharded before or after they are quantized, and cut within a block."""
+    mesh, (x, up, down) = line(), random_tensors((5, 140), (300, 140), (140, 300), dtype=BF16)
+    places = [Shard(0)], [Shard(1)]
+    whole = [nkt.quantize(w, "int8", block=128) for w in (up, down)]
+    pairs = zip(whole, places, strict=True)
+    before = [distribute_tensor(w, mesh, place, src_data_rank=None) for w, place in pairs]
+    after = [nkt.quantize(w, "int8") for w in spread(mesh, (up, down), places)]
+
+    def layers(up, down, x, linear=nkt.linear):
+        return linear(linear(x, up), down)
+
+    stock = functools.partial(layers, up.double(), down.double(), linear=nn.functional.linear)
+    for weights in (before, after):
+        check(mesh, functools.partial(layers, *weights), stock, [x], [[WHOLE]])
 
 
 def compiled():

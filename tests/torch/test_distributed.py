@@ -16,7 +16,7 @@ ALL = "matmul rounding every_placement heads decode softmax norm rope chain mlp 
     ("processes", "checks"),
     [
         (2, "rounding ring"),
-        pytest.param(2, f"{ALL} compiled", marks=pytest.mark.slow),
+        pytest.param(2, f"{ALL} quantized compiled", marks=pytest.mark.slow),
         pytest.param(4, f"{ALL} two_dimensions", marks=pytest.mark.slow),
     ],
 )
