@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from .gating import Gating
+from .quantized import scaling_error, values
 from .rms_norm import rms_norm, rms_norm_tolerance
 from .rounding import ROUNDOFF, sum_error, with_rounding
 
@@ -55,7 +56,7 @@ def gated_mlp_tolerance(
             off = mlp.gating.error(gate, gate_error, up, up_error, chip_errors)
             off = with_rounding(off, middle, x.dtype)
             out = out + middle @ down.T
-            error = error + (off + sum_error(terms, np.abs(middle) + off, 0)) @ np.abs(down).T
+            error = error + _spread(middle, off, terms, w_down) @ np.abs(down).T
             if mlp.saves:
                 gates.append(with_rounding(gate_error, gate, x.dtype))
                 ups.append(with_rounding(up_error, up, x.dtype))
@@ -94,7 +95,8 @@ class _Mlp:
         return (slice(start, start + step) for start in range(0, max(inner, 1), step))
 
     def weight(self, name: str, panel: slice) -> np.ndarray:
-        return _wide(self.weights[name][:, panel] if name == "down" else self.weights[name][panel])
+        weight = self.weights[name]
+        return _wide(values(weight[:, panel] if name == "down" else weight[panel]))
 
     def projection(self, name: str, panel: slice) -> np.ndarray:
         return self.h @ self.weight(name, panel).T + self._bias(name, panel)
@@ -104,7 +106,7 @@ class _Mlp:
     ) -> tuple[np.ndarray, np.ndarray]:
         value, bias = self.projection(name, panel), self._bias(name, panel)
         terms, weight = self.h.shape[-1] + 1, np.abs(self.weight(name, panel))
-        error = (h_error + sum_error(terms, np.abs(self.h) + h_error, 0)) @ weight.T
+        error = _spread(self.h, h_error, terms, self.weights[name]) @ weight.T
         error += sum_error(terms, 0, value - bias)
         return value, error + 2 * ROUNDOFF * (np.abs(value) + np.abs(bias))
 
@@ -115,6 +117,12 @@ class _Mlp:
 
     def _bias(self, name: str, panel: slice) -> Any:
         return _wide(self.biases[name][panel]) if name in self.biases else 0.0
+
+
+def _spread(factor: np.ndarray, error: Any, terms: int, weight: Any) -> np.ndarray:
+    """What each product of `factor` adds to a sum's error, for each unit of the weight."""
+    most = np.abs(factor) + error
+    return error + sum_error(terms, most, 0) + scaling_error(weight) * most
 
 
 def _wide(array: np.ndarray) -> np.ndarray:

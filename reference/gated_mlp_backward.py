@@ -11,6 +11,7 @@ from .gated_activation_backward import (
     gated_activation_backward_tolerance,
 )
 from .gating import Gating
+from .quantized import is_quantized, scaling_error, values
 from .rounding import ROUNDOFF, sum_error, with_rounding
 
 _OPERANDS = ("x", "w_gate", "w_up", "w_down", "gate", "up", "d_out")
@@ -20,13 +21,20 @@ class _Inexact(NamedTuple):
     value: np.ndarray
     error: np.ndarray
 
-    def times(self, exact: np.ndarray) -> "_Inexact":
-        """A matmul, summed in float32."""
-        exact, terms = exact.astype(np.float64), len(exact) + 1
-        value = self.value @ exact
-        spread = self.error + sum_error(terms, np.abs(self.value) + self.error, 0)
+    def times(self, other: Any) -> "_Inexact":
+        """A matmul with an exact array or a weight, summed in float32."""
+        exact, terms = values(other).astype(np.float64), other.shape[0] + 1
+        value, most = self.value @ exact, np.abs(self.value) + self.error
+        spread = self.error + sum_error(terms, most, 0) + scaling_error(other, True) * most
         error = spread @ np.abs(exact) + sum_error(terms, 0, value) + 2 * ROUNDOFF * np.abs(value)
         return _Inexact(value, error)
+
+    def plus(self, other: "_Inexact") -> "_Inexact":
+        value = self.value + other.value
+        return _Inexact(value, self.error + other.error + ROUNDOFF * np.abs(value))
+
+    def transposed(self) -> "_Inexact":
+        return _Inexact(self.value.T, self.error.T)
 
 
 def gated_mlp_backward(*arrays: np.ndarray, **named: Any) -> tuple[np.ndarray | None, ...]:
@@ -48,18 +56,18 @@ def _gradients(given: dict[str, Any], chip_errors: bool) -> list[_Inexact | None
     x, d_out = (each.reshape(tokens, each.shape[-1]) for each in (x, given["d_out"]))
     with np.errstate(all="ignore"):
         d_gate, d_up, middle = _through_the_gating(given, d_out, chip_errors)
-        both = _Inexact(*(np.concatenate(pair).T for pair in zip(d_gate, d_up, strict=True)))
+        by_gate = d_gate.transposed().times(given["w_gate"])
         found = {
-            "x": both.times(np.concatenate([given["w_gate"], given["w_up"]])),
+            "x": by_gate.plus(d_up.transposed().times(given["w_up"])),
             "w_gate": d_gate.times(x),
             "w_up": d_up.times(x),
-            "w_down": _Inexact(*(each.T for each in middle.times(d_out))),
+            "w_down": middle.times(d_out).transposed(),
             "gate_bias": d_gate.times(np.ones(tokens)),
             "up_bias": d_up.times(np.ones(tokens)),
         }
         return [
             _like(given[name], gradient)
-            if given.get(name) is not None and given.get(f"{name}_grad", True)
+            if _is_wanted(given.get(name), given.get(f"{name}_grad", True))
             else None
             for name, gradient in found.items()
         ]
@@ -70,15 +78,19 @@ def _through_the_gating(
 ) -> list[_Inexact]:
     """d_gate, d_up and the middle, as (inner, tokens)."""
     gating = {name: given[name] for name in Gating.__annotations__ if name in given}
-    down = given["w_down"].T.astype(np.float64)
-    d_middle, off = _Inexact(down, np.zeros(())).times(d_out.T)
+    upstream = _Inexact(d_out.astype(np.float64), np.zeros(()))
+    d_middle, off = upstream.times(given["w_down"]).transposed()
     gate, up = (given[name].reshape(d_middle.shape) for name in ("gate", "up"))
     inexact: dict[str, Any] = gating | {"chip_errors": chip_errors}
     gradients = gated_activation_backward(gate, up, d_middle, **gating)
-    values = (*gradients, gated_activation(gate, up, **gating))
+    exact = (*gradients, gated_activation(gate, up, **gating))
     errors = gated_activation_backward_tolerance(gate, up, d_middle, d_out_error=off, **inexact)
     errors += (gated_activation_tolerance(gate, up, **inexact),)
-    return [_Inexact(*each) for each in zip(values, errors, strict=True)]
+    return [_Inexact(*each) for each in zip(exact, errors, strict=True)]
+
+
+def _is_wanted(source: Any, flag: bool) -> bool:
+    return flag and source is not None and not is_quantized(source)
 
 
 def _like(source: np.ndarray, gradient: _Inexact) -> _Inexact:

@@ -54,7 +54,8 @@ def _mlp_dtypes(x, out_dtype=None, save=False, **_):
 
 def _mlp_gradient_dtypes(**given):
     names = ("x", "w_gate", "w_up", "w_down", "gate_bias", "up_bias")
-    return [given[n].dtype for n in names if n in given and given.get(f"{n}_grad", True)]
+    wanted = (given.get(name) for name in names if given.get(f"{name}_grad", True))
+    return [source.dtype for source in wanted if isinstance(source, np.ndarray)]
 
 
 _DTYPES = {

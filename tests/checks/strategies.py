@@ -193,6 +193,8 @@ def mlp_arguments(draw, effort):
     shapes = {"w_gate": (inner, k), "w_up": (inner, k), "w_down": (draw(one(n, k)), inner)}
     # Larger values would overflow a float16 middle.
     weights = {n: draw(arrays(s, x.dtype, magnitudes=(0.05, 0.01))) for n, s in shapes.items()}
+    if draw(st.booleans()):
+        weights = {name: maybe_quantized(draw, weight) for name, weight in weights.items()}
     biases = dict.fromkeys(("gate_bias", "up_bias"), arrays((inner,)))
     return {"x": x} | weights | some(draw, **biases, **GATING, mesh=meshes("batch", "m", "inner"))
 
@@ -220,8 +222,8 @@ def mlp_gradients(draw, effort=1):
     x, (n, inner) = arguments["x"], arguments["w_down"].shape
     saved = {name: draw(arrays((inner, *x.shape[:-1]), x.dtype)) for name in ("gate", "up")}
     saved["d_out"] = draw(arrays((*x.shape[:-1], n), x.dtype, magnitudes=(0.1, 0.01)))
-    names = draw(st.permutations(("x", "w_gate", "w_up", "w_down")))
-    flags = {f"{name}_grad": name == names[0] or not draw(seldom) for name in names}
+    flags = {f"{name}_grad": not draw(seldom) for name in ("w_gate", "w_up", "w_down")}
+    flags["x_grad"] = "up_bias" not in arguments or draw(st.booleans())  # Something is wanted.
     return on_any_machine(draw, "gated_mlp_backward", arguments | saved | flags)
 
 

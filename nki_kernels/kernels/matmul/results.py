@@ -102,10 +102,13 @@ class Exchange:
     So every element has one owner, one order of addition and one pass through the epilogue.
     """
 
-    def __init__(self, sink: Sink, rows: int, columns: int, dtype: str) -> None:
+    def __init__(self, sink: Sink, rows: int, columns: int, dtype: str, buffers: int = 1) -> None:
+        """With more `buffers`, a block need not wait for the swap of the one before."""
         self.sink = sink
         # The two ends of a swap must have one layout.
-        self.sums, self.inbox = tiles.new_ring(2, rows, columns, dtype)
+        pairs = [tiles.new_ring(2, rows, columns, dtype) for _ in range(buffers)]
+        self.pairs = itertools.cycle(pairs)
+        self.sums, self.inbox = next(self.pairs)
 
     def open(self, block: Block) -> None:
         own = tiles.core_share(block.columns.size)
@@ -134,6 +137,7 @@ class Exchange:
             for tile in self.own.tiles():
                 self.sink.write(tile, tile.of(theirs), tile.of(mine))
             self.sink.close()
+        self.sums, self.inbox = next(self.pairs)
 
 
 def add_tiles(dst: nl.NkiTensor, partial: nl.NkiTensor, earlier: nl.NkiTensor | None) -> None:

@@ -35,8 +35,11 @@ def gated_mlp_kernel(
     x: nl.NkiTensor,
     norm_weight: nl.NkiTensor | None,
     w_gate: nl.NkiTensor,
+    gate_scales: nl.NkiTensor | None,
     w_up: nl.NkiTensor,
+    up_scales: nl.NkiTensor | None,
     w_down: nl.NkiTensor | None,
+    down_scales: nl.NkiTensor | None,
     gate_bias: nl.NkiTensor | None,
     up_bias: nl.NkiTensor | None,
     down_bias: nl.NkiTensor | None,
@@ -46,15 +49,17 @@ def gated_mlp_kernel(
     """The result, or with no `w_down` the middle. Gate and up follow, if they are saved.
 
     All are matrices. Gate, up and the middle are (inner, tokens), and so their biases are columns.
+    A weight in 8 bits has scales.
     """
-    gate, up = Operand(w_gate, schedule.gate), Operand(w_up, schedule.up)
-    tokens, inner = x.shape[0], w_gate.shape[0]
+    gate, up = Operand(w_gate, schedule.gate, gate_scales), Operand(w_up, schedule.up, up_scales)
+    tokens, inner = x.shape[0], schedule.gate.sizes(w_gate.shape)[1]
     saved = [_new_result(inner, tokens, x.dtype) for _ in range(2 * schedule.save)]
     down = None
     if schedule.down and w_down is not None:
-        out = _new_result(tokens, w_down.shape[0], schedule.out_dtype)
+        out = _new_result(tokens, schedule.down.sizes(w_down.shape)[1], schedule.out_dtype)
+        weight = Operand(w_down, schedule.down, down_scales)
         terms = Epilogue(bias=down_bias, residual=residual)
-        down = _Down(Operand(w_down, schedule.down), inner, out, terms, x.dtype, schedule)
+        down = _Down(weight, inner, out, terms, x.dtype, schedule)
         middle: Sink = down.middle
     else:
         out = _new_result(inner, tokens, x.dtype)
@@ -93,7 +98,7 @@ class _Down:
         strips = Strips(2, ceil_div(block_m, TILE) * TILE, stream.width, out.dtype)
         sink: Sink = Writer(out, strips, terms)
         if schedule.blocking.divide_inner:
-            sink = Exchange(sink, block_m, stream.width, nl.float32)
+            sink = Exchange(sink, block_m, stream.width, nl.float32, schedule.blocking.swap_buffers)
         self.product = Product(self.middle, weight, sink)
         self.panels = spans(0, out.shape[1], stream.width)
         self.chunks = spans(own.start, own.stop, stream.depth)

@@ -28,6 +28,7 @@ from .schedule import BackwardSchedule
 def middle_backward_kernel(
     d_out: nl.NkiTensor,
     w_down: nl.NkiTensor,
+    down_scales: nl.NkiTensor | None,
     gate: nl.NkiTensor,
     up: nl.NkiTensor,
     schedule: BackwardSchedule,
@@ -35,7 +36,8 @@ def middle_backward_kernel(
     """d_gate, d_up and, if it is saved, the middle. Like `gate`, they are (inner, tokens)."""
     count = 2 + schedule.save
     results = [nl.ndarray(gate.shape, gate.dtype, buffer=nl.shared_hbm) for _ in range(count)]
-    weight, sink = Operand(w_down, schedule.down), _Gradients(gate, up, results, schedule)
+    weight = Operand(w_down, schedule.down, down_scales)
+    sink = _Gradients(gate, up, results, schedule)
     inner = own_inner(gate.shape[0], schedule.blocking)
     chunks = tiles.spans(0, d_out.shape[1], schedule.down.depth)
 

@@ -18,6 +18,11 @@ class Blocking:
     divide_inner: bool
     """Whether two cores divide the inner dimension, and so the weights, rather than the tokens."""
 
+    @property
+    def swap_buffers(self) -> int:
+        """For the cores' swaps of sums. With few tokens, a swap outlasts the next panel."""
+        return self.divide_inner * (3 if self.block_m <= TILE else 1)
+
     def inner_of(self, inner: int, core: int, cores: int) -> Span:
         return _whole_tiles(inner, cores, core) if self.divide_inner else span(0, inner)
 

@@ -1,11 +1,13 @@
 """The checks of a gated MLP's arguments. They read only shapes, so PyTorch's fakes use them too."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from nki_kernels import checks
 from nki_kernels.core.axes import Axes, row_axes
+from nki_kernels.core.op import Arrays
 from nki_kernels.kernels.matmul.gating import Gating
+from nki_kernels.ops.matmul.weights import check_weight
 from nki_kernels.ops.rows.activation_backward import ACTIVATIONS
 
 MAX_HIDDEN = 2**16
@@ -24,6 +26,16 @@ def array_axes(arguments: Mapping[str, Any], *names: str) -> Axes:
     axes |= dict.fromkeys(("gate", "up"), ("inner", *tokens))
     axes |= dict.fromkeys(("out", "residual", "d_out"), (*tokens, "n"))
     return {name: axes[name] for name in names}
+
+
+def check_arrays(given: Mapping[str, Any], like_x: Sequence[str], terms: Sequence[str]) -> Arrays:
+    """x, the weights, further arrays of x's dtype, and optional terms of any."""
+    arrays = {name: checks.array(name, given[name]) for name in ("x", *like_x)}
+    checks.same_dtype(**arrays)
+    arrays |= {name: check_weight(name, given[name], arrays["x"]) for name in WEIGHTS}
+    arrays |= {n: None if given[n] is None else checks.array(n, given[n]) for n in terms}
+    check_shapes(arrays)
+    return arrays
 
 
 def check_gating(given: Mapping[str, Any]) -> dict[str, Any]:

@@ -11,13 +11,14 @@ from nki_kernels.arrays import Array
 from nki_kernels.chips import PARTITIONS
 from nki_kernels.core.axes import Axes
 from nki_kernels.core.op import Arrays, Call, Op, Priced, Work
+from nki_kernels.ops.matmul.weights import format_of
 from nki_kernels.ops.mlp import cases
 from nki_kernels.ops.mlp.arguments import (
     GATING_SCHEMA,
     WEIGHTS,
     array_axes,
+    check_arrays,
     check_gating,
-    check_shapes,
     gating_of,
 )
 from nki_kernels.ops.mlp.launch import product
@@ -56,8 +57,8 @@ def gated_mlp_backward(
     """The gradients of x, the three weights and the two biases, each in that array's dtype.
 
     `gate` and `up` are what `gated_mlp` saved. If that had a norm, pass the normed tokens as `x`,
-    and their gradient on to `rms_norm_backward`. A gradient is None if its flag is off, or if its
-    bias is not given.
+    and their gradient on to `rms_norm_backward`. A gradient is None if its flag is off, its bias
+    is not given, or its weight is quantized.
     """
     arguments = _checked(locals())
     wanted = GATED_MLP_BACKWARD.wanted(arguments)
@@ -67,11 +68,9 @@ def gated_mlp_backward(
 
 
 def _checked(given: Mapping[str, Any]) -> dict[str, Any]:
-    arrays: dict[str, Any] = {name: checks.array(name, given[name]) for name in _NEEDED}
-    checks.same_dtype(**arrays)
-    arrays |= {n: None if given[n] is None else checks.array(n, given[n]) for n in _BIASES}
-    check_shapes(arrays)
+    arrays = check_arrays(given, ("gate", "up", "d_out"), _BIASES)
     flags = {name: checks.flag(name, x) for name, x in given.items() if name.endswith("_grad")}
+    flags |= {f"{name}_grad": False for name in WEIGHTS if format_of(arrays[name])}
     return arrays | flags | check_gating(given)
 
 
@@ -127,6 +126,7 @@ GATED_MLP_BACKWARD = Op(
     function=gated_mlp_backward,
     operands=lambda arguments: array_axes(arguments, *_NEEDED, *_BIASES),
     results=_results,
+    weights=WEIGHTS,
     reduction=SUM,
     mesh=("batch", "m", "inner"),
     cuts=[{"m": PARTITIONS, "inner": PARTITIONS}],

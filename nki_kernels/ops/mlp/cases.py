@@ -4,6 +4,7 @@ from typing import Any
 
 from nki_kernels.arrays import Spec
 from nki_kernels.core.op import Case
+from nki_kernels.ops.matmul.quantize import quantize
 
 _GPT_OSS = {"limit": 7.0, "alpha": 1.702, "up_offset": 1.0}
 
@@ -32,7 +33,13 @@ def elementwise(*operands: str) -> dict[str, Case]:
     return {"silu": Case(arrays, quick=True), "clamped": Case(arrays | _GPT_OSS)}
 
 
+def _in_8_bits(arguments: dict[str, Any]) -> dict[str, Any]:
+    formats = {"w_gate": ("fp8", None), "w_up": ("fp8", 128), "w_down": ("int8", 128)}
+    return arguments | {n: quantize(arguments[n], t, block=b) for n, (t, b) in formats.items()}
+
+
 FORWARD = {
+    "8-bit": Case(_in_8_bits(_forward(8, 300, 700, "bfloat16", "norm_weight"))),
     "decode": Case(_forward(3, 300, 400, "bfloat16", "norm_weight", "residual"), quick=True),
     "prefill": Case(_forward(1100, 520, 300, "bfloat16", "norm_weight", norm_offset=1.0)),
     "clamped": Case(_forward(140, 70, 260, "float32", "gate_bias", "up_bias", **_GPT_OSS)),
@@ -40,6 +47,7 @@ FORWARD = {
     "middle-in-hbm": Case(_forward(600, 130, 20_000, "float32", "residual")),
 }
 BACKWARD = {
+    "8-bit": Case(_in_8_bits(_backward(140, 200, 300, "bfloat16"))),
     "silu": Case(_backward(140, 200, 300, "bfloat16", "gate_bias"), quick=True),
     "clamped": Case(_backward(1100, 70, 130, "float32", w_down_grad=False, **_GPT_OSS)),
 }

@@ -14,8 +14,8 @@ from nki_kernels.ops.mlp.arguments import (
     GATING_SCHEMA,
     WEIGHTS,
     array_axes,
+    check_arrays,
     check_gating,
-    check_shapes,
 )
 from nki_kernels.ops.mlp.launch import launch
 from nki_kernels.ops.rows.sums import sum_partials
@@ -54,6 +54,7 @@ def gated_mlp(
     Args:
         x: (..., hidden), in bfloat16, float16 or float32.
         w_gate, w_up, w_down: (inner, hidden) twice and (hidden, inner), as `nn.Linear` keeps them.
+            Any of them may be an `nk.Quantized`.
         activation: "silu", "gelu", "gelu_tanh", "relu", "sigmoid" or "tanh".
         norm_weight, eps, norm_offset: `rms_norm`'s weight, eps and offset. Gemma's offset is 1.
         residual: Of the result's shape, and often x itself.
@@ -75,10 +76,7 @@ def gated_mlp(
 
 
 def _checked(given: Mapping[str, Any]) -> dict[str, Any]:
-    arrays: dict[str, Any] = {name: checks.array(name, given[name]) for name in ("x", *WEIGHTS)}
-    checks.same_dtype(**arrays)
-    arrays |= {n: None if given[n] is None else checks.array(n, given[n]) for n in TERMS}
-    check_shapes(arrays)
+    arrays = check_arrays(given, (), TERMS)
     options = {name: checks.number(name, given[name]) for name in ("eps", "norm_offset")}
     if options["eps"] < 0:
         raise ValueError(f"eps={given['eps']} is negative: pass a small number, such as 1e-6")
@@ -118,6 +116,7 @@ GATED_MLP = Op(
     operands=lambda arguments: array_axes(arguments, "x", *WEIGHTS, *TERMS),
     results=lambda arguments: array_axes(arguments, "out", "gate", "up"),
     saved=("gate", "up"),
+    weights=WEIGHTS,
     reduction=Reduction(_partial, _merge, deferred=_ADDED_ONCE),
     mesh=("batch", "m", "inner"),
     cuts=[{"m": 8 * PARTITIONS}, {"inner": PARTITIONS}, {"m": 1}],

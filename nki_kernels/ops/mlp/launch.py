@@ -8,6 +8,7 @@ from nki_kernels.core.run import run
 from nki_kernels.kernels.mlp.schedule import MlpSchedule
 from nki_kernels.ops.matmul.arguments import check_matmul
 from nki_kernels.ops.matmul.product import MATMUL
+from nki_kernels.ops.matmul.weights import stored
 from nki_kernels.ops.mlp.arguments import gating_of
 from nki_kernels.ops.mlp.plan import MlpPlan, streams
 from nki_kernels.runtime.kernel import load
@@ -25,7 +26,8 @@ def launch(call: Call, plan: MlpPlan) -> Arrays:
         out_dtype=problem.out_dtype,
         save=problem.save,
     )
-    weights = call.w_gate, call.w_up, call.w_down if plan.on_chip else None
+    down = stored(call.w_down) if plan.on_chip else (None, None)
+    weights = *stored(call.w_gate), *stored(call.w_up), *down
     biases = _reshaped(call.gate_bias, -1, 1), _reshaped(call.up_bias, -1, 1)
     added = (_reshaped(call.down_bias, 1, -1), call.residual) if plan.on_chip else (None, None)
     kernel = load("nki_kernels.kernels.mlp.forward:gated_mlp_kernel")

@@ -9,6 +9,7 @@ from nki_kernels.kernels.matmul.schedule import Stream
 from nki_kernels.kernels.mlp.schedule import BackwardSchedule, Blocking
 from nki_kernels.kernels.spans import BANK, TILE, ceil_div
 from nki_kernels.ops.matmul.layout import stream_bytes
+from nki_kernels.ops.matmul.weights import format_of, scaling_cost, stored, streamed
 from nki_kernels.ops.mlp.plan import blockings, token_bytes, token_instructions
 from nki_kernels.runtime.kernel import load
 from nki_kernels.runtime.settings import current
@@ -42,6 +43,7 @@ def _plan(call: Call) -> Priced:
     (tokens, hidden), inner = call.d_out.shape, call.gate.shape[0]
     depth = min(hidden, 2048 // costs.itemsize(dtype))
     down = Stream("copy", dtype, dtype, depth, min(inner, PANEL), buffers=5, prefetch=4)
+    down = streamed(down, format_of(call.w_down), BANK)
 
     def fits(blocking: Blocking) -> bool:
         panels = PANELS_ALIVE * costs.block_bytes(down.width, blocking.block_m, "float32")
@@ -57,6 +59,10 @@ def _plan(call: Call) -> Priced:
         ns = max(tiles * costs.matmul_ns(chip, dtype, TILE, rows), weight_ns)
         ns += load_ns * (blocking.buffers == 1)
         instructions = tiles + ceil_div(own, PANEL) * (2 * ceil_div(hidden, depth) + 60)
+        if down.format:
+            loads = ceil_div(own, PANEL) * ceil_div(hidden, depth)
+            instructions += scaling_cost(chip, down, rows, loads, loads, 0).instructions
+            instructions += costs.transpose_cost(chip, down.dtype, tiles).instructions
         instructions += token_instructions(blocking.block_m, hidden, dtype, chip)
         schedule = BackwardSchedule(blocking, down, call.gating, call.save)
         return Priced(schedule, costs.launch_ns(lnc) + len(blocks) * ns, len(blocks) * instructions)
@@ -66,7 +72,7 @@ def _plan(call: Call) -> Priced:
 
 def _launch(call: Call, schedule: BackwardSchedule) -> Arrays:
     kernel = load("nki_kernels.kernels.mlp.middle_backward:middle_backward_kernel")
-    made = kernel(call.d_out, call.w_down, call.gate, call.up, schedule)
+    made = kernel(call.d_out, *stored(call.w_down), call.gate, call.up, schedule)
     return dict(zip(call.dtypes, made, strict=True))
 
 
@@ -78,6 +84,7 @@ MIDDLE_BACKWARD = Op(
     operands=lambda arguments: _OPERANDS,
     results=lambda arguments: dict.fromkeys(("dgate", "dup", "middle"), _MIDDLE),
     saved=("middle",),
+    weights=("w_down",),
     cuts=[{"m": 8 * TILE}, {"inner": TILE}, {"m": 1}],
     simplified=_simplified,
     plans=_plan,

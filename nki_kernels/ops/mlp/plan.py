@@ -10,10 +10,12 @@ from typing import Self
 from nki_kernels.chips import Chip
 from nki_kernels.core import costs
 from nki_kernels.core.op import Call, Priced
-from nki_kernels.kernels.matmul.schedule import Route, Stream
+from nki_kernels.kernels.matmul.schedule import ENGINES, Format, Route, Stream
 from nki_kernels.kernels.mlp.schedule import Blocking
 from nki_kernels.kernels.spans import BANK, TILE, ceil_div
 from nki_kernels.ops.matmul.layout import stream_bytes
+from nki_kernels.ops.matmul.weights import ScalingCost, format_of, scaling_cost, streamed
+from nki_kernels.ops.mlp.arguments import WEIGHTS
 
 HEIGHTS = (1024, 768, 512, 384, 256, 128, 64, 16, 8)
 SCRATCH_BYTES = 20 * 1024
@@ -34,12 +36,20 @@ class MlpProblem:
     out_dtype: str
     norm: bool
     save: bool
+    formats: tuple[Format | None, ...]
+    """Of each weight that is in 8 bits."""
 
     @classmethod
     def of(cls, call: Call) -> Self:
-        sizes, dtype = (call.sizes[axis] for axis in ("m", "k", "inner", "n")), call.x.dtype.name
-        has_norm, save = call.norm_weight is not None, "gate" in call.dtypes
-        return cls(*sizes, dtype, call.dtypes.get("out", dtype), has_norm, save)  # type: ignore
+        dtype = call.x.dtype.name
+        return cls(
+            **{axis: call.sizes[axis] for axis in ("m", "k", "inner", "n")},
+            dtype=dtype,
+            out_dtype=call.dtypes.get("out", dtype),
+            norm=call.norm_weight is not None,
+            save="gate" in call.dtypes,
+            formats=tuple(format_of(call.arguments[name]) for name in WEIGHTS),
+        )
 
 
 @dataclass(frozen=True)
@@ -47,8 +57,10 @@ class MlpPlan:
     blocking: Blocking
     on_chip: bool
     """Whether the middle stays in SBUF. If not, the last product is a launch of its own."""
-    chunk_bytes: int
-    """What a chunk of a weight takes of each partition."""
+    panel: int
+    """The rows of the middle that are summed at a time."""
+    chunk: int
+    """The elements of a weight that one transfer brings to each partition."""
     prefetch: int
 
 
@@ -74,16 +86,16 @@ def blockings(tokens: int, inner: int, lnc: int) -> Iterator[Blocking]:
 def streams(problem: MlpProblem, plan: MlpPlan, chip: Chip) -> tuple[Stream, Stream, Stream | None]:
     """Those of the three weights."""
     route: Route = "transpose" if chip.generation >= 3 else "tensor"
-    dtype, prefetch = problem.dtype, plan.prefetch
+    dtype, prefetch, (gate, up, down) = problem.dtype, plan.prefetch, problem.formats
 
-    def stream(width: int, rows: int, columns: int) -> Stream:
-        depth = max(TILE, plan.chunk_bytes // costs.itemsize(dtype) // width * TILE)
-        chunk = min(depth, columns), min(width, rows)
-        return Stream(route, dtype, dtype, *chunk, prefetch + 1, prefetch)
+    def stream(format: Format | None, width: int, rows: int, columns: int) -> Stream:
+        chunk = min(max(TILE, plan.chunk // width * TILE), columns), min(width, rows)
+        plain = Stream(route, dtype, dtype, *chunk, prefetch + 1, prefetch)
+        return streamed(plain, format, plan.blocking.block_m)
 
-    # A panel of the middle takes at most half of PSUM, so the next one need not wait.
-    first = stream(2 * TILE, problem.inner, problem.k)
-    return first, first, stream(BANK, problem.n, problem.inner) if plan.on_chip else None
+    first = plan.panel, problem.inner, problem.k
+    last = stream(down, BANK, problem.n, problem.inner) if plan.on_chip else None
+    return stream(gate, *first), stream(up, *first), last
 
 
 def token_bytes(blocking: Blocking, columns: int, dtype: str, chip: Chip) -> int:
@@ -101,13 +113,16 @@ def token_instructions(tokens: int, columns: int, dtype: str, chip: Chip) -> int
 
 def _candidates(problem: MlpProblem, lnc: int) -> Iterator[MlpPlan]:
     """Each choice has first what is best if the prices are level."""
-    choices = product(
-        (True, False), blockings(problem.m, problem.inner, lnc), (4096, 2048), (6, 4, 2)
-    )
-    for on_chip, blocking, chunk_bytes, prefetch in choices:
+    chunks = [nbytes // costs.itemsize(problem.dtype) for nbytes in (4096, 2048)]
+    panels = [2 * TILE]  # That leaves half of PSUM, so the next panel need not wait.
+    if any(problem.formats):  # Codes are read in runs of a panel, and scales take transfers too.
+        chunks, panels = [8192, 4096, *chunks], [*panels, BANK]
+    walks = blockings(problem.m, problem.inner, lnc)
+    for choice in product((True, False), walks, panels, chunks, (6, 4, 2)):
+        on_chip, blocking, panel, *transfers = choice
         # The last product's sums take a bank for each tile of tokens.
-        if blocking.block_m <= BANK or not on_chip:
-            yield MlpPlan(blocking, on_chip, chunk_bytes, prefetch)
+        if blocking.block_m <= BANK or not (on_chip or panel == BANK):
+            yield MlpPlan(blocking, on_chip, panel, *transfers)
 
 
 def _sbuf_bytes(problem: MlpProblem, plan: MlpPlan, chip: Chip, lnc: int) -> int:
@@ -122,50 +137,94 @@ def _sbuf_bytes(problem: MlpProblem, plan: MlpPlan, chip: Chip, lnc: int) -> int
         inner = blocking.inner_of(problem.inner, 0, lnc).size
         strip = partial(costs.block_bytes, blocking.block_m, down.width)
         total += costs.block_bytes(inner, blocking.block_m, problem.dtype)
-        total += 2 * strip(problem.out_dtype) + 2 * blocking.divide_inner * strip("float32")
+        total += 2 * strip(problem.out_dtype) + 2 * blocking.swap_buffers * strip("float32")
     return total
 
 
 def _time(problem: MlpProblem, plan: MlpPlan, chip: Chip, lnc: int) -> float:
     blocking = plan.blocking
-    inner = blocking.inner_of(problem.inner, 0, lnc).size
     ns = costs.launch_ns(lnc) + plan.on_chip * blocking.divide_inner * costs.DMA_LATENCY_NS
     heights = Counter(rows.size for rows in blocking.blocks_of(problem.m, 0, lnc))
     for tokens, count in heights.items():
-        first = 2 * _product_ns(problem, plan, chip, lnc, tokens, problem.k, inner, True)
-        last = plan.on_chip * _product_ns(problem, plan, chip, lnc, tokens, inner, problem.n, False)
-        ready = _preparation_ns(problem, chip, lnc, tokens)
-        ns += count * max(first + last, ready if blocking.buffers > 1 else first + ready)
+        gate, up, *down = (each.ns(lnc) for each in _passes(problem, plan, chip, lnc, tokens))
+        ready = _preparation_ns(problem, chip, lnc, tokens) + (blocking.buffers == 1) * (gate + up)
+        ns += count * max(gate + up + sum(down), ready)
     if not plan.on_chip:
-        flops, nbytes = 2 * problem.m, costs.itemsize(problem.dtype)
+        flops, nbytes = 2 * problem.m, 1 if problem.formats[2] else costs.itemsize(problem.dtype)
         weights = problem.inner * problem.n
         alone_us = chip.roofline_us(flops * weights, nbytes * weights, problem.dtype, lnc)
         ns += 1e3 * alone_us / MATMUL_SHARE
     return float(ns)
 
 
-def _product_ns(
-    problem: MlpProblem,
-    plan: MlpPlan,
-    chip: Chip,
-    lnc: int,
-    tokens: int,
-    depth: int,
-    width: int,
-    is_stationary: bool,
-) -> float:
+@dataclass(frozen=True)
+class _Pass:
     """A weight of `width` x `depth` streaming past a block of tokens."""
-    dtype, matmul_ns = problem.dtype, partial(costs.matmul_ns, chip, problem.dtype)
-    stationary, moving = (width, tokens) if is_stationary else (tokens, width)
-    runs = ceil_div(moving, BANK)
-    matmuls = ceil_div(depth, TILE) * ceil_div(stationary, TILE) * runs
-    tensor_ns = matmuls * matmul_ns(stationary, moving / runs)
-    if chip.generation < 3:
-        tensor_ns += costs.transpose_cost(chip, dtype, depth * width / TILE**2).tensor_ns
-    run_bytes = plan.chunk_bytes / (2 if is_stationary else 4)
-    dma_ns = costs.dma_transpose_ns(chip, lnc, depth * width * costs.itemsize(dtype), run_bytes)
-    # The fewer bytes are under way, the more of a transfer's latency shows.
-    return max(tensor_ns, dma_ns) + dma_ns * 200 / (plan.prefetch * plan.chunk_bytes)
+
+    chip: Chip
+    stream: Stream
+    tokens: int
+    depth: int
+    width: int
+    is_stationary: bool
+
+    def ns(self, lnc: int) -> float:
+        chip, stream, scaling = self.chip, self.stream, self.scaling
+        stationary, moving = self._columns
+        each_ns = costs.matmul_ns(chip, stream.dtype, stationary, moving / ceil_div(moving, BANK))
+        tensor_ns = self._matmuls * each_ns + self._transposes.tensor_ns + scaling.tensor_ns
+        size = costs.itemsize(stream.stored_dtype)
+        run_bytes = size * (stream.depth if stream.k_last else stream.width)
+        moving_ns = costs.dma_transpose_ns if stream.route == "transpose" else costs.dma_ns
+        # The DMA takes as long to widen what it copies as to move the wider elements.
+        landed = costs.itemsize(stream.dtype) if stream.route == "copy" else size
+        dma_ns = moving_ns(chip, lnc, self.depth * self.width * landed, run_bytes)
+        issue_ns = costs.issue_ns(chip, self._chunks) + scaling.issue_ns
+        # The fewer bytes are under way, the more of a transfer's latency shows.
+        under_way = stream.prefetch * costs.block_bytes(
+            stream.depth, stream.width, stream.stored_dtype
+        )
+        busiest_ns = max(tensor_ns, dma_ns, issue_ns, scaling.vector_ns, scaling.scalar_ns)
+        return float(busiest_ns + dma_ns * 200 / under_way)
+
+    @property
+    def instructions(self) -> int:
+        """At most, up to the sink."""
+        others = self._transposes.instructions + self.scaling.instructions
+        return int(self._matmuls + 2 * self._chunks + others)
+
+    @property
+    def scaling(self) -> ScalingCost:
+        chunks, panels = self._chunks, ceil_div(self.width, self.stream.width)
+        return scaling_cost(self.chip, self.stream, self.tokens, chunks, chunks, panels)
+
+    @property
+    def _columns(self) -> tuple[int, int]:
+        return (self.width, self.tokens) if self.is_stationary else (self.tokens, self.width)
+
+    @property
+    def _matmuls(self) -> int:
+        stationary, moving = self._columns
+        return ceil_div(self.depth, TILE) * ceil_div(stationary, TILE) * ceil_div(moving, BANK)
+
+    @property
+    def _chunks(self) -> int:
+        return ceil_div(self.depth, self.stream.depth) * ceil_div(self.width, self.stream.width)
+
+    @property
+    def _transposes(self) -> costs.TransposeCost:
+        squares = ceil_div(self.depth, TILE) * ceil_div(self.width, TILE)
+        return costs.transpose_cost(
+            self.chip, self.stream.dtype, squares * (self.stream.route in ENGINES)
+        )
+
+
+def _passes(problem: MlpProblem, plan: MlpPlan, chip: Chip, lnc: int, tokens: int) -> list[_Pass]:
+    """Those of a block of tokens, on one core."""
+    gate, up, down = streams(problem, plan, chip)
+    inner = plan.blocking.inner_of(problem.inner, 0, lnc).size
+    first = [_Pass(chip, stream, tokens, problem.k, inner, True) for stream in (gate, up)]
+    return [*first, _Pass(chip, down, tokens, inner, problem.n, False)] if down else first
 
 
 def _preparation_ns(problem: MlpProblem, chip: Chip, lnc: int, tokens: int) -> float:
@@ -174,16 +233,10 @@ def _preparation_ns(problem: MlpProblem, chip: Chip, lnc: int, tokens: int) -> f
 
 
 def _instructions(problem: MlpProblem, plan: MlpPlan, chip: Chip, lnc: int) -> int:
-    blocking, (gate, _, down) = plan.blocking, streams(problem, plan, chip)
-    inner, tokens = blocking.inner_of(problem.inner, 0, lnc).size, blocking.block_m
-    k_tiles, inner_tiles, n_tiles = (ceil_div(x, TILE) for x in (problem.k, inner, problem.n))
+    blocking, tokens = plan.blocking, plan.blocking.block_m
+    inner = blocking.inner_of(problem.inner, 0, lnc).size
     each = token_instructions(tokens, problem.k, problem.dtype, chip)
-    each += inner_tiles * ceil_div(tokens, BANK) * (2 * k_tiles + 10)
-    each += ceil_div(inner, gate.width) * (4 * ceil_div(problem.k, gate.depth) + 14)
-    if down:
-        panel = ceil_div(tokens, TILE) * (inner_tiles + 5) + 2 * ceil_div(inner, down.depth) + 6
-        each += ceil_div(problem.n, down.width) * panel
-    if chip.generation < 3:
-        squares = inner_tiles * (2 * k_tiles + plan.on_chip * n_tiles)
-        each += costs.transpose_cost(chip, problem.dtype, squares).instructions
+    each += sum(one.instructions for one in _passes(problem, plan, chip, lnc, tokens))
+    each += 10 * ceil_div(inner, TILE) * ceil_div(tokens, BANK) + 14 * ceil_div(inner, plan.panel)
+    each += plan.on_chip * ceil_div(problem.n, BANK) * (5 * ceil_div(tokens, TILE) + 6)
     return len(blocking.blocks_of(problem.m, 0, lnc)) * each + 20
