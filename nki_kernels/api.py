@@ -8,6 +8,8 @@ from .ops.attention.backward_plan import AttentionBackwardPlan
 from .ops.attention.decode import decode_attention
 from .ops.attention.forward import attention
 from .ops.attention.forward_plan import AttentionPlan
+from .ops.grouped.outer import grouped_outer
+from .ops.grouped.product import grouped_matmul
 from .ops.matmul.chain import matmul_chain
 from .ops.matmul.plan import MatmulPlan
 from .ops.matmul.product import matmul
@@ -61,6 +63,8 @@ __all__ = [
     "gated_activation_backward",
     "gated_mlp",
     "gated_mlp_backward",
+    "grouped_matmul",
+    "grouped_outer",
     "layout",
     "load",
     "matmul",

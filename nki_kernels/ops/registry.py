@@ -3,6 +3,8 @@
 from nki_kernels.ops.attention.backward import ATTENTION_BACKWARD
 from nki_kernels.ops.attention.decode import DECODE_ATTENTION
 from nki_kernels.ops.attention.forward import ATTENTION
+from nki_kernels.ops.grouped.outer import GROUPED_OUTER
+from nki_kernels.ops.grouped.product import GROUPED_MATMUL
 from nki_kernels.ops.matmul.chain import MATMUL_CHAIN
 from nki_kernels.ops.matmul.product import MATMUL
 from nki_kernels.ops.mlp.activation import GATED_ACTIVATION, GATED_ACTIVATION_BACKWARD
@@ -24,6 +26,8 @@ OPS = {
         GATED_MLP_BACKWARD,
         GATED_ACTIVATION,
         GATED_ACTIVATION_BACKWARD,
+        GROUPED_MATMUL,
+        GROUPED_OUTER,
         SOFTMAX,
         SOFTMAX_BACKWARD,
         RMS_NORM,

@@ -20,6 +20,7 @@ from nki_kernels.torch.functional import (
     rope,
     softmax,
 )
+from nki_kernels.torch.grouped_ops import grouped_matmul, grouped_outer
 from nki_kernels.torch.mlp_ops import gated_activation, gated_mlp
 from nki_kernels.torch.modules import Linear, register_attention, replace_linears, use_kernels
 from nki_kernels.torch.profiling import ModelProfile, profile
@@ -35,6 +36,8 @@ __all__ = [
     "decode_attention",
     "gated_activation",
     "gated_mlp",
+    "grouped_matmul",
+    "grouped_outer",
     "linear",
     "matmul",
     "matmul_chain",

@@ -65,6 +65,8 @@ _DTYPES = {
     "gated_mlp_backward": _mlp_gradient_dtypes,
     "gated_activation": lambda gate, **_: [gate.dtype],
     "gated_activation_backward": lambda gate, **_: [gate.dtype] * 2,
+    "grouped_matmul": lambda a, out_dtype=None, **_: [out_dtype or a.dtype],
+    "grouped_outer": lambda left, out_dtype=None, **_: [out_dtype or left.dtype],
     "softmax": lambda x, **_: [x.dtype],
     "softmax_backward": lambda out, **_: [out.dtype],
     "rms_norm": lambda x, **_: [x.dtype],

@@ -5,6 +5,7 @@ Only sizes depend on one another: they share a budget, so that a case takes a fr
 """
 
 import functools
+import itertools
 import math
 
 from hypothesis import strategies as st
@@ -234,6 +235,41 @@ def gatings(draw, effort=1, op="gated_activation"):
     return on_any_machine(draw, op, {name: draw(operands) for name in names} | some(draw, **GATING))
 
 
+def grouped_problem(draw, effort):
+    """Groups that are empty, hold everything or end anywhere, and sometimes rows to spare."""
+    limits = {"rows": (2100, 128), "groups": (40, 4), "k": (2100, 128), "n": (1100, 128)}
+    rows, groups, k, n = sizes(draw, 5 * effort, **limits)
+    edge = one(0, rows) | st.integers(0, rows) | one(*EDGES).map(lambda each: min(each, rows))
+    edges = sorted([0, *(draw(edge) for _ in range(groups))])
+    options = some(draw, out_dtype=floats, mesh=meshes("m", "n", "k", "experts"))
+    group_sizes = [stop - start for start, stop in itertools.pairwise(edges)]
+    return rows, groups, k, n, options | {"group_sizes": group_sizes}
+
+
+@st.composite
+def grouped_matmuls(draw, effort=1):
+    rows, groups, k, n, arguments = grouped_problem(draw, effort)
+    a, flipped = draw(arrays((rows, k))), draw(st.booleans())
+    b = draw(arrays((groups, n, k) if flipped else (groups, k, n), a.dtype))
+    options = some(
+        draw,
+        scale=one(-0.03, 0.0) | arrays(st.just((rows, 1)) | broadcasts((groups, n))),
+        bias=arrays(broadcasts((groups, n))),
+        activation=activations,
+        residual=arrays((rows, n)),
+    )
+    arguments |= {"a": a, "b": b, "transpose_b": flipped} | options
+    return on_any_machine(draw, "grouped_matmul", arguments)
+
+
+@st.composite
+def grouped_outers(draw, effort=1):
+    rows, _, k, n, arguments = grouped_problem(draw, effort)
+    left = draw(arrays((rows, k)))
+    arguments |= {"left": left, "right": draw(arrays((rows, n), left.dtype))}
+    return on_any_machine(draw, "grouped_outer", arguments)
+
+
 def row_shapes(draw, effort):
     rows, columns = sizes(draw, 2000 * effort, rows=(5000, 1), columns=(70_000, 64))
     return draw(one((rows, columns), (rows, columns), (columns,), (2, 1, rows // 2, columns)))
@@ -418,6 +454,8 @@ STRATEGIES = {
     "gated_mlp_backward": mlp_gradients,
     "gated_activation": gatings,
     "gated_activation_backward": functools.partial(gatings, op="gated_activation_backward"),
+    "grouped_matmul": grouped_matmuls,
+    "grouped_outer": grouped_outers,
     "softmax": softmaxes,
     "softmax_backward": softmax_gradients,
     "rms_norm": norms,

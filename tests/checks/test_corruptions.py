@@ -137,6 +137,10 @@ def rotated(name, dtype="bfloat16"):
     return {name: normal(2, 3, 9, 48), "cos": cos, "sin": sin}
 
 
+def grouped(**arguments):
+    return {"group_sizes": [30, 0, 25]} | {name: normal(*x) for name, x in arguments.items()}
+
+
 def product(dtype="bfloat16", **options):
     return {"a": normal(64, 512, dtype=dtype), "b": normal(512, 96, dtype=dtype)} | options
 
@@ -280,6 +284,17 @@ CORRUPTIONS = {
         "truncated": truncated,
         "no limit in dgate": as_if(0, limit=None),
         "no limit in dup": as_if(1, limit=None),
+    },
+    ("grouped_matmul", "bias", lambda: grouped(a=(60, 200), b=(3, 200, 20), bias=(3, 20))): {
+        "a row in the wrong group": as_if(group_sizes=[29, 0, 26]),
+        "the idle group's bias": as_if(bias=lambda bias: bias[[0, 1, 1]]),
+        "a spare row not quite zeros": changed(0, at=LAST_ROW, plus=1e-20),
+        "truncated": truncated,
+    },
+    ("grouped_outer", "bfloat16", lambda: grouped(left=(60, 30), right=(60, 20))): {
+        "a spare row counted": as_if(group_sizes=[30, 0, 26]),
+        "the idle group not quite zeros": changed(0, at=1, plus=1e-20),
+        "truncated": truncated,
     },
     ("softmax", "bfloat16", lambda: {"x": 4 * normal(5, 3000)}): {
         "truncated": truncated,

@@ -96,6 +96,13 @@ def plain_attention(q, k, v, keep=None, bias=0, softcap=None, sinks=None):
     return (scores - lse[..., None]).exp() @ v, lse
 
 
+def plain_grouped_matmul(a, b, sizes, bias=0, activation=None):
+    groups = torch.arange(len(sizes)).repeat_interleave(sizes)
+    sums = torch.einsum("rk,rkn->rn", a[: len(groups)], b[groups])
+    out = ACTIVATIONS[activation](sums + (torch.zeros_like(b[:, 0]) + bias)[groups])
+    return torch.nn.functional.pad(out, (0, 0, 0, len(a) - len(groups)))
+
+
 def plain_rope(x, cos, sin):
     """On the first columns of each head, in halves."""
     part, rest = x[..., : cos.shape[-1]], x[..., cos.shape[-1] :]

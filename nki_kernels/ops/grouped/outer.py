@@ -32,13 +32,7 @@ def grouped_outer(
     """
     left, right = checks.array("left", left), checks.array("right", right)
     checks.same_dtype(left=left, right=right)
-    checks.rank("left", left, "rows", "K")
-    checks.rank("right", right, "rows", "N")
-    if left.shape[0] != right.shape[0]:
-        raise ValueError(
-            f"left has shape {tuple(left.shape)} and right {tuple(right.shape)}: "
-            "give them the same rows"
-        )
+    check_sides(left, right)
     arguments = {"left": left, "right": right} | check_sizes(group_sizes, left.shape[0])
     dtype = left.dtype if out_dtype is None else out_dtype
     dtype = checks.dtype_name("out_dtype", dtype, checks.FLOATS)
@@ -46,6 +40,16 @@ def grouped_outer(
     if left.shape[0] == 0:
         return call.zeros(call.results["out"].shape, dtype)
     return run_on(mesh, call)["out"]
+
+
+def check_sides(left: Array, right: Array) -> None:
+    checks.rank("left", left, "rows", "K")
+    checks.rank("right", right, "rows", "N")
+    if left.shape[0] != right.shape[0]:
+        raise ValueError(
+            f"left has shape {tuple(left.shape)} and right {tuple(right.shape)}: "
+            "give them the same rows"
+        )
 
 
 def _work(call: Call) -> Work:

@@ -57,12 +57,15 @@ def grouped_matmul(
     a, b = checks.array("a", a), checks.array("b", b)
     checks.same_dtype(a=a, b=b)
     transpose_b = checks.flag("transpose_b", transpose_b)
-    rows, groups, n = _check_shapes(a, b, transpose_b)
+    located = check_sizes(group_sizes, a.shape[0] if a.ndim else 0)
+    rows, groups, n = check_shapes(a, b, located["group_sizes"], transpose_b)
+    if activation is not None:
+        checks.choice("activation", activation, ACTIVATIONS)
     arguments = {"a": a, "b": b, "transpose_b": transpose_b}
-    arguments |= check_sizes(group_sizes, rows, groups) | {
+    arguments |= located | {
         "scale": _check_scale(scale, rows, groups, n),
         "bias": None if bias is None else _by_group("bias", bias, groups, n),
-        "activation": activation and checks.choice("activation", activation, ACTIVATIONS),
+        "activation": activation,
         "residual": None if residual is None else _check_residual(residual, rows, n),
     }
     dtype = checks.dtype_name(
@@ -72,7 +75,7 @@ def grouped_matmul(
     return run_on(mesh, call)["out"] if groups else call.zeros((rows, n), dtype)
 
 
-def _check_shapes(a: Array, b: Array, transpose_b: bool) -> tuple[int, int, int]:
+def check_shapes(a: Array, b: Array, sizes: Array, transpose_b: bool) -> tuple[int, int, int]:
     """The rows, the groups and N."""
     checks.rank("a", a, "rows", "K")
     checks.rank("b", b, "groups", *("NK" if transpose_b else "KN"))
@@ -81,6 +84,11 @@ def _check_shapes(a: Array, b: Array, transpose_b: bool) -> tuple[int, int, int]
         raise ValueError(
             f"a has shape {tuple(a.shape)} and b has shape {tuple(b.shape)}, so K is {a.shape[1]} "
             f"in a but {k} in b: make them equal, or set transpose_b if b is (groups, N, K)"
+        )
+    if tuple(sizes.shape) != (b.shape[0],):
+        raise ValueError(
+            f"group_sizes has shape {tuple(sizes.shape)} but b has {b.shape[0]} matrices: "
+            f"pass a size for each, ({b.shape[0]},)"
         )
     return a.shape[0], b.shape[0], n
 

@@ -18,7 +18,7 @@ MAX_GROUPS = 2048
 _INTEGERS = tuple(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))
 
 
-def check_sizes(group_sizes: Any, rows: int, groups: int | None = None) -> dict[str, Any]:
+def check_sizes(group_sizes: Any, rows: int) -> dict[str, Any]:
     """The arguments of a call that say where its groups lie.
 
     A part of the call gets its own `group_sizes`, and finds its rows by `all_sizes` and `origin`.
@@ -27,11 +27,6 @@ def check_sizes(group_sizes: Any, rows: int, groups: int | None = None) -> dict[
         group_sizes = np.zeros(0, np.int32)
     sizes = checks.array("group_sizes", group_sizes, _INTEGERS)
     checks.rank("group_sizes", sizes, "groups")
-    if groups not in (None, sizes.shape[0]):
-        raise ValueError(
-            f"group_sizes has shape {tuple(sizes.shape)} but b has {groups} matrices: "
-            f"pass a size for each, ({groups},)"
-        )
     for what, count, most in (("rows", rows, MAX_ROWS), ("groups", sizes.shape[0], MAX_GROUPS)):
         if count > most:
             raise ValueError(f"there are {count:,} {what}: cut the call into ones of {most:,}")
