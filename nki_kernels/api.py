@@ -3,6 +3,7 @@
 from .arrays import Spec
 from .core.quantized import Quantized
 from .errors import KernelError, KernelWarning
+from .ops.attention.append import append_kv
 from .ops.attention.backward import Gradients, attention_backward
 from .ops.attention.backward_plan import AttentionBackwardPlan
 from .ops.attention.decode import decode_attention
@@ -53,6 +54,7 @@ __all__ = [
     "ShardError",
     "Spec",
     "TuningWarning",
+    "append_kv",
     "attention",
     "attention_backward",
     "baremetal",

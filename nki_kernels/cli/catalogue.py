@@ -51,6 +51,7 @@ class Case:
         return made | {name: result.astype(made[name].dtype) for name, result in results}
 
     def check(self, values: dict[str, Any], result: Any) -> Agreement:
+        values = self.values() if OPS[self.op].updates else values  # as they were before the call
         return sum(check(self.op, values, as_results(result)), Agreement())
 
 

@@ -115,6 +115,12 @@ class Op:
     positions: Positions | None = None
     longest: Mapping[str, int] = field(default_factory=dict)
     """The most of an axis that one launch takes, whatever its plan."""
+    updates: tuple[str, ...] = ()
+    """Operands that its launches write in place. Every part gets a view of them, never a copy."""
+    gathered: tuple[str, ...] = ()
+    """Axes that its kernels reach a slab at a time, so that an operand with one has no limit."""
+    on_host: tuple[str, ...] = ()
+    """Small operands that may be CPU tensors beside a device's, so that the host can read them."""
     schema: str = ""
     """That of `torch.ops.nki_kernels.<name>`, if there is one."""
     autocast: bool = False
@@ -223,7 +229,8 @@ class Call:
 
     @property
     def has_results(self) -> bool:
-        return any(tensor.nbytes for tensor in self.results.values())
+        written = (self.operands[name] for name in self.op.updates if name in self.operands)
+        return any(tensor.nbytes for tensor in (*self.results.values(), *written))
 
     def given(self, **arguments: Any) -> Call:
         """The call with other arguments."""

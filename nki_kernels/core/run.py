@@ -34,7 +34,7 @@ def _in_parts(call: Call, parts: list[Part]) -> Arrays:
     each = call.in_terms(summed)
     seconds = call.op.reduction.merged_with if call.op.reduction else {}
     counts = Counter(place for part in parts for place in part.boxes(call).items())
-    most = min(max(counts.values()), MOST_TERMS)
+    most = min(max(counts.values(), default=1), MOST_TERMS)
     finished: dict[str, dict[Box, Array]] = defaultdict(dict)
     waiting: dict[tuple[str, Box], dict[str, list[Array]]] = {}
 

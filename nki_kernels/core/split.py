@@ -120,9 +120,11 @@ def _excess(launch: Call, part: Call | None = None) -> _Excess:
     Sizes come first, since planning a problem far past them may take long.
     """
     part = part or launch
+    axes = part.op.operands(part.arguments)
     found = [
         _Excess(max(math.prod(t.shape) / MAX_ELEMENTS, t.nbytes / MAX_BYTES), t.axes, part.sizes)
-        for t in (part.operands | part.results).values()
+        for name, t in (part.operands | part.results).items()
+        if not set(axes.get(name, ())) & set(part.op.gathered)
     ]
     for axis, most in part.op.longest.items():
         found.append(_Excess(launch.sizes[axis] / most, list(part.whole), part.sizes))

@@ -1,5 +1,6 @@
 """The ops that PyTorch, `verify`, `compile` and the commands' checks offer."""
 
+from nki_kernels.ops.attention.append import APPEND_KV
 from nki_kernels.ops.attention.backward import ATTENTION_BACKWARD
 from nki_kernels.ops.attention.decode import DECODE_ATTENTION
 from nki_kernels.ops.attention.forward import ATTENTION
@@ -38,5 +39,6 @@ OPS = {
         ATTENTION_BACKWARD,
         ACTIVATION_BACKWARD,
         DECODE_ATTENTION,
+        APPEND_KV,
     )
 }

@@ -19,6 +19,8 @@ from .source import Source
 MAX_FOLLOWED = 2**22
 MAX_FOLLOWED_BYTES = 2**12
 """The most elements of an integer array whose values a profile follows, and of an 8-bit one."""
+ALIASED = ".must_alias_input"
+"""In a NEFF, this ends the name of an input that the kernel returns. Its output lacks it."""
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,8 @@ class Launch:
     device: int
     integers: dict[str, Any] = dataclasses.field(default_factory=dict)
     """Of a recorded call: the arguments with integer arrays, whose values a profile follows."""
+    updated: tuple[str, ...] = ()
+    """The arrays that the kernel writes in place, and returns after its results, in this order."""
 
     @functools.cached_property
     def key(self) -> tuple:

@@ -15,7 +15,7 @@ import numpy as np
 
 from nki_kernels.errors import KernelError
 from nki_kernels.runtime import machine, sdk
-from nki_kernels.runtime.call import Launch
+from nki_kernels.runtime.call import ALIASED, Launch
 from nki_kernels.runtime.explorer import explore
 from nki_kernels.runtime.neffs import compiled, compiler_flags
 from nki_kernels.runtime.profiling import outputs_of
@@ -163,17 +163,21 @@ def _tensors(call: Launch, loaded: _Loaded, runtime: sdk.NeffRuntime) -> tuple[d
         return runtime.tensor.from_numpy(value, name, call.device)
 
     inputs = {
-        name: placed(name, call.arguments.get(name)) for name in loaded.model.input_tensors_info
+        name: placed(name, call.arguments.get(name.removesuffix(ALIASED)))
+        for name in loaded.model.input_tensors_info
     }
     if loaded.outputs is None:
         return inputs, None
     specs = loaded.outputs if isinstance(loaded.outputs, tuple) else (loaded.outputs,)
+    aliases = {name: inputs[name + ALIASED] for name in call.updated if name + ALIASED in inputs}
+    specs = specs[: len(specs) - len(aliases)]
     blanks = {f"output_{i}": np.zeros(spec.shape, spec.dtype) for i, spec in enumerate(specs)}
-    return inputs, {name: placed(name, blank) for name, blank in blanks.items()}
+    return inputs, {name: placed(name, blank) for name, blank in blanks.items()} | aliases
 
 
 def _results(outputs: dict, loaded: _Loaded) -> Any:
-    arrays = tuple(outputs[f"output_{index}"].numpy() for index in range(len(outputs)))
+    numbered = [name for index in range(len(outputs)) if (name := f"output_{index}") in outputs]
+    arrays = tuple(outputs[name].numpy() for name in dict.fromkeys([*numbered, *outputs]))
     if any(array.dtype.name.startswith("void") for array in arrays):
         raise RuntimeError(
             "the runtime has lost an output's dtype, and nk.profile can't follow the kernel to "

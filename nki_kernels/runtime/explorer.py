@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from nki_kernels.runtime import sdk
-from nki_kernels.runtime.call import Launch
+from nki_kernels.runtime.call import ALIASED, Launch
 from nki_kernels.runtime.worker import environment
 
 PROGRAMS = ("neuron-explorer", "neuron-profile")
@@ -67,7 +67,7 @@ def _saved_inputs(call: Launch, folder: Path) -> list[str]:
     for name, value in call.arguments.items():
         if isinstance(value, np.ndarray):
             value.tofile(folder / f"{name}.bin")
-            pairs += [name, f"{name}.bin"]
+            pairs += [name + ALIASED * (name in call.updated), f"{name}.bin"]
     return pairs
 
 

@@ -22,15 +22,22 @@ class Kernel:
 
     source: Source
     lnc: int | None = None
+    updated: tuple[str, ...] = ()
 
     def __getitem__(self, lnc: int) -> "Kernel":
-        return Kernel(self.source, lnc)
+        return dataclasses.replace(self, lnc=lnc)
+
+    def updating(self, *names: str) -> "Kernel":
+        """For a kernel that writes these arguments and returns them last: the caller's change."""
+        return dataclasses.replace(self, updated=names)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         with using(lnc=self.lnc):
             settings = current()
         arguments = arguments_for(self.source, args, kwargs)
-        call = Launch(self.source, arguments, settings.chip, settings.lnc, settings.device)
+        updated = tuple(name for name in self.updated if arguments.get(name) is not None)
+        where = settings.chip, settings.lnc, settings.device
+        call = Launch(self.source, arguments, *where, updated=updated)
         executor = launches.begin(call)
         return executor(call) if executor else run_launch(call, settings.mode)
 
@@ -60,7 +67,31 @@ def _contiguous(name: str, value: Any) -> Any:
 
 
 def run_launch(call: Launch, mode: str) -> Any:
+    """The kernel's results. The arrays that it updates are changed where the caller has them."""
+    given = {name: call.arguments[name] for name in call.updated}
     call = on_host(call)
+    if not given or (mode == "simulator" and all(x.flags.c_contiguous for x in given.values())):
+        return _run(call, mode)
+    before = {name: call.arguments[name].copy() for name in given}
+    copies = {name: array.copy() for name, array in before.items()}
+    made = _run(dataclasses.replace(call, arguments=call.arguments | copies), mode)
+    results, after = split_updated(made, call)
+    # Only changes go back: the memory may also hold another array, or another device's share.
+    for name, array in given.items():
+        bits = f"u{array.itemsize}"
+        new = after[name].view(bits).reshape(array.shape)
+        np.copyto(array.view(bits), new, where=new != before[name].view(bits))
+    return (*results, *given.values()) if isinstance(made, tuple) else given[call.updated[0]]
+
+
+def split_updated(made: Any, call: Launch) -> tuple[tuple, dict[str, Any]]:
+    """What a kernel has returned, as its new results and its updated arguments by name."""
+    made = tuple(made) if isinstance(made, tuple | list) else (made,)
+    count = len(made) - len(call.updated)
+    return made[:count], dict(zip(call.updated, made[count:], strict=True))
+
+
+def _run(call: Launch, mode: str) -> Any:
     if mode == "baremetal":
         from .device import run_on_chip
 
@@ -71,4 +102,5 @@ def run_launch(call: Launch, mode: str) -> Any:
         return run_sdk_simulator(call)
     function = call.source.function(simulated=True)
     arguments = call.bound(function)
-    return launch(function, arguments, call.chip, call.lnc, progress=launches.note_progress)[0]
+    options: dict[str, Any] = {"progress": launches.note_progress, "in_place": call.updated}
+    return launch(function, arguments, call.chip, call.lnc, **options)[0]

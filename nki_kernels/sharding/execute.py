@@ -74,6 +74,7 @@ class _Execution:
             if (name, box) not in self.copies:
                 view = part.arguments[name]
                 copies = isinstance(view, np.ndarray) and not is_intercepted()
+                copies = copies and name not in part.op.updates
                 self.copies[name, box] = np.ascontiguousarray(view) if copies else view
         return part.given(**{name: self.copies[name, box] for name, box in boxes.items()})
 

@@ -76,7 +76,7 @@ def _round_along(call: Call, shards: list[Shard]) -> tuple[tuple[str, ...], ...]
     """What rounds may cut: the first result's axes, but no position, as that would upset shares."""
     op = call.op
     along: list[tuple[str, ...]] = []
-    for axis in filter(None, next(iter(call.results.values())).axes):
+    for axis in filter(None, next((result.axes for result in call.results.values()), ())):
         counter = op.groups.get(axis)
         if counter and any(len(shard.spans[counter]) > 1 for shard in shards):
             along.append((counter, axis))

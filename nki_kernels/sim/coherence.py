@@ -39,7 +39,7 @@ def load(core: Core, source: NkiTensor) -> np.ndarray:
         marks = _marks(source)
         if _has(marks, _WRITTEN[1 - core.index]).any():
             _judge_read(core, source)
-        if not _has(marks, _ANY_WRITE).all():
+        if not storage.filled and not _has(marks, _ANY_WRITE).all():
             breach("unwritten-read", f"src ({source}) reads unwritten memory")
         _mark(marks, _READ[core.index])
     return elements(source)
@@ -81,16 +81,17 @@ def settle(storage: Storage, all_written: bool = False) -> None:
 
 def never_written(tensor: NkiTensor) -> int:
     """How many of a tensor's elements no core has written."""
-    if tensor.storage.marks is None:
+    if tensor.storage.marks is None or tensor.storage.filled:
         return 0
     return tensor.size - int(np.count_nonzero(_marks(tensor) & _ANY_WRITE))
 
 
 def _start_marking(argument: Storage) -> None:
-    """An argument is written for the first time. The caller's array is left as it is."""
+    """An argument is written for the first time. Zeros take no memory until they are marked."""
     assert argument.data is not None
-    argument.data = argument.data.copy()
-    argument.marks = np.full(argument.data.size, _SETTLED, np.uint8)
+    if not argument.in_place:
+        argument.data = argument.data.copy()
+    argument.marks, argument.filled = np.zeros(argument.data.size, np.uint8), True
     for read in argument.reads:
         _mark(_marks(NkiTensor(argument, *read.layout)), _READ[read.core])
 

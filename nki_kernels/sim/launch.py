@@ -4,7 +4,7 @@ import contextlib
 import functools
 import gc
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -36,26 +36,33 @@ def launch(
     *,
     values: bool = True,
     progress: Callable[[int], None] | None = None,
+    in_place: Collection[str] = (),
 ) -> tuple[Any, Trace]:
     """Run `kernel`, which was imported against the simulator.
 
     Without `values` the outputs are `Spec`s. Only shapes are read, unless a loop's count or a
     skipped transfer hangs on values: then those of integer arrays are followed. `progress` is told,
-    now and then, how many more instructions have run.
+    now and then, how many more instructions have run. The kernel writes to a copy of an argument,
+    unless that is named `in_place`.
     """
     with warnings_deferred(), _BLAS.on_one_thread() if values else collector_paused():
         try:
-            return _run(kernel, arguments, Machine(chip, lnc, values, False, progress))
+            return _run(kernel, arguments, Machine(chip, lnc, values, False, progress), in_place)
         except ValuesNeeded:
             pass
-        return _run(kernel, arguments, Machine(chip, lnc, values, True, progress))
+        return _run(kernel, arguments, Machine(chip, lnc, values, True, progress), in_place)
 
 
 def _run(
-    kernel: Callable[..., Any], arguments: Mapping[str, Any], machine: Machine
+    kernel: Callable[..., Any],
+    arguments: Mapping[str, Any],
+    machine: Machine,
+    in_place: Collection[str],
 ) -> tuple[Any, Trace]:
     cores = [Core(machine, index) for index in range(machine.lnc)]
     given = {name: received(kernel, name, value, machine) for name, value in arguments.items()}
+    for name in in_place:
+        given[name].storage.in_place = True
     returned = machine.run(lambda index: cores[index].run(lambda: kernel(**given)))
     for core in cores:
         check_fills(core)
@@ -92,7 +99,7 @@ def _output(returned: Any, values: bool, lnc: int) -> Any:
     if missing := never_written(returned):
         problem = f"{missing} elements of the output {returned} are never written"
         breach("unwritten-output", problem, at)
-    is_unchanged_argument = returned.storage.marks is None
+    is_unchanged_argument = returned.storage.marks is None and not returned.storage.in_place
     result = elements(returned)
     return result.copy() if is_unchanged_argument else np.ascontiguousarray(result)
 

@@ -81,6 +81,10 @@ class Storage:
     """In a trace that follows values: whether its bytes, or which of them, are unknown."""
     reads: list[Any] = field(default_factory=list)
     """For shared HBM: each read since the last barrier."""
+    filled: bool = False
+    """Whether the host has written all of it, whatever `marks` say."""
+    in_place: bool = False
+    """Whether the kernel may change the caller's array."""
 
 
 @dataclass(eq=False, slots=True)

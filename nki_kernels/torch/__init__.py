@@ -10,6 +10,7 @@ except ModuleNotFoundError as error:
         "nki_kernels.torch needs PyTorch: pip install 'nki-kernels[torch]'", name="torch"
     ) from error
 
+from nki_kernels.torch.cache import append_kv
 from nki_kernels.torch.functional import (
     attention,
     decode_attention,
@@ -32,6 +33,7 @@ __all__ = [
     "Linear",
     "ModelProfile",
     "Quantized",
+    "append_kv",
     "attention",
     "decode_attention",
     "gated_activation",

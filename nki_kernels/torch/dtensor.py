@@ -99,5 +99,5 @@ def _epilogue(x: Any, bias: Any, dtype: Any, activation: Any, residual: Any = No
     return _elementwise(x, bias, residual)
 
 
-for _op in DESCRIBED:
+for _op in (op for op in DESCRIBED if not op.updates):  # DTensor might hand those a copy.
     register_sharding(getattr(OPS, _op.name).default)(functools.partial(_rules, _op))

@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from nki_kernels.arrays import Spec
 from nki_kernels.runtime.call import Launch
-from nki_kernels.runtime.kernel import run_launch
+from nki_kernels.runtime.kernel import run_launch, split_updated
 from nki_kernels.runtime.launches import intercepting, is_intercepted
 from nki_kernels.runtime.profiling import outputs_of
 from nki_kernels.runtime.sdk import as_argument, kernel_of
@@ -49,7 +49,14 @@ def run(op: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         _check_values(op, args, kwargs)
     else:
         as_array, executor = to_numpy, using(mode=chosen_mode() or "simulator")
-    args, kwargs = _as_arrays(as_array, (args, kwargs))
+
+    def converted(tensor: Tensor) -> Any:
+        """What an op takes from the CPU, beside a device's tensors, the host may read."""
+        if tensor.device == device:
+            return as_array(tensor)
+        return as_array(tensor.to(device)) if traced else to_numpy(tensor)
+
+    args, kwargs = _as_arrays(converted, (args, kwargs))
     kwargs = tree_map_only(torch.dtype, numpy_dtype, kwargs)
     with executor, contextlib.nullcontext() if traced else watching(op.__name__, tensors):
         results = op(*args, **kwargs)
@@ -88,7 +95,15 @@ def _launch(device: torch.device, call: Launch) -> Any:
     if device.type == "neuron":  # torch-neuronx for XLA has no wrap_nki, and needs none
         kernel = torch_neuronx.wrap_nki(kernel)
     results = kernel[call.lnc](**{name: as_argument(x) for name, x in arguments.items()})
+    _keep_updates(call, split_updated(results, call)[1])
     return DeviceArray(results) if isinstance(results, Tensor) else tuple(map(DeviceArray, results))
+
+
+def _keep_updates(call: Launch, updated: dict[str, Tensor]) -> None:
+    """A kernel writes a dense tensor in place. Any other went in as a copy, as a graph's may."""
+    for name, tensor in updated.items():
+        if tensor is not (target := call.arguments[name].tensor):
+            target.copy_(tensor)
 
 
 def _rehearse(device: torch.device, call: Launch) -> Any:
@@ -100,7 +115,11 @@ def _rehearse(device: torch.device, call: Launch) -> Any:
         if made is None or (known and any(x.dtype.kind in "iu" for x in tree_leaves(made))):
             arrays = tree_map_only(Tensor, lambda x: to_numpy(cast(Tensor, values_of(x))), operands)
             made = run_launch(replace(call, arguments=arrays), chosen_mode() or "simulator")
-        return tree_map_only(_ARRAYS, lambda x: DeviceArray(_as_tensor(device, x)), made)
+        results = split_updated(made, call)[0]
+        fresh = tree_map_only(_ARRAYS, lambda x: DeviceArray(_as_tensor(device, x)), results)
+    _keep_updates(call, {name: operands[name] for name in call.updated})
+    returned = (*fresh, *(call.arguments[name] for name in call.updated))
+    return returned if isinstance(made, tuple) else returned[0]
 
 
 def _check_values(op: Callable[..., Any], args: Any, kwargs: Any) -> None:

@@ -34,31 +34,58 @@ def custom_op(
 
     def checked(function: Body, arguments: Arguments) -> Any:
         tensors = {name: x for name, x in arguments.items() if isinstance(x, Tensor)}
+        tensors = {
+            n: x for n, x in tensors.items() if not (n.endswith("_cache") and x.itemsize == 1)
+        }
         inexact = {name: x for name, x in tensors.items() if x.is_floating_point()}
         check_floats(**dict([next(iter(tensors.items()))]) | inexact)
         check(arguments)
         return function(arguments)
 
     def real(arguments: Arguments) -> Any:
+        if not op.results(
+            arguments
+        ):  # It only updates, and its function returns what it was given.
+            return run(_for_effect(op.function), **arguments)
         made = body(arguments) if body else run(op.function, **arguments)
         return made if isinstance(made, Tensor) else _filled(arguments, made)
 
     fake = functools.partial(_fake, op)
     bodies = functools.partial(checked, real), functools.partial(checked, fake)
-    DESCRIBED[op] = define(op.name, op.schema, *bodies, autocast=op.autocast)
+    DESCRIBED[op] = define(op.name, op.schema, *bodies, autocast=op.autocast, on_host=op.on_host)
     if op.weights:
         define_quantized(op.name, op.schema, *bodies, op.weights)
     return DESCRIBED[op]
 
 
-def define(name: str, schema: str, body: Body, fake: Body, autocast: bool = False) -> CustomOpDef:
-    """Register an op for every device. `autocast` lowers the tensors that it can't do without."""
+def _for_effect(function: Callable[..., Any]) -> Callable[..., None]:
+    @functools.wraps(function)
+    def call(**arguments: Any) -> None:
+        function(**arguments)
+
+    return call
+
+
+def define(
+    name: str,
+    schema: str,
+    body: Body,
+    fake: Body,
+    autocast: bool = False,
+    on_host: tuple[str, ...] = (),
+) -> CustomOpDef:
+    """Register an op for every device. `autocast` lowers the tensors that it can't do without.
+
+    The op may write the tensors that its schema marks so, and then has no gradient.
+    """
+    written = [name for name, each in parameters(schema).items() if each.is_write]
 
     def by_position(function: Body) -> Callable[..., Any]:
         def call(*args: Any) -> Any:
             _refuse_forward_mode()
             arguments = named(schema, args)
-            common_device(**{n: x for n, x in arguments.items() if isinstance(x, Tensor)})
+            tensors = {n: x for n, x in arguments.items() if isinstance(x, Tensor)}
+            common_device(**{n: x for n, x in tensors.items() if not (x.is_cpu and n in on_host)})
             with contextlib.nullcontext() if is_fake(args[0]) else counting_leftovers():
                 return function(arguments)
 
@@ -70,10 +97,11 @@ def define(name: str, schema: str, body: Body, fake: Body, autocast: bool = Fals
         return (body if profiled else fake)(arguments)
 
     op = torch.library.custom_op(
-        f"nki_kernels::{name}", by_position(body), mutates_args=(), schema=schema
+        f"nki_kernels::{name}", by_position(body), mutates_args=written, schema=schema
     )
     op.register_fake(by_position(shapes))
-    op.register_autograd(functools.partial(_refuse_derivative, name))  # until it gets its own
+    if not written:
+        op.register_autograd(functools.partial(_refuse_derivative, name))  # until it gets its own
     op.register_torch_dispatch(FunctionalTensorMode, functools.partial(_inline, by_position(body)))
     for key in _AUTOCAST_KEYS if autocast else ():
         lowered = [str(each.type) == "Tensor" for each in parameters(schema).values()]
@@ -137,7 +165,7 @@ def _fake(op: Op, arguments: Arguments) -> Any:
         else None
         for name in op.results(arguments)
     ]
-    return results[0] if len(results) == 1 else _filled(arguments, results)
+    return results[0] if len(results) == 1 else _filled(arguments, results) or None
 
 
 def _filled(arguments: Arguments, results: list[Tensor | None]) -> tuple[Tensor, ...]:

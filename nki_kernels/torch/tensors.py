@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,6 @@ from nki_kernels.torch.shadows import values_of
 
 NEURON_DEVICES = ("neuron", "xla")
 FLOATS = (torch.float32, torch.bfloat16, torch.float16)
-_BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def numpy_dtype(dtype: torch.dtype) -> np.dtype:
@@ -68,11 +68,17 @@ def without_repeats(x: Tensor | None) -> Tensor | None:
 def to_numpy(tensor: Tensor) -> np.ndarray:
     """A view of a CPU tensor's memory, valid until its storage is resized.
 
-    `Tensor.numpy` would forbid that for good, and FSDP frees parameters that way. The values cross
-    as integers, since PyTorch and numpy don't know each other's bfloat16 and fp8.
+    `Tensor.numpy` would forbid that for good, and FSDP frees parameters that way. It also knows no
+    bfloat16 or fp8. The view's base is the whole storage, so an op can see what a slice is part of.
     """
-    bits = tensor.detach().resolve_neg().view(_BITS[tensor.itemsize])
-    return np.from_dlpack(bits).view(numpy_dtype(tensor.dtype))
+    tensor, dtype = tensor.detach().resolve_neg(), numpy_dtype(tensor.dtype)
+    if not tensor.numel():
+        return np.zeros(tensor.shape, dtype)
+    storage, size = tensor.untyped_storage(), tensor.itemsize
+    whole = {"data": (storage.data_ptr(), False), "shape": (storage.nbytes(),), "typestr": "|u1"}
+    memory = np.asarray(SimpleNamespace(__array_interface__=whole, owner=storage))
+    strides = [stride * size for stride in tensor.stride()]
+    return np.ndarray(tensor.shape, dtype, memory, int(tensor.storage_offset()) * size, strides)
 
 
 def from_numpy(array: np.ndarray) -> Tensor:
@@ -125,6 +131,23 @@ class DeviceArray:
 
     def transpose(self, *axes: Any) -> "DeviceArray":
         return DeviceArray(self.tensor.permute(*(axes or reversed(range(self.ndim)))))
+
+    def in_memory(self) -> tuple["DeviceArray", int, tuple[int, ...]] | None:
+        """Its whole storage, with its offset and strides. A graph's tensors have no storage."""
+        tensor = self.tensor
+        if is_fake(tensor) or tensor.device.type == "xla":
+            return None
+        whole = self.strided((tensor.untyped_storage().nbytes() // tensor.itemsize,), (1,), 0)
+        return whole, int(tensor.storage_offset()), tensor.stride()
+
+    def strided(
+        self, shape: tuple[int, ...], strides: tuple[int, ...], offset: int
+    ) -> "DeviceArray":
+        return DeviceArray(self.tensor.as_strided(shape, strides, offset))
+
+    def placed(self, array: np.ndarray) -> "DeviceArray":
+        """A host's array, on this one's device."""
+        return DeviceArray(from_numpy(array).to(self.tensor.device))
 
     def __array_function__(self, function: Callable, types: Any, args: Any, kwargs: Any) -> Any:
         rule = _RULES.get(function)

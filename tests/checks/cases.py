@@ -125,11 +125,13 @@ class Case:
     def run(self):
         """Check the call, and give the largest share of a tolerance that any element uses."""
         arguments = self.values()
+        written = {name: arguments.get(name) for name in OPS[self.op].updates}
+        copies = {name: x.copy(order="K") for name, x in written.items() if x is not None}
         # A chip is the target that it is.
         own = {"target": None, "lnc": None} if current().mode == "baremetal" else {}
         with nk.using(**self.settings | own), chip_errors(self.chip_errors), self._choosing():
             try:
-                returned = OPS[self.op].function(**arguments)
+                returned = OPS[self.op].function(**arguments | copies)
             except (TypeError, ValueError) as error:
                 if self._may_be_refused(str(error)):
                     raise RefusedError(error) from error

@@ -8,6 +8,7 @@ import functools
 import itertools
 import math
 
+import numpy as np
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import mutually_broadcastable_shapes
 
@@ -447,6 +448,42 @@ def decodes(draw, effort=1):
     return on_any_machine(draw, "decode_attention", {"q": q, "cache": cache} | options)
 
 
+def cache_options(draw, dtype, kv_heads):
+    """The dtype of a cache of keys in `dtype`, and its options."""
+    options = some(draw, cache_layout=st.just("NHD"))
+    if not draw(seldom):
+        return dtype, options
+    scale = one(0.25, 0.003, 7) | st.lists(one(0.5, 0.02, 3), min_size=kv_heads, max_size=kv_heads)
+    fp8 = draw(one("float8_e4m3", "float8_e4m3", "float8_e5m2", "float8_e4m3fn"))
+    return fp8, options | {name: draw(st.none() | scale) for name in ("k_scale", "v_scale")}
+
+
+@st.composite
+def appends(draw, effort=1):
+    batch, kv_heads, tokens, dim, v_dim = sizes(
+        draw, 30 * effort, batch=(140, 3), kv_heads=(9, 2), tokens=(300, 4), dim=(576, 64),
+        v_dim=(576, 64),
+    )  # fmt: skip
+    dtype, page_size = draw(floats), draw(one(None, None, 1, 6, 16, 257))
+    stored, options = cache_options(draw, dtype, kv_heads)
+    entries = (tokens + draw(st.integers(0, 20))) // (page_size or 1) + 1
+    pages, slots = (batch * entries, page_size) if page_size else (batch, entries)
+    if page_size:
+        order = np.random.default_rng(draw(st.integers(0, 9))).permutation(pages)
+        options["block_table"] = order.reshape(batch, entries)
+    inner = (slots, kv_heads) if "cache_layout" in options else (kv_heads, slots)
+    room = entries * (page_size or 1) - tokens
+    arguments = {
+        "k_cache": draw(arrays((pages, *inner, dim), stored)),
+        "v_cache": draw(arrays((pages, *inner, v_dim), stored)),
+        "k": draw(arrays((batch, kv_heads, tokens, dim), dtype)),
+        "v": draw(arrays((batch, kv_heads, tokens, v_dim), dtype)),
+        "positions": [draw(st.integers(0, room) | st.just(room)) for _ in range(batch)],
+    }
+    options |= some(draw, mesh=meshes("batch", "heads"))
+    return on_any_machine(draw, "append_kv", arguments | options)
+
+
 STRATEGIES = {
     "matmul": matmuls,
     "matmul_chain": chains,
@@ -466,4 +503,5 @@ STRATEGIES = {
     "attention": attentions,
     "attention_backward": gradients,
     "decode_attention": decodes,
+    "append_kv": appends,
 }

@@ -50,6 +50,11 @@ def as_if(only=None, **changes):
     return corrupt
 
 
+def appended(dtype, **options):
+    cache, new = normal(2, 2, 8, 16, dtype=dtype), normal(2, 2, 3, 16)
+    return {"k_cache": cache, "v_cache": cache, "k": new, "v": new, "positions": [3, 0]} | options
+
+
 def zeroed(at):
     def change(array):
         array = array.copy()
@@ -342,6 +347,14 @@ CORRUPTIONS = {
     ("rope_backward", "bfloat16", lambda: rotated("d_out")): {
         "the forward angle": as_if(sin=np.negative),
         "the partner's sin": as_if(sin=lambda sin: np.roll(sin, 16, -1)),
+    },
+    ("append_kv", "bfloat16", lambda: appended("bfloat16")): {
+        "a slot late": as_if(positions=[4, 0]),
+        "a stray write": changed(1, at=np.s_[0, 0, 0, 0], times=1 + 2**-7),
+    },
+    ("append_kv", "fp8", lambda: appended("float8_e4m3", k_scale=0.25, v_scale=[0.5, 2])): {
+        "the first head's scale": as_if(v_scale=0.5),
+        "a step too large": changed(0, at=np.s_[1, :, 0], times=1.125),
     },
     ("activation_backward", "gelu", lambda: SLOPE | {"activation": "gelu"}): {
         "the other gelu": as_if(activation="gelu_tanh"),

@@ -1,5 +1,6 @@
 """The double of `nki`: `jit`, `simulate`, and a NEFF that is a note of what was compiled."""
 
+import functools
 import hashlib
 import inspect
 import os
@@ -99,6 +100,21 @@ def evaluate(call, values=True):
         return launch(function, call.bound(function), call.chip, call.lnc, values=values)[0]
     except KernelError as error:
         raise NCCError(str(error)) from None
+
+
+def returned_arguments(call):
+    """For each output, the name of the argument that it is, or None."""
+    function, names = call.source.function(simulated=False).func, []
+
+    @functools.wraps(function)
+    def watched(**given):
+        made = function(**given)
+        outputs = made if isinstance(made, tuple | list) else [made]
+        names[:] = [next((name for name in given if given[name] is x), None) for x in outputs]
+        return made
+
+    launch(watched, call.bound(function), call.chip, call.lnc, values=False)
+    return names
 
 
 def _as_list(result):

@@ -8,9 +8,10 @@ from types import SimpleNamespace
 import numpy as np
 
 from nki_kernels.arrays import Spec
-from tests.sdk_double.compiler import evaluate, read_neff
+from tests.sdk_double.compiler import evaluate, read_neff, returned_arguments
 from tests.sdk_double.host import Host, NrtError
 
+ALIASED = ".must_alias_input"
 DURATION_MS = 0.25
 """Of every run on the slower core. The other core of a pair reports half of it."""
 
@@ -85,8 +86,13 @@ class Model:
         self._call, self._core_id, self._timed = call, core_id, itertools.count()
         outputs = evaluate(call, values=False)
         outputs = outputs if isinstance(outputs, tuple) else (outputs,)
-        self._inputs = {k: v for k, v in call.arguments.items() if isinstance(v, Spec)}
-        self._outputs = {f"output_{index}": spec for index, spec in enumerate(outputs)}
+        returned = returned_arguments(call)
+        self._inputs = {
+            k + ALIASED * (k in returned): v
+            for k, v in call.arguments.items()
+            if isinstance(v, Spec)
+        }
+        self._outputs = {name or f"output_{i}": outputs[i] for i, name in enumerate(returned)}
         self.input_tensors_info = _info(self._inputs)
         self.output_tensors_info = _info(self._outputs)
 
@@ -101,7 +107,9 @@ class Model:
 
     def __call__(self, inputs, outputs=None, save_trace=False, ntff_name=None):
         self._check(inputs, outputs)
-        arguments = self._call.arguments | {name: tensor._array for name, tensor in inputs.items()}
+        arguments = self._call.arguments | {
+            name.removesuffix(ALIASED): tensor._array for name, tensor in inputs.items()
+        }
         call = dataclasses.replace(self._call, arguments=arguments)
         results = start().execute(call, self._core_id)
         results = results if isinstance(results, tuple) else (results,)

@@ -33,6 +33,7 @@ class DeviceTensor(torch.Tensor):
 
     def __new__(cls, held, device):
         layout = {"strides": held.stride(), "storage_offset": held.storage_offset()}
+        layout["storage_size"] = held.untyped_storage().nbytes()
         tensor = cls._make_wrapper_subclass(
             cls, held.shape, dtype=held.dtype, device=device, **layout
         )
@@ -54,10 +55,10 @@ class DeviceTensor(torch.Tensor):
 
 
 class Kernel:
-    """What `nki.jit` returns."""
+    """What `nki.jit` returns. It writes its arguments in place, unless it is a graph's node."""
 
-    def __init__(self, func, lnc=1):
-        self.func, self.lnc = func, lnc
+    def __init__(self, func, lnc=1, aliases=True):
+        self.func, self.lnc, self.aliases = func, lnc, aliases
 
     def __getitem__(self, lnc):
         return type(self)(self.func, lnc)
@@ -73,12 +74,20 @@ class Kernel:
             assert isinstance(record, MODULES["nki.language"].NKIObject)
         LAUNCHED.append(self.func.__name__)
         results = self.evaluate(arguments, lambda x: to_numpy(x.held), values=True)
-        outputs = [DeviceTensor(from_numpy(x), tensors[0].device) for x in results]
+        given = {to_numpy(x.held).ctypes.data: x for x in tensors if self.aliases}
+        outputs = [
+            given[x.ctypes.data]
+            if x.ctypes.data in given
+            else DeviceTensor(from_numpy(x), tensors[0].device)
+            for x in results
+        ]
         return outputs if len(outputs) > 1 else outputs[0]
 
     def evaluate(self, arguments, as_array, values):
         arrays = tree_map_only(torch.Tensor, as_array, arguments)
-        return tree_leaves(launch(self.func, arrays, current().chip, self.lnc, values=values)[0])
+        in_place = [name for name, x in arrays.items() if self.aliases and hasattr(x, "shape")]
+        options = {"values": values, "in_place": in_place}
+        return tree_leaves(launch(self.func, arrays, current().chip, self.lnc, **options)[0])
 
 
 class WrappedKernel(Kernel):
@@ -90,7 +99,7 @@ class WrappedKernel(Kernel):
         assert " at 0x" not in str(constants), "compiled kernels are cached by this text"
         if not any(map(is_fake, tensors.values())):
             return super().__call__(**arguments)
-        _TRACED.append((Kernel(self.func, self.lnc), arguments, list(tensors)))
+        _TRACED.append((Kernel(self.func, self.lnc, aliases=False), arguments, list(tensors)))
         outputs = _node(list(tensors.values()), len(_TRACED) - 1)
         return tuple(outputs) if len(outputs) > 1 else outputs[0]
 
