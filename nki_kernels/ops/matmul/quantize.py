@@ -38,6 +38,8 @@ def quantize(
         block: 128 or (128, 128) for a scale for each such block. None gives each row its own.
         scales: Those of a checkpoint that is quantized already: see `nk.Quantized`.
     """
+    if isinstance(weight, Quantized):
+        raise TypeError("weight is quantized already: pass weight.dequantize() to do it anew")
     if scales is not None:
         return _published(check_matrices("weight", weight, CODE_DTYPES), dtype, block, scales)
     if getattr(getattr(weight, "dtype", None), "name", None) in CODE_DTYPES:
