@@ -259,8 +259,8 @@ def grouped_matmuls(draw, effort=1):
         activation=activations,
         residual=arrays((rows, n)),
     )
-    arguments |= {"a": a, "b": b, "transpose_b": flipped} | options
-    return on_any_machine(draw, "grouped_matmul", arguments)
+    operands = {"a": a, "b": maybe_quantized(draw, b), "transpose_b": flipped}
+    return on_any_machine(draw, "grouped_matmul", operands | arguments | options)
 
 
 @st.composite

@@ -39,6 +39,16 @@ def test_the_outer_product_has_gradients_too():
     assert_same_function(lambda *sides: nkt.grouped_outer(*sides, SIZES), stock, sides)
 
 
+def test_a_quantized_weight_passes_on_the_gradient():
+    a, weight = random_tensors((140, 9), (3, 6, 9), dtype=torch.bfloat16)
+    weight = nkt.quantize(weight, "int8")
+    assert_same_function(
+        lambda a: nkt.grouped_matmul(a, weight, SIZES, transpose_b=True),
+        lambda a: plain_grouped_matmul(a, weight.dequantize().double().mT, SIZES),
+        [a],
+    )
+
+
 def layer(a, weight):
     return nkt.grouped_matmul(a, weight.mT, SIZES)
 

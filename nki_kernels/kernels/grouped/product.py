@@ -32,6 +32,7 @@ ZEROED_ROWS, ZEROED_COLUMNS = 1024, 4096
 def grouped_matmul_kernel(
     a: nl.NkiTensor,
     b: nl.NkiTensor | None,
+    b_scales: nl.NkiTensor | None,
     sizes: nl.NkiTensor,
     scale: nl.NkiTensor | None,
     bias: nl.NkiTensor | None,
@@ -59,7 +60,7 @@ def grouped_matmul_kernel(
             return
         chunks = spans(0, k, plan.a.depth)
         sums = new_block(plan.height, plan.b.width, nl.float32) if len(chunks) > 1 else None
-        product = Product(GatheredRows(a, plan.a), Operand(b, plan.b), sink, sums)
+        product = Product(GatheredRows(a, plan.a), Operand(b, plan.b, b_scales), sink, sums)
         main_loop(list(product.steps(panels, chunks)), plan.a.prefetch)
 
     groups = Groups(sizes, rows, part)

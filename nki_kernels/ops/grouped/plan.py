@@ -12,9 +12,10 @@ from nki_kernels.chips import LOOP_ITERATION_NS, Chip
 from nki_kernels.core import costs
 from nki_kernels.core.op import Priced
 from nki_kernels.kernels.grouped.schedule import GroupedSchedule, OuterSchedule, Pass, ProductPass
-from nki_kernels.kernels.matmul.schedule import ENGINES, Route, Stream, Strips
+from nki_kernels.kernels.matmul.schedule import ENGINES, Format, Route, Stream, Strips
 from nki_kernels.kernels.spans import BANK, TILE, ceil_div, round_up
 from nki_kernels.ops.matmul.layout import STRIPS_BYTES, stream_bytes, strips_bytes
+from nki_kernels.ops.matmul.weights import scaling_cost, streamed
 
 ITERATION_NS = 2 * LOOP_ITERATION_NS
 """What an iteration costs, with the filling and the draining of its pipeline."""
@@ -40,6 +41,8 @@ class GroupedProblem:
     out_dtype: str
     transpose_b: bool = False
     has_residual: bool = False
+    format: Format | None = None
+    """That of matrices in 8 bits."""
 
 
 def passes(rows: int, groups: int, tallest: int, block_ns: Callable[[int], float]) -> list[Pass]:
@@ -140,20 +143,21 @@ def product_plan(problem: GroupedProblem, chip: Chip, lnc: int, limit: int) -> P
     divide_columns = lnc == 1 or problem.n >= 2 * BANK or problem.groups < 8
     turns, n = (1, ceil_div(problem.n, lnc)) if divide_columns else (lnc, problem.n)
     depth = _even(k, CHUNK_BYTES // size // (2 if chip.generation < 3 else 1))
-    width = min(n, BANK * max(1, CHUNK_BYTES // size // k))
+    width = min(n, BANK * max(2 if problem.format else 1, CHUNK_BYTES // size // k))
     chunks, panels = ceil_div(k, depth), ceil_div(n, width)
 
     def product_pass(keeps: bool, each: Pass) -> ProductPass:
         buffers = max(PREFETCH + 1, keeps * chunks)
         a = rows_stream(chip, problem.dtype, depth, each.height, buffers)
         b = weight_stream(chip, problem.dtype, problem.transpose_b, depth, width)
-        strips = row_strips(width, problem.out_dtype)
+        b, strips = streamed(b, problem.format, each.height), row_strips(width, problem.out_dtype)
         return ProductPass(each.height, each.unroll * turns, a, b, strips)
 
     def block_ns(height: int) -> float:
         matmuls = height // TILE * ceil_div(k, TILE) * n / min(n, BANK)
         multiply_ns = matmuls * costs.matmul_ns(chip, problem.dtype, TILE, min(n, BANK))
-        return max(multiply_ns, costs.dma_ns(chip, lnc, size * (k * n + height * (k + n))))
+        moved = k * n * (1 if problem.format else size) + size * height * (k + n)
+        return max(multiply_ns, costs.dma_ns(chip, lnc, moved))
 
     def priced(keeps: bool, loops: Sequence[Pass]) -> Priced:
         planned = tuple(product_pass(keeps, each) for each in loops)
@@ -163,6 +167,8 @@ def product_plan(problem: GroupedProblem, chip: Chip, lnc: int, limit: int) -> P
             a_loads = loop.unroll * chunks if keeps else steps
             count += _load_instructions(chip, each.a, a_loads, gathered=True)
             count += _load_instructions(chip, each.b, steps, gathered=False)
+            scaling = scaling_cost(chip, each.b, each.height, steps, steps, steps // chunks)
+            count += scaling.instructions
             sums = tiles * ceil_div(width, BANK) * (ceil_div(k, TILE) + chunks + 4)
             count += loop.unroll * panels * (sums + 3 * tiles + 2)
         ns = costs.launch_ns(lnc) + _mean_ns(problem, loops, block_ns) / turns

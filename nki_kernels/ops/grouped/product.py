@@ -15,6 +15,7 @@ from nki_kernels.kernels.spans import BANK, TILE
 from nki_kernels.ops.grouped import cases
 from nki_kernels.ops.grouped.plan import GroupedProblem, product_plan
 from nki_kernels.ops.grouped.sizes import POSITIONS, check_sizes, rows_in_use, sizes_for_kernel
+from nki_kernels.ops.matmul.weights import check_weight, format_of, stored
 from nki_kernels.ops.rows.activation_backward import ACTIVATIONS
 from nki_kernels.ops.rows.sums import sum_partials
 from nki_kernels.runtime.kernel import load
@@ -45,7 +46,8 @@ def grouped_matmul(
 
     Args:
         a: (rows, K), sorted by group: bfloat16, float16 or float32.
-        b: (groups, K, N), or (groups, N, K) with `transpose_b`.
+        b: (groups, K, N), or (groups, N, K) with `transpose_b`. Under an `a` of 16 bits it may be
+            an `nk.Quantized`, which is fastest in that second layout.
         group_sizes: (groups,) integers, which add up to at most the rows.
         scale: A number, one for each row (rows, 1), or one for each column as the bias.
         bias: (groups, N), or (N,) for all groups.
@@ -54,8 +56,8 @@ def grouped_matmul(
         out_dtype: By default that of `a`.
         mesh: It may share "m", which is the rows, "n", "k" and "experts", which is the groups.
     """
-    a, b = checks.array("a", a), checks.array("b", b)
-    checks.same_dtype(a=a, b=b)
+    a = checks.array("a", a)
+    b = check_weight("b", b, a, "a")
     transpose_b = checks.flag("transpose_b", transpose_b)
     located = check_sizes(group_sizes, a.shape[0] if a.ndim else 0)
     rows, groups, n = check_shapes(a, b, located["group_sizes"], transpose_b)
@@ -164,7 +166,7 @@ def _plan(call: Call) -> Priced:
     rows, groups, k, n = sizes
     dtypes = call.a.dtype.name, call.dtypes["out"]
     wide = call.residual is not None or call.b is None
-    problem = GroupedProblem(rows, groups, k, n, *dtypes, call.transpose_b, wide)
+    problem = GroupedProblem(rows, groups, k, n, *dtypes, call.transpose_b, wide, format_of(call.b))
     return product_plan(problem, settings.chip, settings.lnc, settings.max_instructions)
 
 
@@ -172,8 +174,8 @@ def _launch(call: Call, plan: GroupedSchedule) -> Arrays:
     factor, scales = (call.scale, None) if isinstance(call.scale, float) else (1.0, call.scale)
     schedule = replace(plan, factor=factor, activation=call.activation)
     kernel = load("nki_kernels.kernels.grouped.product:grouped_matmul_kernel")
-    terms = scales, call.bias, call.residual
-    return {"out": kernel(call.a, call.b, sizes_for_kernel(call), *terms, call.origin, schedule)}
+    operands = call.a, *stored(call.b), sizes_for_kernel(call)
+    return {"out": kernel(*operands, scales, call.bias, call.residual, call.origin, schedule)}
 
 
 GROUPED_MATMUL = Op(
@@ -193,6 +195,7 @@ GROUPED_MATMUL = Op(
         "bool transpose_b=False, str? activation=None) -> Tensor"
     ),
     autocast=True,
+    weights=("b",),
     cases=cases.PRODUCT,
 )
 _IN_GROUPS = replace(GROUPED_MATMUL, cuts=[{"experts": 1}, *GROUPED_MATMUL.cuts])
