@@ -148,3 +148,22 @@ def test_linear_adds_its_residual_last(shapes, activation):
 
     assert_same_function(ours, stock, random_tensors(*shapes))
     assert_only_kernels(ours, random_tensors(*shapes))
+
+
+def test_weights_in_8_bits_pass_the_gradient_of_x():
+    x, *weights, norm_weight = mlp_tensors((5, 24), 140, "norm_weight", dtype=torch.bfloat16)
+    narrow = [nkt.quantize(weight, "int8") for weight in weights]
+    stock = with_terms(plain_mlp, "norm_weight", adds_x=True)
+    assert_same_function(
+        lambda x, norm_weight: layer(x, *narrow, norm_weight),
+        lambda x, norm_weight: stock(x, *(w.dequantize().double() for w in narrow), norm_weight),
+        [x, norm_weight],
+    )
+
+
+def test_a_device_copies_nothing():
+    tensors = [x.to("meta").requires_grad_() for x in mlp_tensors((2, 3, 8), 12, "norm_weight")]
+    d_out = torch.empty_like(tensors[0])
+    with nkt.profile() as seen:
+        torch.autograd.grad(layer(*tensors), tensors, d_out)
+    assert (seen.count, list(seen.pytorch)) == (9, [])

@@ -3,8 +3,8 @@
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
-from itertools import product
+from functools import cached_property, partial
+from itertools import islice, product
 from typing import Self
 
 from nki_kernels.chips import Chip
@@ -66,21 +66,22 @@ class MlpPlan:
 
 def plans(problem: MlpProblem, chip: Chip, lnc: int, pins: None) -> list[Priced]:
     """The plans that fit, cheapest first."""
-    fitting = [
+    priced = [
         Priced(plan, _time(problem, plan, chip, lnc), _instructions(problem, plan, chip, lnc))
-        for plan in dict.fromkeys(_candidates(problem, lnc))
-        if _sbuf_bytes(problem, plan, chip, lnc) <= chip.sbuf_bytes
+        for plan in _fitting(problem, chip, lnc)
     ]
-    return sorted(fitting, key=lambda each: each.ns)
+    return sorted(priced, key=lambda each: each.ns)
 
 
-def blockings(tokens: int, inner: int, lnc: int) -> Iterator[Blocking]:
+def blockings(tokens: int, inner: int, lnc: int) -> list[Blocking]:
     """The tallest blocks first."""
+    found = []
     for height, divide_inner in product(HEIGHTS, {False, lnc > 1 and inner > TILE}):
         blocks = Blocking(height, 1, divide_inner).blocks_of(tokens, 0, lnc)
         block_m = blocks[0].size if len(blocks) == 1 or height >= TILE else height
-        for buffers in (2, 1) if len(blocks) > 1 else (1,):
-            yield Blocking(block_m, buffers, divide_inner)
+        counts = (2, 1) if len(blocks) > 1 else (1,)
+        found += [Blocking(block_m, buffers, divide_inner) for buffers in counts]
+    return list(dict.fromkeys(found))
 
 
 def streams(problem: MlpProblem, plan: MlpPlan, chip: Chip) -> tuple[Stream, Stream, Stream | None]:
@@ -111,18 +112,20 @@ def token_instructions(tokens: int, columns: int, dtype: str, chip: Chip) -> int
     return ceil_div(tokens, BANK) * (5 * tiles + 16) + 2 * transposes * (chip.generation < 3)
 
 
-def _candidates(problem: MlpProblem, lnc: int) -> Iterator[MlpPlan]:
+def _fitting(problem: MlpProblem, chip: Chip, lnc: int) -> Iterator[MlpPlan]:
     """Each choice has first what is best if the prices are level."""
     chunks = [nbytes // costs.itemsize(problem.dtype) for nbytes in (4096, 2048)]
-    panels = [2 * TILE]  # That leaves half of PSUM, so the next panel need not wait.
+    shapes = [(2 * TILE, chunk) for chunk in chunks]  # Half of PSUM is left for the next panel.
     if any(problem.formats):  # Codes are read in runs of a panel, and scales take transfers too.
-        chunks, panels = [8192, 4096, *chunks], [*panels, BANK]
+        shapes += [(BANK, 8192), (BANK, 4096)]
     walks = blockings(problem.m, problem.inner, lnc)
-    for choice in product((True, False), walks, panels, chunks, (6, 4, 2)):
-        on_chip, blocking, panel, *transfers = choice
-        # The last product's sums take a bank for each tile of tokens.
-        if blocking.block_m <= BANK or not (on_chip or panel == BANK):
-            yield MlpPlan(blocking, on_chip, panel, *transfers)
+    for on_chip, blocking, (panel, chunk) in product((True, False), walks, shapes):
+        # A sum takes a bank of PSUM for each tile of its rows and each 512 of its columns.
+        if blocking.block_m > BANK and (on_chip or panel == BANK):
+            continue
+        depths = (MlpPlan(blocking, on_chip, panel, chunk, prefetch) for prefetch in (6, 4, 3, 2))
+        fit = (plan for plan in depths if _sbuf_bytes(problem, plan, chip, lnc) <= chip.sbuf_bytes)
+        yield from islice(fit, 1)  # The deepest prefetch that there is room for.
 
 
 def _sbuf_bytes(problem: MlpProblem, plan: MlpPlan, chip: Chip, lnc: int) -> int:
@@ -193,7 +196,7 @@ class _Pass:
         others = self._transposes.instructions + self.scaling.instructions
         return int(self._matmuls + 2 * self._chunks + others)
 
-    @property
+    @cached_property
     def scaling(self) -> ScalingCost:
         chunks, panels = self._chunks, ceil_div(self.width, self.stream.width)
         return scaling_cost(self.chip, self.stream, self.tokens, chunks, chunks, panels)
