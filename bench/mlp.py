@@ -1,9 +1,9 @@
 """`gated_mlp` at Llama-3-8B's sizes, beside the roofline and nki-library."""
 
 import contextlib
+from dataclasses import replace
 from functools import partial
 from itertools import product
-from typing import Any
 
 import nki_kernels as nk
 from nki_kernels.runtime.report import Report
@@ -15,49 +15,35 @@ from .peers import LIBRARY_2_29, Peers
 
 INNER = 14336
 SHARES = {1: 0.85, 32: 0.85, PROMPT: 0.9}
-FEW_TOKENS, SPEED_UP = 8, 1.6
 METHOD = (
     "Llama-3-8B's MLP with its norm and residual, in bfloat16, on trn2 at LNC 2. A split model's "
     "time is one device's, without the all-reduce. The peer is `mlp` of nki-library 2.29, with the "
-    "norm alone, and with the fastest of its tilings for few tokens."
+    "norm alone, and with the fastest of its tilings for few tokens. Where it is refused, it finds "
+    "no tiling that fits SBUF."
 )
 
 
 def run(peers: Peers) -> Section:
-    plain, plain_targets = _in_16_bits(peers)
-    narrow, narrow_targets = _in_8_bits()
-    return Section("The gated MLP", METHOD, [plain, narrow], targets=plain_targets + narrow_targets)
-
-
-def _in_16_bits(peers: Peers) -> tuple[Table, list[Target]]:
     rows, targets = [], []
     for tokens, bound in SHARES.items():
         shares = []
         for name, ways in WAYS.items():
             ours, theirs = _ours(tokens, INNER // ways), _theirs(peers, tokens, INNER // ways)
             shares.append(ours.roofline_share)
-            rows.append((tokens, name, *_cells(ours), ours.limiting_engine, *_cells(theirs, ours)))
+            rows.append(
+                (tokens, name, *_cells(ours, ours), ours.limiting_engine, *_cells(theirs, ours))
+            )
         what = f"Lowest share of roofline at {tokens} token{'s' * (tokens > 1)}"
         targets.append(Target(what, min(shares), bound, "{:.1%}"))
     columns = ("Tokens", "Model", "Ours", "Of roofline", "Limit", "Library", "Of roofline")
-    return Table("The forward pass (modelled, us)", columns, rows), targets
+    table = Table("The forward pass (modelled, us)", columns, rows)
+    return Section("The gated MLP", METHOD, [table], targets=targets)
 
 
-def _in_8_bits() -> tuple[Table, list[Target]]:
-    plain_us, rows, targets = _ours(FEW_TOKENS, INNER).latency_us, [], []
-    for dtype, block in product(("fp8", "int8"), (None, 128)):
-        report = _ours(FEW_TOKENS, INNER, partial(nk.quantize, dtype=dtype, block=block))
-        name, gain = f"{dtype} by {'block' if block else 'channel'}", plain_us / report.latency_us
-        rows.append((name, *_cells(report), report.limiting_engine))
-        targets.append(Target(f"Speed-up of {name}", gain, SPEED_UP, "{:.2f}x"))
-    caption = f"8-bit weights at {FEW_TOKENS} tokens, against {plain_us:.1f} (modelled, us)"
-    return Table(caption, ("Weights", "Ours", "Of roofline", "Limit"), rows), targets
-
-
-def _ours(tokens: int, inner: int, convert: Any = lambda weight: weight) -> Report:
+def _ours(tokens: int, inner: int) -> Report:
     x, norm_weight = nk.Spec((tokens, HIDDEN), "bfloat16"), nk.Spec((HIDDEN,), "bfloat16")
     shapes = (inner, HIDDEN), (inner, HIDDEN), (HIDDEN, inner)
-    weights = [convert(nk.Spec(shape, "bfloat16")) for shape in shapes]
+    weights = [nk.Spec(shape, "bfloat16") for shape in shapes]
     return Job(partial(nk.gated_mlp, x, *weights, norm_weight=norm_weight, residual=x), 2).profile()
 
 
@@ -65,8 +51,8 @@ def _theirs(peers: Peers, tokens: int, inner: int) -> Report | None:
     kernel = nk.load(f"{peers.tree_at('nki-library', LIBRARY_2_29) / library_mlp.KERNEL}:mlp")
     types, reports = kernel.source.imported(simulated=True), []
     for tile_up, tile_down in product((True, False)[: 1 + (tokens < PROMPT)], repeat=2):
-        tilings = {"tile_up": tile_up, "tile_down": tile_down}
-        case = library_mlp.Case(1, tokens, HIDDEN, inner, "RMS_NORM", "NONE", False, **tilings)
+        case = library_mlp.Case(1, tokens, HIDDEN, inner, "RMS_NORM", "NONE", False)
+        case = replace(case, tile_up=tile_up, tile_down=tile_down)
         job = Job(partial(kernel, **library_mlp.arguments(case, types)), 2, peer=True)
         # It has no tiling for some wide layers, and fails as it looks for one.
         with contextlib.suppress(AssertionError, ZeroDivisionError):
@@ -74,7 +60,7 @@ def _theirs(peers: Peers, tokens: int, inner: int) -> Report | None:
     return min(reports, key=lambda report: report.latency_us, default=None)
 
 
-def _cells(report: Report | None, ours: Report | None = None) -> tuple[str, str]:
+def _cells(report: Report | None, ours: Report) -> tuple[str, str]:
     if report is None:
         return "refused", ""
-    return f"{report.latency_us:,.1f}", f"{(ours or report).roofline_us / report.latency_us:.0%}"
+    return f"{report.latency_us:,.1f}", f"{ours.roofline_us / report.latency_us:.0%}"

@@ -61,13 +61,13 @@ def test_a_change_makes_only_its_own_op_stale(tmp_path):
 
     before = versions()
     assert versions("kernels/matmul/kernel.py", '# A comment.\n"""And prose."""\n') == before
-    for file, op in [
-        ("kernels/matmul/kernel.py", "matmul"),
-        ("kernels/attention/decode.py", "decode_attention"),
-        ("ops/rows/softmax_plan.py", "softmax"),
+    for file, op, users in [
+        ("kernels/matmul/kernel.py", "matmul", {"gated_mlp"}),
+        ("kernels/attention/decode.py", "decode_attention", set()),
+        ("ops/rows/softmax_plan.py", "softmax", set()),
     ]:
         after = versions(file, "CHANGED = 1\n")
-        assert {name for name in before if after[name] != before[name]} == {op}
+        assert {name for name in before if after[name] != before[name]} == {op, *users}
         before = after
 
     # Of the tile layer, an op's version covers only the modules that it uses.
