@@ -19,7 +19,7 @@ from .harness import Job, Section, Table, Target
 from .peers import LIBRARY_2_29, MissingPeer, Peers
 
 HIDDEN, INNER, VOCABULARY = 4096, 14336, 128_256
-FORMATS = {
+FORMATS: dict[str, Any] = {
     f"{dtype}{' in blocks' if block else ''}": {"dtype": dtype, "block": block}
     for block, dtype in product((None, 128), ("fp8", "int8"))
 }
@@ -78,7 +78,10 @@ def _workloads() -> dict[str, Callable[[Convert], None]]:
 
 
 def _times(call: Callable[[Convert], None]) -> list[float]:
-    converts = [lambda w: w, *(partial(nk.quantize, **each) for each in FORMATS.values())]
+    converts: list[Convert] = [
+        lambda w: w,
+        *(partial(nk.quantize, **each) for each in FORMATS.values()),
+    ]
     return [Job(partial(call, convert), 2).profile().latency_us for convert in converts]
 
 
