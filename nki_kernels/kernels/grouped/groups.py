@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+
 import nki.isa as nisa
 import nki.language as nl
 
@@ -31,6 +33,15 @@ class Groups:
         self.rows, self.count = rows, edges.shape[1] - 1
         self.starts, self.stops = edges[:, 0 : self.count], edges[:, 1:]
         self.sizes = combined(self.stops, nl.subtract, self.starts)
+
+    def first(self, count: int) -> Groups:
+        """So many of the groups. The others' rows become spare ones."""
+        some = copy.copy(self)
+        some.count = count
+        some.starts, some.stops, some.sizes = (
+            tile[:, 0:count] for tile in (self.starts, self.stops, self.sizes)
+        )
+        return some
 
 
 def computed(

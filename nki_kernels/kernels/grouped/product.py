@@ -9,6 +9,7 @@ write zeros to the rows that no group has
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import nki
@@ -81,13 +82,21 @@ def _finish_sums(sink: ScatteredRows, sums_hbm: nl.NkiTensor, panels: list[Group
             sink.write(tile, tile.of(sums), None)
 
 
-def zero_spare_rows(out: nl.NkiTensor, groups: Groups, columns: Span) -> None:
-    """Write zeros to these columns of the rows past the last group."""
+def zero_spare_rows(
+    out: nl.NkiTensor, groups: Groups, columns: Span, look_up: Callable | None = None
+) -> None:
+    """Write zeros to these columns of the rows past the last group, or where `look_up` says."""
     end = groups.stops[:, groups.count - 1 :]
-    zero_rows(out, end, computed(end, nl.maximum, groups.rows), columns)
+    zero_rows(out, end, computed(end, nl.maximum, groups.rows), columns, look_up)
 
 
-def zero_rows(out: nl.NkiTensor, start: nl.NkiTensor, stop: nl.NkiTensor, columns: Span) -> None:
+def zero_rows(
+    out: nl.NkiTensor,
+    start: nl.NkiTensor,
+    stop: nl.NkiTensor,
+    columns: Span,
+    look_up: Callable | None = None,
+) -> None:
     """The same from `start` to `stop`, which are tiles of (128, 1)."""
     height = min(ZEROED_ROWS, ceil_div(out.shape[0], TILE) * TILE)
     rows = computed(row_offsets(height), nl.add, start)
@@ -96,6 +105,7 @@ def zero_rows(out: nl.NkiTensor, start: nl.NkiTensor, stop: nl.NkiTensor, column
 
     def zero_next(_: object) -> None:
         ids = ids_below(rows, stop, out.shape[0])
+        ids = look_up(ids) if look_up else ids
         for across in spans(columns.start, columns.stop, ZEROED_COLUMNS):
             zeros = new_tile((TILE, 1, across.size), out.dtype)
             nisa.memset(dst=zeros, value=0.0)

@@ -90,18 +90,18 @@ def _transposing(chip: Chip, dtype: str) -> Route:
     return "transpose" if chip.generation >= 3 and costs.itemsize(dtype) == 2 else "tensor"
 
 
-def _even(size: int, most: int) -> int:
+def even(size: int, most: int) -> int:
     """The whole tiles that cut `size` into the fewest and evenest parts of at `most` so many."""
     return min(size, round_up(ceil_div(size, ceil_div(size, most)), TILE))
 
 
-def _heights(problem: GroupedProblem, most: int) -> range:
+def tallest_heights(problem: GroupedProblem, most: int) -> range:
     """For the tallest block, best first. Twice the mean holds most groups whole."""
     wanted = min(max(2 * problem.rows // problem.groups, 2 * TILE), problem.rows, most)
     return range(round_up(wanted, TILE), 0, -TILE)
 
 
-def _within(limit: int, loops: Sequence[Pass], plan: Callable[[Sequence[Pass]], Priced]) -> Priced:
+def within(limit: int, loops: Sequence[Pass], plan: Callable[[Sequence[Pass]], Priced]) -> Priced:
     """The plan for these loops, or for less of them if that would pass `limit` instructions."""
     while (priced := plan(loops)).instructions > limit:
         if any(each.unroll > 1 for each in loops):
@@ -113,12 +113,12 @@ def _within(limit: int, loops: Sequence[Pass], plan: Callable[[Sequence[Pass]], 
     return priced
 
 
-def _table_instructions(problem: GroupedProblem, loops: Sequence[Pass]) -> int:
+def table_instructions(problem: GroupedProblem, loops: Sequence[Pass]) -> int:
     slots = problem.rows // loops[0].height + problem.groups + MOST_UNROLLED
     return 50 + 22 * ceil_div(slots, TILE) + sum(28 + 4 * each.unroll for each in loops)
 
 
-def _load_instructions(chip: Chip, stream: Stream, chunks: int, gathered: bool) -> int:
+def load_instructions(chip: Chip, stream: Stream, chunks: int, gathered: bool) -> int:
     """For so many chunks. The first of an iteration comes in pieces."""
     depth, width = ceil_div(stream.depth, TILE), ceil_div(stream.width, TILE)
     count = (chunks + 2) * 2 * (1 if not gathered else width if stream.k_last else depth)
@@ -127,7 +127,7 @@ def _load_instructions(chip: Chip, stream: Stream, chunks: int, gathered: bool) 
     return count + 2 * width
 
 
-def _mean_ns(problem: GroupedProblem, loops: Sequence[Pass], block_ns: Callable) -> float:
+def mean_ns(problem: GroupedProblem, loops: Sequence[Pass], block_ns: Callable) -> float:
     """With groups of one size."""
     used = min(problem.groups, problem.rows)
     size = ceil_div(problem.rows, used)
@@ -142,7 +142,7 @@ def product_plan(problem: GroupedProblem, chip: Chip, lnc: int, limit: int) -> P
     k, size = problem.k, costs.itemsize(problem.dtype)
     divide_columns = lnc == 1 or problem.n >= 2 * BANK or problem.groups < 8
     turns, n = (1, ceil_div(problem.n, lnc)) if divide_columns else (lnc, problem.n)
-    depth = _even(k, CHUNK_BYTES // size // (2 if chip.generation < 3 else 1))
+    depth = even(k, CHUNK_BYTES // size // (2 if chip.generation < 3 else 1))
     width = min(n, BANK * max(2 if problem.format else 1, CHUNK_BYTES // size // k))
     chunks, panels = ceil_div(k, depth), ceil_div(n, width)
 
@@ -161,17 +161,17 @@ def product_plan(problem: GroupedProblem, chip: Chip, lnc: int, limit: int) -> P
 
     def priced(keeps: bool, loops: Sequence[Pass]) -> Priced:
         planned = tuple(product_pass(keeps, each) for each in loops)
-        count = _table_instructions(problem, planned) + 16 * ceil_div(problem.n, 4096)
+        count = table_instructions(problem, planned) + 16 * ceil_div(problem.n, 4096)
         for loop, each in zip(loops, planned, strict=True):
             steps, tiles = loop.unroll * panels * chunks, each.height // TILE
             a_loads = loop.unroll * chunks if keeps else steps
-            count += _load_instructions(chip, each.a, a_loads, gathered=True)
-            count += _load_instructions(chip, each.b, steps, gathered=False)
+            count += load_instructions(chip, each.a, a_loads, gathered=True)
+            count += load_instructions(chip, each.b, steps, gathered=False)
             scaling = scaling_cost(chip, each.b, each.height, steps, steps, steps // chunks)
             count += scaling.instructions
             sums = tiles * ceil_div(width, BANK) * (ceil_div(k, TILE) + chunks + 4)
             count += loop.unroll * panels * (sums + 3 * tiles + 2)
-        ns = costs.launch_ns(lnc) + _mean_ns(problem, loops, block_ns) / turns
+        ns = costs.launch_ns(lnc) + mean_ns(problem, loops, block_ns) / turns
         return Priced(GroupedSchedule(planned, problem.n, divide_columns), ns, count)
 
     def fits(keeps: bool, height: int) -> bool:
@@ -179,11 +179,11 @@ def product_plan(problem: GroupedProblem, chip: Chip, lnc: int, limit: int) -> P
         return needed <= room(chip, problem.groups)
 
     # A lone tile of rows waits for the weights, so it is better to load taller blocks again.
-    heights = _heights(problem, 12 * TILE)
+    heights = tallest_heights(problem, 12 * TILE)
     choices = [*((True, h) for h in heights[:-1] or heights), *((False, h) for h in heights)]
     keeps, tallest = next(choice for choice in choices if fits(*choice))
     loops = passes(ceil_div(problem.rows, turns), problem.groups // turns, tallest, block_ns)
-    return _within(limit, loops, partial(priced, keeps))
+    return within(limit, loops, partial(priced, keeps))
 
 
 def _product_bytes(problem: GroupedProblem, plan: ProductPass) -> int:
@@ -201,11 +201,11 @@ def outer_plan(problem: GroupedProblem, chip: Chip, lnc: int, limit: int) -> Pri
     else:
         k = round_up(ceil_div(k, lnc), TILE)
     buffer_bytes = (room(chip, problem.groups) - 2 * STRIPS_BYTES) // 4
-    tallest = _heights(problem, buffer_bytes // (BANK * size) * TILE)[0]
+    tallest = tallest_heights(problem, buffer_bytes // (BANK * size) * TILE)[0]
 
     def outer_pass(dtype: str, each: Pass) -> ProductPass:
         widest = min(4 * BANK, buffer_bytes // (each.height // TILE * size) // BANK * BANK)
-        down, across = _even(k, widest), min(n, widest)
+        down, across = even(k, widest), min(n, widest)
         left, right = (
             Stream("copy", problem.dtype, problem.dtype, each.height, width, 2, 1)
             for width in (down, across)
@@ -221,7 +221,7 @@ def outer_plan(problem: GroupedProblem, chip: Chip, lnc: int, limit: int) -> Pri
     def instructions(each: ProductPass) -> int:
         panels = each.unroll * ceil_div(k, each.a.width) * ceil_div(n, each.b.width)
         sums = ceil_div(each.b.width, BANK) * (each.height // TILE + 1)
-        loads = (_load_instructions(chip, x, panels, gathered=True) for x in (each.a, each.b))
+        loads = (load_instructions(chip, x, panels, gathered=True) for x in (each.a, each.b))
         return panels * ceil_div(each.a.width, TILE) * (sums + 3) + sum(loads) + 20 * each.unroll
 
     def priced(loops: Sequence[Pass]) -> Priced:
@@ -230,9 +230,9 @@ def outer_plan(problem: GroupedProblem, chip: Chip, lnc: int, limit: int) -> Pri
         rarely = loops[:: ceil_div(len(loops), 4)] if problem.rows > loops[0].height else []
         long = tuple(outer_pass("float32", replace(each, unroll=1)) for each in rarely)
         count = sum(map(instructions, short + long + long[:1]))
-        count += (1 + bool(long)) * _table_instructions(problem, loops)
-        ns = costs.launch_ns(lnc) + _mean_ns(problem, loops, block_ns)
+        count += (1 + bool(long)) * table_instructions(problem, loops)
+        ns = costs.launch_ns(lnc) + mean_ns(problem, loops, block_ns)
         return Priced(OuterSchedule(short, long), ns, count)
 
     rows = max(problem.rows, problem.groups)  # An idle group takes a block too.
-    return _within(limit, passes(rows, problem.groups, tallest, block_ns), priced)
+    return within(limit, passes(rows, problem.groups, tallest, block_ns), priced)
