@@ -8,6 +8,8 @@ from hypothesis import strategies as st
 import nki_kernels as nk
 from nki_kernels.arrays import as_dtype
 from nki_kernels.chips import CHIPS
+from nki_kernels.kernels.mlp.schedule import Blocking
+from nki_kernels.ops.mlp.plan import MlpPlan
 from nki_kernels.sharding.run import call_of
 from nki_kernels.tuning.lookup import choosing
 from tests.checks.cases import Random
@@ -29,6 +31,10 @@ def operands(*sizes, dtype="bfloat16"):
 
 def specs(*sizes, dtype="bfloat16"):
     return [nk.Spec(shape, dtype) for shape in shapes(*sizes)]
+
+
+def under(plan):
+    return choosing(lambda choice: plan if choice.op == "gated_mlp" else choice.planned)
 
 
 def test_squares_that_overflow_float16_are_normed_to_ones():
@@ -63,6 +69,22 @@ def test_partial_sums_are_not_rounded_and_terms_are_added_once(mesh):
     w_down[0, [0, 1, -1]] = 256, 1, -256
     terms = {"residual": 10 * one, "down_bias": 100 * one[0]}
     assert nk.gated_mlp(one, w_in, w_in, w_down, activation="relu", mesh=mesh, **terms) == 111
+
+
+def test_a_vector_on_a_mesh():
+    (x,), *weights = operands(1, 5, 7)
+    _, gate, up = checked(nk.gated_mlp, x, *weights, residual=x, save=True, mesh=2)
+    checked(nk.gated_mlp_backward, x, *weights, gate, up, x, mesh=nk.Mesh(m=2, inner=2))
+
+
+@pytest.mark.parametrize("hidden", [100, 260])
+@pytest.mark.parametrize(("on_chip", "swaps"), [(True, True), (True, False), (False, False)])
+def test_each_way_for_two_cores_to_finish(hidden, on_chip, swaps):
+    """Their halves are unequal, and in a narrow result the second core has no columns."""
+    x, *weights = operands(19, hidden, 300, dtype="float32")
+    plan = MlpPlan(Blocking(8, 1, True), on_chip, swaps, panel=256, chunk=512, prefetch=2)
+    with nk.using(target="trn2", lnc=2), under(plan):
+        checked(nk.gated_mlp, x, *weights, residual=x)
 
 
 @pytest.mark.parametrize("sizes", [(0, 5, 7), (3, 0, 7), (3, 5, 0)])
@@ -128,7 +150,7 @@ def test_a_listed_plan_fits_the_chip_and_its_estimate(sizes, dtype, block, machi
         plans = call.op.plans.plans(call.problem, chip, lnc, None)
         plans = [each for each in plans if each.instructions < 20_000]
         plan, _, instructions = plans[pick % len(plans)]
-        with choosing(lambda choice: plan if choice.op == "gated_mlp" else choice.planned):
+        with under(plan):
             report = nk.profile(nk.gated_mlp, x, *weights, **options)
     assert report.instructions <= instructions or not plan.on_chip
     assert report.peak_sbuf_bytes <= chip.sbuf_bytes

@@ -7,8 +7,8 @@
             out[block, panel] = middle.T @ w_down[panel].T + residual
 
 All three products are steps of one main loop, and their sums stay in PSUM. The middle is computed
-transposed, which is how the last product needs it. If the cores divide the inner dimension, each
-reads half of the weights, and they swap halves of each panel of the result.
+transposed, which is how the last product needs it. The cores divide the tokens, or else the inner
+dimension and so the weights: see down.py.
 """
 
 from __future__ import annotations
@@ -16,17 +16,16 @@ from __future__ import annotations
 import nki
 import nki.language as nl
 
-from ..matmul.chain import Middle
 from ..matmul.epilogue import Epilogue
 from ..matmul.gated import gated_sinks
 from ..matmul.main_loop import Product, ProductStep
 from ..matmul.operands import Operand
-from ..matmul.partition import Block
-from ..matmul.results import Exchange, Sink, Tee, Writer
+from ..matmul.results import Sink, Tee, Writer
 from ..matmul.schedule import Strips
 from ..matmul.tokens import Norm, TokenBlock
-from ..tiles import TILE, ceil_div, new_block, spans
+from ..tiles import TILE, ceil_div, spans
 from .blocks import BlockSteps, for_each_block, own_inner, panels
+from .down import Down
 from .schedule import MlpSchedule
 
 
@@ -59,7 +58,7 @@ def gated_mlp_kernel(
         out = _new_result(tokens, schedule.down.sizes(w_down.shape)[1], schedule.out_dtype)
         weight = Operand(w_down, schedule.down, down_scales)
         terms = Epilogue(bias=down_bias, residual=residual)
-        down = _Down(weight, inner, out, terms, x.dtype, schedule)
+        down = Down(weight, inner, out, terms, x.dtype, schedule)
         middle: Sink = down.middle
     else:
         out = _new_result(inner, tokens, x.dtype)
@@ -78,34 +77,6 @@ def gated_mlp_kernel(
     norm = None if norm_weight is None else Norm(norm_weight, schedule.eps, schedule.norm_offset)
     for_each_block(x, norm, schedule.blocking, steps_of, schedule.gate.prefetch)
     return (out, *saved) if saved else out
-
-
-class _Down:
-    """The last product, of a `middle` that stays in SBUF."""
-
-    def __init__(
-        self,
-        weight: Operand,
-        inner: int,
-        out: nl.NkiTensor,
-        terms: Epilogue,
-        dtype: str,
-        schedule: MlpSchedule,
-    ) -> None:
-        block_m, stream = schedule.blocking.block_m, weight.stream
-        own = own_inner(inner, schedule.blocking)
-        self.middle = Middle(new_block(own.size, block_m, dtype), own, None)
-        strips = Strips(2, ceil_div(block_m, TILE) * TILE, stream.width, out.dtype)
-        sink: Sink = Writer(out, strips, terms)
-        if schedule.blocking.divide_inner:
-            sink = Exchange(sink, block_m, stream.width, nl.float32, schedule.blocking.swap_buffers)
-        self.product = Product(self.middle, weight, sink)
-        self.panels = spans(0, out.shape[1], stream.width)
-        self.chunks = spans(own.start, own.stop, stream.depth)
-
-    def steps(self, tokens: TokenBlock) -> list[ProductStep]:
-        blocks = [Block((), 0, tokens.rows, columns) for columns in self.panels]
-        return list(self.product.steps(blocks, self.chunks))
 
 
 def _gate_and_up_sinks(

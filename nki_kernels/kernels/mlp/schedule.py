@@ -24,13 +24,13 @@ class Blocking:
         return self.divide_inner * (3 if self.block_m <= TILE else 1)
 
     def inner_of(self, inner: int, core: int, cores: int) -> Span:
-        return _whole_tiles(inner, cores, core) if self.divide_inner else span(0, inner)
+        return whole_tiles(inner, cores, core) if self.divide_inner else span(0, inner)
 
     def blocks_of(self, tokens: int, core: int, cores: int) -> list[Span]:
         """They are about equal, since a short one would wait for its weights."""
-        own = span(0, tokens) if self.divide_inner else _whole_tiles(tokens, cores, core)
+        own = span(0, tokens) if self.divide_inner else whole_tiles(tokens, cores, core)
         count, unit = ceil_div(own.size, self.block_m), min(self.block_m, TILE)
-        return [_whole_tiles(own.size, count, i, unit).shifted(own.start) for i in range(count)]
+        return [whole_tiles(own.size, count, i, unit).shifted(own.start) for i in range(count)]
 
 
 @dataclass(frozen=True)
@@ -40,6 +40,8 @@ class MlpSchedule:
     up: Stream
     down: Stream | None
     """Without it, the kernel's result is the middle."""
+    swap_middle: bool
+    """Whether cores that divide the inner dimension swap the middle, rather than their sums."""
     gating: Gating
     eps: float
     norm_offset: float
@@ -55,6 +57,7 @@ class BackwardSchedule:
     save: bool
 
 
-def _whole_tiles(size: int, parts: int, index: int, tile: int = TILE) -> Span:
+def whole_tiles(size: int, parts: int, index: int, tile: int = TILE) -> Span:
+    """Share `index` of an axis that is cut only between tiles."""
     tiles = share(ceil_div(size, tile), parts, index)
     return span(min(size, tiles.start * tile), min(size, tiles.stop * tile))

@@ -21,12 +21,11 @@ from nki_kernels.ops.mlp.arguments import (
     check_gating,
     gating_of,
 )
-from nki_kernels.ops.mlp.launch import product
+from nki_kernels.ops.mlp.launch import product, run_tokens
 from nki_kernels.ops.mlp.middle_backward import middle_backward
 from nki_kernels.ops.rows.sums import SUM
 from nki_kernels.runtime.settings import current
 from nki_kernels.sharding.mesh import Mesh
-from nki_kernels.sharding.run import run_on
 
 _NEEDED = ("x", *WEIGHTS, "gate", "up", "d_out")
 _BIASES = ("gate_bias", "up_bias")
@@ -63,7 +62,7 @@ def gated_mlp_backward(
     arguments = _checked(locals())
     wanted = GATED_MLP_BACKWARD.wanted(arguments)
     dtypes = {name: arguments[name.removeprefix("d")].dtype.name for name in wanted}
-    made = run_on(mesh, Call(GATED_MLP_BACKWARD, arguments, dtypes))
+    made = run_tokens(mesh, Call(GATED_MLP_BACKWARD, arguments, dtypes))
     return tuple(made.get(f"d{name}") for name in _SOURCES)
 
 

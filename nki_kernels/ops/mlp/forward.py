@@ -17,10 +17,9 @@ from nki_kernels.ops.mlp.arguments import (
     check_arrays,
     check_gating,
 )
-from nki_kernels.ops.mlp.launch import launch
+from nki_kernels.ops.mlp.launch import launch, run_tokens
 from nki_kernels.ops.rows.sums import sum_partials
 from nki_kernels.sharding.mesh import Mesh
-from nki_kernels.sharding.run import run_on
 
 TERMS = ("norm_weight", "residual", "gate_bias", "up_bias", "down_bias")
 _ADDED_ONCE = ("down_bias", "residual")
@@ -71,7 +70,7 @@ def gated_mlp(
     dtypes = dict.fromkeys(GATED_MLP.wanted(arguments), dtype)
     if out_dtype is not None:
         dtypes["out"] = checks.dtype_name("out_dtype", out_dtype, checks.FLOATS)
-    made = run_on(mesh, Call(GATED_MLP, arguments, dtypes))
+    made = run_tokens(mesh, Call(GATED_MLP, arguments, dtypes))
     return (made["out"], made["gate"], made["up"]) if save else made["out"]
 
 

@@ -13,6 +13,18 @@ from nki_kernels.ops.mlp.arguments import gating_of
 from nki_kernels.ops.mlp.plan import MlpPlan, streams
 from nki_kernels.runtime.kernel import load
 from nki_kernels.runtime.settings import current
+from nki_kernels.sharding.run import run_on
+
+
+def run_tokens(mesh: Any, call: Call) -> Arrays:
+    """`run_on`, where a vector is a matrix of one token, since a mesh needs that axis."""
+    if call.x.ndim > 1:
+        return run_on(mesh, call)
+    arrays = {name: call.arguments[name] for name in call.operands}
+    rows = {name: arrays[name][None] for name in arrays.keys() & {"x", "residual", "d_out"}}
+    columns = {name: arrays[name][:, None] for name in arrays.keys() & {"gate", "up"}}
+    made = run_on(mesh, call.given(**rows, **columns))
+    return {name: made[name].reshape(result.shape) for name, result in call.results.items()}
 
 
 def launch(call: Call, plan: MlpPlan) -> Arrays:
@@ -20,6 +32,7 @@ def launch(call: Call, plan: MlpPlan) -> Arrays:
     schedule = MlpSchedule(
         plan.blocking,
         *streams(problem, plan, current().chip),
+        swap_middle=plan.swap_middle,
         gating=gating_of(call.arguments),
         eps=call.eps,
         norm_offset=call.norm_offset,

@@ -11,7 +11,7 @@ from nki_kernels.chips import Chip
 from nki_kernels.core import costs
 from nki_kernels.core.op import Call, Priced
 from nki_kernels.kernels.matmul.schedule import ENGINES, Format, Route, Stream
-from nki_kernels.kernels.mlp.schedule import Blocking
+from nki_kernels.kernels.mlp.schedule import Blocking, whole_tiles
 from nki_kernels.kernels.spans import BANK, TILE, ceil_div
 from nki_kernels.ops.matmul.layout import stream_bytes
 from nki_kernels.ops.matmul.weights import ScalingCost, format_of, scaling_cost, streamed
@@ -57,6 +57,8 @@ class MlpPlan:
     blocking: Blocking
     on_chip: bool
     """Whether the middle stays in SBUF. If not, the last product is a launch of its own."""
+    swap_middle: bool
+    """Whether the cores swap it, rather than the last product's sums."""
     panel: int
     """The rows of the middle that are summed at a time."""
     chunk: int
@@ -119,11 +121,14 @@ def _fitting(problem: MlpProblem, chip: Chip, lnc: int) -> Iterator[MlpPlan]:
     if any(problem.formats):  # Codes are read in runs of a panel, and scales take transfers too.
         shapes += [(BANK, 8192), (BANK, 4096)]
     walks = blockings(problem.m, problem.inner, lnc)
-    for on_chip, blocking, (panel, chunk) in product((True, False), walks, shapes):
+    middles = (True, False), (True, True), (False, False)
+    for (on_chip, swaps), blocking, (panel, chunk) in product(middles, walks, shapes):
+        if swaps and not blocking.divide_inner:
+            continue
         # A sum takes a bank of PSUM for each tile of its rows and each 512 of its columns.
         if blocking.block_m > BANK and (on_chip or panel == BANK):
             continue
-        depths = (MlpPlan(blocking, on_chip, panel, chunk, prefetch) for prefetch in (6, 4, 3, 2))
+        depths = (MlpPlan(blocking, on_chip, swaps, panel, chunk, ahead) for ahead in (6, 4, 3, 2))
         fit = (plan for plan in depths if _sbuf_bytes(problem, plan, chip, lnc) <= chip.sbuf_bytes)
         yield from islice(fit, 1)  # The deepest prefetch that there is room for.
 
@@ -139,14 +144,15 @@ def _sbuf_bytes(problem: MlpProblem, plan: MlpPlan, chip: Chip, lnc: int) -> int
     if down:
         inner = blocking.inner_of(problem.inner, 0, lnc).size
         strip = partial(costs.block_bytes, blocking.block_m, down.width)
-        total += costs.block_bytes(inner, blocking.block_m, problem.dtype)
-        total += 2 * strip(problem.out_dtype) + 2 * blocking.swap_buffers * strip("float32")
+        middle = costs.block_bytes(inner, blocking.block_m, problem.dtype)
+        swapped = middle if plan.swap_middle else 2 * blocking.swap_buffers * strip("float32")
+        total += middle + swapped + 2 * strip(problem.out_dtype)
     return total
 
 
 def _time(problem: MlpProblem, plan: MlpPlan, chip: Chip, lnc: int) -> float:
     blocking = plan.blocking
-    ns = costs.launch_ns(lnc) + plan.on_chip * blocking.divide_inner * costs.DMA_LATENCY_NS
+    ns = costs.launch_ns(lnc) + _swapping_ns(problem, plan, chip)
     heights = Counter(rows.size for rows in blocking.blocks_of(problem.m, 0, lnc))
     for tokens, count in heights.items():
         gate, up, *down = (each.ns(lnc) for each in _passes(problem, plan, chip, lnc, tokens))
@@ -227,7 +233,17 @@ def _passes(problem: MlpProblem, plan: MlpPlan, chip: Chip, lnc: int, tokens: in
     gate, up, down = streams(problem, plan, chip)
     inner = plan.blocking.inner_of(problem.inner, 0, lnc).size
     first = [_Pass(chip, stream, tokens, problem.k, inner, True) for stream in (gate, up)]
-    return [*first, _Pass(chip, down, tokens, inner, problem.n, False)] if down else first
+    last = (
+        (2 * inner, whole_tiles(problem.n, 2, 0).size) if plan.swap_middle else (inner, problem.n)
+    )
+    return [*first, _Pass(chip, down, tokens, *last, False)] if down else first
+
+
+def _swapping_ns(problem: MlpProblem, plan: MlpPlan, chip: Chip) -> float:
+    """The middle's swap holds up the weights. Of the sums' swaps, only the last is waited for."""
+    if plan.swap_middle:
+        return costs.dma_ns(chip, 1, problem.m * problem.inner / 2 * costs.itemsize(problem.dtype))
+    return plan.on_chip * plan.blocking.divide_inner * 2 * costs.DMA_LATENCY_NS
 
 
 def _preparation_ns(problem: MlpProblem, chip: Chip, lnc: int, tokens: int) -> float:
