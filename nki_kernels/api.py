@@ -9,6 +9,8 @@ from .ops.attention.backward_plan import AttentionBackwardPlan
 from .ops.attention.decode import decode_attention
 from .ops.attention.forward import attention
 from .ops.attention.forward_plan import AttentionPlan
+from .ops.attention.varlen import varlen_attention
+from .ops.attention.varlen_plan import VarlenPlan
 from .ops.grouped.outer import grouped_outer
 from .ops.grouped.product import grouped_matmul
 from .ops.matmul.chain import matmul_chain
@@ -54,6 +56,7 @@ __all__ = [
     "ShardError",
     "Spec",
     "TuningWarning",
+    "VarlenPlan",
     "append_kv",
     "attention",
     "attention_backward",
@@ -84,5 +87,6 @@ __all__ = [
     "timeline",
     "tune",
     "using",
+    "varlen_attention",
     "worst_case",
 ]

@@ -1,7 +1,7 @@
 """Attention's scores, a bounded block at a time, and how far float32 may move each of them."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -95,6 +95,8 @@ class Scores:
         }
         rate, seed = options.pop("dropout", 0.0), options.pop("seed", None)
         terms["dropout"] = Dropout.of(rate, seed, *q.shape[:2]) if rate else None
+        if origin := options.pop("origin", None):
+            terms["dropout"] = terms["dropout"] and replace(terms["dropout"], origin=origin)
         masks = {name: x for name, x in options.items() if name not in ("plan", "mesh", "splits")}
         return cls(q, k, q.shape[3] ** -0.5 if scale is None else scale, masks=masks, **terms)
 

@@ -18,6 +18,8 @@ class Dropout:
 
     rate: float
     signs: np.ndarray
+    origin: tuple[int, int] = (0, 0)
+    """The positions of query 0 and key 0: for a packed sequence, where it starts."""
 
     @classmethod
     def of(cls, rate: float, seed: Any, batch: int, heads: int) -> "Dropout":
@@ -35,7 +37,8 @@ class Dropout:
 
     def keep(self, queries: range, keys: range) -> np.ndarray:
         """Boolean (batch, heads, queries, keys). float64 holds these sums exactly."""
-        sums = (self.signs[:, :, None] * _codes(_QUERIES, queries)) @ _codes(_KEYS, keys).T
+        rows, columns = map(_codes, (_QUERIES, _KEYS), (queries, keys), self.origin)
+        sums = (self.signs[:, :, None] * rows) @ columns.T
         return np.abs(sums).astype(np.int64) % DRAWS >= round(self.rate * DRAWS)
 
 
@@ -44,8 +47,8 @@ def dropout_mask(shape: tuple[int, int, int, int], dropout: float, seed: Any) ->
     return Dropout.of(dropout, seed, *shape[:2]).keep(range(shape[2]), range(shape[3]))
 
 
-def _codes(axis: int, positions: range) -> np.ndarray:
-    stream = np.random.PCG64([axis]).advance(positions.start * TERMS)
+def _codes(axis: int, positions: range, origin: int) -> np.ndarray:
+    stream = np.random.PCG64([axis]).advance((origin + positions.start) * TERMS)
     codes = (stream.random_raw((len(positions), TERMS)) >> 55) - 256.0
     codes[:, 0] = 3 * 2**10 if axis == _QUERIES else 2**12
     return codes

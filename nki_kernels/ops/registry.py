@@ -4,6 +4,7 @@ from nki_kernels.ops.attention.append import APPEND_KV
 from nki_kernels.ops.attention.backward import ATTENTION_BACKWARD
 from nki_kernels.ops.attention.decode import DECODE_ATTENTION
 from nki_kernels.ops.attention.forward import ATTENTION
+from nki_kernels.ops.attention.varlen import VARLEN_ATTENTION
 from nki_kernels.ops.grouped.outer import GROUPED_OUTER
 from nki_kernels.ops.grouped.product import GROUPED_MATMUL
 from nki_kernels.ops.matmul.chain import MATMUL_CHAIN
@@ -38,6 +39,7 @@ OPS = {
         ATTENTION,
         ATTENTION_BACKWARD,
         ACTIVATION_BACKWARD,
+        VARLEN_ATTENTION,
         DECODE_ATTENTION,
         APPEND_KV,
     )

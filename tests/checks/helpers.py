@@ -75,6 +75,7 @@ _DTYPES = {
     "rope_backward": lambda d_out, **_: [d_out.dtype],
     "activation_backward": lambda d_out, out_dtype=None, **_: [out_dtype or d_out.dtype],
     "attention": _attention_dtypes,
+    "varlen_attention": _attention_dtypes,
     "decode_attention": _attention_dtypes,
     "append_kv": lambda k_cache, **_: [k_cache.dtype] * 2,
     "attention_backward": _gradient_dtypes,

@@ -128,6 +128,12 @@ def paged():
     return named | table | {"sinks": normal(4) + BF16(4), "return_lse": True}
 
 
+def packed():
+    q, k, v = normal(700, 4, 64), normal(900, 2, 64), normal(900, 2, 64)[::-1]
+    bounds = {"cu_seqlens_q": np.array([0, 600, 690]), "cu_seqlens_k": np.array([0, 600, 900])}
+    return {"q": q, "k": k, "v": v} | bounds | {"causal": True, "return_lse": True}
+
+
 def softmax_gradient():
     (out,) = exact("softmax", {"x": 3 * normal(2, 5000)})
     return {"out": out.astype(BF16), "d_out": normal(2, 5000, seed=1)}
@@ -227,6 +233,12 @@ CORRUPTIONS = {
     ("attention_backward", "float32", lambda: backward(every_option("float32"))): {
         "dq and dk all zeros": changed(0, 1, times=0),
         "d_out in bfloat16": as_if(d_out=through(BF16)),
+    },
+    ("varlen_attention", "packed", packed): {
+        "a key of the sequence before": as_if(cu_seqlens_k=lambda cu: cu - [0, 1, 0]),
+        "the last key missing": as_if(cu_seqlens_k=lambda cu: cu - [0, 0, 1]),
+        "a spare row that isn't zero": changed(0, at=-1, plus=1e-3),
+        "a head times 1.1": changed(0, at=np.s_[:, 3], times=1.1),
     },
     ("decode_attention", "paged", paged): {
         "one key too few": as_if(0, lengths=lambda lengths: lengths - [0, 1]),

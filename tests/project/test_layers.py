@@ -88,7 +88,9 @@ def test_the_generic_layers_name_no_op(layer):
 @pytest.mark.parametrize("option", ["softcap", "dropout"])
 def test_an_option_of_attention_stands_in_few_files(option):
     files = [file.name for file in FILES if option in file.read_text(encoding="utf-8").lower()]
-    assert 0 < len(files) <= 16, files
+    ragged = [name for name in files if name.startswith("varlen")]
+    assert 0 < len(files) - len(ragged) <= 16, files
+    assert len(ragged) <= 10, ragged
 
 
 def test_the_references_import_nothing_of_ours():

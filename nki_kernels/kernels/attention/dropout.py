@@ -36,7 +36,10 @@ class Dropout:
 
     def query_codes(self, heads: Span, queries: Span) -> list[nl.NkiTensor]:
         """A (64, queries) tile for each of these heads, which are counted through the batch."""
-        codes = load_tile(self._q_codes[:, queries.slice])
+        return self.signed(load_tile(self._q_codes[:, queries.slice]), heads)
+
+    def signed(self, codes: nl.NkiTensor, heads: Span) -> list[nl.NkiTensor]:
+        """The same, from the queries' codes in SBUF."""
         signed = [new_tile(codes.shape, codes.dtype) for _ in range(heads.size)]
         for head, tile in enumerate(signed, heads.start):
             signs = self._signs[:, head : head + 1]

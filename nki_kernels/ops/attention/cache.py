@@ -268,7 +268,7 @@ class Stored(NamedTuple):
 
 def stored(call: Call) -> Stored:
     """The call's cache, where it lies in memory. Only a view that no gather can read is copied."""
-    (k, k_layout), (v, v_layout) = (_as_rows(call.arguments[n], call.cache_layout) for n in CACHES)
+    (k, k_layout), (v, v_layout) = (as_rows(call.arguments[n], call.cache_layout) for n in CACHES)
     table, scales = call.block_table, None
     if table is not None and table.size > MAX_INDEX:
         raise ValueError(f"block_table has shape {table.shape}: pass at most {MAX_INDEX:,} entries")
@@ -286,7 +286,8 @@ def together(*arrays: Array) -> list[Array]:
     return [away.placed(x) if isinstance(x, np.ndarray) else x for x in arrays]
 
 
-def _as_rows(cache: Array, order: str) -> tuple[Array, PoolLayout]:
+def as_rows(cache: Array, order: str) -> tuple[Array, PoolLayout]:
+    """An array of four axes as a gather reads it: in place, if its strides allow."""
     shape, size, view = tuple(cache.shape), cache.dtype.itemsize, view_of(cache)
     if view and (layout := _layout(shape, view.strides, order, size)):
         rows = view.memory[view.offset : view.offset + view.span(shape)]

@@ -51,6 +51,27 @@ def _decode(
     return Case(arrays | {"lengths": np.array(lengths, "i4")} | options, quick)
 
 
+def _varlen(
+    heads: tuple[int, int],
+    queries: Sequence[int],
+    keys: Sequence[int],
+    dim: int,
+    dtype: str = "bfloat16",
+    quick: bool = False,
+    **options: Any,
+) -> Case:
+    """There are a few spare rows. `options` may replace k and v with pools of pages."""
+    cu_q, cu_k = (np.cumsum([0, *lengths], dtype=np.int32) for lengths in (queries, keys))
+    q, k = Spec((sum(queries) + 3, heads[0], dim), dtype), Spec((sum(keys), heads[1], dim), dtype)
+    arrays = {"q": q, "k": k, "v": k, "cu_seqlens_q": cu_q, "cu_seqlens_k": cu_k}
+    return Case(arrays | {"return_lse": True} | options, quick)
+
+
+def _pool(dtype: str, **options: Any) -> dict[str, Any]:
+    pool, table = Spec((40, 2, 16, 64), dtype), np.arange(40, dtype=np.int32)[::-1].reshape(2, 20)
+    return {"k": pool, "v": pool, "block_table": table, "causal": True} | options
+
+
 def _floats(*shape: int) -> Spec:
     return Spec(shape, "float32")
 
@@ -91,6 +112,17 @@ BACKWARD = {
     ),
     "dropout": _backward((2, 1), 260, 260, 128, quick=True, dropout=0.1, seed=1),
     "2048-causal": _backward((2, 1), 2048, 2048, 128, causal=True),
+}
+VARLEN = {
+    "packed": _varlen((2, 1), (130, 0, 1), (130, 5, 40), 64, quick=True, causal=True),
+    "paged": _varlen((4, 2), (1, 140), (77, 300), 64, **_pool("bfloat16")),
+    "paged-fp8": _varlen((4, 2), (1, 140), (77, 300), 64, **_pool("float8_e4m3", k_scale=0.25)),
+    "all-options": _varlen(
+        (2, 1), (200, 30), (200, 9), 48, "float32", window=(100, 20), softcap=20.0, sinks=_floats(2)
+    ),
+    "dropout": _varlen((2, 1), (130, 20), (130, 20), 64, dropout=0.1, seed=1),
+    "computed-again": _varlen((2, 1), (200,), (200,), 64, scale=8.0),
+    "mixed-lengths": _varlen((8, 2), (1500, 20, 700), (1500, 20, 700), 128, causal=True),
 }
 DECODE = {
     "contiguous": _decode((4, 2), 2, (3, 700), 64, quick=True),

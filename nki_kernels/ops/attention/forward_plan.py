@@ -76,26 +76,32 @@ _ALLOWED = {
 }
 
 
-def launch(call: Call, plan: AttentionPlan) -> Arrays:
-    blocking, chip = ForwardBlocking(**vars(plan)), current().chip
-    record = ForwardLaunch(
+def record(
+    problem: AttentionProblem, plan: AttentionPlan, out_dtype: str, statistics: str | None
+) -> ForwardLaunch:
+    blocking, chip, lnc = ForwardBlocking(**vars(plan)), current().chip, current().lnc
+    return ForwardLaunch(
         **vars(blocking),
-        lag=pipeline_lag(call.problem, chip, blocking),
-        squares=forward_cost.squares(call.problem),
-        spare_engine=forward_cost.spare_engine(call.problem, chip, current().lnc, blocking),
-        parts=forward_cost.parts(call.problem, chip, current().lnc, blocking),
-        scoring=call.problem.scoring,
-        band=call.problem.band,
-        transpose_v=call.transpose_v,
-        out_dtype=call.dtypes["out"],
-        statistics=statistics(call),
+        lag=pipeline_lag(problem, chip, blocking),
+        squares=forward_cost.squares(problem),
+        spare_engine=forward_cost.spare_engine(problem, chip, lnc, blocking),
+        parts=forward_cost.parts(problem, chip, lnc, blocking),
+        scoring=problem.scoring,
+        band=problem.band,
+        transpose_v=problem.transpose_v,
+        out_dtype=out_dtype,
+        statistics=statistics,
     )
+
+
+def launch(call: Call, plan: AttentionPlan) -> Arrays:
+    spelled = record(call.problem, plan, call.dtypes["out"], statistics(call))
     kernel = load("nki_kernels.kernels.attention.forward:attention_kernel")
     options = (call.bias, mask_bytes(call.mask), call.q_ids, call.k_ids, call.sinks)
     results = kernel(
-        call.q, call.k, call.v, *options, *(call.arguments[name] for name in TABLES), record
+        call.q, call.k, call.v, *options, *(call.arguments[name] for name in TABLES), spelled
     )
-    return {"out": results[0], "lse": results[1]} if record.statistics else {"out": results}
+    return {"out": results[0], "lse": results[1]} if spelled.statistics else {"out": results}
 
 
 def is_too_large_to_guard(problem: AttentionProblem, pins: AttentionPlan) -> bool:

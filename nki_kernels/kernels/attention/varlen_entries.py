@@ -1,0 +1,191 @@
+"""From the lengths of a ragged batch to the entries of its table of work.
+
+Every tile of a sequence's queries is a *candidate*. The tiles of a block that is nearly full make
+one entry together, and the others one each. This module imports no NKI and has no branch on a
+value: the host runs it on numpy arrays, and a kernel on tiles, with a number for each candidate.
+"""
+
+from itertools import pairwise
+from typing import Any, NamedTuple, Protocol, TypeAlias
+
+from ..spans import TILE, ceil_div
+from .varlen_records import Batch, Bucket, Field
+
+Values: TypeAlias = Any
+"""Whole numbers, with numpy's operators and `clip`."""
+MAX_KEYS = 2**22
+
+
+class Reader(Protocol):
+    """Looks numbers up in arrays of two axes. One of a single row serves every `row`."""
+
+    def count(self, length: int) -> Values:
+        """A row of 0, 1, 2 and so on."""
+
+    def ascending(self, lengths: Any, most: int) -> Values:
+        """A row of cumulative lengths, made to start at 0, never to fall, and to stay to `most`."""
+
+    def differences(self, lengths: Any) -> Values:
+        """The row of lengths that add up to those."""
+
+    def rank(self, ascending: Values | tuple[int, ...], value: Values) -> Values:
+        """How many of its numbers are below the value."""
+
+    def pick(self, row: Values, index: Values, beyond: int) -> Values:
+        """The number at an index, or past its end `beyond`."""
+
+    def read(self, array: Any, row: Values, column: Values | int) -> Values:
+        """array[row, column], which is inside it."""
+
+    def run(self, array: Any, row: Values, low: Values, high: Values) -> tuple[Values, Values]:
+        """Where the numbers from `low` to `high` start and end, in a sorted row."""
+
+
+class Candidates(NamedTuple):
+    """The first query of each, and the sequence that it is in. Query i owns key i + `shift`."""
+
+    first: Values
+    batch: Values
+    q_start: Values
+    q_end: Values
+    k_start: Values
+    k_end: Values
+    shift: Values
+    is_unmixed: Values = 1
+    """Whether all the queries of its block have these keys."""
+
+
+class Lengths(NamedTuple):
+    """The arrays that say where sequences lie: the first two, or else any of the next four."""
+
+    cu_seqlens_q: Any
+    cu_seqlens_k: Any
+    key_spans: Any
+    query_offset: Any
+    q_ids: Any
+    k_ids: Any
+    is_paged: bool
+
+    def candidates(self, batch: Batch, size: int = TILE) -> int:
+        """How many there are, if each has so many queries."""
+        if self.cu_seqlens_q is not None:
+            return batch.queries // size + self.cu_seqlens_q.shape[1]
+        return batch.rows * _in_a_row(batch, size)
+
+    def locate(self, reader: Reader, number: Values, batch: Batch, size: int = TILE) -> Candidates:
+        """The candidates of these numbers, whatever their segments."""
+        return (_padded if self.cu_seqlens_q is None else _packed)(
+            reader, number, batch, self, size
+        )
+
+    def entries(
+        self, reader: Reader, number: Values, batch: Batch, buckets: tuple[Bucket, ...]
+    ) -> tuple[Values, dict[Field, Values]]:
+        """For candidates by number: the bucket, or -1 if it starts no entry, and the fields."""
+        tiles = self.locate(reader, number, batch)
+        if self.q_ids is not None:
+            tiles = _within_segments(reader, tiles, buckets[-1].queries, self.q_ids, self.k_ids)
+        return _entries(reader, tiles, batch, buckets)
+
+
+def _packed(
+    reader: Reader, number: Values, batch: Batch, lengths: Lengths, size: int
+) -> Candidates:
+    """The rows after the last sequence are one more, with no keys.
+
+    Sequence s has the numbers from cu_q[s] // size + s on, which leaves each enough.
+    """
+    cu_q, cu_k = reader.ascending(lengths.cu_seqlens_q, batch.queries), lengths.cu_seqlens_k
+    sequences = cu_q.shape[-1] - 1
+    sequence = reader.rank(cu_q // size + reader.count(sequences + 1), number + 1) - 1
+    q_start, q_end = (reader.pick(cu_q, sequence + n, batch.queries) for n in (0, 1))
+    if lengths.is_paged:
+        k_end = reader.pick(reader.differences(cu_k), sequence, 0).clip(0, batch.keys)
+        k_start = k_end * 0
+    else:
+        cu_k = reader.ascending(cu_k, batch.keys)
+        k_start, k_end = (reader.pick(cu_k, sequence + n, 0) for n in (0, 1))
+    first = q_start + (number - sequence - q_start // size) * size
+    row = sequence.clip(max=sequences - 1)
+    return Candidates(first, row, q_start, q_end, k_start, k_end, k_end - q_end)
+
+
+def _in_a_row(batch: Batch, size: int) -> int:
+    return ceil_div(batch.queries, size) + 1
+
+
+def offset_range(batch: Batch) -> tuple[int, int]:
+    """The least and the most key that the first query of a padded row may own."""
+    return min(0, batch.keys - batch.queries), batch.keys - batch.queries
+
+
+def _padded(
+    reader: Reader, number: Values, batch: Batch, lengths: Lengths, size: int
+) -> Candidates:
+    """A row is two sequences: the queries whose band ends before its keys start, and the rest."""
+    each, spans, offsets = _in_a_row(batch, size), lengths.key_spans, lengths.query_offset
+    row = (number // each).clip(max=batch.rows - 1)
+    tile, zero = number - row * each, row * 0
+    k_start, k_end, shift = zero, zero + batch.keys, zero + (batch.keys - batch.queries)
+    if spans is not None:
+        k_start, k_end = (reader.read(spans, row, n).clip(0, batch.keys) for n in (0, 1))
+    if offsets is not None:
+        shift = reader.read(offsets, row, 0).clip(*offset_range(batch))
+    cut = zero if batch.right is None else (k_start - shift - batch.right).clip(0, batch.queries)
+    blind = (cut + (size - 1)) // size
+    is_late = tile >= blind
+    first = tile * size + is_late * (cut - blind * size)
+    q_end = cut + is_late * (batch.queries - cut)
+    return Candidates(first, row, is_late * cut, q_end, k_start, k_end, shift)
+
+
+def _within_segments(
+    reader: Reader, tiles: Candidates, block: int, q_ids: Any, k_ids: Any
+) -> Candidates:
+    """Narrow the keys to those from the first query's segment to the last's. Ids are sorted."""
+    last, start = (tiles.q_end - 1).clip(min=0), _block_start(tiles, block)
+    places = (tiles.first, tiles.first + (TILE - 1), start, start + (block - 1))
+    low, high, lowest, highest = (reader.read(q_ids, tiles.batch, x.clip(max=last)) for x in places)
+    k_start, k_end = reader.run(k_ids, tiles.batch, low, high)
+    return tiles._replace(
+        k_start=k_start.clip(min=tiles.k_start),
+        k_end=k_end.clip(max=tiles.k_end),
+        is_unmixed=lowest >= highest,
+    )
+
+
+def _entries(
+    reader: Reader, tiles: Candidates, batch: Batch, buckets: tuple[Bucket, ...]
+) -> tuple[Values, dict[Field, Values]]:
+    first, block = tiles.first, buckets[-1].queries
+    start = _block_start(tiles, block)
+    is_block = (tiles.q_end - start > block - TILE) * tiles.is_unmixed * int(block > TILE)
+    size = is_block * (block - TILE) + TILE
+    end = (first + size).clip(max=tiles.q_end)
+    k_start, k_end = tiles.k_start, tiles.k_end
+    frame_end = k_end
+    if batch.right is not None:
+        frame_end = end + tiles.shift + batch.right
+        k_end = k_end.clip(max=frame_end)
+        if batch.left is None:  # Queries that see all keys are alike, however late they come.
+            frame_end = frame_end.clip(max=k_end + size - 1)
+        else:
+            k_start = k_start.clip(min=first + tiles.shift - batch.left)
+    need = ((frame_end - k_start).clip(max=MAX_KEYS) + is_block * MAX_KEYS) * (k_end > k_start)
+    exists = (first < tiles.q_end) * (1 - is_block * (first > start))
+    fields = (tiles.batch, first, end, k_start, k_end - 1, frame_end)
+    bucket = exists * (reader.rank(_limits(buckets), need) + 1) - 1
+    return bucket, dict(zip(Field, fields, strict=True))
+
+
+def _block_start(tiles: Candidates, block: int) -> Values:
+    return tiles.q_start + (tiles.first - tiles.q_start) // block * block
+
+
+def _limits(buckets: tuple[Bucket, ...]) -> tuple[int, ...]:
+    """The most that each bucket but the last takes, with the blocks' counted from `MAX_KEYS`."""
+    limits = [0]
+    for bucket, after in pairwise(buckets[1:]):
+        keys = bucket.keys if after.queries == bucket.queries else MAX_KEYS
+        limits.append(keys + MAX_KEYS * (bucket.queries > TILE))
+    return tuple(limits)

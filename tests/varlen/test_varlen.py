@@ -1,0 +1,158 @@
+"""`nk.varlen_attention`: its results, with the table of work built on either side."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+from hypothesis import given, reject, settings
+from hypothesis import strategies as st
+
+import nki_kernels as nk
+from nki_kernels.ops.attention import cache, varlen_checks, varlen_launch, varlen_plan
+from nki_kernels.runtime.profiling import launches_of
+from tests.attention.helpers import BF16
+from tests.checks.cases import RefusedError
+from tests.checks.helpers import checked
+from tests.checks.strategies import ragged_batches
+from tests.varlen.helpers import bounds, packed, paged
+
+
+def attend(*arrays, **options):
+    return checked(nk.varlen_attention, *arrays, return_lse=True, **options)
+
+
+def test_each_sequence_averages_its_own_keys():
+    zeros, counts = np.zeros((7, 1, 1), np.float32), np.arange(7, dtype="f4").reshape(7, 1, 1)
+    out = nk.varlen_attention(zeros[:5], zeros, counts, [0, 2, 2, 4], [0, 4, 5, 7], causal=True)
+    assert out.ravel().tolist() == [1, 1.5, 5, 5.5, 0]
+
+
+@pytest.mark.usefixtures("table")
+@pytest.mark.parametrize("options", [{"causal": True}, {}, {"window": (70, 5)}])
+def test_any_lengths_and_spare_rows_of_nan(options):
+    out, lse = attend(*packed([0, 1, 530, 9, 3], [4, 1, 600, 4, 0], spare=5), **options)
+    assert not out[-8:].any()
+    assert np.isneginf(lse[:, -8:]).all()
+
+
+@pytest.mark.usefixtures("table")
+@pytest.mark.parametrize(("layout", "page_size"), [("HND", 16), ("NHD", 7)])
+def test_prefill_and_decode_in_one_paged_batch(layout, page_size):
+    arrays, pages = paged([1, 140, 0], [300, 150, 9], page_size, layout, heads=4, kv_heads=2)
+    attend(*arrays, **pages, causal=True, plan={"buckets": 1})
+
+
+@pytest.mark.parametrize("options", [{}, {"softcap": 2.0}, {"plan": {"exact": True}}])
+def test_the_scales_of_an_fp8_cache(options):
+    arrays, pages = paged([3], [40], stored=ml_dtypes.float8_e4m3, heads=4, kv_heads=2)
+    attend(*arrays, **pages, k_scale=[0.25, 0.7], v_scale=0.5, **options)
+
+
+def test_pages_before_the_window_may_be_gone():
+    arrays, pages = paged([4], [100])
+    pages["block_table"][0, :5] = -1
+    attend(*arrays, **pages, window=17)
+
+
+def test_a_pool_that_takes_several_gathers(monkeypatch):
+    monkeypatch.setattr(cache, "MAX_INDEX", 280)
+    arrays, pages = paged([5, 130], [100, 150])
+    attend(*arrays, **pages, causal=True)
+
+
+def test_turns_that_take_some_of_the_heads(monkeypatch):
+    monkeypatch.setattr(varlen_plan, "TURN_TILES", 8)
+    arrays, pages = paged([9], [20], stored=ml_dtypes.float8_e5m2, heads=12, kv_heads=3, dim=5)
+    sinks = np.arange(12, dtype="f4")
+    attend(*arrays, **pages, sinks=sinks, k_scale=[1, 2, 3], v_scale=[3, 2, 1])
+    attend(*packed([9, 2], heads=8, kv_heads=2, dim=5), dropout=0.5, seed=1)
+
+
+def test_large_scores_are_computed_again():
+    q, *others = packed([130, 20])
+    attend(q * BF16(100), *others, causal=True, plan={"exact": False})
+
+
+def test_dropout_has_the_mask_of_attention_on_the_packed_tokens():
+    q, k, v, cu, _ = packed([20, 30], dtype=np.float32)
+    dense = (x.swapaxes(0, 1)[None] for x in (q, k, v))
+    same = nk.attention(*dense, segment_ids=np.repeat([0, 1], [20, 30]), dropout=0.5, seed=3)
+    out = nk.varlen_attention(q, k, v, cu, cu, dropout=0.5, seed=3)
+    np.testing.assert_allclose(out, same[0].swapaxes(0, 1), atol=1e-5)
+
+
+def test_parts_of_one_projection_are_read_in_place():
+    qkv = np.random.default_rng(0).standard_normal((30, 4, 16)).astype(BF16)
+    arrays = qkv[:, :2], qkv[:, 2:3], qkv[:, 3:], [0, 10, 30], [0, 10, 30]
+    attend(*arrays)
+    assert np.shares_memory(varlen_launch.Rows(arrays[1][None], "NHD").stored()[0], qkv)
+
+
+@pytest.mark.parametrize(("queries", "keys"), [([], []), ([0], [3]), ([3], [0])])
+def test_empty_batches(queries, keys):
+    attend(*packed(queries, keys), sinks=np.float32([1, 2]))
+
+
+@pytest.mark.usefixtures("in_kernel")
+def test_wrong_lengths_that_nobody_checks_stay_inside_the_tensors(monkeypatch):
+    monkeypatch.setattr(varlen_checks, "_check_lengths", lambda *given: None)
+    q, k, v, *_ = packed([150])
+    out = nk.varlen_attention(q, k, v, [7, 90, 20, 2**30], [-5, 100, 2**31 - 1, 3], causal=True)
+    expected = nk.varlen_attention(q, k, v, [0, 90, 90, 150], [0, 100, 150, 150], causal=True)
+    np.testing.assert_array_equal(out, expected)
+    pool, table = k.reshape(15, 1, 10, 16), np.array([[99, -3, 2]])
+    assert np.isfinite(
+        nk.varlen_attention(q, pool, pool, [0, 150], [0, 999], block_table=table)
+    ).all()
+
+
+def test_batches_share_a_kernel():
+    q, pool = nk.Spec((256, 2, 16), BF16), nk.Spec((999, 1, 16, 16), BF16)
+    keys = set()
+    for queries, cached in ([1], [5]), ([200, 1, 1], [200, 1000, 3]), ([1] * 64, [700] * 64):
+        table = np.zeros((len(cached), -(-max(cached) // 16)), np.int32)
+        arrays = q, pool, pool, bounds(queries), bounds(cached)
+        (call,) = launches_of(nk.varlen_attention, *arrays, block_table=table, causal=True).calls
+        keys.add(call.key)
+    assert len(keys) == 1
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"cu_seqlens_q": [1, 4, 9]}, "cu_seqlens_q starts at 1"),
+        ({"cu_seqlens_q": [0, 5, 4]}, "falls from 5 to 4 at index 2"),
+        ({"cu_seqlens_q": [0, 4, 10]}, "ends at 10, past the 9 tokens of q"),
+        ({"cu_seqlens_k": [0, 20]}, r"pass both as \(sequences \+ 1,\)"),
+        ({"cu_seqlens_k": [0, 20, 99]}, "sequence 1 79 keys, and it has room for 48"),
+        ({"cu_seqlens_k": [0.0, 1.0, 2.0]}, "cu_seqlens_k has dtype float64"),
+        ({"max_seqlen_k": 19}, "max_seqlen_k is 19, but sequence 0 has 20"),
+        ({"block_table": [[0, 4], [1, 1]]}, r"block_table\[0, 1\] is 4, outside"),
+        ({"block_table": None}, "or pass a block_table"),
+        ({"k_scale": 2.0}, "k_scale is for an fp8 cache"),
+        ({"dropout": 0.1}, "dropout is for training"),
+        ({"plan": {"buckets": 3}}, "pass 1, 2, 4 or 8"),
+    ],
+)
+def test_errors(change, message):
+    arrays, pages = paged([4, 5], [20, 5])
+    named = dict(zip(("q", "k", "v", "cu_seqlens_q", "cu_seqlens_k"), arrays, strict=True))
+    with pytest.raises((TypeError, ValueError), match=message):
+        nk.varlen_attention(**named | pages | change)
+
+
+def test_sequences_too_long_for_a_launch_are_refused():
+    x = nk.Spec((2**21, 1, 128), BF16)
+    with pytest.raises(ValueError, match=r"give long sequences to nk\.attention"):
+        nk.profile(nk.varlen_attention, x, x, x, [0, 2**21], [0, 2**21], causal=True)
+
+
+@pytest.mark.slow
+@settings(max_examples=60)
+@given(st.data())
+def test_any_batch_with_the_table_built_in_the_kernel(data):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(varlen_launch, "can_read", lambda *arrays: False)
+        try:
+            data.draw(ragged_batches(effort=8)).run()
+        except RefusedError:
+            reject()
