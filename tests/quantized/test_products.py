@@ -28,6 +28,15 @@ def test_every_way_to_apply_the_scales(codes, block, tokens, machine):
         checked_matmul(random((tokens, 520)), w, out_dtype="float32")
 
 
+@pytest.mark.parametrize(("codes", "block"), FORMATS)
+@pytest.mark.parametrize("tokens", [1, 64, 130])
+def test_deep_chunks_are_shared_between_engines_and_halves_of_the_array(codes, block, tokens):
+    x, w = random((tokens, 1100)), weight((600, 1100), codes, block, start=(30, 0))
+    with nk.using(lnc=1):
+        plan = {"block_k": 1024, "block_n": 600}
+        checked_matmul(x, w, transpose_b=True, out_dtype="float32", plan=plan)
+
+
 @pytest.mark.parametrize("tokens", [3, 130])
 @pytest.mark.parametrize("mesh", [nk.Mesh(n=3), nk.Mesh(k=3)])
 def test_a_mesh_may_cut_through_blocks(tokens, mesh):

@@ -5,14 +5,29 @@ from __future__ import annotations
 import nki.isa as nisa
 import nki.language as nl
 
-from ..tiles import TILE, block_matmul, new_accumulator, new_block, new_tile, span
+from ..tiles import (
+    BANK,
+    TILE,
+    Span,
+    block_matmul,
+    ceil_div,
+    new_accumulator,
+    new_block,
+    new_tile,
+    span,
+    spans,
+    tile_of,
+)
 from .operands import Chunk
 from .partition import Tile
 from .results import add_tiles
 from .scales import Scales
+from .schedule import HALF
 
 Terms = tuple["nl.NkiTensor", "nl.NkiTensor | None"]
 """A tile's total, as a `Sink` takes it."""
+Piece = tuple["nl.NkiTensor", Span]
+"""Some tokens, and the columns of `b` that they multiply."""
 
 
 class Factors:
@@ -35,34 +50,72 @@ class Factors:
         block_matmul(sums, a, b, self.depth, None, self.double_row)
         return sums
 
+    def _gather(self, tile: Tile, total: nl.NkiTensor, pieces: list[Piece], adds: bool) -> None:
+        """Put pieces of a tile in SBUF, or add them there. Two are multiplied side by side."""
+        factors = [(a[:, :, tile.rows.slice], self.b.columns(0, columns)) for a, columns in pieces]
+        partials = (
+            [self._product(*factors[0], None)]
+            if len(pieces) == 1
+            else _side_by_side(factors, self.depth)
+        )
+        for (_, columns), partial in zip(pieces, partials, strict=True):
+            part = total[:, columns.shifted(-tile.columns.start).slice]
+            add_tiles(part, partial, part if adds else None)
+
+
+def _side_by_side(
+    factors: list[tuple[nl.NkiTensor, nl.NkiTensor]], depth: int
+) -> list[nl.NkiTensor]:
+    """Two products, each in a half of the array, and so in a half of the partitions of PSUM."""
+    sums = [
+        new_accumulator(half * HALF + a.shape[2], b.shape[2])[half * HALF :]
+        for half, (a, b) in enumerate(factors)
+    ]
+    for tile in range(ceil_div(depth, TILE)):
+        for half, pair in enumerate(factors):
+            a, b = (tile_of(block, tile, depth) for block in pair)
+            nisa.nc_matmul(sums[half], a, b, tile_position=(0, half * HALF), tile_size=(TILE, HALF))
+    return sums
+
 
 def factors_of(a: Chunk, b: Chunk, depth: int, is_last: bool, double_row: bool) -> Factors:
     """It starts the load of any scales that the step needs."""
     scales = a.scales or b.scales
-    if scales and scales.scaled == "tokens":
+    if scales is None:
+        return Factors(a, b, depth, double_row)
+    if scales.stream.scaled == "tokens":
+        scales.load_blocks()
         return ScaledTokens(a, b, depth, scales)
-    if scales and is_last:
-        return ScaledSums(a, b, depth, scales)
-    return Factors(a, b, depth, double_row)
+    if is_last:
+        scales.load_channels(None if a.scales else a.width)
+    return ScaledSums(a, b, depth, scales)
 
 
 class ScaledSums(Factors):
-    """The last step for a weight with a scale for each channel."""
+    """For a weight with a scale for each channel."""
 
     def __init__(self, a: Chunk, b: Chunk, depth: int, scales: Scales) -> None:
         super().__init__(a, b, depth)
-        scales.load_channels(None if a.scales else a.width)
-        self.scales = scales.sbuf
+        self.scales = scales
+
+    def multiply(self, tile: Tile, sums: nl.NkiTensor | None) -> nl.NkiTensor:
+        if self.a.scales or not self.scales.stream.in_halves(self.a.width):
+            return super().multiply(tile, sums)
+        total = new_tile((tile.rows.size, tile.columns.size)) if sums is None else sums
+        tokens = self.a.columns(0, span(0, self.a.width))
+        halves = spans(tile.columns.start, tile.columns.stop, BANK // 2)
+        self._gather(tile, total, [(tokens, half) for half in halves], sums is not None)
+        return total
 
     def total(self, tile: Tile, partial: nl.NkiTensor, earlier: nl.NkiTensor | None) -> Terms:
         if earlier is not None:
             add_tiles(earlier, partial, earlier)
         sums, scaled = partial if earlier is None else earlier, new_tile(partial.shape)
         if self.a.scales:
-            scales = tile._replace(columns=span(0, 1)).of(self.scales)
+            scales = tile._replace(columns=span(0, 1)).of(self.scales.sbuf)
             nisa.tensor_scalar(dst=scaled, data=sums, op0=nl.multiply, operand0=scales)
         else:
-            scales = self.scales[0 : tile.rows.size, tile.columns.slice]
+            scales = self.scales.sbuf[0 : tile.rows.size, tile.columns.slice]
             nisa.tensor_tensor(dst=scaled, data1=sums, data2=scales, op=nl.multiply)
         return scaled, None
 
@@ -72,7 +125,6 @@ class ScaledTokens(Factors):
 
     def __init__(self, a: Chunk, b: Chunk, depth: int, scales: Scales) -> None:
         super().__init__(a, b, depth)
-        scales.load_blocks()
         self.scales, self.tokens = scales, b if a.scales else a
         self.copies: dict[int, nl.NkiTensor] = {}
 
@@ -92,20 +144,19 @@ class ScaledTokens(Factors):
     def _by_columns(self, tile: Tile, sums: nl.NkiTensor | None) -> nl.NkiTensor:
         """A tile of PSUM holds one sum, so those of the blocks gather in SBUF."""
         total = new_tile((tile.rows.size, tile.columns.size)) if sums is None else sums
-        for columns, block in self.scales.pieces(tile.columns):
-            tokens = self._copy(block)[:, :, tile.rows.slice]
-            partial = self._product(tokens, self.b.columns(0, columns), None)
-            piece = total[:, columns.shifted(-tile.columns.start).slice]
-            add_tiles(piece, partial, None if sums is None else piece)
+        pieces = self.scales.pieces(tile.columns)
+        for some in spans(0, len(pieces), 1 + self.scales.stream.in_halves(self.a.width)):
+            ready = [(self._copy(block), columns) for columns, block in pieces[some.slice]]
+            self._gather(tile, total, ready, sums is not None)
         return total
 
     def _copy(self, block: int) -> nl.NkiTensor:
-        """The next block's is made too, so that the tensor engine won't wait for it."""
+        """Those of the next blocks are made too, so that the tensor engine won't wait."""
         tokens = self.tokens.columns(0, span(0, self.tokens.width))
         self.copies = {
             each: self.copies[each]
             if each in self.copies
             else self.scales.scaled_tokens(tokens, each)
-            for each in range(block, min(block + 2, self.scales.blocks.size))
+            for each in range(block, min(block + 3, self.scales.blocks.size))
         }
         return self.copies[block]

@@ -25,7 +25,7 @@ class Scales:
     def __init__(self, hbm: nl.NkiTensor, stream: Stream, depth: Span, across: Span) -> None:
         assert stream.format
         order = 1 if stream.k_last else -1
-        self.scaled, self.k_first = stream.scaled, stream.k_last
+        self.stream, self.k_first = stream, stream.k_last
         self.height, self.width = stream.format.block[::order]
         """Of a block, along K and across it. Zero stands for the whole."""
         top, left = stream.format.offset[::order]
@@ -82,19 +82,37 @@ class Scales:
             target = dst[:, :, part.shifted(-columns.start).slice].reshape_dim(2, (count, size))
             source = codes[:, :, part.slice].reshape_dim(2, (count, size))
             scales = self.sbuf[:, :, block : block + count].expand_dim(3).broadcast(3, size)
-            _multiply(target, source, scales, depth)
+            _multiply(target, source, scales, depth, "vector")
+
+    def scale_tile(self, dst: nl.NkiTensor, codes: nl.NkiTensor, rows: Span) -> None:
+        """The same for one whole tile of rows on the scalar engine, which goes block by block."""
+        target, source, scales = (_rows(x, rows)[:, 0] for x in (dst, codes, self.sbuf))
+        for columns, block in self.pieces(span(0, self.across.size)):
+            scale = scales[:, block : block + 1]
+            nisa.activation(
+                target[:, columns.slice], nl.copy, source[:, columns.slice], scale=scale
+            )
 
     def scaled_tokens(self, tokens: nl.NkiTensor, block: int) -> nl.NkiTensor:
         """The other operand's chunk, times the scales of a column of blocks."""
         scaled = new_block(self.depth.size, tokens.shape[2], nl.bfloat16)
         scales = self.sbuf[:, :, block : block + 1].broadcast(2, tokens.shape[2])
-        _multiply(scaled, tokens, scales, span(0, self.depth.size))
+        engine = "gpsimd" if self.stream.scales_on_gpsimd(tokens.shape[2]) else "vector"
+        _multiply(scaled, tokens, scales, span(0, self.depth.size), engine)
         return scaled
 
     def finishing(self, buffer: nl.NkiTensor, codes: nl.NkiTensor) -> list[Callable[[], None]]:
-        """The work that scales the whole chunk."""
-        columns, runs = span(0, self.across.size), _runs(self.depth.size, self.across.size)
-        return [partial(self.scale_weights, buffer, codes, depth, columns) for depth in runs]
+        """The work that scales the whole chunk. The scalar engine takes every third tile."""
+        columns = span(0, self.across.size)
+        work: list[Callable[[], None]] = []
+        for depth in spans(0, self.depth.size, 3 * TILE):
+            is_shared = depth.size == 3 * TILE and self.width in (0, TILE)
+            own = span(depth.start, depth.stop - is_shared * TILE)
+            work.append(partial(self.scale_weights, buffer, codes, own, columns))
+            work += [
+                partial(self.scale_tile, buffer, codes, span(own.stop, depth.stop))
+            ] * is_shared
+        return work
 
 
 def widening(
@@ -113,9 +131,12 @@ def widening(
     return [partial(convert, *each) for each in itertools.product(_runs(depth, width), engines)]
 
 
-def _multiply(dst: nl.NkiTensor, values: nl.NkiTensor, scales: nl.NkiTensor, depth: Span) -> None:
+def _multiply(
+    dst: nl.NkiTensor, values: nl.NkiTensor, scales: nl.NkiTensor, depth: Span, engine: str
+) -> None:
     for rows in _whole_then_short(depth, depth.size):
-        nisa.tensor_tensor(*(_rows(x, rows) for x in (dst, values, scales)), op=nl.multiply)
+        operands = (_rows(block, rows) for block in (dst, values, scales))
+        nisa.tensor_tensor(*operands, op=nl.multiply, engine=getattr(nisa.engine, engine))
 
 
 def _runs(depth: int, width: int) -> list[Span]:

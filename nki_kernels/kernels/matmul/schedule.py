@@ -20,6 +20,8 @@ Scaled = Literal["sums", "weights", "tokens"]
 """What the scales of a weight in 8 bits multiply: see scales.py."""
 RUN_ELEMENTS = 4096
 """Of a partition, in one pass over its codes: enough to hide what an instruction takes to start."""
+HALF = 64
+"""The columns of half of the tensor engine's array. The halves can multiply side by side."""
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,19 @@ class Stream:
     @property
     def k_last(self) -> bool:
         return self.route not in ("copy", "copy pairs", "widen")
+
+    def in_halves(self, tokens: int) -> bool:
+        """Whether chunks of a weight in 8 bits move past both halves of the array at once.
+
+        One half takes longer for them than the DMA does. Each step's sums then leave PSUM, which
+        is worth it if the step is deep, and the vector engine has no codes to widen.
+        """
+        is_ready = self.scaled == "tokens" or (self.scaled == "sums" and self.route == "copy")
+        return is_ready & (tokens <= HALF) & (self.depth >= 8 * 2 * HALF)
+
+    def scales_on_gpsimd(self, tokens: int) -> bool:
+        """Whether GpSimd scales so few tokens, as the other engines are busy widening codes."""
+        return (self.route == "widen") & (tokens <= HALF // 2)
 
     def sizes(self, shape: tuple[int, ...]) -> tuple[int, int]:
         """K and the size across it, of an operand that is stored in this shape."""

@@ -39,6 +39,7 @@ def _floats(*shape: int) -> Spec:
 
 
 _EPILOGUE: dict[str, Any] = {"scale": 0.06, "bias": _floats(600), "activation": "gelu"}
+_DEEP = {"block_k": 1024, "block_n": 512}
 
 MATMUL = {
     "ragged": _matmul(130, 257, 515, quick=True),
@@ -60,9 +61,11 @@ MATMUL = {
     "int8-relu": _matmul(100, 300, 100, "int8", bias=Spec((100,), "int32"), activation="relu"),
     "fp8-stored-nk": _matmul(130, 300, 200, "float8_e5m2", transpose_b=True),
     "fp8-weight": _quantized(8, 300, 600, "fp8", quick=True, **_EPILOGUE),
-    "fp8-weight-in-blocks": _quantized(8, 300, 600, "fp8", 128),
+    "fp8-weight-in-halves": _quantized(8, 2048, 1024, "fp8", plan=_DEEP),
+    "fp8-weight-in-blocks": _quantized(8, 2048, 1024, "fp8", 128, plan=_DEEP),
+    "int8-weight-in-blocks": _quantized(8, 300, 600, "int8", 128),
     "int8-weight": _quantized(8, 300, 600, "int8"),
-    "int8-weight-in-blocks": _quantized(300, 300, 300, "int8", 128, mesh=Mesh(k=2)),
+    "int8-weight-many-tokens": _quantized(300, 900, 300, "int8", 128, mesh=Mesh(k=2)),
     "fp8-weight-backward": _quantized(130, 300, 200, "fp8", transpose_b=False),
     "4096-cube": _matmul(4096, 4096, 4096),
     "llama-16-tokens": _matmul(16, 4096, 14336, transpose_b=True),

@@ -93,10 +93,9 @@ def scales_bytes(stream: Stream) -> Grid:
         return 0
     in_flight = stream.prefetch + 2
     if stream.scaled == "sums":
-        return in_flight * block_bytes(1, stream.width, "float32") + 2 * 4 * BANK
-    blocks = ceil_div(stream.width, stream.format.block[stream.k_last] or stream.width) + 1
-    loaded = in_flight * block_bytes(stream.depth, blocks, "float32")
-    copies = 3 * block_bytes(stream.depth, TILE, "bfloat16") + block_bytes(
+        return (in_flight + 2) * block_bytes(1, stream.width, "float32") + 2 * 4 * BANK
+    loaded = in_flight * block_bytes(stream.depth, _columns_of_blocks(stream) + 1, "float32")
+    copies = 4 * block_bytes(stream.depth, TILE, "bfloat16") + block_bytes(
         1, stream.width, "float32"
     )
     return loaded + (stream.scaled == "tokens") * copies
@@ -114,34 +113,76 @@ class ScalingCost(NamedTuple):
 
 
 def scaling_cost(
-    chip: Chip, stream: Stream, tokens: Grid, steps: Grid, loads: Grid, blocks: Grid
+    chip: Chip,
+    stream: Stream,
+    tokens: Grid,
+    steps: Grid,
+    loads: Grid,
+    blocks: Grid,
+    is_stationary: bool = False,
 ) -> ScalingCost:
     """For so many `steps` of `tokens` each, `loads` of a chunk, and `blocks` of the result."""
     if stream.format is None:
         return ScalingCost()
-    deep, height = ceil_div(stream.depth, TILE), stream.format.block[not stream.k_last]
-    elements = loads * deep * stream.width
-    runs = loads * (ceil_div(deep * stream.width, RUN_ELEMENTS) + 1)
-    tensor_ns = vector_ns = scalar_ns = instructions = 0
+    height = stream.format.block[not stream.k_last]
+    transfers = {"sums": blocks, "weights": loads, "tokens": steps}[stream.scaled or "sums"]
+    each = TILE // height if height > 1 else 1
+    parts = [
+        ScalingCost(issue_ns=costs.issue_ns(chip, transfers), instructions=each * transfers),
+        _chunks_cost(chip, stream, loads),
+        ScalingCost() if is_stationary else _pieces_cost(chip, stream, tokens, steps),
+    ]
+    if stream.scaled == "sums":
+        tiles = (
+            blocks
+            * ceil_div(tokens, TILE)
+            * ceil_div(stream.width, TILE if is_stationary else BANK)
+        )
+        elements = tiles * (tokens if is_stationary else np.minimum(stream.width, BANK))
+        parts.append(ScalingCost(0, costs.vector_ns(chip, elements, tiles), instructions=2 * tiles))
+    elif stream.scaled == "tokens":
+        copies, deep = steps * _columns_of_blocks(stream), ceil_div(stream.depth, TILE)
+        vector_ns = costs.vector_ns(chip, copies * deep * tokens, copies)
+        vector_ns = np.where(stream.scales_on_gpsimd(tokens), 0, vector_ns)
+        parts.append(ScalingCost(0, vector_ns, instructions=4 * copies))
+    return ScalingCost(*map(sum, zip(*parts, strict=True)))
+
+
+def _chunks_cost(chip: Chip, stream: Stream, loads: Grid) -> ScalingCost:
+    """Scaling or widening the codes, which the vector and scalar engines share."""
+    deep = ceil_div(stream.depth, TILE)
     if stream.scaled == "weights":
-        vector_ns, instructions = costs.vector_ns(chip, elements, runs), 3 * runs
+        runs, shared, across = ceil_div(deep, 3), deep // 3, _columns_of_blocks(stream)
+        vector_ns = costs.vector_ns(chip, (deep - shared) * stream.width, runs)
+        scalar_ns = costs.scalar_ns(chip, shared * stream.width, shared * across)
+        instructions = 3 * (runs + 1) + shared * (across + 1)
     elif stream.route == "widen":
         share, rate = (5 / 8, 2) if chip.generation >= 3 else (1 / 2, 1)
-        vector_ns = costs.vector_ns(chip, elements * share / rate, runs)
-        scalar_ns, instructions = costs.scalar_ns(chip, elements * (1 - share), runs), 2 * runs
-    transfers = blocks
-    if stream.scaled == "sums":
-        tiles = blocks * ceil_div(tokens, TILE) * ceil_div(stream.width, BANK)
-        vector_ns = vector_ns + costs.vector_ns(chip, tiles * np.minimum(stream.width, BANK), tiles)
-        instructions = instructions + 2 * tiles
+        runs = ceil_div(deep * stream.width, RUN_ELEMENTS)
+        vector_ns = costs.vector_ns(chip, deep * stream.width * share / rate, runs)
+        scalar_ns = costs.scalar_ns(chip, deep * stream.width * (1 - share), runs)
+        instructions = 2 * (runs + 1)
     else:
-        transfers = loads if stream.scaled == "weights" else steps
-        instructions = instructions + transfers * (TILE // height if height > 1 else 1)
-    if stream.scaled == "tokens":
-        columns = steps * (ceil_div(stream.width, TILE) + (stream.format.offset[0] > 0))
-        narrow_ns, wide_ns = (costs.matmul_ns(chip, "bfloat16", tokens, n) for n in (TILE, BANK))
-        tensor_ns = columns * deep * (narrow_ns - wide_ns * TILE / BANK)
-        vector_ns = vector_ns + costs.vector_ns(chip, columns * deep * tokens, columns)
-        instructions = instructions + (columns + steps * ceil_div(stream.width, BANK)) * (deep + 3)
-    issue_ns = costs.issue_ns(chip, transfers)
-    return ScalingCost(tensor_ns, vector_ns, scalar_ns, issue_ns, instructions + transfers)
+        return ScalingCost()
+    return ScalingCost(0, loads * vector_ns, loads * scalar_ns, 0, loads * instructions)
+
+
+def _pieces_cost(chip: Chip, stream: Stream, tokens: Grid, steps: Grid) -> ScalingCost:
+    """What multiplying a moving weight in narrower pieces adds. In halves it saves time."""
+    width, deep = TILE if stream.scaled == "tokens" else BANK // 2, ceil_div(stream.depth, TILE)
+    halves = stream.in_halves(tokens) & (stream.width > width)
+    count = (
+        _columns_of_blocks(stream) if stream.scaled == "tokens" else ceil_div(stream.width, width)
+    )
+    pieces = steps * count * (halves | (stream.scaled == "tokens"))
+    narrow_ns, wide_ns = (costs.matmul_ns(chip, "bfloat16", tokens, n) for n in (width, BANK))
+    tensor_ns = pieces * deep * (narrow_ns / (1 + halves) - wide_ns * width / BANK)
+    vector_ns = costs.vector_ns(chip, pieces * width, pieces)
+    return ScalingCost(tensor_ns, vector_ns, instructions=pieces * (deep + 1))
+
+
+def _columns_of_blocks(stream: Stream) -> Grid:
+    """The most that a chunk touches."""
+    assert stream.format
+    width, offset = stream.format.block[stream.k_last], stream.format.offset[stream.k_last]
+    return ceil_div(stream.width, width) + (offset > 0) if width else 1

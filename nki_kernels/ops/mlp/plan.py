@@ -205,7 +205,8 @@ class _Pass:
     @cached_property
     def scaling(self) -> ScalingCost:
         chunks, panels = self._chunks, ceil_div(self.width, self.stream.width)
-        return scaling_cost(self.chip, self.stream, self.tokens, chunks, chunks, panels)
+        counts = self.tokens, chunks, chunks, panels
+        return scaling_cost(self.chip, self.stream, *counts, self.is_stationary)
 
     @property
     def _columns(self) -> tuple[int, int]:
