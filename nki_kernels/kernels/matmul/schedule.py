@@ -52,6 +52,8 @@ class Stream:
     prefetch: int
     format: Format | None = field(default=None, kw_only=True)
     scaled: Scaled | None = field(default=None, kw_only=True)
+    tokens: int = field(default=0, kw_only=True)
+    """The most that a chunk is multiplied by, if it is they that are scaled."""
 
     @property
     def k_last(self) -> bool:

@@ -74,7 +74,7 @@ def streamed(stream: AnyStream, format: Format | None, tokens: int) -> AnyStream
     if not stream.k_last:
         return replace(stream, route="tensor", scaled="weights")
     scaled = _scaled(format, tokens)
-    stream = replace(stream, route="copy", scaled=scaled)
+    stream = replace(stream, route="copy", scaled=scaled, tokens=tokens * (scaled == "tokens"))
     if format.dtype != "int8" and scaled != "weights":
         return replace(stream, dtype=format.dtype)  # The tensor engine takes fp8 as it is.
     return replace(stream, route="widen") if tokens < FEW_TOKENS else stream
@@ -95,10 +95,11 @@ def scales_bytes(stream: Stream) -> Grid:
     if stream.scaled == "sums":
         return (in_flight + 2) * block_bytes(1, stream.width, "float32") + 2 * 4 * BANK
     loaded = in_flight * block_bytes(stream.depth, _columns_of_blocks(stream) + 1, "float32")
-    copies = 4 * block_bytes(stream.depth, TILE, "bfloat16") + block_bytes(
-        1, stream.width, "float32"
-    )
-    return loaded + (stream.scaled == "tokens") * copies
+    if stream.scaled == "weights":
+        return loaded
+    copy, tile = (block_bytes(stream.depth, width, "bfloat16") for width in (stream.tokens, TILE))
+    # A stationary tile that spans two blocks is scaled itself. A moving weight's sums gather.
+    return loaded + 3 * copy + np.maximum(tile, copy + block_bytes(1, stream.width, "float32"))
 
 
 class ScalingCost(NamedTuple):

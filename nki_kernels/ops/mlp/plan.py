@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import islice, product
 from typing import Self
@@ -119,7 +119,7 @@ def _fitting(problem: MlpProblem, chip: Chip, lnc: int) -> Iterator[MlpPlan]:
     chunks = [nbytes // costs.itemsize(problem.dtype) for nbytes in (4096, 2048)]
     shapes = [(2 * TILE, chunk) for chunk in chunks]  # Half of PSUM is left for the next panel.
     if any(problem.formats):  # Codes are read in runs of a panel, and scales take transfers too.
-        shapes += [(BANK, 8192), (BANK, 4096)]
+        shapes += [(BANK, chunk) for chunk in (8192, 6144, 4096)]
     walks = blockings(problem.m, problem.inner, lnc)
     middles = (True, False), (True, True), (False, False)
     for (on_chip, swaps), blocking, (panel, chunk) in product(middles, walks, shapes):
@@ -162,7 +162,11 @@ def _time(problem: MlpProblem, plan: MlpPlan, chip: Chip, lnc: int) -> float:
         flops, nbytes = 2 * problem.m, 1 if problem.formats[2] else costs.itemsize(problem.dtype)
         weights = problem.inner * problem.n
         alone_us = chip.roofline_us(flops * weights, nbytes * weights, problem.dtype, lnc)
-        ns += 1e3 * alone_us / MATMUL_SHARE
+        alone_ns = 1e3 * alone_us / MATMUL_SHARE
+        if problem.formats[2] and problem.m < TILE:  # Widening and scaling may set the pace.
+            last = _passes(problem, replace(plan, on_chip=True), chip, lnc, problem.m)[-1]
+            alone_ns = max(alone_ns, costs.launch_ns(lnc) + last.ns(lnc))
+        ns += alone_ns
     return float(ns)
 
 
