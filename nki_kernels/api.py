@@ -10,6 +10,7 @@ from .ops.attention.decode import decode_attention
 from .ops.attention.forward import attention
 from .ops.attention.forward_plan import AttentionPlan
 from .ops.attention.varlen import varlen_attention
+from .ops.attention.varlen_backward import varlen_attention_backward
 from .ops.attention.varlen_plan import VarlenPlan
 from .ops.grouped.outer import grouped_outer
 from .ops.grouped.product import grouped_matmul
@@ -88,5 +89,6 @@ __all__ = [
     "tune",
     "using",
     "varlen_attention",
+    "varlen_attention_backward",
     "worst_case",
 ]

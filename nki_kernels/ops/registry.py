@@ -5,6 +5,7 @@ from nki_kernels.ops.attention.backward import ATTENTION_BACKWARD
 from nki_kernels.ops.attention.decode import DECODE_ATTENTION
 from nki_kernels.ops.attention.forward import ATTENTION
 from nki_kernels.ops.attention.varlen import VARLEN_ATTENTION
+from nki_kernels.ops.attention.varlen_backward import VARLEN_ATTENTION_BACKWARD
 from nki_kernels.ops.grouped.outer import GROUPED_OUTER
 from nki_kernels.ops.grouped.product import GROUPED_MATMUL
 from nki_kernels.ops.matmul.chain import MATMUL_CHAIN
@@ -40,6 +41,7 @@ OPS = {
         ATTENTION_BACKWARD,
         ACTIVATION_BACKWARD,
         VARLEN_ATTENTION,
+        VARLEN_ATTENTION_BACKWARD,
         DECODE_ATTENTION,
         APPEND_KV,
     )

@@ -9,11 +9,11 @@ import numpy as np
 
 import nki_kernels as nk
 from nki_kernels.arrays import as_dtype
+from nki_kernels.cli.checking import formula
 from nki_kernels.ops.registry import OPS
 from nki_kernels.runtime.settings import current
 from nki_kernels.sim.inexact import chip_errors
 from nki_kernels.tuning.lookup import choosing
-from nki_kernels_reference.attention import attention
 from tests.checks.helpers import assert_agrees
 from tests.decode.helpers import step
 
@@ -118,8 +118,8 @@ class Case:
             made["segment_ids"] = tuple(_few_ids(each.make(self.seed)) for each in ids)
         elif ids is not None:
             made["segment_ids"] = _few_ids(ids)
-        if self.op == "attention_backward":
-            return made | _forward_results(**made)
+        if self.op.endswith("attention_backward"):
+            return made | _forward_results(formula(self.op.removesuffix("_backward")), **made)
         return _with_caches(self.seed, **made) if self.op == "decode_attention" else made
 
     def run(self):
@@ -154,9 +154,9 @@ def _few_ids(ids):
     return (ids % 3 * (np.iinfo(ids.dtype).max // 2)).astype(ids.dtype)
 
 
-def _forward_results(out, **arguments):
+def _forward_results(attention, out, **arguments):
     """From the reference, with `out` in the named dtype."""
-    backward_only = {"d_out", "d_lse", "bias_grad", "grad_dtype", "renormalize"}
+    backward_only = {"d_out", "d_lse", "bias_grad", "grad_dtype", "renormalize", "plan"}
     forward = {name: value for name, value in arguments.items() if name not in backward_only}
     exact, lse = attention(**forward, return_lse=True)
     return {"out": exact.astype(as_dtype(out)), "lse": lse.astype(np.float32)}

@@ -79,4 +79,5 @@ _DTYPES = {
     "decode_attention": _attention_dtypes,
     "append_kv": lambda k_cache, **_: [k_cache.dtype] * 2,
     "attention_backward": _gradient_dtypes,
+    "varlen_attention_backward": _gradient_dtypes,
 }

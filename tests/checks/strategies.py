@@ -532,6 +532,21 @@ def ragged_batches(draw, effort=1):
     return case
 
 
+@st.composite
+def ragged_gradients(draw, effort=1):
+    arguments = ragged_arguments(draw, effort)
+    q, v = arguments["q"], arguments["v"]
+    d_out = draw(arrays((*q.shape[:2], v.shape[2]), q.dtype, magnitudes=(1, 0.01)))
+    plans = pins(block=one(128, 256), stack=st.integers(1, 4), transposed_sums=st.booleans())
+    options = some(draw, d_lse=arrays(q.shape[1::-1], "float32"), grad_dtype=floats, plan=plans)
+    options |= draw(st.just({}) | DROPOUT)
+    upstream = {"out": draw(one(q.dtype, "float32")), "d_out": d_out}
+    case = on_any_machine(draw, "varlen_attention_backward", arguments | upstream | options)
+    if "max_instructions" in case.settings:
+        case.settings["max_instructions"] *= 20
+    return case
+
+
 STRATEGIES = {
     "matmul": matmuls,
     "matmul_chain": chains,
@@ -553,4 +568,5 @@ STRATEGIES = {
     "decode_attention": decodes,
     "append_kv": appends,
     "varlen_attention": ragged_batches,
+    "varlen_attention_backward": ragged_gradients,
 }

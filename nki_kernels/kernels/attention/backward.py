@@ -129,7 +129,7 @@ class BackwardStages(ScoreStages):
         p, delta = strip.of(step.p), strip.rows_of(step.queries.rows.delta)
         if self.drops:
             self.drop(step, strip, p, kept := strip.of(step.kept))
-        dp_psum = strip.product(step.queries.d_out_t, step.keys.v_t, self.hbm.d_out.shape[3])
+        dp_psum = strip.product(step.queries.d_out_t, step.keys.v_t, step.queries.d_out.shape[3])
         if self.drops:
             term = new_tile(p.shape)
             nisa.scalar_tensor_tensor(term, dp_psum, nl.multiply, self.kept_gain, nl.multiply, kept)
@@ -139,7 +139,7 @@ class BackwardStages(ScoreStages):
 
     def allocate_ds(self, step: BackwardStep) -> None:
         """ds may be transposed or stored whole. Without a cap it serves as dbias too."""
-        dtype, dbias_dtype = self.hbm.q.dtype, self.launch.dbias_dtype
+        dtype, dbias_dtype = step.queries.q.dtype, self.launch.dbias_dtype
         sizes = step.queries.tokens.size, step.keys.tokens.size
         height, width = (size if size < TILE else round_up(size, TILE) for size in sizes)
         step.p, step.ds_t = new_block(*sizes, dtype), new_block(width, height, dtype)

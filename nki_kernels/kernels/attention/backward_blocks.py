@@ -6,14 +6,14 @@ stored together. Any other block is a stack of one. Names in `_t` have the head 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import nki.isa as nisa
 import nki.language as nl
 
-from ..spans import TILE, Span, ceil_div
+from ..spans import BANK, TILE, Span, ceil_div, spans
 from ..tiles import (
     broadcast_row,
     can_dma_transpose,
@@ -95,7 +95,7 @@ class Queries(Stack):
         def part(load: Callable, tensor: nl.NkiTensor | None) -> nl.NkiTensor | None:
             return None if tensor is None else load(self.of(tensor))
 
-        self.lse = part(_loaded_rows, hbm.lse)
+        self.lse: nl.NkiTensor = part(_loaded_rows, hbm.lse)
         self.q_t: nl.NkiTensor = part(_loaded_transposed, hbm.q)
         self.out = part(loaded, hbm.out)
         self.d_out: nl.NkiTensor = part(loaded, hbm.d_out)
@@ -171,6 +171,15 @@ def zeroed(tile: nl.NkiTensor) -> nl.NkiTensor:
 
 def in_hbm(shape: tuple[int, ...], dtype: str = nl.float32) -> nl.NkiTensor:
     return nl.ndarray(shape, dtype=dtype, buffer=nl.shared_hbm)
+
+
+def flat_tiles(hbm: nl.NkiTensor, columns: int = BANK) -> Iterator[nl.NkiTensor]:
+    """All elements of a tensor, as views of up to 128 rows of so many columns."""
+    flat = hbm.reshape((hbm.size,))
+    whole = hbm.size // TILE * TILE
+    for part in (*spans(0, whole, TILE * columns), *spans(whole, hbm.size, TILE)):
+        rows = min(part.size, TILE)
+        yield flat[part.slice].reshape_dim(0, (rows, part.size // rows))
 
 
 def store_zeros(matrices_hbm: nl.NkiTensor) -> None:

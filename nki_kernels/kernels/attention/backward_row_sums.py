@@ -10,8 +10,6 @@ the kernel skips its work and gives zeros, which the backward kernel doesn't div
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 import nki
@@ -20,10 +18,10 @@ import nki.language as nl
 
 from ..branches import rarely
 from ..pipeline import run_pipeline
-from ..spans import BANK, TILE, spans
+from ..spans import TILE, spans
 from ..tiles import copy_tile, load_tile, new_accumulator, new_tile, store_stack
 from ..tiles.softmax import exp_with_sum
-from .backward_blocks import BackwardInputs, Queries, new_rows, repeated, zeroed
+from .backward_blocks import BackwardInputs, Queries, flat_tiles, new_rows, repeated, zeroed
 from .backward_records import BackwardLaunch
 from .backward_schedule import BackwardStep, Schedule
 from .backward_scores import ScoreStages
@@ -84,7 +82,7 @@ def _has_large_values(lse: nl.NkiTensor) -> nl.NkiTensor:
     """A flag for `rarely`. Each core reads every row, so they agree. An empty row doesn't count."""
     count_psum, ones = new_accumulator(1, 1), new_tile((TILE, 1))
     nisa.memset(dst=ones, value=1.0, engine=nisa.engine.gpsimd)
-    for tile_hbm in _as_tiles(lse):
+    for tile_hbm in flat_tiles(lse):
         size, is_large = load_tile(tile_hbm), new_tile(tile_hbm.shape)
         nisa.tensor_scalar(size, size, nl.abs, 0.0, engine=nisa.engine.vector)
         nisa.tensor_scalar(is_large, size, nl.greater_equal, LARGE_LSE)
@@ -98,19 +96,10 @@ def _has_large_values(lse: nl.NkiTensor) -> nl.NkiTensor:
 
 
 def _clear(sums: nl.NkiTensor) -> None:
-    for tile_hbm in _as_tiles(sums) if nl.program_id(0) == 0 else ():
+    for tile_hbm in flat_tiles(sums) if nl.program_id(0) == 0 else ():
         nisa.dma_copy(dst=tile_hbm, src=zeroed(new_tile(tile_hbm.shape)))
     if nl.num_programs(0) > 1:
         nisa.core_barrier(data=sums, cores=(0, 1))
-
-
-def _as_tiles(hbm: nl.NkiTensor) -> Iterator[nl.NkiTensor]:
-    """All elements of a tensor, as views of up to 128 x 512."""
-    flat = hbm.reshape((math.prod(hbm.shape),))
-    whole = flat.shape[0] // TILE * TILE
-    for part in (*spans(0, whole, TILE * BANK), *spans(whole, flat.shape[0], TILE)):
-        rows = min(part.size, TILE)
-        yield flat[part.slice].reshape_dim(0, (rows, part.size // rows))
 
 
 @dataclass

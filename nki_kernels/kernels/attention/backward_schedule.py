@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
+from typing import Generic, TypeVar
 
 import nki.language as nl
 
@@ -14,14 +15,17 @@ from .backward_blocks import Keys, Queries
 from .backward_records import BackwardLaunch
 from .records import Diagonals
 
+AnyQueries = TypeVar("AnyQueries", bound=Queries)
+AnyKeys = TypeVar("AnyKeys", bound=Keys)
+
 
 @dataclass(eq=False)
-class BackwardStep:
+class BackwardStep(Generic[AnyQueries, AnyKeys]):
     """One head's block of queries against one head's block of keys."""
 
-    queries: Queries
+    queries: AnyQueries
     q_head: int  # within `queries`
-    keys: Keys
+    keys: AnyKeys
     kv_head: int  # within `keys`
     starts_dkv: bool  # Of the steps in a row that share these keys, it is the first,
     ends_dkv: bool  # or the last.
@@ -129,7 +133,7 @@ class Schedule:
 
 
 def visit(
-    blocks: list[tuple[Queries, int]], keys: Keys, kv_head: int, band: Diagonals
+    blocks: Sequence[tuple[Queries, int]], keys: Keys, kv_head: int, band: Diagonals
 ) -> Iterator[BackwardStep]:
     """The steps of a key head's block against these stacks of queries, each with a head in it."""
     for block in blocks:

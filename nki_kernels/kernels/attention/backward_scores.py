@@ -39,12 +39,17 @@ class ScoreStages:
         if step.starts_dkv and step.kv_head == 0:
             step.keys.load(self.hbm, self.launch.transpose_v)
             if self.drops:
-                step.keys.codes = self.dropout.key_codes(step.keys.tokens)
+                step.keys.codes = self.key_codes(step)
         if step.opens_queries:
-            queries = step.queries
-            queries.load(self.hbm)
+            step.queries.load(self.hbm)
             if self.drops:
-                queries.codes = self.dropout.query_codes(queries.heads, queries.tokens)
+                step.queries.codes = self.query_codes(step)
+
+    def key_codes(self, step: BackwardStep) -> nl.NkiTensor:
+        return self.dropout.key_codes(step.keys.tokens)
+
+    def query_codes(self, step: BackwardStep) -> list[nl.NkiTensor]:
+        return self.dropout.query_codes(step.queries.heads, step.queries.tokens)
 
     def prepare_blocks(self, step: BackwardStep) -> None:
         if step.starts_dkv and step.kv_head == 0:
@@ -59,7 +64,7 @@ class ScoreStages:
 
     def scores(self, step: BackwardStep, strip: Strip, mask: Mask | None = None) -> nl.NkiTensor:
         scoring = self.launch.scoring
-        products = strip.product(step.queries.q_t, step.keys.k_t, self.hbm.q.shape[3])
+        products = strip.product(step.queries.q_t, step.keys.k_t, step.queries.q.shape[3])
         strip.tanh = new_tile(products.shape) if scoring.is_capped else None
         if self.is_plain:
             return cap(strip.tanh, products, scoring) if scoring.is_capped else products

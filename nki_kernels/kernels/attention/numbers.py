@@ -44,11 +44,17 @@ class Numbers:
             return self.combined(*((nl.minimum, max) if min is None else (nl.maximum, min)))
         return Numbers(mapped(self.tile, nl.maximum, _operand(min), nl.minimum, _operand(max)))
 
+    def columns(self) -> list[Numbers]:
+        return [Numbers(self.tile[:, nl.ds(column, 1)]) for column in range(self.shape[1])]
+
     def sum(self) -> Numbers:
         """Of each partition's."""
-        total = new_tile((self.shape[0], 1))
-        nisa.tensor_reduce(dst=total, op=nl.add, data=self.tile, axis=1)
-        return Numbers(total)
+        return self.reduced(nl.add)
+
+    def reduced(self, op: object) -> Numbers:
+        result = new_tile((self.shape[0], 1))
+        nisa.tensor_reduce(dst=result, op=op, data=self.tile, axis=1)
+        return Numbers(result)
 
     def combined(self, op: object, other: Numbers | int | None) -> Numbers:
         if isinstance(other, int) and (op, other) in ((nl.add, 0), (nl.multiply, 1)):

@@ -35,7 +35,7 @@ class TileReader:
         self.count = functools.cache(lambda length: counted((TILE, length), 1, 0))
         self.ascending = functools.cache(self._ascending)
         self.differences = functools.cache(_differences)
-        self._constants = functools.cache(_constants)
+        self.constants = functools.cache(_constants)
 
     def _ascending(self, lengths: nl.NkiTensor, most: int) -> Numbers:
         inside = Numbers(load_numbers(lengths)).clip(0, most) * (self.count(lengths.shape[1]) > 0)
@@ -44,7 +44,7 @@ class TileReader:
         return Numbers(row)
 
     def rank(self, ascending: Numbers | tuple[int, ...], value: Numbers) -> Numbers:
-        row = self._constants(ascending) if isinstance(ascending, tuple) else ascending
+        row = self.constants(ascending) if isinstance(ascending, tuple) else ascending
         return (row < value).sum()
 
     def pick(self, row: Numbers, index: Numbers, beyond: int) -> Numbers:

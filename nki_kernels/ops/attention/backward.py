@@ -9,7 +9,9 @@ from nki_kernels.chips import PARTITIONS
 from nki_kernels.core.axes import Axes
 from nki_kernels.core.op import Call, Op, Planner, Work
 from nki_kernels.ops.attention import backward_launch, backward_plan, cases, description
+from nki_kernels.ops.attention.backward_checks import check_plan, check_upstream, gradient_dtypes
 from nki_kernels.ops.attention.backward_plan import AttentionBackwardPlan
+from nki_kernels.ops.attention.dropout import require_seed
 from nki_kernels.ops.attention.forward_plan import AttentionPlan
 from nki_kernels.ops.attention.options import check_attention
 from nki_kernels.ops.attention.problem import AttentionProblem, Band
@@ -88,16 +90,16 @@ def attention_backward(
 
 def _call(given: Mapping[str, Any]) -> Call:
     arguments = check_attention(given)
-    if arguments["dropout"] and given.get("seed") is None:
-        raise ValueError("seed is None, so dropout's mask is unknown: give both passes one seed")
-    arguments |= _check_upstream(given, arguments)
+    require_seed(arguments["dropout"], given.get("seed"))
+    rows = dict(zip(description.ROWS, arguments["q"].shape, strict=False))
+    v_dim = arguments["v"].shape[2 if arguments["transpose_v"] else 3]
+    is_row_stats = getattr(given["lse"], "shape", ())[3:] == (2,)
+    arguments |= check_upstream(given, arguments, rows | {"v's dim": v_dim}, rows, is_row_stats)
     arguments["bias_grad"] = checks.flag("bias_grad", given.get("bias_grad", True))
     arguments["bias_grad"] &= arguments["bias"] is not None
     inputs = ["q", "k", "v", *["bias"] * arguments["bias_grad"], "sinks"]
-    dtypes = {f"d{x}": arguments[x].dtype.name for x in inputs if arguments[x] is not None}
-    if (grad_dtype := given.get("grad_dtype")) is not None:
-        dtypes = dict.fromkeys(dtypes, checks.dtype_name("grad_dtype", grad_dtype, checks.FLOATS))
-    return Call(ATTENTION_BACKWARD, arguments, dtypes, _check_plan(given.get("plan")))
+    dtypes = gradient_dtypes(arguments, inputs, given.get("grad_dtype"))
+    return Call(ATTENTION_BACKWARD, arguments, dtypes, check_plan(given.get("plan"), AttentionPlan))
 
 
 def _renormalized(call: Call, renormalize: bool | None, mesh: Mesh | int | None) -> Call:
@@ -107,37 +109,6 @@ def _renormalized(call: Call, renormalize: bool | None, mesh: Mesh | int | None)
         return call
     arguments = call.arguments | {"out": None, "d_out": d_out, "d_lse": None}
     return call.given(**run_on(mesh, Call(call.op, arguments, {"row_sums": "float32"}, call.pins)))
-
-
-def _check_plan(plan: Any) -> AttentionBackwardPlan:
-    names = set(plan) if isinstance(plan, Mapping) else set()
-    own, forwards = (set(vars(kind())) for kind in (AttentionBackwardPlan, AttentionPlan))
-    is_forwards = isinstance(plan, AttentionPlan) or (names <= forwards and not names <= own)
-    return checks.plan(None if is_forwards else plan, AttentionBackwardPlan)
-
-
-def _check_upstream(given: Mapping[str, Any], arguments: Mapping[str, Any]) -> dict[str, Any]:
-    def check(name: str, dtypes: set[str], *last_axis: int) -> Array:
-        if given[name] is None:
-            raise TypeError(
-                f"{name} is None: get out and lse from attention(..., return_lse=True), "
-                "and pass the gradient of out as d_out"
-            )
-        array, shape = checks.array(name, given[name], sorted(dtypes)), (*q.shape[:3], *last_axis)
-        if tuple(array.shape) != shape:
-            axes = "batch, heads, queries" + ", v's dim" * len(last_axis)
-            raise ValueError(f"{name} has shape {tuple(array.shape)}: pass ({axes}), {shape}")
-        return array
-
-    q, v_dim = arguments["q"], arguments["v"].shape[2 if arguments["transpose_v"] else 3]
-    is_row_stats = getattr(given["lse"], "shape", ())[3:] == (2,)
-    return {
-        "out": check("out", {q.dtype.name, "float32"}, v_dim),
-        "lse": check("lse", {"float32"}, *[2] * is_row_stats),
-        "d_out": check("d_out", {q.dtype.name}, v_dim),
-        "d_lse": None if given.get("d_lse") is None else check("d_lse", {"float32"}),
-        "row_sums": None,
-    }
 
 
 def _operands(arguments: Mapping[str, Any]) -> Axes:

@@ -20,7 +20,7 @@ _MOST_HEADS = 2048
 SKIP_CHECK = 20
 # The most instructions that dsinks takes for each head, and for each block of its queries.
 SINKS_PER_HEAD = 8
-SINKS_PER_BLOCK = 46
+SINKS_PER_BLOCK = 54
 
 
 class Walk(NamedTuple):

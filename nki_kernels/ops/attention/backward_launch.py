@@ -7,13 +7,17 @@ from nki_kernels.arrays import Array
 from nki_kernels.core.axes import Axes
 from nki_kernels.core.op import Arrays, Call, Op, Priced
 from nki_kernels.core.run import run
-from nki_kernels.kernels.attention.backward_records import BackwardBlocking, BackwardLaunch
+from nki_kernels.kernels.attention.backward_records import (
+    BackwardBlocking,
+    BackwardLaunch,
+    BiasSharing,
+)
 from nki_kernels.kernels.spans import ceil_div
 from nki_kernels.ops.attention import backward_cost as costs
 from nki_kernels.ops.attention.backward_bias import sharing
 from nki_kernels.ops.attention.backward_plan import BLOCKS
 from nki_kernels.ops.attention.description import ROWS
-from nki_kernels.ops.attention.problem import mask_bytes
+from nki_kernels.ops.attention.problem import AttentionProblem, mask_bytes
 from nki_kernels.ops.rows.sums import SUM, sum_partials
 from nki_kernels.runtime.kernel import load
 from nki_kernels.runtime.settings import current
@@ -21,17 +25,23 @@ from nki_kernels.runtime.settings import current
 
 def upstream_axes(arguments: Mapping[str, Any]) -> Axes:
     """What has a row for each query: the forward's results, their gradients, and `row_sums`."""
+    rows = ("batch", "queries", "heads") if _is_by_token(arguments) else ROWS
     return {
-        "out": (*ROWS, "v_dim"),
+        "out": (*rows, "v_dim"),
         "lse": (*ROWS, 2) if arguments["lse"].ndim == 4 else ROWS,
-        "d_out": (*ROWS, "v_dim"),
+        "d_out": (*rows, "v_dim"),
         "d_lse": ROWS,
         "row_sums": (*ROWS, 2),
     }
 
 
+def _is_by_token(arguments: Mapping[str, Any]) -> bool:
+    return arguments.get("out_layout") == "NHD"
+
+
 def launch(call: Call, plan: BackwardBlocking) -> Arrays:
-    problem, record = call.problem, _record(call, plan)
+    problem = call.problem
+    record = record_of(problem, plan, call.dtypes, sharing(problem, plan, current().lnc))
     options: tuple = (call.bias, mask_bytes(call.mask), call.q_ids, call.k_ids)
     options += (call.seed, call.q_codes, call.k_codes)
     is_hidden = problem.low > problem.high
@@ -44,7 +54,7 @@ def launch(call: Call, plan: BackwardBlocking) -> Arrays:
     if is_hidden:
         return sinks_gradient(call)
     kernel = load("nki_kernels.kernels.attention.backward:attention_backward_kernel")
-    dq, dk, dv, *dbias = kernel(call.q, call.k, call.v, *_upstream(call), *options, record)
+    dq, dk, dv, *dbias = kernel(call.q, call.k, call.v, *upstream(call), *options, record)
     results = {"dq": dq, "dk": dk, "dv": dv} | sinks_gradient(call)
     for by_core in dbias:
         terms, dtype = [by_core[core] for core in range(by_core.shape[0])], call.dtypes["dbias"]
@@ -59,9 +69,10 @@ def without_scores(call: Call) -> Arrays:
     return zeros | (sinks_gradient(call) if call.lse.size else {})
 
 
-def _record(call: Call, plan: BackwardBlocking) -> BackwardLaunch:
-    p, dtypes = call.problem, dict.fromkeys(("dq", "dk", "dv"), "float32") | call.dtypes
-    shared = sharing(p, plan, current().lnc)
+def record_of(
+    p: AttentionProblem, plan: BackwardBlocking, dtypes: dict[str, str], shared: BiasSharing
+) -> BackwardLaunch:
+    dtypes = dict.fromkeys(("dq", "dk", "dv"), "float32") | dtypes
     if "dbias" in dtypes and shared.copies > 1:
         dtypes["dbias"] = "float32"
     return BackwardLaunch(
@@ -81,12 +92,15 @@ def _lse(call: Call) -> Array:
     return call.lse if call.lse.ndim == 4 else call.lse.reshape(*call.lse.shape, 1)
 
 
-def _upstream(call: Call) -> tuple[Array | None, ...]:
+def upstream(call: Call) -> tuple[Array | None, ...]:
     return call.out, _lse(call), call.d_out, call.d_lse, call.row_sums
 
 
 def sinks_gradient(call: Call) -> Arrays:
-    """`dsinks`, if the call wants it. Its kernel reads no key."""
+    """`dsinks`, if the call wants it. Its kernel reads no key.
+
+    If the call has the `places` of its queries, those from its `end` on count for nothing.
+    """
     if "dsinks" not in call.dtypes:
         return {}
     return run(Call(_SINKS_GRADIENT, call.arguments, {"dsinks": call.dtypes["dsinks"]}))
@@ -100,12 +114,18 @@ def _sinks_plan(call: Call) -> Priced:
 
 def _launch_sinks(call: Call, plan: None) -> Arrays:
     kernel = load("nki_kernels.kernels.attention.backward_sinks:sinks_gradient_kernel")
-    return {"dsinks": kernel(*_upstream(call), call.sinks, call.dtypes["dsinks"])}
+    spare = map(call.arguments.get, ("places", "end"))
+    options = _is_by_token(call.arguments), call.dtypes["dsinks"]
+    return {"dsinks": kernel(*upstream(call), call.sinks, *spare, *options)}
 
 
 _SINKS_GRADIENT = Op(
     function=sinks_gradient,
-    operands=lambda arguments: {**upstream_axes(arguments), "sinks": ("heads",)},
+    operands=lambda arguments: {
+        **upstream_axes(arguments),
+        "sinks": ("heads",),
+        "places": ("queries",),
+    },
     results=lambda _: {"dsinks": ("heads",)},
     reduction=SUM,
     cuts=[{"heads": 1}, {"batch": 1}, {"queries": BLOCKS[0]}],

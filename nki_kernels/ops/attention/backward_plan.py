@@ -112,11 +112,11 @@ def _candidates(
     heads = problem.batch * problem.heads
     # A pinned stack is cut down to the heads, so that a plan which fits a call fits its parts.
     stacks = [min(pins.stack, heads)] if pins.stack else [n for n in STACKS if n < 2 * heads]
-    layouts = _layouts(problem) if pins.transposed_sums is None else (pins.transposed_sums,)
+    sums = layouts(problem) if pins.transposed_sums is None else (pins.transposed_sums,)
     blocks = (pins.block,) if pins.block else BLOCKS
     teams = (pins.together,) if pins.together else _teams(problem)
     cap = pins.max_instructions or MAX_INSTRUCTIONS
-    for block, split, transposed in itertools.product(blocks, splits, layouts):
+    for block, split, transposed in itertools.product(blocks, splits, sums):
         # A taller step loads less often and empties PSUM less often, but only plain sums allow it.
         may_be_tall = block == BLOCKS[0] < (pins.query_block or problem.queries) and not transposed
         heights = [
@@ -140,6 +140,6 @@ def _teams(problem: AttentionProblem) -> list[int]:
     return sorted({1, *(ceil_div(count, ceil_div(count, most)) for most in TEAMS)})
 
 
-def _layouts(problem: AttentionProblem) -> tuple[bool, ...]:
+def layouts(problem: AttentionProblem) -> tuple[bool, ...]:
     """Up to a dim of 64, transposed sums would leave half of the tensor engine idle."""
     return (True, False) if 64 < max(problem.dim, problem.v_dim) <= WIDEST_TRANSPOSED else (False,)

@@ -67,6 +67,14 @@ def _varlen(
     return Case(arrays | {"return_lse": True} | options, quick)
 
 
+def _varlen_backward(*arguments: Any, **options: Any) -> Case:
+    forward = _varlen(*arguments, **options)
+    q = forward.arguments["q"]
+    upstream = {"out": q, "lse": _floats(*q.shape[1::-1]), "d_out": q}
+    given = {name: x for name, x in forward.arguments.items() if name != "return_lse"}
+    return Case(given | upstream, forward.quick)
+
+
 def _pool(dtype: str, **options: Any) -> dict[str, Any]:
     pool, table = Spec((40, 2, 16, 64), dtype), np.arange(40, dtype=np.int32)[::-1].reshape(2, 20)
     return {"k": pool, "v": pool, "block_table": table, "causal": True} | options
@@ -123,6 +131,21 @@ VARLEN = {
     "dropout": _varlen((2, 1), (130, 20), (130, 20), 64, dropout=0.1, seed=1),
     "computed-again": _varlen((2, 1), (200,), (200,), 64, scale=8.0),
     "mixed-lengths": _varlen((8, 2), (1500, 20, 700), (1500, 20, 700), 128, causal=True),
+}
+VARLEN_BACKWARD = {
+    "packed": _varlen_backward((2, 1), (70, 0, 1), (70, 5, 40), 64, quick=True, causal=True),
+    "all-options": _varlen_backward(
+        (2, 2),
+        (200, 30),
+        (200, 9),
+        48,
+        "float32",
+        window=(100, None),
+        softcap=20.0,
+        sinks=_floats(2),
+    ),
+    "dropout": _varlen_backward((2, 2), (100, 20), (100, 20), 64, dropout=0.1, seed=1),
+    "mixed-lengths": _varlen_backward((4, 2), (2100, 20, 700), (2100, 20, 700), 128, causal=True),
 }
 DECODE = {
     "contiguous": _decode((4, 2), 2, (3, 700), 64, quick=True),

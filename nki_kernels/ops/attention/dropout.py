@@ -47,6 +47,12 @@ def check_dropout(given: Mapping[str, Any], q: Array, keys: int) -> dict[str, An
     }
 
 
+def require_seed(rate: float, seed: Any) -> None:
+    """A backward pass can't take a new one."""
+    if rate and seed is None:
+        raise ValueError("seed is None, so dropout's mask is unknown: give both passes one seed")
+
+
 def _check_rate(value: Any) -> float:
     rate = checks.number("dropout", value)
     if not 0 <= rate <= 1:

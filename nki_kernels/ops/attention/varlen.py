@@ -6,21 +6,19 @@ from typing import Any
 import numpy as np
 
 from nki_kernels import checks
-from nki_kernels.arrays import Array, Spec
+from nki_kernels.arrays import Array
 from nki_kernels.core.op import Arrays, Call, Op, Planner, Work
-from nki_kernels.kernels.attention.varlen_entries import Lengths
 from nki_kernels.kernels.spans import ceil_div
-from nki_kernels.ops.attention import cache, cases, varlen_launch, varlen_plan
+from nki_kernels.ops.attention import cache, cases, varlen_description, varlen_launch, varlen_plan
 from nki_kernels.ops.attention.description import GROUPS
 from nki_kernels.ops.attention.merge import LOG_SUM_EXP
+from nki_kernels.ops.attention.varlen_backward import VARLEN_ATTENTION_BACKWARD
 from nki_kernels.ops.attention.varlen_checks import check_varlen, operands
 from nki_kernels.ops.attention.varlen_launch import Rows
-from nki_kernels.ops.attention.varlen_plan import VarlenPlan, VarlenProblem
+from nki_kernels.ops.attention.varlen_plan import VarlenPlan
 from nki_kernels.sharding.mesh import Mesh
 from nki_kernels.sharding.run import run_on
 
-FEWEST_SEQUENCES = 64
-"""Smaller batches are filled up with empty sequences, and so share a kernel."""
 FEWEST_PAGED_KEYS = 1024
 
 
@@ -91,13 +89,7 @@ def _simplified(call: Call) -> Call:
     """The lengths and the block table in one of a few shapes, so that batches share a kernel."""
     if 0 in (call.k.size, call.max_seqlen_k):
         call = _with_a_hidden_key(call)
-    sequences = max(
-        1 << (max(call.cu_seqlens_q.shape[0] - 1, 1) - 1).bit_length(), FEWEST_SEQUENCES
-    )
-    names = ("cu_seqlens_q", "cu_seqlens_k")
-    call = call.given(
-        **{name: cache.padded(call.arguments[name], (sequences + 1,)) for name in names}
-    )
+    call = varlen_description.bucketed(call)
     if (table := call.block_table) is None:
         return call
     most, entries = call.max_seqlen_k, table.shape[1]
@@ -105,7 +97,7 @@ def _simplified(call: Call) -> Call:
         pages, _, page_size, _ = cache.by_head(call.k.shape, call.cache_layout)
         most = max(most, min(FEWEST_PAGED_KEYS, pages * page_size))
         entries = ceil_div(most, page_size)
-    table = cache.padded(table[:, :entries], (sequences, entries))
+    table = cache.padded(table[:, :entries], (call.cu_seqlens_q.shape[0] - 1, entries))
     return call.given(block_table=table, max_seqlen_k=most)
 
 
@@ -118,44 +110,16 @@ def _with_a_hidden_key(call: Call) -> Call:
     return call.given(k=k, v=v, cache_layout="NHD", **unused, **empty)
 
 
-def _problem(call: Call) -> VarlenProblem:
-    keys = call.k.shape[0] if call.block_table is None else call.max_seqlen_k
-    longest = max(call.max_seqlen_q, 1), call.max_seqlen_k
-    return varlen_launch.problem_of(
-        call, (1, call.q.shape[0], keys), longest, (call.left, call.right)
-    )
-
-
 def _launch(call: Call, plan: VarlenPlan) -> Arrays:
-    given = call.cu_seqlens_q, call.cu_seqlens_k
-    on_host = varlen_launch.can_read(*given)
-    cu_q, cu_k = (_even(call)[n] if isinstance(x, Spec) else x for n, x in enumerate(given))
-    is_paged = call.block_table is not None
-    lengths = Lengths(cu_q[None], cu_k[None], None, None, None, None, is_paged)
-    k, v = (Rows(x if is_paged else x[None], call.cache_layout) for x in (call.k, call.v))
+    on_host = varlen_launch.can_read(call.cu_seqlens_q, call.cu_seqlens_k)
+    lengths = varlen_description.lengths_of(call)
+    k, v = (Rows(x if lengths.is_paged else x[None], call.cache_layout) for x in (call.k, call.v))
     return varlen_launch.launch(call, plan, Rows(call.q[None], "NHD"), k, v, lengths, on_host)
-
-
-def _even(call: Call) -> tuple[np.ndarray, np.ndarray]:
-    """What stands for lengths that have no values: as few sequences as their bounds allow."""
-    count, keys = np.arange(call.cu_seqlens_q.shape[0]), call.max_seqlen_k
-    tokens = call.q.shape[0]
-    each = min(call.max_seqlen_q, max(keys, ceil_div(tokens, count[-1] or 1)))
-    cu_q = (count * each).clip(max=tokens)
-    cu_k = (count * keys).clip(max=call.k.shape[0] if call.block_table is None else 2**31 - 1)
-    return cu_q.astype(np.int32), cu_k.astype(np.int32)
 
 
 def _work(call: Call) -> Work:
     """Only the scores in the band count, and the keys that are in use."""
-    given = call.cu_seqlens_q, call.cu_seqlens_k
-    bounds: tuple[Any, Any] = given if varlen_launch.can_read(*given) else _even(call)
-    queries, keys = (np.diff(x).astype(np.int64) for x in bounds)
-    each = np.repeat(keys, queries)
-    own = np.arange(len(each)) + np.repeat(keys - bounds[0][1:], queries)
-    left, right = (2**32 if side is None else min(side, 2**32) for side in (call.left, call.right))
-    pairs = int(((own + right + 1).clip(0, each) - (own - left).clip(0, each)).sum())
-    used = int(np.minimum(keys, queries + left)[queries > 0].sum())
+    pairs, used = varlen_description.pairs_and_keys(call)
     sizes, dims = call.sizes, call.sizes["dim"] + call.sizes["v_dim"]
     nbytes = used * sizes["kv_heads"] * call.k.dtype.itemsize
     nbytes += call.q.shape[0] * sizes["heads"] * call.q.dtype.itemsize
@@ -165,7 +129,7 @@ def _work(call: Call) -> Work:
 VARLEN_ATTENTION = Op(
     function=varlen_attention,
     operands=operands,
-    results=lambda arguments: {"out": ("queries", "heads", "v_dim"), "lse": ("heads", "queries")},
+    results=lambda arguments: varlen_description.RESULTS,
     groups=GROUPS,
     reduction=LOG_SUM_EXP,
     mesh=("heads",),
@@ -174,7 +138,7 @@ VARLEN_ATTENTION = Op(
     on_host=("cu_seqlens_q", "cu_seqlens_k", "block_table", "k_scale", "v_scale"),
     work=_work,
     simplified=_simplified,
-    plans=Planner(_problem, varlen_plan.plans),
+    plans=Planner(varlen_description.problem, varlen_plan.plans),
     launch=_launch,
     schema=(
         "(Tensor q, Tensor k, Tensor v, Tensor cu_seqlens_q, Tensor cu_seqlens_k, "
@@ -184,5 +148,6 @@ VARLEN_ATTENTION = Op(
         'str cache_layout="HND") -> (Tensor, Tensor)'
     ),
     autocast=True,
+    backward=VARLEN_ATTENTION_BACKWARD,
     cases=cases.VARLEN,
 )

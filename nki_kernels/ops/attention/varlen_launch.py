@@ -82,7 +82,7 @@ def launch(
 
     out = Rows(Spec((*q.array.shape[:3], longest.v_dim), call.dtypes["out"]), q.order)
     lse = Rows(Spec((batch.rows, longest.heads, batch.queries, 1), "float32"), "HND")
-    codes = [Rows(_by_token(given(name)), "HND").stored() for name in _CODES if longest.drops]
+    codes = [Rows(by_token(given(name)), "HND").stored() for name in _CODES if longest.drops]
     arrays, (q_layout, k_layout, v_layout) = zip(*(x.stored() for x in (q, k, v)), strict=True)
     record = VarlenLaunch(
         batch, buckets, capacity, longest.heads, longest.group, longest.dtype, call.dtypes["out"],
@@ -92,12 +92,11 @@ def launch(
     work: tuple = (None, None, *lengths[:4])
     if on_host:
         work = (*build_table(lengths, batch, buckets, capacity), None, None, None, None)
-    mask = mask_bytes(given("mask"))
     results = load("nki_kernels.kernels.attention.varlen:varlen_kernel")(
         *arrays,
         *work,
         given("block_table"),
-        None if mask is None else mask.reshape(mask.shape[0], -1),
+        mask_rows(call),
         lengths.q_ids,
         lengths.k_ids,
         *map(given, ("sinks", "k_scale", "v_scale")),
@@ -112,7 +111,13 @@ def launch(
 _CODES = ("q_codes", "k_codes")
 
 
-def _by_token(codes: Array) -> Array:
+def by_token(codes: Array) -> Array:
     """Dropout's table, with a row for each position."""
     turned = codes.transpose()[None, None]
     return np.ascontiguousarray(turned) if isinstance(turned, np.ndarray) else turned
+
+
+def mask_rows(call: Call) -> Array | None:
+    """A mask of keys as (batch or 1, keys) bytes."""
+    mask = mask_bytes(call.arguments.get("mask"))
+    return None if mask is None else mask.reshape(mask.shape[0], -1)

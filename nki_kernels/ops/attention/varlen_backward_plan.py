@@ -1,0 +1,147 @@
+"""The plan of the ragged backward pass, by rules of thumb: its buckets, and their turns.
+
+Finer buckets pad less and longer turns stall less, and both take instructions.
+"""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from nki_kernels.chips import LOOP_ITERATION_NS, Chip
+from nki_kernels.core import costs
+from nki_kernels.core.op import Priced
+from nki_kernels.kernels.attention.backward_records import BackwardBlocking
+from nki_kernels.kernels.attention.varlen_records import Batch
+from nki_kernels.kernels.spans import TILE, ceil_div, round_up
+from nki_kernels.ops.attention import backward_cost, backward_plan
+from nki_kernels.ops.attention.backward_plan import AttentionBackwardPlan
+from nki_kernels.ops.attention.backward_time import Timing
+from nki_kernels.ops.attention.problem import AttentionProblem, Band
+from nki_kernels.ops.attention.varlen_plan import VarlenProblem
+
+PINS = ("block", "stack", "transposed_sums", "max_instructions")
+"""The fields of an `AttentionBackwardPlan` that mean something here."""
+WIDEST = 4
+"""The blocks of keys in an entry."""
+TURN_NS = 200_000
+"""Each turn stalls for about a tenth of this, and a bucket's last wastes half."""
+MOST_ENTRIES = 16
+STACK_TOKENS = 4096
+"""Queries that are gathered together, over all heads, for which GpSimd issues transfers in time."""
+
+
+class Shape(NamedTuple):
+    """A bucket: one entry as a dense problem, its plan, and the entries of a turn."""
+
+    problem: AttentionProblem
+    plan: BackwardBlocking
+    entries: int
+    masks_band: bool
+    ns: float
+    instructions: int
+
+
+@dataclass(frozen=True)
+class RaggedPlan:
+    batch: Batch
+    buckets: tuple[Shape, ...]
+    far: Shape | None
+    follows_band: bool
+
+
+def foreign_pins(pins: AttentionBackwardPlan) -> list[str]:
+    return [name for name, value in vars(pins).items() if value is not None and name not in PINS]
+
+
+def priced(problem: VarlenProblem, chip: Chip, lnc: int, pins: AttentionBackwardPlan) -> Priced:
+    """The time is that of sequences of the most keys."""
+    batch, longest = problem.batch, problem.longest
+    fitting = (n for n in (512, 256) if _most_heads(longest, chip, n, n) >= 1)
+    block = pins.block or next(fitting, TILE)
+    if _most_heads(longest, chip, block, block) < 1 and block > TILE:
+        raise ValueError(
+            f"plan has block={block}, which doesn't fit SBUF at this head dim: lower it"
+        )
+    pins, chunk = replace(pins, block=block), min(block, round_up(longest.queries, TILE))
+    follows_band = batch.right is not None and batch.right <= block
+    reach = longest.keys + (max(batch.right or 0, 0) if follows_band else 0)
+    if batch.left is not None and batch.right is not None:
+        reach = min(reach, max(chunk + batch.left + batch.right, 1))
+
+    def shape(queries: int, keys: int, is_far: bool = False) -> Shape:
+        return _shape(problem, chip, lnc, pins, (queries, keys), follows_band, is_far)
+
+    widest = min(round_up(reach, TILE), WIDEST * block)
+    buckets = tuple(shape(*sizes) for sizes in _sizes(chunk, block, widest, follows_band))
+    far = shape(chunk, widest, is_far=True) if reach > widest else None
+    entries = ceil_div(problem.tokens, chunk) * max(reach / widest / (1 + follows_band), 1)
+    instructions = sum(each.instructions for each in (*buckets, far) if each)
+    return Priced(
+        RaggedPlan(batch, buckets, far, follows_band),
+        costs.launch_ns(lnc) + entries * buckets[-1].ns,
+        instructions + _other_instructions(problem, lnc),
+    )
+
+
+def _sizes(chunk: int, block: int, widest: int, follows_band: bool) -> list[tuple[int, int]]:
+    """(queries, keys), smallest first. Under a causal mask a short chunk is a sequence's first."""
+    grain = round_up(block // 2, TILE)
+    sizes = {(side, side) for side in range(TILE, chunk, TILE)}
+    sizes |= {(chunk, keys) for keys in (chunk, *range(block, widest, grain), widest)}
+    if not follows_band:
+        sizes |= {(chunk, TILE), (TILE, 2 * block), (min(grain, chunk), widest)}
+    return sorted({(q, min(k, widest)) for q, k in sizes}, key=lambda x: (x[0] * x[1], x))
+
+
+def _shape(
+    whole: VarlenProblem,
+    chip: Chip,
+    lnc: int,
+    pins: AttentionBackwardPlan,
+    sizes: tuple[int, int],
+    follows_band: bool,
+    is_far: bool,
+) -> Shape:
+    assert pins.block
+    (queries, keys), left, right = sizes, whole.batch.left, whole.batch.right
+    band, masks_band = Band(), left is not None or (right is not None and not follows_band)
+    if follows_band and right is not None and not is_far:
+        own = keys - queries - right
+        band, masks_band = Band(None if left is None else own - left, own + right), False
+    low, high = band.bounds(queries, keys)
+    problem = replace(whole.longest, queries=queries, keys=keys, low=low, high=high)
+
+    is_wide = keys > pins.block
+    transposed = is_wide and backward_plan.layouts(problem)[0]
+    transposed = transposed if pins.transposed_sums is None else pins.transposed_sums
+    wanted = pins.stack or max(STACK_TOKENS // queries // (1 + is_wide), problem.group)
+    stack = max(min(wanted, _most_heads(problem, chip, queries, min(keys, pins.block))), 1)
+    plan = BackwardBlocking(pins.block, stack, False, 0, stack, transposed, queries, 1)
+
+    groups = ceil_div(problem.kv_heads, lnc)
+    walk = backward_cost.walk(problem, plan)
+    ns = Timing(problem, chip, lnc, plan, walk).launch_ns(groups) - costs.launch_ns(lnc)
+    entries = min(round(TURN_NS / ns), MOST_ENTRIES, ceil_div(whole.tokens, 2 * queries))
+    entries = 1 if is_far else max(entries, 1)
+    parts = ceil_div(groups, max(stack // problem.group, 1)) * ceil_div(problem.group, stack)
+    transfers = 12 * queries // TILE + 10 * keys // TILE + 50 * ceil_div(keys, pins.block)
+    each = groups * backward_cost.instructions(problem, chip, plan, walk) + parts * transfers + 80
+    return Shape(problem, plan, entries, masks_band, ns + LOOP_ITERATION_NS, entries * each)
+
+
+def _most_heads(problem: AttentionProblem, chip: Chip, queries: int, keys: int) -> int:
+    """The query heads of a stack that fit SBUF, beside the next stack and their keys."""
+    size, (q, v) = problem.itemsize, (ceil_div(dim, TILE) for dim in (problem.dim, problem.v_dim))
+    head = queries * (size * (4 * q + 4 * v) + 4 * q + 4 * problem.drops)
+    kv_head = keys * (size * (6 * q + 4 * v) + 8 * (q + v))
+    room = chip.sbuf_bytes - keys * (queries // TILE * (7 * size + 4) + 40)
+    if room < problem.group * head + kv_head:
+        return (room - kv_head) // head
+    return room // (problem.group * head + kv_head) * problem.group
+
+
+def _other_instructions(problem: VarlenProblem, lnc: int) -> int:
+    """For the table, and to zero and round whole tensors."""
+    batch, p = problem.batch, problem.longest
+    elements = batch.queries * p.heads * p.dim + 5 * batch.keys * p.kv_heads * (p.dim + p.v_dim)
+    chunks = ceil_div(problem.tokens // TILE + batch.rows + 2048, TILE)
+    return batch.rows * elements // (lnc * TILE * 4096) + 150 * chunks
