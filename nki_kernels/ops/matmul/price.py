@@ -53,7 +53,8 @@ def price_ns(layout: Layout) -> Grid:
     """The slowest resource sets the pace of each block. Around that come the pipeline's ends."""
     adding_ns, finishing_ns = _vector_ns(layout)
     shared = _results_work(layout).plus(_Work(_tensor_ns(layout), adding_ns + finishing_ns))
-    shared = shared.plus(_Work(*layout.scaling[:3], descriptors=layout.scaling.issue_ns))
+    scaling = layout.scaling
+    shared = shared.plus(_Work(*scaling[:3], scaling.loads_ns, descriptors=scaling.issue_ns))
     # A resident panel is loaded only in the first of the blocks that read it.
     panel, other = (layout.b, layout.a) if layout.resident == "b" else (layout.a, layout.b)
     later = _Work().plus(shared.plus(_stream_work(layout, other)), 1 / layout.blocks)

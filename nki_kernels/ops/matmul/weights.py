@@ -111,6 +111,7 @@ class ScalingCost(NamedTuple):
     issue_ns: Grid = 0
     instructions: Grid = 0
     """At most."""
+    loads_ns: Grid = 0
 
 
 def scaling_cost(
@@ -145,7 +146,9 @@ def scaling_cost(
         copies, deep = steps * _columns_of_blocks(stream), ceil_div(stream.depth, TILE)
         vector_ns = costs.vector_ns(chip, copies * deep * tokens, copies)
         vector_ns = np.where(stream.scales_on_gpsimd(tokens), 0, vector_ns)
-        parts.append(ScalingCost(0, vector_ns, instructions=4 * copies))
+        # Each partition gets a short run of scales for each column of blocks.
+        loads_ns = costs.dma_ns(chip, 1, copies * TILE * 4 * deep, 4 * deep)
+        parts.append(ScalingCost(0, vector_ns, instructions=4 * copies, loads_ns=loads_ns))
     return ScalingCost(*map(sum, zip(*parts, strict=True)))
 
 

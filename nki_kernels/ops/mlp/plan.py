@@ -191,7 +191,9 @@ class _Pass:
         moving_ns = costs.dma_transpose_ns if stream.route == "transpose" else costs.dma_ns
         # The DMA takes as long to widen what it copies as to move the wider elements.
         landed = costs.itemsize(stream.dtype) if stream.route == "copy" else size
-        dma_ns = moving_ns(chip, lnc, self.depth * self.width * landed, run_bytes)
+        dma_ns = (
+            moving_ns(chip, lnc, self.depth * self.width * landed, run_bytes) + scaling.loads_ns
+        )
         issue_ns = costs.issue_ns(chip, self._chunks) + scaling.issue_ns
         # The fewer bytes are under way, the more of a transfer's latency shows.
         under_way = stream.prefetch * costs.block_bytes(
