@@ -9,12 +9,13 @@ import functools
 import numpy as np
 import pytest
 
+from nki_kernels import Quantized
 from nki_kernels.cli import jobs
 from nki_kernels.cli.checking import as_results, check, formula
 from nki_kernels.ops.registry import OPS
 from nki_kernels.sim.inexact import chip_errors
 from tests.attention.helpers import BF16
-from tests.checks.cases import Random
+from tests.checks.cases import Random, RandomQuantized
 from tests.checks.helpers import assert_agrees, result_dtypes
 from tests.cli.running import run
 from tests.decode.helpers import step
@@ -156,6 +157,15 @@ def product(dtype="bfloat16", **options):
     return {"a": normal(64, 512, dtype=dtype), "b": normal(512, 96, dtype=dtype)} | options
 
 
+def quantized(block):
+    b = RandomQuantized((256, 512), "bfloat16", block=block).make(0)
+    return {"a": normal(8, 512), "b": b, "transpose_b": True, "out_dtype": "float32"}
+
+
+def with_scales(change):
+    return as_if(b=lambda b: Quantized.of(b.codes, change(b.scales), b.format))
+
+
 def mlp(dtype="bfloat16", **terms):
     shapes = {"x": (9, 32), "w_gate": (40, 32), "w_up": (40, 32), "w_down": (32, 40)} | terms
     made = {n: normal(*shape, dtype=dtype, seed=i) for i, (n, shape) in enumerate(shapes.items())}
@@ -177,6 +187,14 @@ CHAIN = {"a": normal(20, 64), "b0": normal(64, 200), "b1": normal(200, 30), "act
 SLOPE = {"x": normal(500, dtype="float32"), "d_out": normal(500, dtype="float32", seed=1)}
 
 CORRUPTIONS = {
+    ("matmul", "scales of channels", lambda: quantized(None)): {
+        "the scales in bfloat16": with_scales(through(BF16)),
+        "the next channel's scale": with_scales(lambda scales: np.roll(scales, 1, 0)),
+    },
+    ("matmul", "scales of blocks", lambda: quantized(128)): {
+        "the first block's scale for all of K": with_scales(lambda scales: scales[:, [0] * 4]),
+        "the last block's scale 10% off": with_scales(lambda scales: scales * [1, 1, 1, 1.1]),
+    },
     ("attention", "long and causal", lambda: forward(1, 1, 4096, causal=True)): {
         "the last half times 1.1": changed(0, at=np.s_[:, :, 2048:], times=1.1),
         "the last tile's edge off by one": last_edge_off_by_one,
