@@ -18,7 +18,7 @@ from ..tiles import new_block, new_tile
 from .epilogue import FUNCTIONS, Epilogue
 from .gating import Gating
 from .partition import Block, Tile
-from .results import Sink, finish_tile
+from .results import Sink, total_of
 
 PLAIN = Epilogue()
 
@@ -114,7 +114,7 @@ class _Gate:
         self.terms = self.epilogue.load(block)
 
     def write(self, tile: Tile, partial: nl.NkiTensor, earlier: nl.NkiTensor | None) -> None:
-        gate = _total(tile, partial, earlier, self.terms)
+        gate = total_of(tile, partial, earlier, self.terms)
         activate_gate(tile.of(self.activated), gate, self.gating)
 
     def close(self) -> None:
@@ -134,19 +134,9 @@ class _Up:
         self.sink.open(block)
 
     def write(self, tile: Tile, partial: nl.NkiTensor, earlier: nl.NkiTensor | None) -> None:
-        up, gated = _total(tile, partial, earlier, self.terms), tile.of(self.activated)
+        up, gated = total_of(tile, partial, earlier, self.terms), tile.of(self.activated)
         multiply_up(gated, gated, up, self.gating)
         self.sink.write(tile, gated, None)
 
     def close(self) -> None:
         self.sink.close()
-
-
-def _total(
-    tile: Tile, partial: nl.NkiTensor, earlier: nl.NkiTensor | None, terms: Epilogue
-) -> nl.NkiTensor:
-    if earlier is None and terms.is_plain:
-        return partial
-    total = new_tile(partial.shape)
-    finish_tile(total, tile, partial, earlier, terms)
-    return total

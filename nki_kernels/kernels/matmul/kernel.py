@@ -25,16 +25,25 @@ def matmul_kernel(
     b_scales: nl.NkiTensor | None = None,
 ) -> nl.NkiTensor:
     """Multiply batches of matrices. The tensors have one rank, and leading dimensions broadcast."""
+    out = nl.ndarray(_shape(a, b, schedule), dtype=schedule.out.dtype, buffer=nl.shared_hbm)
+    epilogue = Epilogue(schedule.factor, scale, bias, schedule.activation, residual)
+    writer = StackWriter if schedule.block_items > 1 else Writer
+    multiply(writer(out, schedule.out, epilogue), a, b, schedule, b_scales)
+    return out
+
+
+def multiply(
+    sink: Sink,
+    a: nl.NkiTensor,
+    b: nl.NkiTensor,
+    schedule: Schedule,
+    b_scales: nl.NkiTensor | None = None,
+) -> None:
+    """Hand this core's share of a planned product to any sink."""
     cores = 1 if schedule.divide == "none" else 2
     assert nl.num_programs(0) == cores, "the schedule is for another number of cores"
-    (k, m), (_, n) = schedule.a.sizes(a.shape), schedule.b.sizes(b.shape)
-    shape = (*broadcast_batch(a, b), m, n)
-    out = nl.ndarray(shape, dtype=schedule.out.dtype, buffer=nl.shared_hbm)
-    blocks = core_blocks(out, b if schedule.resident == "b" else a, schedule)
-    chunks = core_chunks(k, schedule)
-
-    epilogue = Epilogue(schedule.factor, scale, bias, schedule.activation, residual)
-    sink: Sink = (StackWriter if schedule.block_items > 1 else Writer)(out, schedule.out, epilogue)
+    blocks = core_blocks(_shape(a, b, schedule), b if schedule.resident == "b" else a, schedule)
+    chunks = core_chunks(schedule.a.sizes(a.shape)[0], schedule)
     sums = None
     if schedule.divide == "k":
         sink = Exchange(sink, schedule.block_m, schedule.block_n, schedule.sum_dtype)
@@ -45,4 +54,7 @@ def matmul_kernel(
     operands = Operand(a, schedule.a), Operand(b, schedule.b, b_scales)
     product = Product(*operands, sink, sums, double_row)
     main_loop(list(product.steps(blocks, chunks)), schedule.a.prefetch)
-    return out
+
+
+def _shape(a: nl.NkiTensor, b: nl.NkiTensor, schedule: Schedule) -> tuple[int, ...]:
+    return (*broadcast_batch(a, b), schedule.a.sizes(a.shape)[1], schedule.b.sizes(b.shape)[1])

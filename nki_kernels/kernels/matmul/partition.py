@@ -70,9 +70,9 @@ def broadcast_batch(*tensors: nl.NkiTensor) -> tuple[int, ...]:
     return tuple(map(max, *(tensor.shape[:-2] for tensor in tensors)))
 
 
-def core_blocks(out: nl.NkiTensor, outer: nl.NkiTensor, schedule: Schedule) -> Iterator[Block]:
+def core_blocks(shape: tuple[int, ...], outer: nl.NkiTensor, schedule: Schedule) -> Iterator[Block]:
     """This core's blocks. Those that need the same panel of the `outer` operand are neighbours."""
-    batch, (m, n) = out.shape[:-2], out.shape[-2:]
+    batch, (m, n) = shape[:-2], shape[-2:]
     downs = _core_spans(m, "m", schedule.block_m, schedule)
     acrosses = _core_spans(n, "n", schedule.block_n, schedule)
     sharing = defaultdict(list)

@@ -172,3 +172,14 @@ def finish_tile(
     else:
         add_tiles(earlier, partial, earlier)
         terms.apply(dst, earlier, tile)
+
+
+def total_of(
+    tile: Tile, partial: nl.NkiTensor, earlier: nl.NkiTensor | None, terms: Epilogue
+) -> nl.NkiTensor:
+    """`finish_tile` in float32, for a sink that goes on with it. It may still be in PSUM."""
+    if earlier is None and terms.is_plain:
+        return partial
+    total = tiles.new_tile(partial.shape)
+    finish_tile(total, tile, partial, earlier, terms)
+    return total

@@ -31,7 +31,7 @@ def merge_kernel(
     ring = [new_tile((TILE, plan.run, dim), outs.dtype) for _ in range(3)]
     mine = core_share(height)
     for index, rows in enumerate(pieces(mine.start, mine.stop, plan.run)):
-        weights, statistics = _weights(lses, rows, plan.statistics)
+        weights, statistics = merge_weights(lses, rows, plan.statistics)
         nisa.dma_copy(dst=rows.of(lse), src=statistics)
         shape = (rows.partitions, rows.run, dim)
         sums, result = new_tile(shape), new_tile(shape, plan.out_dtype)
@@ -44,7 +44,7 @@ def merge_kernel(
     return out, lse
 
 
-def _weights(lses: nl.NkiTensor, rows: Piece, form: str) -> tuple[nl.NkiTensor, nl.NkiTensor]:
+def merge_weights(lses: nl.NkiTensor, rows: Piece, form: str) -> tuple[nl.NkiTensor, nl.NkiTensor]:
     """Each part's share of each row, as (partitions, count, run), and the rows' statistics."""
     count = lses.shape[0]
     parts = load_tile(rows.of(lses.permute((1, 0, 2))).permute((0, 2, 1, 3)), nl.float32)
