@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..sim.launch import collector_paused, launch
-from ..sim.looping import WORST_CASE
+from ..sim.looping import WORST_CASE, every_iteration
 from ..sim.rules import chosen_levels
 from ..sim.timing.constants import FITTED, Constants
 from ..sim.timing.dependencies import Graph, graph_of
@@ -65,7 +65,7 @@ def summary_of(call: Launch) -> Summary:
 
 def timeline_of(call: Launch) -> list[Event]:
     """Each instruction of a launch, with its modelled start and end."""
-    with collector_paused():
+    with collector_paused(), every_iteration():
         graph = graph_of(_traced(call.recorded())[1])
         schedule(graph)
     return graph.events

@@ -7,8 +7,10 @@ from contextvars import ContextVar
 from .core import Core, running
 from .faults import Place, breach
 from .iterations import Iteration, Loop, check_progress, check_repeats
+from .trace import Repeat
 
 WORST_CASE: ContextVar[bool] = ContextVar("worst_case", default=False)
+EVERY_ITERATION: ContextVar[bool] = ContextVar("every_iteration", default=False)
 
 
 @contextlib.contextmanager
@@ -19,6 +21,34 @@ def worst_case() -> Iterator[None]:
         yield
     finally:
         WORST_CASE.reset(token)
+
+
+@contextlib.contextmanager
+def every_iteration() -> Iterator[None]:
+    """Within the block, traces of shapes hold even the iterations that others could stand for."""
+    token = EVERY_ITERATION.set(True)
+    try:
+        yield
+    finally:
+        EVERY_ITERATION.reset(token)
+
+
+def may_sample(indices: range) -> bool:
+    """Whether a loop's iterations all cost the same: its body is fixed, and no value is read."""
+    core = running()
+    reads_values = core.machine.values or core.machine.following
+    return len(indices) > 2 and not (reads_values or core.loops.running or EVERY_ITERATION.get())
+
+
+def sampled(at: Place, indices: range) -> Iterator[int]:
+    """The first index, and the second, which stands for all the others."""
+    program = running().program
+    for count in iterations(at, lambda count: count < 2, traced=True):
+        mark, before = len(program.loop_marks) - 1, program.iterations
+        yield indices[count or 0]
+        if count == 1:
+            marks, inner = len(program.loop_marks), program.iterations - before
+            program.repeats.append(Repeat(mark, marks, len(indices) - 2, 1 + inner))
 
 
 def rare_iterations(at: Place, reason: str) -> int:

@@ -22,6 +22,17 @@ class Instruction(NamedTuple):
     """The `tile_position` and then the `tile_size` of a matmul that has them."""
 
 
+class Repeat(NamedTuple):
+    """An iteration of a run-time loop that stands for so many `more`, which were not traced."""
+
+    first_mark: int
+    end_mark: int
+    """Its start and its end, as places in `loop_marks`."""
+    more: int
+    iterations: int
+    """Itself, and those of the loops within it."""
+
+
 @dataclass
 class Program:
     """One core's instructions in program order, and the tiles that they use."""
@@ -37,6 +48,17 @@ class Program:
     iterations: int = 0
     in_order: list[tuple[int, int]] = field(default_factory=list)
     """The spans of instructions under `nl.no_reorder`, each as its first and its end."""
+    repeats: list[Repeat] = field(default_factory=list)
+
+    @property
+    def instructions_run(self) -> int:
+        marks = self.loop_marks
+        more = (r.more * (marks[r.end_mark] - marks[r.first_mark]) for r in self.repeats)
+        return len(self.instructions) + sum(more)
+
+    @property
+    def iterations_run(self) -> int:
+        return self.iterations + sum(each.more * each.iterations for each in self.repeats)
 
 
 @dataclass

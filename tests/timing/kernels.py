@@ -139,6 +139,21 @@ def row_blocks(x, count, unrolled=0):
 
 
 @nki.jit
+def every_row_block(x, blocks, nested):
+    """A loop with fixed bounds, whose body has a loop too, or needs two activation tables."""
+
+    def body(i):
+        tile = loaded(x[nl.ds(i * 128, 128)])
+        if nested:
+            nl.fori_loop(0, 2, lambda _: nisa.tensor_scalar(tile, tile, nl.add, 1.0))
+        for function in () if nested else (nl.exp, nl.gelu):
+            nisa.activation(tile, function, tile)
+        nisa.nc_matmul(nl.ndarray((128, 128), nl.float32, nl.psum), tile[:, :128], tile[:, :128])
+
+    nl.fori_loop(0, blocks, body)
+
+
+@nki.jit
 def gather(table, rows, skip=False):
     """128 rows of the table for each column of `rows`."""
     offsets, width = loaded(rows), table.shape[1]

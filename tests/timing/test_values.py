@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 
 import nki_kernels as nk
+from nki_kernels.runtime.profiling import Replay
+from nki_kernels.sim.looping import every_iteration
 
 KERNELS = Path(__file__).with_name("kernels.py")
 ROWS = nk.Spec((8 * 128, 1024), "bfloat16")
@@ -28,6 +30,19 @@ def test_an_iteration_costs_10_us_and_overlaps_no_other():
     each, unrolled_each = (looped[1].latency_us - looped[0].latency_us) / 4, np.ptp(unrolled) / 4
     assert each == pytest.approx(unrolled_each + 10 + 2, abs=0.3)
     assert not looped[0].assumptions
+
+
+@pytest.mark.parametrize("nested", [False, True])
+def test_one_iteration_of_a_fixed_loop_stands_for_the_others(nested):
+    kernel = nk.load(f"{KERNELS}:every_row_block")[1]
+    with every_iteration():
+        whole_us = Replay(kernel, ROWS, 8, nested).latency_us()
+    one, few, sampled = (profile("every_row_block", ROWS, n, nested) for n in (1, 2, 8))
+    assert sampled.latency_us == pytest.approx(whole_us)
+    for field in ("instructions", "iterations", "flops", "hbm_bytes"):
+        assert getattr(sampled, field) == 4 * getattr(few, field)
+    for engine, busy in sampled.busy_us.items():
+        assert busy == pytest.approx(7 * few.busy_us[engine] - 6 * one.busy_us[engine])
 
 
 def test_a_spec_is_taken_at_its_worst_case_and_the_report_says_so():

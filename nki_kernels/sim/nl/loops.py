@@ -8,7 +8,7 @@ from ..core import running
 from ..faults import breach, caller, refuse
 from ..indices import DynamicSlice, Register
 from ..isa.registers import NkiScalar, VirtualRegister
-from ..looping import iterations, rare_iterations
+from ..looping import iterations, may_sample, rare_iterations, sampled
 from ..tensor import NkiTensor
 
 Bound = Register | int
@@ -60,6 +60,9 @@ def _indices(lower: Bound, upper: Bound, step: int, traced: bool) -> Iterator[in
         running().machine.need_values()
         running().machine.assumptions[at[1]] = "it starts at 0, since its start is not known"
     start = first or 0
+    are_fixed = traced and isinstance(lower, int) and isinstance(upper, int)
+    if are_fixed and may_sample(indices := range(start, end or 0, step)):
+        return sampled(at, indices)
     counts = iterations(at, lambda n: None if end is None else start + n * step < end, traced)
     return (None if count is None else start + count * step for count in counts)
 

@@ -82,6 +82,7 @@ def with_table_loads(events: list[Event]) -> list[Event]:
                     site = event.instruction.site
                     loading = Instruction(TABLE_LOAD, "scalar", site, (), (), function)
                     result.append(Event(event.core, "scalar", loading, event.index))
+                    result[-1].times = event.times
                     result[-1].follow(users)
                     functions, users = {function}, [result[-1]]
             event.follow(users[:1])

@@ -160,15 +160,24 @@ def _keep_order(events: dict[int, Event], spans: list[tuple[int, int]]) -> None:
 def _separate_iterations(events: dict[int, Event], program: Program, joins: list[Event]) -> None:
     """Every engine finishes before an iteration of a run-time loop begins, and after the last."""
     marks = deque(program.loop_marks)
-    barrier: list[Event] = []
-    unpaid = program.iterations
+    barriers: list[Event] = []
+    repeats = {each.end_mark: each for each in program.repeats}
     since: list[Event] = []
     for index, event in (*events.items(), (len(program.instructions), None)) if marks else ():
         while marks and marks[0] <= index:
             marks.popleft()
             # There is a mark for each exit too. All engines wait at each, so any may bear the cost.
-            barrier, since = [joined(since + barrier, joins, ITERATION if unpaid > 0 else JOIN)], []
-            unpaid -= 1
+            kind = ITERATION if len(barriers) < program.iterations else JOIN
+            barrier, since = joined(since + barriers[-1:], joins, kind), []
+            if repeat := repeats.get(len(barriers)):
+                start, *within = barriers[repeat.first_mark :]
+                paid = sum(each.instruction is ITERATION for each in within)
+                barrier.repeats = start, repeat.more, repeat.iterations - paid
+            barriers.append(barrier)
         if event:
-            event.wait_for(barrier)
+            event.wait_for(barriers[-1:])
             since.append(event)
+    for repeat in program.repeats:
+        first, end = (program.loop_marks[mark] for mark in (repeat.first_mark, repeat.end_mark))
+        for event in filter(None, map(events.get, range(first, end))):
+            event.times += repeat.more

@@ -33,6 +33,11 @@ class Event:
     """Events of one form cost the same."""
     place: int = 0
     """In its queue."""
+    times: int = 1
+    """How often it runs, if its iteration stands for others."""
+    repeats: tuple["Event", int, int] | None = None
+    """For the join that ends such an iteration: the one that begins it, how many others there
+    are, and how many of its starts of iterations the joins between the two have not paid for."""
 
     missing: int = 0
     """While it is scheduled: how many of its `needs` are still open."""

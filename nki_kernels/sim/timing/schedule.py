@@ -124,6 +124,9 @@ class _Player:
                 self._wake(queue, event.ready, event.core, event.queue)
             else:
                 delay = chips.LOOP_ITERATION_NS if event.instruction is ITERATION else 0.0
+                if event.repeats:
+                    start, more, unpaid = event.repeats
+                    delay += more * (event.ready - start.done + unpaid * chips.LOOP_ITERATION_NS)
                 event.done = event.ready + delay
                 events += self._freed_by(event, 0.0)
 

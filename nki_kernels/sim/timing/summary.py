@@ -44,7 +44,7 @@ def summarise(trace: Trace, graph: Graph) -> Summary:
     latency_ns = schedule(graph)
     busy, lines = _busy(graph)
     flops, moved = _flops(graph), _moved(graph)
-    lengths = [len(program.instructions) for program in trace.programs]
+    lengths = [program.instructions_run for program in trace.programs]
     return Summary(
         latency_ns=latency_ns,
         busy_ns={engine: max(totals[engine] for totals in busy) for engine in ENGINES},
@@ -57,7 +57,7 @@ def summarise(trace: Trace, graph: Graph) -> Summary:
         total_instructions=sum(lengths),
         peak_sbuf_bytes=max(program.peak_sbuf_bytes for program in trace.programs),
         peak_psum_bytes=max(program.peak_psum_bytes for program in trace.programs),
-        iterations=max(program.iterations for program in trace.programs),
+        iterations=max(program.iterations_run for program in trace.programs),
         assumptions=tuple(trace.assumptions),
     )
 
@@ -69,13 +69,14 @@ def _busy(graph: Graph) -> tuple[list[dict[str, float]], dict[tuple[Site, str], 
     lines: dict[tuple[Site, str], float] = {}
     issuing: dict[tuple[int, str], float] = {}
     for event in graph.events:
-        engine, cost, time = event.instruction.engine, costs[event.form], event.end - event.start
+        engine, cost = event.instruction.engine, costs[event.form]
+        time, issue = event.times * (event.end - event.start), event.times * cost.issue
         if cost.units:  # It takes a share of the 16 DMA engines, or of the array's 16 tiles.
             time *= len(cost.units) / chips.DMA_ENGINES
         if engine == "dma":
             queue = (event.core, event.queue)
-            issuing[queue] = issuing.get(queue, 0.0) + cost.issue
-            busy[event.core]["gpsimd"] += cost.issue * cost.on_gpsimd
+            issuing[queue] = issuing.get(queue, 0.0) + issue
+            busy[event.core]["gpsimd"] += issue * cost.on_gpsimd
         busy[event.core][engine] += time
         line = (event.instruction.site, engine)
         lines[line] = lines.get(line, 0.0) + time / graph.cores
@@ -91,7 +92,8 @@ def _flops(graph: Graph) -> Counter[str]:
         instruction = event.instruction
         if instruction.name == "nc_matmul" and not instruction.detail:
             moving, result = instruction.reads[0], instruction.writes[0]
-            flops[moving.dtype] += 2 * moving.partitions * moving.elements * result.partitions
+            products = moving.partitions * moving.elements * result.partitions
+            flops[moving.dtype] += 2 * products * event.times
     return flops
 
 
@@ -102,5 +104,5 @@ def _moved(graph: Graph) -> Counter[Allocation | None]:
         if event.instruction.engine == "dma":
             for region in event.instruction.reads + event.instruction.writes:
                 if region.buffer in HBM:
-                    moved[region.home] += region_bytes(region)
+                    moved[region.home] += region_bytes(region) * event.times
     return moved
