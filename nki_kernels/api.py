@@ -14,6 +14,8 @@ from .ops.attention.varlen_backward import varlen_attention_backward
 from .ops.attention.varlen_plan import VarlenPlan
 from .ops.grouped.outer import grouped_outer
 from .ops.grouped.product import grouped_matmul
+from .ops.loss.backward import linear_cross_entropy_backward
+from .ops.loss.forward import linear_cross_entropy
 from .ops.matmul.chain import matmul_chain
 from .ops.matmul.plan import MatmulPlan
 from .ops.matmul.product import matmul
@@ -72,6 +74,8 @@ __all__ = [
     "grouped_matmul",
     "grouped_outer",
     "layout",
+    "linear_cross_entropy",
+    "linear_cross_entropy_backward",
     "load",
     "matmul",
     "matmul_chain",

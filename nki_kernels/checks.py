@@ -11,6 +11,7 @@ import numpy as np
 from nki_kernels.arrays import Array, as_dtype
 
 FLOATS = ("bfloat16", "float16", "float32")
+INTEGERS = ("int32", "int64", "int16", "int8", "uint32", "uint64", "uint16", "uint8")
 FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 

@@ -42,13 +42,13 @@ class Case:
         forward = next((op for op in OPS.values() if op.backward is OPS[self.op]), None)
         accepted = inspect.signature(forward.function).parameters if forward else {}
         arguments = {name: value for name, value in made.items() if name in accepted}
-        if forward is None or not arguments or "out" not in made:
+        if forward is None or not arguments or not {"out", "lse"} & made.keys():
             return made
         # From the formula, so that a fault in the forward kernel isn't blamed on this one.
         names = list(forward.results(made))
         arguments |= {f"return_{name}": True for name in names[1:]}
         results = zip(names, as_results(formula(forward.name)(**arguments)), strict=True)
-        return made | {name: result.astype(made[name].dtype) for name, result in results}
+        return made | {name: x.astype(made[name].dtype) for name, x in results if name in made}
 
     def check(self, values: dict[str, Any], result: Any) -> Agreement:
         values = self.values() if OPS[self.op].updates else values  # as they were before the call

@@ -129,6 +129,8 @@ class Op:
     """It takes this op's arguments, its results, and their gradients as "d_<result>"."""
     saved: tuple[str, ...] = ()
     """Results for a backward pass, in the first operand's dtype. Only `save=True` makes them."""
+    in_float32: tuple[str, ...] = ()
+    """Results that are float32, whatever the operands are."""
     weights: tuple[str, ...] = ()
     """The operands that may be `Quantized`."""
     cases: Mapping[str, Case] = field(default_factory=dict)

@@ -8,6 +8,8 @@ from nki_kernels.ops.attention.varlen import VARLEN_ATTENTION
 from nki_kernels.ops.attention.varlen_backward import VARLEN_ATTENTION_BACKWARD
 from nki_kernels.ops.grouped.outer import GROUPED_OUTER
 from nki_kernels.ops.grouped.product import GROUPED_MATMUL
+from nki_kernels.ops.loss.backward import LINEAR_CROSS_ENTROPY_BACKWARD
+from nki_kernels.ops.loss.forward import LINEAR_CROSS_ENTROPY
 from nki_kernels.ops.matmul.chain import MATMUL_CHAIN
 from nki_kernels.ops.matmul.product import MATMUL
 from nki_kernels.ops.mlp.activation import GATED_ACTIVATION, GATED_ACTIVATION_BACKWARD
@@ -31,6 +33,8 @@ OPS = {
         GATED_ACTIVATION_BACKWARD,
         GROUPED_MATMUL,
         GROUPED_OUTER,
+        LINEAR_CROSS_ENTROPY,
+        LINEAR_CROSS_ENTROPY_BACKWARD,
         SOFTMAX,
         SOFTMAX_BACKWARD,
         RMS_NORM,

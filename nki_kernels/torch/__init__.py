@@ -22,6 +22,7 @@ from nki_kernels.torch.functional import (
     softmax,
 )
 from nki_kernels.torch.grouped_ops import grouped_matmul, grouped_outer
+from nki_kernels.torch.loss_ops import linear_cross_entropy
 from nki_kernels.torch.mlp_ops import gated_activation, gated_mlp
 from nki_kernels.torch.modules import Linear, register_attention, replace_linears, use_kernels
 from nki_kernels.torch.profiling import ModelProfile, profile
@@ -41,6 +42,7 @@ __all__ = [
     "grouped_matmul",
     "grouped_outer",
     "linear",
+    "linear_cross_entropy",
     "matmul",
     "matmul_chain",
     "profile",

@@ -89,6 +89,12 @@ def _elementwise(x: Any, *others: Any) -> list[Rule]:
     return [([place(x, axis)], [place(each, axis) for each in (x, *others)]) for axis in axes]
 
 
+@register_sharding(OPS.total.default)
+def _total(x: Any) -> list[Rule]:
+    summed: list[Rule] = [([Partial()], [Shard(axis)]) for axis in range(x.ndim)]
+    return [([WHOLE], [WHOLE]), *summed]
+
+
 @register_sharding(OPS.add.default)
 def _add(x: Any, y: Any, out_dtype: Any) -> list[Rule]:
     return _elementwise(x, y)

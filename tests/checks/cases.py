@@ -14,6 +14,7 @@ from nki_kernels.ops.registry import OPS
 from nki_kernels.runtime.settings import current
 from nki_kernels.sim.inexact import chip_errors
 from nki_kernels.tuning.lookup import choosing
+from nki_kernels_reference.linear_cross_entropy import linear_cross_entropy
 from tests.checks.helpers import assert_agrees
 from tests.decode.helpers import step
 
@@ -120,6 +121,8 @@ class Case:
             made["segment_ids"] = _few_ids(ids)
         if self.op.endswith("attention_backward"):
             return made | _forward_results(formula(self.op.removesuffix("_backward")), **made)
+        if "labels" in made:
+            return _with_labels(**made)
         return _with_caches(self.seed, **made) if self.op == "decode_attention" else made
 
     def run(self):
@@ -152,6 +155,17 @@ class Case:
 
 def _few_ids(ids):
     return (ids % 3 * (np.iinfo(ids.dtype).max // 2)).astype(ids.dtype)
+
+
+def _with_labels(**made):
+    """Random integers become classes, of which some are ignored. The lse is the reference's."""
+    numbers, ignored = made["labels"], made.get("ignore_index", -100)
+    labels = np.where(numbers % 7 < 2, ignored, numbers % made["weight"].shape[0])
+    made["labels"] = labels.astype(numbers.dtype)
+    if "d_out" not in made:
+        return made
+    forward = {name: x for name, x in made.items() if not re.search("^d_|_grad$", name)}
+    return made | {"lse": linear_cross_entropy(**forward, return_lse=True)[1].astype(np.float32)}
 
 
 def _forward_results(attention, out, **arguments):

@@ -58,6 +58,12 @@ def _mlp_gradient_dtypes(**given):
     return [source.dtype for source in wanted if isinstance(source, np.ndarray)]
 
 
+def _loss_gradient_dtypes(**given):
+    names = [name for name in ("x", "weight", "bias") if given.get(f"{name}_grad", True)]
+    # Neither an absent bias nor the stand-in for a quantized weight has a gradient.
+    return [given[name].dtype for name in names if isinstance(given.get(name), np.ndarray)]
+
+
 _DTYPES = {
     "matmul": lambda a, b, **options: [result_dtype(a.dtype, b.dtype, **options)],
     "matmul_chain": lambda a, **_: [a.dtype],
@@ -67,6 +73,8 @@ _DTYPES = {
     "gated_activation_backward": lambda gate, **_: [gate.dtype] * 2,
     "grouped_matmul": lambda a, out_dtype=None, **_: [out_dtype or a.dtype],
     "grouped_outer": lambda left, out_dtype=None, **_: [out_dtype or left.dtype],
+    "linear_cross_entropy": lambda return_lse=False, **_: ["float32"] * (1 + return_lse),
+    "linear_cross_entropy_backward": _loss_gradient_dtypes,
     "softmax": lambda x, **_: [x.dtype],
     "softmax_backward": lambda out, **_: [out.dtype],
     "rms_norm": lambda x, **_: [x.dtype],

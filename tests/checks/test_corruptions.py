@@ -153,6 +153,17 @@ def grouped(**arguments):
     return {"group_sizes": [30, 0, 25]} | {name: normal(*x) for name, x in arguments.items()}
 
 
+def classified(**options):
+    labels = np.where(np.arange(40) % 9 == 4, -100, np.arange(40) * 17)
+    arguments = {"x": normal(40, 30), "weight": normal(700, 30) * BF16(0.25), "labels": labels}
+    return arguments | {"bias": normal(700), "softcap": 9.0, "label_smoothing": 0.1} | options
+
+
+def loss_gradient():
+    _, lse = exact("linear_cross_entropy", classified(return_lse=True))
+    return classified(lse=lse.astype("f4"), d_out=normal(40, dtype="float32"))
+
+
 def product(dtype="bfloat16", **options):
     return {"a": normal(64, 512, dtype=dtype), "b": normal(512, 96, dtype=dtype)} | options
 
@@ -330,6 +341,22 @@ CORRUPTIONS = {
         "a spare row counted": as_if(group_sizes=[30, 0, 26]),
         "the idle group not quite zeros": changed(0, at=1, plus=1e-20),
         "truncated": truncated,
+    },
+    ("linear_cross_entropy", "every option", lambda: classified(return_lse=True)): {
+        "a class missing from the sum": changed(0, 1, at=0, plus=-1 / 700),
+        "the label's neighbour": as_if(labels=lambda labels: labels + (labels == 17)),
+        "an ignored token not quite zero": changed(0, at=4, plus=1e-20),
+        "the softcap 1% off": as_if(softcap=9.09),
+        "the smoothing 1% off": as_if(label_smoothing=0.101),
+        "truncated": truncated,
+    },
+    ("linear_cross_entropy_backward", "every option", loss_gradient): {
+        "one upstream gradient for all": as_if(0, d_out=lambda d_out: d_out[:1]),
+        "a token missing from dweight": as_if(1, d_out=zeroed(-1)),
+        "no smoothing in dbias": as_if(2, label_smoothing=0.0),
+        "an ignored row not quite zeros": changed(0, at=4, plus=1e-20),
+        "the last classes of dweight times 1.05": changed(1, at=np.s_[-20:], times=1.05),
+        "no softcap": as_if(softcap=None),
     },
     ("softmax", "bfloat16", lambda: {"x": 4 * normal(5, 3000)}): {
         "truncated": truncated,

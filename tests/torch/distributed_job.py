@@ -20,7 +20,9 @@ from tests.torch.helpers import (
     causal_window,
     mlp_tensors,
     plain_attention,
+    plain_cross_entropy,
     plain_gating,
+    plain_grouped_matmul,
     plain_mlp,
     plain_rope,
     random_tensors,
@@ -317,6 +319,38 @@ def ring():
         nkt.ring_attention(*[torch.ones(1, 1, 1 + 3 * rank, 8)] * 3, zigzag=True)
     with pytest.raises(ValueError, match=r"Shard\(2\)"):
         nkt.ring_attention(*spread(line(), tensors, [[WHOLE]] * 3))
+
+
+def grouped():
+    sizes, mesh = torch.tensor([9, 0, 4]), line()
+    (spread_sizes,) = spread(mesh, [sizes], [[WHOLE]])
+    pair = (
+        lambda a, b: nkt.grouped_matmul(a, b, spread_sizes, out_dtype=torch.float32),
+        lambda a, b: plain_grouped_matmul(a, b, sizes),
+    )
+    tensors = random_tensors((16, 8), (3, 8, 12))
+    check(mesh, *pair, tensors, [[WHOLE], [Shard(2)]], [Shard(1)])
+    check(mesh, *pair, tensors, [[Shard(1)], [Shard(1)]], [Partial()])
+    check(mesh, *pair, tensors, [[Shard(0)], [Shard(0)]])
+
+
+def cross_entropy():
+    """Tokens, classes in uneven shards, or both are shared, and the weight is never gathered."""
+    labels = torch.tensor([[3, -100, 0, 30], [16, 7, -100, 15]])
+    tensors, rows = random_tensors((2, 4, 8), (31, 8), (31,)), Shard(0)
+    layouts = [(line(), [x], [w]) for x, w in itertools.product((WHOLE, Shard(1)), (WHOLE, rows))]
+    layouts += [(line(), [WHOLE], [Shard(1)]), (grid(), [rows, WHOLE], [WHOLE, rows])]
+    for (mesh, x, w), reduction in zip(layouts, itertools.cycle(("mean", "none", "sum"))):
+        options = {"labels": labels, "reduction": reduction, "softcap": 4.0, "label_smoothing": 0.1}
+        pair = (
+            lambda x, w, bias, f=f, options=options: f(x, w, bias=bias, **options)
+            for f in (nkt.linear_cross_entropy, plain_cross_entropy)
+        )
+        check(mesh, *pair, tensors, [x, w, [rows if p == rows else WHOLE for p in w]])
+    shards = spread(line(), tensors[:2], [[WHOLE], [rows]])
+    with CommDebugMode() as traffic:
+        nkt.linear_cross_entropy(*shards, labels)
+    assert traffic.get_total_counts() == 1
 
 
 def death():

@@ -103,6 +103,13 @@ def plain_grouped_matmul(a, b, sizes, bias=0, activation=None):
     return torch.nn.functional.pad(out, (0, 0, 0, len(a) - len(groups)))
 
 
+def plain_cross_entropy(x, weight, labels, bias=None, softcap=None, divisor=1, **options):
+    logits = torch.nn.functional.linear(x, weight, bias)
+    logits = logits if softcap is None else softcap * torch.tanh(logits / softcap)
+    out = torch.nn.functional.cross_entropy(logits.flatten(0, -2), labels.flatten(), **options)
+    return (out.reshape(labels.shape) if out.ndim else out) / divisor
+
+
 def plain_rope(x, cos, sin):
     """On the first columns of each head, in halves."""
     part, rest = x[..., : cos.shape[-1]], x[..., cos.shape[-1] :]

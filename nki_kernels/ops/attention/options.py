@@ -17,7 +17,7 @@ from nki_kernels.ops.attention.problem import Band
 MAX_DIM = 576
 MAX_EXACT_ID = 2**24
 """Kernels compare segment ids as float32, which holds integers up to this one."""
-INTEGERS = ("int32", "int64", "int16", "int8", "uint32", "uint64", "uint16", "uint8")
+INTEGERS = checks.INTEGERS
 _FLOAT32 = np.finfo(np.float32)
 
 

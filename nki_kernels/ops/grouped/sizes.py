@@ -15,7 +15,6 @@ MAX_ROWS = 2**22
 """The kernels count rows in float32, and divide them by multiplying."""
 MAX_GROUPS = 2048
 """The table of blocks is worked out on tiles with a column for each group."""
-_INTEGERS = tuple(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))
 
 
 def check_sizes(group_sizes: Any, rows: int) -> dict[str, Any]:
@@ -25,7 +24,7 @@ def check_sizes(group_sizes: Any, rows: int) -> dict[str, Any]:
     """
     if isinstance(group_sizes, list | tuple) and not group_sizes:
         group_sizes = np.zeros(0, np.int32)
-    sizes = checks.array("group_sizes", group_sizes, _INTEGERS)
+    sizes = checks.array("group_sizes", group_sizes, checks.INTEGERS)
     checks.rank("group_sizes", sizes, "groups")
     for what, count, most in (("rows", rows, MAX_ROWS), ("groups", sizes.shape[0], MAX_GROUPS)):
         if count > most:
