@@ -27,12 +27,16 @@ def visible(
     window: Any = None,
     mask: Any = None,
     segment_ids: Any = None,
+    sorted_segments: bool = False,
+    key_spans: Any = None,
+    query_offset: Any = None,
     rows: slice = ALL,
     columns: slice = ALL,
 ) -> np.ndarray:
     """Which keys the queries in `rows` see. It broadcasts to (batch, heads, rows, columns)."""
-    own_keys = np.arange(*rows.indices(queries))[:, None] + keys - queries
-    ahead = np.arange(*columns.indices(keys)) - own_keys
+    offset = keys - queries if query_offset is None else np.reshape(query_offset, (-1, 1, 1, 1))
+    key = np.arange(*columns.indices(keys))
+    ahead = key - (np.arange(*rows.indices(queries))[:, None] + offset)
     keep = ahead <= 0 if causal else np.ones(ahead.shape, bool)
     if window is not None:
         left, right = window if isinstance(window, tuple | list) else (window - 1, 0)
@@ -40,6 +44,9 @@ def visible(
             keep = keep & (ahead >= -left)
         if right is not None:
             keep = keep & (ahead <= right)
+    if key_spans is not None:
+        spans = np.reshape(key_spans, (-1, 1, 1, 2))
+        keep = keep & (key >= spans[..., :1]) & (key < spans[..., 1:])
     if mask is not None:
         keep = keep & part_of(mask, rows, columns)
     if segment_ids is not None:

@@ -1,7 +1,7 @@
 """The attention custom ops, whose band is two integers.
 
 Query i sees key j if `low <= j - i <= high`. None leaves a side open, so `high=0` alone is
-PyTorch's `is_causal`.
+PyTorch's `is_causal`. The ragged op has `left` and `right`, which count from a query's own key.
 """
 
 from typing import Any
@@ -12,11 +12,18 @@ from torch import Tensor
 
 from nki_kernels.ops.attention.backward import ATTENTION_BACKWARD
 from nki_kernels.ops.attention.forward import ATTENTION
-from nki_kernels.ops.attention.options import TERMS, signs_of
+from nki_kernels.ops.attention.options import TERMS, check_window, signs_of
 from nki_kernels.ops.attention.problem import Band
+from nki_kernels.ops.attention.varlen import VARLEN_ATTENTION
+from nki_kernels.ops.attention.varlen_backward import VARLEN_ATTENTION_BACKWARD
 from nki_kernels.torch.launch import run
 from nki_kernels.torch.library import Arguments, custom_op
 from nki_kernels.torch.tensors import without_repeats
+
+
+def window_sides(window: Any) -> list[int | None]:
+    """An op's integers have 64 bits, so a side such as `sys.maxsize` becomes no limit."""
+    return [None if side is None or side >= 2**62 else side for side in check_window(window)]
 
 
 def seed_tensor(q: Tensor, rate: float, name: str, seed: int | None = None) -> Tensor | None:
@@ -67,6 +74,22 @@ def _keywords(arguments: Arguments) -> dict[str, Any]:
     return keywords
 
 
+def varlen_keywords(arguments: Arguments) -> dict[str, Any]:
+    """The same for the ragged ops."""
+    counts = ("left", "right", "max_seqlen_q", "max_seqlen_k")
+    keywords = arguments | {n: int(arguments[n]) for n in counts if arguments[n] is not None}
+    window = keywords.pop("left"), keywords.pop("right")
+    return keywords | {"window": window}
+
+
+varlen_attention = custom_op(
+    VARLEN_ATTENTION,
+    lambda arguments: run(VARLEN_ATTENTION.function, return_lse=True, **varlen_keywords(arguments)),
+)
+custom_op(
+    VARLEN_ATTENTION_BACKWARD,
+    lambda arguments: run(VARLEN_ATTENTION_BACKWARD.function, **varlen_keywords(arguments)),
+)
 attention = custom_op(
     ATTENTION, lambda arguments: run(ATTENTION.function, return_lse=True, **_keywords(arguments))
 )

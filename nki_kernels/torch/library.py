@@ -34,9 +34,9 @@ def custom_op(
 
     def checked(function: Body, arguments: Arguments) -> Any:
         tensors = {name: x for name, x in arguments.items() if isinstance(x, Tensor)}
-        tensors = {
-            n: x for n, x in tensors.items() if not (n.endswith("_cache") and x.itemsize == 1)
-        }
+        is_paged = arguments.get("block_table") is not None
+        caches = ("k_cache", "v_cache", *("k", "v") * is_paged)
+        tensors = {n: x for n, x in tensors.items() if not (n in caches and x.itemsize == 1)}
         inexact = {name: x for name, x in tensors.items() if x.is_floating_point()}
         check_floats(**dict([next(iter(tensors.items()))]) | inexact)
         check(arguments)

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import is_fake
 
 from nki_kernels.arrays import as_dtype
+from nki_kernels.core.views import dense_strides
 from nki_kernels.torch.shadows import values_of
 
 NEURON_DEVICES = ("neuron", "xla")
@@ -87,6 +88,17 @@ def from_numpy(array: np.ndarray) -> Tensor:
     return torch.from_numpy(bits).view(torch_dtype(array.dtype)).clone()
 
 
+def _on_indices(function: Callable[[Tensor, Tensor], Tensor]) -> Callable[..., "DeviceArray"]:
+    """An operator for building tables of indices and masks. Only kernels compute on values."""
+
+    def method(self: "DeviceArray", other: "DeviceArray") -> "DeviceArray":
+        if self.tensor.is_floating_point():
+            raise TypeError(f"the host does no arithmetic on a tensor of {self.tensor.dtype}")
+        return DeviceArray(function(self.tensor, other.tensor))
+
+    return method
+
+
 @dataclass(frozen=True, eq=False)
 class DeviceArray:
     """A tensor on a Neuron device with the members of `Spec`, so that an op can take it.
@@ -95,6 +107,9 @@ class DeviceArray:
     """
 
     tensor: Tensor
+
+    __add__, __and__ = _on_indices(torch.add), _on_indices(torch.logical_and)
+    __lt__, __ge__ = _on_indices(torch.lt), _on_indices(torch.ge)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -132,17 +147,32 @@ class DeviceArray:
     def transpose(self, *axes: Any) -> "DeviceArray":
         return DeviceArray(self.tensor.permute(*(axes or reversed(range(self.ndim)))))
 
+    @property
+    def _has_storage(self) -> bool:
+        return not is_fake(self.tensor) and self.tensor.device.type != "xla"
+
     def in_memory(self) -> tuple["DeviceArray", int, tuple[int, ...]] | None:
-        """Its whole storage, with its offset and strides. A graph's tensors have no storage."""
+        """Its whole storage, with its offset and strides.
+
+        A graph's tensors have no storage. But one that only permutes a dense tensor stands for it.
+        """
         tensor = self.tensor
-        if is_fake(tensor) or tensor.device.type == "xla":
-            return None
+        if not self._has_storage:
+            strides = tuple(map(int, tensor.stride()))
+            dense = tensor.permute(sorted(range(self.ndim), key=strides.__getitem__, reverse=True))
+            is_permuted = dense.is_contiguous() and not tensor.is_contiguous()
+            return (DeviceArray(dense.reshape(-1)), 0, strides) if is_permuted else None
         whole = self.strided((tensor.untyped_storage().nbytes() // tensor.itemsize,), (1,), 0)
         return whole, int(tensor.storage_offset()), tensor.stride()
 
     def strided(
         self, shape: tuple[int, ...], strides: tuple[int, ...], offset: int
     ) -> "DeviceArray":
+        if not self._has_storage and (math.prod(shape), strides) == (
+            self.size,
+            dense_strides(shape),
+        ):
+            return self.reshape(shape)
         return DeviceArray(self.tensor.as_strided(shape, strides, offset))
 
     def placed(self, array: np.ndarray) -> "DeviceArray":

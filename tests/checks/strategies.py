@@ -396,6 +396,14 @@ def attention_arguments(draw, budget):
         transpose_v=st.just(True),
         **score_options(heads),
     )
+    ends = st.lists(st.integers(0, keys), min_size=2, max_size=2).map(sorted)
+    offsets = st.integers(min(0, keys - queries), keys - queries)
+    options |= some(
+        draw,
+        sorted_segments=st.just("segment_ids" not in options),
+        key_spans=ends | st.lists(ends, min_size=max(batch, 1), max_size=max(batch, 1)),
+        query_offset=st.integers(-9, keys) | st.lists(offsets, min_size=batch, max_size=batch),
+    )
     v_shape = (v_dim, keys) if "transpose_v" in options else (keys, v_dim)
     shapes = {
         "q": (batch, heads, queries, dim),

@@ -62,6 +62,10 @@ class Tensors:
 
     def __post_init__(self) -> None:
         launch, mask = self.launch, self.mask
+        self.q, self.k, self.v = (
+            x if heads is None else x[:, :, heads.slice].permute((0, 2, 1, 3))
+            for x, heads in zip((self.q, self.k, self.v), launch.heads_by_token, strict=True)
+        )
         self.batch, self.heads, self.queries, self.dim = self.q.shape
         self.group, self.keys = self.heads // self.k.shape[1], self.k.shape[2]
         self.v_dim, self.dtype = self.v.shape[2 if launch.transpose_v else 3], self.q.dtype

@@ -97,6 +97,8 @@ class ForwardLaunch(ForwardBlocking):
     out_dtype: str
     statistics: str | None
     """What comes with the output: "lse", "row_stats" or nothing."""
+    heads_by_token: tuple[Span | None, ...] = (None, None, None)
+    """For each of q, k and v that comes as (batch, tokens, heads, dim), which heads are its own."""
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,7 @@ from nki_kernels.ops.attention.dropout import require_seed
 from nki_kernels.ops.attention.forward_plan import AttentionPlan
 from nki_kernels.ops.attention.options import check_attention
 from nki_kernels.ops.attention.problem import AttentionProblem, Band
+from nki_kernels.ops.attention.spans import as_masks, check_spans
 from nki_kernels.ops.rows.sums import SUM
 from nki_kernels.runtime.settings import using
 from nki_kernels.sharding.mesh import Mesh, check_mesh
@@ -46,6 +47,9 @@ def attention_backward(
     bias: Array | None = None,
     mask: Array | None = None,
     segment_ids: Array | tuple[Array, Array] | None = None,
+    sorted_segments: bool = False,
+    key_spans: Array | None = None,
+    query_offset: int | Array | None = None,
     sinks: Array | None = None,
     dropout: float = 0.0,
     seed: int | Array | None = None,
@@ -90,6 +94,7 @@ def attention_backward(
 
 def _call(given: Mapping[str, Any]) -> Call:
     arguments = check_attention(given)
+    arguments = as_masks(arguments | check_spans(given, arguments))
     require_seed(arguments["dropout"], given.get("seed"))
     rows = dict(zip(description.ROWS, arguments["q"].shape, strict=False))
     v_dim = arguments["v"].shape[2 if arguments["transpose_v"] else 3]
@@ -146,8 +151,10 @@ ATTENTION_BACKWARD = Op(
         "(Tensor q, Tensor k, Tensor v, Tensor out, Tensor lse, Tensor d_out, Tensor? d_lse=None, "
         "Tensor? bias=None, Tensor? mask=None, Tensor? segment_ids=None, Tensor? sinks=None, "
         "SymInt? low=None, SymInt? high=None, float? scale=None, float? softcap=None, "
-        "bool bias_grad=False, Tensor? seed=None, float dropout=0.0) "
+        "bool bias_grad=False, Tensor? seed=None, float dropout=0.0, "
+        "Tensor? key_spans=None, Tensor? query_offset=None, bool sorted_segments=False) "
         "-> (Tensor, Tensor, Tensor, Tensor, Tensor)"
     ),
+    on_host=("key_spans", "query_offset"),
     cases=cases.BACKWARD,
 )

@@ -29,6 +29,8 @@ def operands(arguments: Mapping[str, Any]) -> Axes:
         "segment_ids": ("batch", "queries"),
         "q_ids": ("batch", "queries"),
         "k_ids": ("batch", "keys"),
+        "key_spans": ("batch", 2),
+        "query_offset": ("batch",),
         "sinks": ("heads",),
         **TABLES,
     }

@@ -8,12 +8,13 @@ from nki_kernels import checks
 from nki_kernels.arrays import Array
 from nki_kernels.chips import PARTITIONS
 from nki_kernels.core.op import Call, Op, Planner, Work
-from nki_kernels.ops.attention import cases, description, forward_plan
+from nki_kernels.ops.attention import cases, description, forward_plan, skipping
 from nki_kernels.ops.attention.backward import ATTENTION_BACKWARD
 from nki_kernels.ops.attention.forward_plan import AttentionPlan
 from nki_kernels.ops.attention.merge import LOG_SUM_EXP, row_results
 from nki_kernels.ops.attention.options import TABLES, check_attention, without_repeats
 from nki_kernels.ops.attention.problem import AttentionProblem, Band
+from nki_kernels.ops.attention.spans import check_spans
 from nki_kernels.sharding.mesh import Mesh
 from nki_kernels.sharding.run import run_on
 
@@ -30,6 +31,9 @@ def attention(
     bias: Array | None = None,
     mask: Array | None = None,
     segment_ids: Array | tuple[Array, Array] | None = None,
+    sorted_segments: bool = False,
+    key_spans: Array | None = None,
+    query_offset: int | Array | None = None,
     sinks: Array | None = None,
     dropout: float = 0.0,
     seed: int | Array | None = None,
@@ -54,6 +58,10 @@ def attention(
         mask: boolean, and True keeps. It broadcasts like `bias`.
         segment_ids: integers (batch, length), or a tuple (query_ids, key_ids). A query sees only
             the keys with its own id.
+        sorted_segments: promises that the ids never fall along a row, so that the kernel can skip
+            what they hide even if the host can't read them.
+        key_spans: integers (batch, 2): each row's first key and its end. The others are skipped.
+        query_offset: the first query's own key, if not keys - queries: a number, or one a row.
         sinks: (heads,) scores that join the denominator and have no value.
         dropout: the probability that a weight is zeroed. The others are divided by 1 - dropout.
         seed: chooses those weights. `attention_backward` needs the same. None takes a new one.
@@ -66,7 +74,7 @@ def attention(
         (batch, heads, queries, v_dim), or that and lse. A row with no key has zeros, and an lse of
         -inf or of its sink.
     """
-    results = run_on(mesh, _call(locals()))
+    results = run_on(mesh, skipping.chosen(_call(locals()), mesh))
     return (results["out"], results["lse"]) if return_lse else results["out"]
 
 
@@ -78,6 +86,7 @@ def partial_attention(q: Array, k: Array, v: Array, **options: Any) -> tuple[Arr
 
 def _call(given: Mapping[str, Any]) -> Call:
     arguments = check_attention(given)
+    arguments |= check_spans(given, arguments)
     out_dtype = arguments["q"].dtype if given.get("out_dtype") is None else given["out_dtype"]
     dtypes = {"out": checks.dtype_name("out_dtype", out_dtype, checks.FLOATS)}
     if checks.flag("return_lse", given.get("return_lse", False)):
@@ -87,14 +96,15 @@ def _call(given: Mapping[str, Any]) -> Call:
 
 
 def _simplified(call: Call) -> Call:
-    """Merge an axis of q into the next, if no option tells them apart."""
+    """Merge an axis of q into the next, if no option tells them apart and that takes no copy."""
     if call.problem.keys == 0:
         call = _with_a_hidden_key(call)
     problem = call.problem
     if forward_plan.is_too_large_to_guard(problem, call.pins):
         call = replace(call, pins=replace(call.pins, exact=True))
     shapes = [x.shape for x in (call.bias, call.mask) if x is not None]
-    if call.sinks is not None or any(shape[1] > 1 for shape in shapes):
+    is_strided = any(forward_plan.by_token(x)[1] for x in (call.q, call.k, call.v))
+    if is_strided or call.sinks is not None or any(shape[1] > 1 for shape in shapes):
         return call
     shapes += [x.shape for x in (call.q_ids, call.k_ids) if x is not None]
     if problem.batch > 1 and all(shape[0] == 1 for shape in shapes):
@@ -133,10 +143,12 @@ ATTENTION = Op(
     schema=(
         "(Tensor q, Tensor k, Tensor v, Tensor? bias=None, Tensor? mask=None, "
         "Tensor? segment_ids=None, Tensor? sinks=None, SymInt? low=None, SymInt? high=None, "
-        "float? scale=None, float? softcap=None, Tensor? seed=None, float dropout=0.0) "
+        "float? scale=None, float? softcap=None, Tensor? seed=None, float dropout=0.0, "
+        "Tensor? key_spans=None, Tensor? query_offset=None, bool sorted_segments=False) "
         "-> (Tensor, Tensor)"
     ),
     autocast=True,
+    on_host=("key_spans", "query_offset"),
     backward=ATTENTION_BACKWARD,
     cases=cases.FORWARD,
 )

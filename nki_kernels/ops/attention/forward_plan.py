@@ -1,15 +1,19 @@
 """The forward pass's planner: list the legal plans, price each, take the cheapest."""
 
 import itertools
+import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Integral
 
 from nki_kernels import checks
+from nki_kernels.arrays import Array
 from nki_kernels.chips import PARTITIONS, PSUM_BANK_COLUMNS, Chip
 from nki_kernels.core.op import Arrays, Call, Priced
+from nki_kernels.core.split import MAX_ELEMENTS
+from nki_kernels.core.views import View, dense_strides, view_of
 from nki_kernels.kernels.attention.records import ForwardBlocking, ForwardLaunch
-from nki_kernels.kernels.spans import round_up
+from nki_kernels.kernels.spans import Span, ceil_div, round_up, span
 from nki_kernels.ops.attention import forward_cost
 from nki_kernels.ops.attention.exact_cost import pipeline_lag
 from nki_kernels.ops.attention.forward_cost import instructions, price_ns, sbuf_bytes
@@ -94,13 +98,32 @@ def record(
     )
 
 
+def by_token(x: Array) -> tuple[Array, Span | None]:
+    """A view of (batch, tokens, more heads, dim) as that array and its heads there, or else x."""
+    (batch, heads, tokens, dim), view = x.shape, view_of(x)
+    if view is None or tokens == 1 or view.strides[2] % dim or view.strides[2] <= dim:
+        return x, None
+    shape = (batch, tokens, view.strides[2] // dim, dim)
+    strides = dense_strides(shape)
+    pairs = zip(x.shape, view.strides, (strides[0], dim, strides[1], 1), strict=True)
+    # The last token's other heads may lie past the end of the memory, and then it starts earlier.
+    lead = ceil_div(max(view.offset + math.prod(shape) - view.memory.size, 0), dim)
+    is_inside = lead * dim <= view.offset and lead + heads <= shape[2]
+    is_small = math.prod(shape) * x.dtype.itemsize <= MAX_ELEMENTS
+    if not (is_inside and is_small and all(size == 1 or a == b for size, a, b in pairs)):
+        return x, None
+    return View(view.memory, view.offset - lead * dim, strides).array(shape), span(
+        lead, lead + heads
+    )
+
+
 def launch(call: Call, plan: AttentionPlan) -> Arrays:
     spelled = record(call.problem, plan, call.dtypes["out"], statistics(call))
+    operands, heads = zip(*map(by_token, (call.q, call.k, call.v)), strict=True)
+    spelled = replace(spelled, heads_by_token=heads)
     kernel = load("nki_kernels.kernels.attention.forward:attention_kernel")
     options = (call.bias, mask_bytes(call.mask), call.q_ids, call.k_ids, call.sinks)
-    results = kernel(
-        call.q, call.k, call.v, *options, *(call.arguments[name] for name in TABLES), spelled
-    )
+    results = kernel(*operands, *options, *(call.arguments[name] for name in TABLES), spelled)
     return {"out": results[0], "lse": results[1]} if spelled.statistics else {"out": results}
 
 
