@@ -23,6 +23,7 @@ from .ops.matmul.quantize import quantize
 from .ops.mlp.activation import gated_activation, gated_activation_backward
 from .ops.mlp.backward import gated_mlp_backward
 from .ops.mlp.forward import gated_mlp
+from .ops.qkv.projection import qkv_projection
 from .ops.rows.rms_norm import rms_norm
 from .ops.rows.rms_norm_backward import rms_norm_backward
 from .ops.rows.rope import rope, rope_backward
@@ -80,6 +81,7 @@ __all__ = [
     "matmul",
     "matmul_chain",
     "profile",
+    "qkv_projection",
     "quantize",
     "rms_norm",
     "rms_norm_backward",

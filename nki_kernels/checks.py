@@ -12,6 +12,8 @@ from nki_kernels.arrays import Array, as_dtype
 
 FLOATS = ("bfloat16", "float16", "float32")
 INTEGERS = ("int32", "int64", "int16", "int8", "uint32", "uint64", "uint16", "uint8")
+LAYOUTS = ("HND", "NHD")
+"""Heads before tokens, or tokens before heads."""
 FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
@@ -105,6 +107,13 @@ def number(name: str, value: Any) -> float:
         raise TypeError(f"{name}={value!r} is not a real number: pass a float")
     if abs(value) > FLOAT32_MAX or math.isnan(value):  # type: ignore[operator]
         raise ValueError(f"{name}={value} is not finite in float32: pass a finite number")
+    return float(value)
+
+
+def eps(value: Any) -> float:
+    """What a norm adds to its mean square."""
+    if (value := number("eps", value)) < 0:
+        raise ValueError(f"eps={value} is negative: pass a small positive number, such as 1e-6")
     return float(value)
 
 

@@ -8,10 +8,18 @@ from .rounding import ROUNDOFF, rounding_error, with_rounding
 
 
 def rope(
-    x: np.ndarray, cos: np.ndarray, sin: np.ndarray, *, interleaved: bool = False, mesh: Any = None
+    x: np.ndarray,
+    cos: np.ndarray,
+    sin: np.ndarray,
+    *,
+    interleaved: bool = False,
+    layout: str = "HND",
+    out_layout: str | None = None,
+    mesh: Any = None,
 ) -> np.ndarray:
     """`x * cos + quarter_turn(x) * sin` in the columns that the tables have, and x in the rest."""
-    return sum_of_products(x, _products(x, cos, sin, interleaved))
+    x = in_layout(x, layout)
+    return in_layout(sum_of_products(x, _products(x, cos, sin, interleaved)), out_layout or layout)
 
 
 def rope_tolerance(
@@ -20,16 +28,26 @@ def rope_tolerance(
     sin: np.ndarray,
     *,
     interleaved: bool = False,
+    layout: str = "HND",
+    out_layout: str | None = None,
     mesh: Any = None,
     chip_errors: bool = True,
 ) -> np.ndarray:
     """A rounding of each product, and one of their sum. The other columns are exact."""
-    return error_of_products(x, _products(x, cos, sin, interleaved), cos.dtype)
+    x = in_layout(x, layout)
+    return in_layout(
+        error_of_products(x, _products(x, cos, sin, interleaved), cos.dtype), out_layout or layout
+    )
 
 
 def _products(x: np.ndarray, cos: np.ndarray, sin: np.ndarray, interleaved: bool) -> tuple:
     part = x[..., : cos.shape[-1]].astype(np.float64)
     return part * for_heads(cos), quarter_turn(part, interleaved) * for_heads(sin)
+
+
+def in_layout(x: np.ndarray, layout: str) -> np.ndarray:
+    """From heads before tokens to this layout, or back."""
+    return x.swapaxes(1, 2) if layout == "NHD" else x
 
 
 def for_heads(table: np.ndarray) -> np.ndarray:

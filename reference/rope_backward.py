@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from .rope import error_of_products, for_heads, quarter_turn, sum_of_products
+from .rope import error_of_products, for_heads, in_layout, quarter_turn, sum_of_products
 
 
 def rope_backward(
@@ -13,10 +13,13 @@ def rope_backward(
     sin: np.ndarray,
     *,
     interleaved: bool = False,
+    layout: str = "HND",
+    out_layout: str | None = None,
     mesh: Any = None,
 ) -> np.ndarray:
     """`d_out * cos - quarter_turn(d_out * sin)` in the columns that the tables have."""
-    return sum_of_products(d_out, _products(d_out, cos, sin, interleaved))
+    d_out = in_layout(d_out, out_layout or layout)
+    return in_layout(sum_of_products(d_out, _products(d_out, cos, sin, interleaved)), layout)
 
 
 def rope_backward_tolerance(
@@ -25,11 +28,16 @@ def rope_backward_tolerance(
     sin: np.ndarray,
     *,
     interleaved: bool = False,
+    layout: str = "HND",
+    out_layout: str | None = None,
     mesh: Any = None,
     chip_errors: bool = True,
 ) -> np.ndarray:
     """As for `rope`."""
-    return error_of_products(d_out, _products(d_out, cos, sin, interleaved), cos.dtype)
+    d_out = in_layout(d_out, out_layout or layout)
+    return in_layout(
+        error_of_products(d_out, _products(d_out, cos, sin, interleaved), cos.dtype), layout
+    )
 
 
 def _products(d_out: np.ndarray, cos: np.ndarray, sin: np.ndarray, interleaved: bool) -> tuple:

@@ -16,6 +16,22 @@ Spans: TypeAlias = dict[str, range]
 """A part of a problem: a range along some of its axes."""
 
 
+class Multiple(str):
+    """An axis with so many `times` the elements of the named one: a weight's rows, by heads."""
+
+    times: int = 1
+
+    @classmethod
+    def of(cls, name: str, times: int) -> "Multiple":
+        axis = cls(name)
+        axis.times = times
+        return axis
+
+
+def times(axis: str | None) -> int:
+    return axis.times if isinstance(axis, Multiple) else 1
+
+
 @dataclass(frozen=True)
 class Tensor:
     """An operand or a result. `axes` has each axis's name, or None if it is never cut."""
@@ -30,12 +46,17 @@ class Tensor:
 
     def box(self, spans: Mapping[str, range]) -> Box:
         """The part of the array that belongs to these ranges of the problem."""
-        pairs = zip(self.axes, self.shape, strict=True)
-        return tuple(spans.get(axis or "", range(size)) for axis, size in pairs)
+        return tuple(
+            range(spans[axis].start * times(axis), spans[axis].stop * times(axis))
+            if axis and axis in spans
+            else range(size)
+            for axis, size in zip(self.axes, self.shape, strict=True)
+        )
 
     def spans(self, box: Box) -> Spans:
         """The reverse of `box`."""
-        return {axis: span for axis, span in zip(self.axes, box, strict=True) if axis is not None}
+        pairs = ((axis, span) for axis, span in zip(self.axes, box, strict=True) if axis)
+        return {axis: range(s.start // times(axis), s.stop // times(axis)) for axis, s in pairs}
 
 
 def followed(shape: tuple[Any, ...], names: Names) -> tuple[str | None, ...]:
@@ -56,6 +77,12 @@ def batch_axes(*arrays: Any) -> tuple[str, ...]:
 def row_axes(array: Any) -> tuple[str, ...]:
     """For an op on each row alone."""
     return (*batch_axes(array), "m", "columns")[-array.ndim :]
+
+
+def in_layout(heads_first: tuple[Any, ...], layout: str | None) -> tuple[Any, ...]:
+    """The names or sizes of (batch, heads, tokens, ...), with the tokens second for "NHD"."""
+    batch, heads, tokens, *rest = heads_first
+    return (batch, tokens, heads, *rest) if layout == "NHD" else heads_first
 
 
 def dimension_of(axis: str) -> str:

@@ -16,7 +16,7 @@ import numpy as np
 
 from nki_kernels.arrays import Array, Spec, as_dtype
 from nki_kernels.chips import Chip
-from nki_kernels.core.axes import Axes, Spans, Tensor, dimension_of, followed
+from nki_kernels.core.axes import Axes, Spans, Tensor, dimension_of, followed, times
 from nki_kernels.core.partition import index_of
 from nki_kernels.core.quantized import Quantized
 
@@ -157,10 +157,10 @@ class Op:
         """The size of every named axis."""
         sizes: dict[str, Any] = {}
         for name, axes in self.axes_of(arguments).items():
-            shape = arguments[name].shape
-            sizes = {axis: size for axis, size in zip(axes, shape, strict=True) if axis} | sizes
+            pairs = zip(axes, arguments[name].shape, strict=True)
+            sizes = {axis: size // times(axis) for axis, size in pairs if axis} | sizes
         names = (name for axes in self.operands(arguments).values() for name in axes)
-        return {name: sizes.get(name, 1) for name in names if isinstance(name, str)}
+        return {str(name): sizes.get(name, 1) for name in names if isinstance(name, str)}
 
     def source_of(self, result: str, arguments: Mapping[str, Any]) -> str | None:
         """The operand whose gradient a result is, if it is one."""
@@ -171,7 +171,7 @@ class Op:
         if source := self.source_of(result, arguments):
             return tuple(arguments[source].shape)
         sizes, names = self.sizes_of(arguments), self.results(arguments)[result]
-        return tuple(sizes[name] if isinstance(name, str) else name for name in names)
+        return tuple(sizes[n] * times(n) if isinstance(n, str) else n for n in names)
 
     def wanted(self, arguments: Mapping[str, Any]) -> list[str]:
         """The results, less the gradients of what is absent or has "<name>_grad" turned off."""

@@ -15,12 +15,14 @@ from nki_kernels.ops.matmul.product import MATMUL
 from nki_kernels.ops.mlp.activation import GATED_ACTIVATION, GATED_ACTIVATION_BACKWARD
 from nki_kernels.ops.mlp.backward import GATED_MLP_BACKWARD
 from nki_kernels.ops.mlp.forward import GATED_MLP
+from nki_kernels.ops.qkv.projection import QKV_PROJECTION
 from nki_kernels.ops.rows.activation_backward import ACTIVATION_BACKWARD
 from nki_kernels.ops.rows.rms_norm import RMS_NORM
 from nki_kernels.ops.rows.rms_norm_backward import RMS_NORM_BACKWARD
 from nki_kernels.ops.rows.rope import ROPE, ROPE_BACKWARD
 from nki_kernels.ops.rows.softmax import SOFTMAX
 from nki_kernels.ops.rows.softmax_backward import SOFTMAX_BACKWARD
+from nki_kernels.ops.rows.swap_heads import SWAP_HEADS
 
 OPS = {
     op.name: op
@@ -41,6 +43,8 @@ OPS = {
         RMS_NORM_BACKWARD,
         ROPE,
         ROPE_BACKWARD,
+        SWAP_HEADS,
+        QKV_PROJECTION,
         ATTENTION,
         ATTENTION_BACKWARD,
         ACTIVATION_BACKWARD,

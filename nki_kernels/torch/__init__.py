@@ -26,6 +26,7 @@ from nki_kernels.torch.loss_ops import linear_cross_entropy
 from nki_kernels.torch.mlp_ops import gated_activation, gated_mlp
 from nki_kernels.torch.modules import Linear, register_attention, replace_linears, use_kernels
 from nki_kernels.torch.profiling import ModelProfile, profile
+from nki_kernels.torch.qkv_ops import qkv_projection
 from nki_kernels.torch.quantized import Quantized
 from nki_kernels.torch.quantizing import quantize, quantize_linears
 from nki_kernels.torch.sdpa import scaled_dot_product_attention
@@ -46,6 +47,7 @@ __all__ = [
     "matmul",
     "matmul_chain",
     "profile",
+    "qkv_projection",
     "quantize",
     "quantize_linears",
     "register_attention",

@@ -27,6 +27,12 @@ def check_optional(**tensors: Tensor | None) -> None:
     check_rank(0, **{name: tensor for name, tensor in tensors.items() if tensor is not None})
 
 
+def check_tables(cos: Tensor | None, sin: Tensor | None) -> None:
+    """Those of RoPE."""
+    if torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in (cos, sin)):
+        raise ValueError("cos or sin requires a gradient, but RoPE has none for them: detach them")
+
+
 def check_numbers(**values: Any) -> None:
     for name, value in values.items():
         if value is not None and not isinstance(value, _NUMBERS):

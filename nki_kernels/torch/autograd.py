@@ -50,7 +50,7 @@ def input_gradients(
 ) -> tuple[Tensor | None, ...]:
     """What a backward returns: a gradient or None for each of the inputs."""
     saved = ctx.others | dict(zip(ctx.tensors, ctx.saved_tensors, strict=True)) | upstream
-    if saved["d_out"] is None:
+    if "d_out" in saved and saved["d_out"] is None:
         saved["d_out"] = torch.zeros_like(saved["out"])
     needs = zip(ctx.inputs, ctx.needs_input_grad, strict=False)
     wanted = [name for name, is_needed in needs if is_needed]

@@ -14,7 +14,7 @@ import torch
 from torch.distributed.tensor import Partial, Placement, Replicate, Shard
 from torch.distributed.tensor.experimental import register_sharding
 
-from nki_kernels.core.axes import dimension_of, followed
+from nki_kernels.core.axes import dimension_of, followed, times
 from nki_kernels.core.op import Op
 from nki_kernels.torch import ops, sums  # noqa: F401 (they define the ops)
 from nki_kernels.torch.library import DESCRIBED, Arguments, named, parameters, result_dtype
@@ -32,6 +32,8 @@ def _rules(op: Op, *args: Any) -> list[Rule]:
     tensors = [name for name, x in parameters(op.schema).items() if "Tensor" in str(x.type)]
     sizes, axes = op.sizes_of(arguments), op.axes_of(arguments)
 
+    multiples = {axis for own in axes.values() for axis in own if times(axis) > 1}
+
     def inputs(names: set[str | None]) -> list[Placement | None]:
         return [None if arguments[n] is None else _along(axes.get(n, ()), names) for n in tensors]
 
@@ -41,6 +43,8 @@ def _rules(op: Op, *args: Any) -> list[Rule]:
         if size == 1 or dimension_of(axis) not in op.mesh or axis in positions:
             continue
         if counter and not _groups_stay_whole(size, sizes[counter], args[0].mesh.shape):
+            continue
+        if axis in multiples and not _divides_evenly(size, args[0].mesh.shape):
             continue
         names = {axis, counter} - {None}
         outputs = [_output(op, result, arguments, names) for result in op.results(arguments)]
@@ -70,13 +74,15 @@ def _output(op: Op, result: str, arguments: Arguments, names: set[str | None]) -
     return Partial() if is_sum and dtype in (torch.float32, arguments.get("out_dtype")) else None
 
 
+def _divides_evenly(size: int, mesh: tuple[int, ...]) -> bool:
+    """However the mesh may shard an axis. DTensor itself rules out more shards than elements."""
+    choices = itertools.product(*((1, each) for each in mesh))
+    return all(size % shards == 0 for shards in map(math.prod, choices) if shards <= size)
+
+
 def _groups_stay_whole(members: int, groups: int, mesh: tuple[int, ...]) -> bool:
     """Whether any sharding leaves each query head with its key head."""
-    if groups in (1, members):
-        return True
-    choices = itertools.product(*((1, size) for size in mesh))
-    # DTensor itself rules out more shards than groups.
-    return all(groups % shards == 0 for shards in map(math.prod, choices) if shards <= groups)
+    return groups in (1, members) or _divides_evenly(groups, mesh)
 
 
 def _elementwise(x: Any, *others: Any) -> list[Rule]:

@@ -14,6 +14,7 @@ from nki_kernels.torch.arguments import (
     check_numbers,
     check_optional,
     check_rank,
+    check_tables,
     common_batch,
 )
 from nki_kernels.torch.library import autocast_input
@@ -139,13 +140,21 @@ def rms_norm(
     return torch.ops.nki_kernels.rms_norm(x, weight, eps, offset, residual)
 
 
-def rope(x: Tensor, cos: Tensor, sin: Tensor, *, interleaved: bool = False) -> Tensor:
+def rope(
+    x: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    *,
+    interleaved: bool = False,
+    layout: str = "HND",
+    out_layout: str | None = None,
+) -> Tensor:
     """`nki_kernels.rope` on tensors, with a gradient for x."""
     check_rank(4, x=x)
     check_rank(2, cos=cos, sin=sin)
-    if torch.is_grad_enabled() and (cos.requires_grad or sin.requires_grad):
-        raise ValueError("cos or sin requires a gradient, but rope has one only for x: detach them")
-    return torch.ops.nki_kernels.rope(x, cos, sin, checks.flag("interleaved", interleaved))
+    check_tables(cos, sin)
+    interleaved = checks.flag("interleaved", interleaved)
+    return torch.ops.nki_kernels.rope(x, cos, sin, interleaved, layout, out_layout)
 
 
 def _window_sides(window: Any) -> list[int | None]:

@@ -136,6 +136,17 @@ def summed(x: Tensor, like: Tensor | None = None) -> Tensor:
     return x.redistribute(placements=placements)
 
 
+def beside(weight: Any, axis: int, tokens: Any) -> Tensor:
+    """The tokens, whole on the devices that share this axis of a weight."""
+    if not sharded_on(weight, axis):
+        return tokens
+    from torch.distributed.tensor import Replicate
+
+    pairs = zip(weight.placements, tokens.placements, strict=True)
+    placements = [Replicate() if w.is_shard(axis) else own for w, own in pairs]
+    return tokens.redistribute(placements=placements)
+
+
 def dtype_with(dtype: torch.dtype, residual: Tensor | None) -> torch.dtype:
     """Of a result plus its residual, as `+` promotes: under autocast, a float32 stream stays so."""
     return dtype if residual is None else torch.promote_types(dtype, residual.dtype)

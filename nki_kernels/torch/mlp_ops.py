@@ -15,6 +15,7 @@ from nki_kernels.torch.autograd import as_in_forward, input_gradients, save
 from nki_kernels.torch.launch import run
 from nki_kernels.torch.library import Arguments, autocast_input, custom_op
 from nki_kernels.torch.matmul_ops import (
+    beside,
     check_one_dtype,
     column_sums,
     dtype_with,
@@ -113,21 +114,9 @@ def _forward(arguments: Arguments, save: bool) -> tuple[Tensor, Tensor, Tensor]:
     out_dtype = dtype_with(x.dtype, residual)
     if not sharded_on(arguments["w_down"], -1):
         return _mlp(**arguments, save=save, out_dtype=None if out_dtype == x.dtype else out_dtype)
-    own = {"x": _beside(arguments["w_down"], x), "residual": None, "down_bias": None}
+    own = {"x": beside(arguments["w_down"], 1, x), "residual": None, "down_bias": None}
     sums, gate, up = _mlp(**arguments | own, save=save, out_dtype=torch.float32)
     return finished(sums, out_dtype, arguments["down_bias"], None, residual), gate, up
-
-
-def _beside(w_down: Any, tokens: Any) -> Tensor:
-    """The tokens, whole on the devices that share the inner dimension."""
-    if not sharded_on(w_down, -1):
-        return tokens
-    from torch.distributed.tensor import Replicate
-
-    pairs = zip(w_down.placements, tokens.placements, strict=True)
-    return tokens.redistribute(
-        placements=[Replicate() if w.is_shard(1) else own for w, own in pairs]
-    )
 
 
 def _gradients(saved: Arguments, wanted: Collection[str]) -> dict[str, Tensor]:
@@ -146,7 +135,7 @@ def _gradients(saved: Arguments, wanted: Collection[str]) -> dict[str, Tensor]:
         elif around is not None:
             found["x"] = add(d_normed, around, x.dtype)
     if "down_bias" in wanted:
-        rows = _beside(saved["w_down"], d_out)[None].flatten(0, -2)
+        rows = beside(saved["w_down"], 1, d_out)[None].flatten(0, -2)
         found["down_bias"] = column_sums(rows, saved["down_bias"].dtype).flatten()
     return found | {"residual": d_out}
 
@@ -157,8 +146,8 @@ def _product_gradients(
     """Those of the normed tokens, the weights, and the biases of gate and up."""
     biases = {name: saved[name] if name in wanted else None for name in ("gate_bias", "up_bias")}
     made = _mlp_backward(
-        x=_beside(saved["w_down"], normed),
-        d_out=_beside(saved["w_down"], d_out),
+        x=beside(saved["w_down"], 1, normed),
+        d_out=beside(saved["w_down"], 1, d_out),
         x_grad=x_grad,
         **{name: saved[name] for name in (*WEIGHTS, "gate", "up", *GATING)},
         **{f"{name}_grad": name in wanted for name in WEIGHTS},

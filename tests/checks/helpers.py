@@ -79,6 +79,8 @@ _DTYPES = {
     "softmax_backward": lambda out, **_: [out.dtype],
     "rms_norm": lambda x, **_: [x.dtype],
     "rms_norm_backward": lambda x, weight, **_: [x.dtype, weight.dtype],
+    "qkv_projection": lambda x, save=False, **_: [x.dtype] * (3 + 2 * save),
+    "swap_heads": lambda x, **_: [x.dtype],
     "rope": lambda x, **_: [x.dtype],
     "rope_backward": lambda d_out, **_: [d_out.dtype],
     "activation_backward": lambda d_out, out_dtype=None, **_: [out_dtype or d_out.dtype],

@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import mutually_broadcastable_shapes
 
 from nki_kernels import Mesh
+from nki_kernels.core.axes import in_layout
 from nki_kernels_reference.matmul import ACTIVATIONS
 from tests.checks.cases import Case, Random, RandomQuantized
 
@@ -343,12 +344,55 @@ def rotations(draw, effort=1, op="rope"):
     )
     dim = max(dim, 2)
     rotary = 2 * draw(st.just(dim // 2) | st.integers(1, dim // 2))
-    x = draw(arrays((batch, heads, tokens, dim)))
+    layouts = some(draw, layout=one("NHD", "HND"), out_layout=one("NHD", "HND"))
+    own = layouts.get("layout" if op == "rope" else "out_layout", layouts.get("layout"))
+    x = draw(arrays(in_layout((batch, heads, tokens, dim), own)))
     shape = (*draw(one((batch,), (batch,), (1,), ())), tokens, rotary)
     tables = arrays(shape, draw(one(x.dtype, *FLOATS)), magnitudes=(1, 0.3))
     arguments = {"x" if op == "rope" else "d_out": x, "cos": draw(tables), "sin": draw(tables)}
     options = some(draw, interleaved=st.just(True), mesh=meshes("batch", "heads", "m"))
-    return on_any_machine(draw, op, arguments | options)
+    return on_any_machine(draw, op, arguments | layouts | options)
+
+
+@st.composite
+def swaps(draw, effort=1):
+    shape = sizes(draw, 200 * effort, batch=(5, 2), heads=(300, 4), tokens=(700, 4), dim=(2100, 64))
+    options = some(draw, mesh=meshes("batch", "heads", "m"))
+    return on_any_machine(draw, "swap_heads", {"x": draw(arrays(tuple(shape)))} | options)
+
+
+@st.composite
+def projections(draw, effort=1):
+    batch, tokens, hidden, kv_heads, group, dim = sizes(
+        draw, 30 * effort, batch=(150, 2), tokens=(1300, 16), hidden=(4700, 128), kv_heads=(5, 1),
+        group=(5, 1), dim=(700, 64),
+    )  # fmt: skip
+    kv_heads, group, dim = max(kv_heads, 1), max(group, 1), max(dim, 2)
+    x = draw(arrays((batch, tokens, hidden), magnitudes=(1, 4, 0.01)))
+    arguments = {"x": x, "head_dim": dim}
+    for name, heads in zip("qkv", (kv_heads * group, kv_heads, kv_heads), strict=True):
+        weight = draw(arrays((heads * dim, hidden), x.dtype, magnitudes=(0.02, 0.1)))
+        arguments[f"w{name}"] = maybe_quantized(draw, weight)
+        arguments |= some(draw, **{f"{name}_bias": arrays((heads * dim,))})
+    if draw(st.booleans()):
+        arguments["norm_weight"] = draw(arrays((hidden,)))
+    if draw(st.booleans()):
+        rotary = 2 * draw(st.just(dim // 2) | st.integers(1, dim // 2))
+        shape = (*draw(one((batch,), (1,), ())), tokens, rotary)
+        tables = arrays(shape, draw(floats), magnitudes=(1, 0.3))
+        arguments |= {"cos": draw(tables), "sin": draw(tables)}
+    options = some(
+        draw,
+        q_norm_weight=arrays((dim,)),
+        k_norm_weight=arrays((dim,)),
+        eps=one(1e-5, 0.5),
+        norm_offset=one(1, -0.3),
+        interleaved=st.just(True),
+        out_layout=st.just("NHD"),
+        save=st.just(True),
+        mesh=meshes("batch", "m", "heads"),
+    )
+    return on_any_machine(draw, "qkv_projection", arguments | options)
 
 
 @st.composite
@@ -604,6 +648,8 @@ STRATEGIES = {
     "rms_norm_backward": functools.partial(norms, op="rms_norm_backward"),
     "rope": rotations,
     "rope_backward": functools.partial(rotations, op="rope_backward"),
+    "swap_heads": swaps,
+    "qkv_projection": projections,
     "activation_backward": slopes,
     "attention": attentions,
     "attention_backward": gradients,

@@ -19,6 +19,7 @@ from tests.checks.cases import Random, RandomQuantized
 from tests.checks.helpers import assert_agrees, result_dtypes
 from tests.cli.running import run
 from tests.decode.helpers import step
+from tests.qkv.helpers import EVERY_TERM, qkv_arguments
 
 
 def normal(*shape, dtype="bfloat16", seed=0):
@@ -142,6 +143,10 @@ def softmax_gradient():
 
 def normed(dtype="bfloat16", **options):
     return {"x": normal(40, 300, dtype=dtype), "weight": normal(300, dtype=dtype)} | options
+
+
+def projected(dtype):
+    return qkv_arguments((2, 9, 256), 4, 2, 32, *EVERY_TERM, rotary=16, dtype=dtype)
 
 
 def rotated(name, dtype="bfloat16"):
@@ -412,6 +417,22 @@ CORRUPTIONS = {
     ("append_kv", "fp8", lambda: appended("float8_e4m3", k_scale=0.25, v_scale=[0.5, 2])): {
         "the first head's scale": as_if(v_scale=0.5),
         "a step too large": changed(0, at=np.s_[1, :, 0], times=1.125),
+    },
+    ("swap_heads", "float32", lambda: {"x": normal(2, 3, 3, 8, dtype="float32")}): {
+        "nothing swapped": as_if(x=lambda x: x.swapaxes(1, 2)),
+        "through bfloat16": as_if(x=through(BF16)),
+    },
+    ("qkv_projection", "bfloat16", lambda: projected("bfloat16")): {
+        "a column missing from the sums": as_if(x=zeroed(np.s_[..., -1])),
+        "an offset in the norms": as_if(norm_offset=0.1),
+        "no bias in v": as_if(2, v_bias=None),
+        "q's norm for k": as_if(1, k_norm_weight=projected("bfloat16")["q_norm_weight"]),
+        "the other pairs": as_if(interleaved=True),
+        "the first sequence's angles": as_if(cos=lambda cos: cos[:1], sin=lambda sin: sin[:1]),
+    },
+    ("qkv_projection", "float32", lambda: projected("float32")): {
+        "x in bfloat16": as_if(x=through(BF16)),
+        "a larger eps": as_if(eps=1e-3),
     },
     ("activation_backward", "gelu", lambda: SLOPE | {"activation": "gelu"}): {
         "the other gelu": as_if(activation="gelu_tanh"),

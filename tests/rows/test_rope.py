@@ -52,7 +52,7 @@ def test_the_widest_head_fits_the_smallest_sbuf():
         ((2, 3, 5, 8), (2, 1, 5, 8), (2, 1, 5, 8), r"cos has shape \(2, 1, 5, 8\)"),
         ((2, 3, 5, 8), (2, 5, 8), (1, 5, 8), "give it the shape of cos"),
         ((2, 3, 5, 8), (5, 3), (5, 3), "rotary dim of 3.*an even number"),
-        ((2, 3, 5, 8), (5, 10), (5, 10), "up to x's dim, 8"),
+        ((2, 3, 5, 8), (5, 10), (5, 10), "up to a head's dim, 8"),
         ((1, 1, 1, 2050), (1, 2), (1, 2), "heads of at most 2048"),
     ],
 )

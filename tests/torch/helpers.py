@@ -177,3 +177,31 @@ def torchrun(processes, *arguments):
 
 def assert_succeeded(job):
     assert job.returncode == 0, job.stdout[-3000:] + job.stderr[-6000:]
+
+
+def plain_qkv(
+    x, wq, wk, wv, head_dim, cos=None, sin=None, norm_offset=0, out_layout="HND", **terms
+):
+    def normed(x, name):
+        if name not in terms:
+            return x
+        return torch.nn.functional.rms_norm(x, x.shape[-1:], norm_offset + terms[name], 1e-6)
+
+    results = []
+    for name, weight in zip("qkv", (wq, wk, wv), strict=True):
+        sums = normed(x, "norm_weight") @ weight.T + terms.get(f"{name}_bias", 0)
+        heads = normed(sums.unflatten(2, (-1, head_dim)), f"{name}_norm_weight").transpose(1, 2)
+        heads = heads if name == "v" or cos is None else plain_rope(heads, cos, sin)
+        results.append(heads if out_layout == "HND" else heads.transpose(1, 2))
+    return (*results, x) if terms.get("return_x") else tuple(results)
+
+
+def qkv_tensors(shape, heads, kv_heads, dim, *terms, dtype=torch.float32):
+    """x, the three weights, and the named terms."""
+    rows = {"q": heads * dim, "k": kv_heads * dim, "v": kv_heads * dim}
+    lengths = {f"{name}_bias": count for name, count in rows.items()} | {"norm_weight": shape[-1]}
+    shapes = [(count, shape[-1]) for count in rows.values()]
+    x, *others = random_tensors(
+        shape, *shapes, *((lengths.get(n, dim),) for n in terms), dtype=dtype
+    )
+    return [x, *(each / 4 for each in others)]

@@ -54,6 +54,9 @@ class NormBackwardPlan:
 class RopePlan:
     interleaved: bool
     backward: bool
+    from_tokens_first: bool
+    """Whether what is rotated has its tokens before its heads. The next is for the result."""
+    to_tokens_first: bool
     across_batch: bool
     """Whether the partitions hold different sequences, and not different tokens of one."""
     run: int

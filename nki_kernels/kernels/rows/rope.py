@@ -15,6 +15,7 @@ import nki
 import nki.isa as nisa
 import nki.language as nl
 
+from ..layouts import for_each_sequence, heads_first, new_heads
 from ..pieces import Piece, pieces
 from ..pipeline import run_pipeline
 from ..spans import TILE, span, spans
@@ -27,10 +28,12 @@ from .records import RopePlan
 def rope_kernel(
     x: nl.NkiTensor, cos: nl.NkiTensor, sin: nl.NkiTensor, plan: RopePlan
 ) -> nl.NkiTensor:
-    """`x` is (batch, heads, tokens, dim), and `cos` and `sin` (batch, tokens, rotary dim)."""
-    out = result = nl.ndarray(x.shape, dtype=x.dtype, buffer=nl.shared_hbm)
+    """`x` has heads in either layout, and `cos` and `sin` are (batch, tokens, rotary dim)."""
+    x = heads_first(x, plan.from_tokens_first)
+    out, result = new_heads(x.shape, x.dtype, plan.to_tokens_first)
+    cos, sin = for_each_sequence(cos, x.shape[0]), for_each_sequence(sin, x.shape[0])
     if plan.across_batch:
-        x, result = x.permute((2, 1, 0, 3)), out.permute((2, 1, 0, 3))
+        x, result = x.permute((2, 1, 0, 3)), result.permute((2, 1, 0, 3))
         cos, sin = cos.permute((1, 0, 2)), sin.permute((1, 0, 2))
     count, heads, rows, dim = x.shape
     # Dividing the rows halves what each core reads of the tables, but few would idle partitions.

@@ -49,7 +49,7 @@ def norm_arguments(
     x: Array, weight: Array, eps: float, offset: float, **like_x: Array | None
 ) -> dict[str, Any]:
     """Checked, for an `x` that is known to be an array."""
-    weight, eps = checks.array("weight", weight), checks.number("eps", eps)
+    weight, eps = checks.array("weight", weight), checks.eps(eps)
     if x.ndim == 0:
         raise ValueError("x has shape (), with no axis to normalize over: reshape it")
     columns = x.shape[-1]
@@ -59,8 +59,6 @@ def norm_arguments(
         )
     if columns > MAX_COLUMNS:
         raise ValueError(f"x has rows of {columns} elements: pass rows of at most {MAX_COLUMNS}")
-    if eps < 0:
-        raise ValueError(f"eps={eps} is negative: pass a small positive number, such as 1e-6")
     options = {"eps": eps, "offset": checks.number("offset", offset)}
     others = {name: _like(x, name, array) for name, array in like_x.items()}
     return {"x": with_rank(x, 2), "weight": weight} | others | options

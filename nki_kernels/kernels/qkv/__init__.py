@@ -1,0 +1,1 @@
+"""The projection of a layer's input to queries, keys and values."""

@@ -1,0 +1,86 @@
+"""The rule of thumb that plans `qkv_projection`."""
+
+from dataclasses import replace
+
+from nki_kernels.chips import Chip
+from nki_kernels.core import costs
+from nki_kernels.core.op import Call, Priced
+from nki_kernels.kernels.matmul.schedule import ENGINES, Route, Stream
+from nki_kernels.kernels.qkv.records import QkvPlan
+from nki_kernels.kernels.spans import BANK, TILE, ceil_div, round_up
+from nki_kernels.ops.matmul.layout import stream_bytes
+from nki_kernels.ops.matmul.weights import format_of, scaling_cost, streamed
+from nki_kernels.ops.qkv.arguments import WEIGHTS
+from nki_kernels.runtime.settings import current
+
+BLOCK_BANKS = 4
+"""Of PSUM, for a block's sums: the next block begins while this one is being finished."""
+PREFETCH = 3
+CHUNK_BYTES = 8192
+"""Of a partition, in a chunk of the wider operand."""
+FINISHING_BYTES = 56
+"""Of a partition, for each column of a block: its tables, its terms, and the steps of a head."""
+
+
+def plan(call: Call) -> Priced:
+    """The longest chunks that fit SBUF, if possible beside a block of tokens that stays there."""
+    chip, lnc = current().chip, current().lnc
+    chunks = [CHUNK_BYTES >> halvings for halvings in range(4)]
+    choices = [_plan(call, each, stays) for stays in (True, False) for each in chunks]
+    chosen = next((each for each in choices if _bytes(call, each) <= chip.sbuf_bytes), choices[-1])
+    flops = 2 * _tokens(call) * sum(call.arguments[name].size for name in WEIGHTS)
+    nbytes = sum(tensor.nbytes for tensor in (call.operands | call.results).values())
+    ns = 1e3 * chip.roofline_us(flops, nbytes, call.x.dtype.name, lnc)
+    return Priced(chosen, ns, max(_instructions(call, chosen, chip, core) for core in range(lnc)))
+
+
+def _tokens(call: Call) -> int:
+    return call.x.shape[0] * call.x.shape[1]
+
+
+def _plan(call: Call, chunk_bytes: int, stays: bool) -> QkvPlan:
+    chip, lnc, dtype = current().chip, current().lnc, call.x.dtype.name
+    tokens, hidden, dim = _tokens(call), call.x.shape[2], call.head_dim
+    formats = [format_of(call.arguments[name]) for name in WEIGHTS]
+    # With few tokens the weights' transfers set the time, and narrow panels shorten what follows
+    # the last one. Codes lie transposed, so their transfers are only as long as a panel is wide.
+    columns = max(1, (TILE if tokens <= TILE // 2 and not any(formats) else BANK) // dim) * dim
+    rows = min(tokens, BLOCK_BANKS // ceil_div(columns, BANK) * TILE)
+    tiles = max(1, chunk_bytes // (max(rows, columns) * costs.itemsize(dtype)))
+    depth = min(tiles * TILE, round_up(hidden, TILE))
+    route: Route = "transpose" if chip.generation >= 3 else "tensor"
+    plain = Stream(route, dtype, dtype, depth, columns, PREFETCH + 1, PREFETCH)
+    x = replace(plain, width=rows, buffers=max(ceil_div(hidden, depth) * stays, plain.buffers))
+    weights = tuple(streamed(plain, format, rows) for format in formats)
+    options = call.eps, call.norm_offset, call.interleaved, call.out_layout, call.save
+    return QkvPlan(x, weights, dim, tokens >= lnc * rows > BANK, *options)
+
+
+def _bytes(call: Call, plan: QkvPlan) -> int:
+    streams = sum(stream_bytes(stream) for stream in (plan.x, *plan.weights))
+    norm = costs.block_bytes(call.x.shape[2], 1, "float32") * 2 + 8 * 4 * BANK
+    return streams + norm + FINISHING_BYTES * max(plan.weights[0].width, BANK)
+
+
+def _instructions(call: Call, plan: QkvPlan, chip: Chip, core: int) -> int:
+    """At most."""
+    hidden, lnc, dim = call.x.shape[2], current().lnc, call.head_dim
+    heads = [call.arguments[name].shape[0] // dim for name in WEIGHTS]
+    panels, chunks = plan.panels(heads, lnc, core), ceil_div(hidden, plan.x.depth)
+    deep, total = ceil_div(hidden, TILE), 40
+
+    def loading(stream: Stream, width: int) -> int:
+        squares = deep * ceil_div(width, TILE) * (stream.route in ENGINES)
+        return 2 * chunks + costs.transpose_cost(chip, stream.dtype, squares).instructions
+
+    for rows in plan.token_blocks(_tokens(call), lnc, core):
+        tiles, loads = ceil_div(rows.size, TILE), 1 if plan.x.buffers >= chunks else len(panels)
+        runs = ceil_div(deep, max(1, BANK // rows.size)) + chunks
+        norm = (3 * runs + (deep if rows.size >= 64 else 0)) * (call.norm_weight is not None)
+        total += loads * (loading(plan.x, rows.size) + norm) + 12 * tiles
+        for which, some in panels:
+            stream, width = plan.weights[which], some.size * dim
+            total += tiles * (ceil_div(width, BANK) * (deep + 2) + 18 + some.size)
+            total += loading(stream, width)
+            total += int(scaling_cost(chip, stream, rows.size, chunks, chunks, 1).instructions)
+    return total

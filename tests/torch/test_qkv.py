@@ -1,0 +1,91 @@
+"""`qkv_projection` on tensors."""
+
+import pytest
+import torch
+
+import nki_kernels.torch as nkt
+from tests.qkv.helpers import EVERY_TERM
+from tests.torch.helpers import (
+    assert_close,
+    assert_only_kernels,
+    assert_same_function,
+    plain_qkv,
+    qkv_tensors,
+    random_tensors,
+    value_and_gradients,
+)
+
+COS, SIN = random_tensors((2, 5, 4), (2, 5, 4))
+TABLES = {"cos": COS, "sin": SIN}
+
+
+def joined(projection, *names, **options):
+    """As a function of `qkv_tensors` with one result."""
+
+    def call(*tensors):
+        terms = dict(zip(names, tensors[4:], strict=True))
+        results = projection(*tensors[:4], head_dim=8, **terms, **options)
+        return torch.cat([result.flatten() for result in results])
+
+    return call
+
+
+@pytest.mark.parametrize(
+    ("terms", "options", "dtype"),
+    [
+        (EVERY_TERM, TABLES | {"norm_offset": 1.0, "return_x": True}, torch.float32),
+        (("norm_weight",), TABLES | {"out_layout": "NHD"}, torch.bfloat16),
+        (("norm_weight", "k_norm_weight"), {"out_layout": "NHD"}, torch.float16),
+        ((), {"return_x": True}, torch.float32),
+    ],
+)
+def test_it_and_its_gradients_are_pytorchs(terms, options, dtype):
+    pair = (joined(each, *terms, **options) for each in (nkt.qkv_projection, plain_qkv))
+    assert_same_function(*pair, qkv_tensors((2, 5, 12), 4, 2, 8, *terms, dtype=dtype))
+
+
+def test_no_tokens_give_gradients_of_zero():
+    tensors = qkv_tensors((2, 0, 12), 4, 2, 8, *EVERY_TERM)
+    _, *found = value_and_gradients(joined(nkt.qkv_projection, *EVERY_TERM), tensors)
+    torch.testing.assert_close(found, [torch.zeros_like(x) for x in tensors])
+
+
+def test_kernels_compute_the_gradients_and_add_the_two_of_x():
+    projection = joined(nkt.qkv_projection, *EVERY_TERM, **TABLES, return_x=True)
+    assert_only_kernels(projection, qkv_tensors((2, 5, 12), 4, 2, 8, *EVERY_TERM))
+
+
+def test_weights_in_8_bits_pass_a_gradient_to_x():
+    x, *weights = qkv_tensors((2, 5, 12), 4, 2, 8, dtype=torch.bfloat16)
+    codes = [nkt.quantize(weight, "int8") for weight in weights]
+    values = [weight.dequantize().double() for weight in codes]
+    ours, stock = (joined(each, **TABLES) for each in (nkt.qkv_projection, plain_qkv))
+    assert_same_function(lambda x: ours(x, *codes), lambda x: stock(x, *values), [x])
+
+
+def test_autocast_lowers_the_products_and_leaves_the_residual():
+    x, *weights = (each.requires_grad_() for each in qkv_tensors((2, 5, 12), 4, 2, 8))
+    with torch.autocast("cpu", torch.bfloat16):
+        q, _, _, residual = nkt.qkv_projection(x, *weights, head_dim=8, return_x=True)
+    assert (q.dtype, residual.dtype) == (torch.bfloat16, torch.float32)
+    expected = torch.autograd.grad(plain_qkv(x, *weights, 8)[0].sum(), x)
+    assert_close(torch.autograd.grad(q.sum(), x)[0], expected[0], torch.bfloat16)
+
+
+def test_meta_tensors_give_shapes():
+    tensors = [x.to("meta") for x in qkv_tensors((2, 5, 12), 4, 1, 8)]
+    q, k, v = nkt.qkv_projection(*tensors, head_dim=8, out_layout="NHD")
+    assert (q.shape, k.shape, v.shape) == ((2, 5, 4, 8), (2, 5, 1, 8), (2, 5, 1, 8))
+    with pytest.raises(ValueError, match="head_dim=5"):
+        nkt.qkv_projection(*tensors, head_dim=5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_it_compiles(dynamic):
+    torch.compiler.reset()
+    projection = joined(nkt.qkv_projection, *EVERY_TERM, **TABLES, return_x=True)
+    compiled = torch.compile(projection, fullgraph=True, backend="aot_eager", dynamic=dynamic)
+    tensors = qkv_tensors((2, 5, 12), 4, 2, 8, *EVERY_TERM)
+    found, expected = (value_and_gradients(f, tensors) for f in (compiled, projection))
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
