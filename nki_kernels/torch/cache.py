@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from nki_kernels import checks
+from nki_kernels.core.op import Op
 from nki_kernels.ops.attention.append import APPEND_KV
-from nki_kernels.torch import ops  # noqa: F401 (registers)
 from nki_kernels.torch.arguments import check_rank
 
 Indices: TypeAlias = Tensor | Sequence[Any]
@@ -39,7 +39,7 @@ def append_kv(
     options = cache_options(block_table, k_scale, v_scale, cache_layout)
     arguments = {"k": k, "v": v, "positions": as_indices("positions", positions)} | options
     if hasattr(k_cache, "to_local"):
-        arguments = _local_shares(k_cache, v_cache, arguments)
+        arguments = local_shares(APPEND_KV, k_cache, v_cache, arguments)
     torch.ops.nki_kernels.append_kv(**{"k_cache": k_cache, "v_cache": v_cache} | arguments)
     return k_cache, v_cache
 
@@ -72,15 +72,15 @@ def _as_scale(name: str, value: Scale) -> Tensor | None:
     return torch.tensor(value, dtype=torch.float32, device="cpu")
 
 
-def _local_shares(k_cache: Any, v_cache: Any, arguments: dict[str, Any]) -> dict[str, Any]:
+def local_shares(op: Op, k_cache: Any, v_cache: Any, arguments: dict[str, Any]) -> dict[str, Any]:
     """A cache of DTensors can't move, so every other argument is sharded to suit it."""
     from torch.distributed.tensor import DTensor, Replicate, Shard
 
     given = arguments | {"k_cache": k_cache, "v_cache": v_cache}
-    axes, mesh = APPEND_KV.axes_of(given), k_cache.device_mesh
+    axes, mesh = op.axes_of(given), k_cache.device_mesh
     along = [axes["k_cache"][p.dim] if p.is_shard() else p for p in k_cache.placements]
     if getattr(v_cache, "placements", None) != k_cache.placements or any(
-        each not in (*APPEND_KV.mesh, Replicate()) for each in along
+        each not in (*op.mesh, Replicate()) for each in along
     ):
         raise ValueError(
             f"k_cache is placed as {k_cache.placements}: shard both caches alike, by heads or, "

@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 
 from nki_kernels import checks
-from nki_kernels.ops.qkv.arguments import VECTORS, WEIGHTS, check_shapes
+from nki_kernels.ops.qkv.arguments import VECTORS, WEIGHTS, check_shapes, has_cache
 from nki_kernels.ops.qkv.input_gradient import QKV_INPUT_GRADIENT
-from nki_kernels.ops.qkv.projection import QKV_PROJECTION
+from nki_kernels.ops.qkv.projection import QKV_PROJECTION, QKV_PROJECTION_CACHED
 from nki_kernels.torch.arguments import check_numbers, check_optional, check_rank, check_tables
 from nki_kernels.torch.autograd import as_in_forward, input_gradients, save
+from nki_kernels.torch.cache import Indices, Scale, as_indices, cache_options, local_shares
 from nki_kernels.torch.launch import run
 from nki_kernels.torch.library import Arguments, autocast_input, custom_op
 from nki_kernels.torch.matmul_ops import beside, check_one_dtype, column_sums, matmul, summed
@@ -40,12 +41,19 @@ def qkv_projection(
     sin: Tensor | None = None,
     interleaved: bool = False,
     out_layout: str = "HND",
+    k_cache: Tensor | None = None,
+    v_cache: Tensor | None = None,
+    positions: Indices | None = None,
+    block_table: Indices | None = None,
+    k_scale: Scale = None,
+    v_scale: Scale = None,
+    cache_layout: str = "HND",
     return_x: bool = False,
 ) -> tuple[Tensor, ...]:
     """`nki_kernels.qkv_projection` on tensors, with a gradient for each but cos and sin.
 
     With `return_x`, x itself follows q, k and v. Take the layer's residual from that, and a kernel
-    adds the two gradients of x.
+    adds the two gradients of x. Writing to a cache has no gradient.
     """
     check_rank(0, x=x, wq=wq, wk=wk, wv=wv)
     terms = {"norm_weight": norm_weight, "q_bias": q_bias, "k_bias": k_bias, "v_bias": v_bias}
@@ -67,7 +75,15 @@ def qkv_projection(
     check_shapes(tensors | options)
     learns = any(each is not None and each.requires_grad for each in tensors.values())
     passes_x = checks.flag("return_x", return_x) and tensors["x"] is x and x.requires_grad
-    if learns and torch.is_grad_enabled():
+    cache: Arguments = {
+        "k_cache": k_cache,
+        "v_cache": v_cache,
+        "positions": as_indices("positions", positions),
+    }
+    cache |= cache_options(block_table, k_scale, v_scale, cache_layout)
+    if has_cache(cache):
+        made = _into_cache(tensors | options | cache, learns)
+    elif learns and torch.is_grad_enabled():
         made = _QkvProjection.apply(*tensors.values(), options, passes_x)
     else:
         made = _forward(tensors | options, save=False)[:3]
@@ -84,11 +100,32 @@ def _check(arguments: Arguments) -> None:
 
 
 _projection = custom_op(QKV_PROJECTION, _five_results, _check)
+_cached = custom_op(QKV_PROJECTION_CACHED, _five_results, _check)
 _input_gradient = custom_op(QKV_INPUT_GRADIENT)
 
 
 def _forward(arguments: Arguments, save: bool) -> tuple[Tensor, ...]:
     return _projection(**arguments | {"x": beside(arguments["wq"], 0, arguments["x"])}, save=save)
+
+
+def _into_cache(arguments: Arguments, learns: bool) -> tuple[Tensor, ...]:
+    """With a cache of DTensors, each device works on its own share, and so makes that of q."""
+    k_cache, v_cache = arguments["k_cache"], arguments["v_cache"]
+    check_rank(4, k_cache=k_cache, v_cache=v_cache)
+    if torch.is_grad_enabled() and (learns or k_cache.requires_grad or v_cache.requires_grad):
+        raise ValueError(
+            "writing to a cache has no gradient, but an argument requires one: "
+            "call qkv_projection under torch.no_grad(), or without the cache"
+        )
+    if not hasattr(k_cache, "to_local"):
+        return _cached(**arguments)[:3]
+    from torch.distributed.tensor import Shard
+
+    op = QKV_PROJECTION_CACHED
+    made = _cached(**local_shares(op, k_cache, v_cache, arguments))[:3]
+    own, axes = op.operands(arguments)["k_cache"], op.results(arguments)["q"]
+    places = [Shard(axes.index(own[p.dim])) if p.is_shard() else p for p in k_cache.placements]
+    return tuple(k_cache.from_local(each, k_cache.device_mesh, places) for each in made)
 
 
 def _gradients(saved: Arguments, wanted: Collection[str]) -> dict[str, Tensor]:

@@ -10,6 +10,7 @@ import numpy as np
 import nki_kernels as nk
 from nki_kernels.arrays import as_dtype
 from nki_kernels.cli.checking import formula
+from nki_kernels.ops.attention.cache import CACHES
 from nki_kernels.ops.registry import OPS
 from nki_kernels.runtime.settings import current
 from nki_kernels.sim.inexact import chip_errors
@@ -128,7 +129,7 @@ class Case:
     def run(self):
         """Check the call, and give the largest share of a tolerance that any element uses."""
         arguments = self.values()
-        written = {name: arguments.get(name) for name in OPS[self.op].updates}
+        written = {name: arguments.get(name) for name in CACHES if "positions" in arguments}
         copies = {name: x.copy(order="K") for name, x in written.items() if x is not None}
         # A chip is the target that it is.
         own = {"target": None, "lnc": None} if current().mode == "baremetal" else {}

@@ -392,6 +392,8 @@ def projections(draw, effort=1):
         save=st.just(True),
         mesh=meshes("batch", "m", "heads"),
     )
+    if dim <= 576 and draw(st.booleans()):
+        options |= written_cache(draw, x.dtype, batch, kv_heads, tokens, dim, dim)
     return on_any_machine(draw, "qkv_projection", arguments | options)
 
 
@@ -542,13 +544,9 @@ def cache_options(draw, dtype, kv_heads):
     return fp8, options | {name: draw(st.none() | scale) for name in ("k_scale", "v_scale")}
 
 
-@st.composite
-def appends(draw, effort=1):
-    batch, kv_heads, tokens, dim, v_dim = sizes(
-        draw, 30 * effort, batch=(140, 3), kv_heads=(9, 2), tokens=(300, 4), dim=(576, 64),
-        v_dim=(576, 64),
-    )  # fmt: skip
-    dtype, page_size = draw(floats), draw(one(None, None, 1, 6, 16, 257))
+def written_cache(draw, dtype, batch, kv_heads, tokens, dim, v_dim):
+    """The arguments of a cache that has room for so many new tokens."""
+    page_size = draw(one(None, None, 1, 6, 16, 257))
     stored, options = cache_options(draw, dtype, kv_heads)
     entries = (tokens + draw(st.integers(0, 20))) // (page_size or 1) + 1
     pages, slots = (batch * entries, page_size) if page_size else (batch, entries)
@@ -557,14 +555,25 @@ def appends(draw, effort=1):
         options["block_table"] = order.reshape(batch, entries)
     inner = (slots, kv_heads) if "cache_layout" in options else (kv_heads, slots)
     room = entries * (page_size or 1) - tokens
-    arguments = {
+    return {
         "k_cache": draw(arrays((pages, *inner, dim), stored)),
         "v_cache": draw(arrays((pages, *inner, v_dim), stored)),
+        "positions": [draw(st.integers(0, room) | st.just(room)) for _ in range(batch)],
+    } | options
+
+
+@st.composite
+def appends(draw, effort=1):
+    batch, kv_heads, tokens, dim, v_dim = sizes(
+        draw, 30 * effort, batch=(140, 3), kv_heads=(9, 2), tokens=(300, 4), dim=(576, 64),
+        v_dim=(576, 64),
+    )  # fmt: skip
+    dtype = draw(floats)
+    arguments = written_cache(draw, dtype, batch, kv_heads, tokens, dim, v_dim) | {
         "k": draw(arrays((batch, kv_heads, tokens, dim), dtype)),
         "v": draw(arrays((batch, kv_heads, tokens, v_dim), dtype)),
-        "positions": [draw(st.integers(0, room) | st.just(room)) for _ in range(batch)],
     }
-    options |= some(draw, mesh=meshes("batch", "heads"))
+    options = some(draw, mesh=meshes("batch", "heads"))
     return on_any_machine(draw, "append_kv", arguments | options)
 
 

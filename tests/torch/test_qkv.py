@@ -72,6 +72,26 @@ def test_autocast_lowers_the_products_and_leaves_the_residual():
     assert_close(torch.autograd.grad(q.sum(), x)[0], expected[0], torch.bfloat16)
 
 
+@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_k_and_v_go_to_the_cache(compiled):
+    tensors = qkv_tensors((2, 5, 12), 4, 2, 8)
+    found, expected = torch.zeros(2, 2, 2, 2, 9, 8)
+
+    def step(k_cache, v_cache, positions):
+        cache = {"k_cache": k_cache, "v_cache": v_cache, "positions": positions}
+        return nkt.qkv_projection(*tensors, head_dim=8, **TABLES, **cache)
+
+    caches = [each.clone() for each in found]
+    run = torch.compile(step, fullgraph=True, backend="aot_eager") if compiled else step
+    _, k, v = run(*caches, torch.tensor([4, 1]))
+    nkt.append_kv(*expected, k, v, [4, 1])
+    assert k.any()
+    assert torch.equal(torch.stack(caches), expected)
+    tensors[1].requires_grad_()
+    with pytest.raises(ValueError, match="no_grad"):
+        step(*caches, [0, 0])
+
+
 def test_meta_tensors_give_shapes():
     tensors = [x.to("meta") for x in qkv_tensors((2, 5, 12), 4, 1, 8)]
     q, k, v = nkt.qkv_projection(*tensors, head_dim=8, out_layout="NHD")

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 
 import nki.isa as nisa
 import nki.language as nl
 
+from ..attention.cache import CacheWriter, Rows
+from ..layouts import for_each_sequence
 from ..matmul.epilogue import Epilogue
 from ..matmul.partition import Block, Tile
 from ..tiles import TILE, Span, ceil_div, copy_tile, load_tile, new_tile, span, spans
@@ -20,10 +23,10 @@ Store = Callable[[nl.NkiTensor, Span, Span], None]
 
 
 class Angles:
-    """cos and sin, which are (batch, tokens, rotary dim), for one block of tokens at a time."""
+    """cos and sin, each (batch or 1, tokens, rotary dim), for one block of tokens at a time."""
 
-    def __init__(self, cos: nl.NkiTensor, sin: nl.NkiTensor) -> None:
-        self.in_hbm = cos, sin
+    def __init__(self, cos: nl.NkiTensor, sin: nl.NkiTensor, batch: int) -> None:
+        self.in_hbm = for_each_sequence(cos, batch), for_each_sequence(sin, batch)
         self.tokens: Span | None = None
 
     def load(self, tokens: Span) -> None:
@@ -34,6 +37,22 @@ class Angles:
     def rotate(self, dst: nl.NkiTensor, x: nl.NkiTensor, tile: int, interleaved: bool) -> None:
         cos, sin = (table.expand_dim(1).broadcast(1, x.shape[1]) for table in self.tiles[tile])
         rotate(dst, x, cos, sin, interleaved)
+
+
+class NewKeys:
+    """Where a block's tokens go in a KV cache. A core with no head of k or v never looks."""
+
+    def __init__(self, writer: Callable[[], CacheWriter]) -> None:
+        self.writer = cache(writer)
+        self.rows: dict[Span, tuple[Rows, Rows]] = {}
+
+    def locate(self, tokens: Span) -> None:
+        for tile in spans(tokens.start, tokens.stop, TILE):
+            self.rows[tile] = self.rows.get(tile) or self.writer().locate(tile)
+
+    def store(self, which: int, tile: nl.NkiTensor, tokens: Span, heads: Span) -> None:
+        """The `Store` of keys, if `which` is 0, or of values."""
+        self.writer().write(which, tile, self.rows[tokens], heads)
 
 
 @dataclass
@@ -48,6 +67,7 @@ class Heads:
     epilogue: Epilogue
     norm_weight: nl.NkiTensor | None = None
     angles: Angles | None = None
+    new_keys: NewKeys | None = None
 
     def __post_init__(self) -> None:
         self.dim, self.dtype = self.plan.head_dim, self.plan.x.dtype
@@ -60,6 +80,8 @@ class Heads:
         self.inverses = self.factors(block.rows) if self.factors else None
         if self.angles:
             self.angles.load(block.rows)
+        if self.new_keys:
+            self.new_keys.locate(block.rows)
         if self.norm_weight is not None and self.norm_weight_sbuf is None:
             loaded = load_tile(self.norm_weight.broadcast(0, min(self.plan.x.width, TILE)))
             self.norm_weight_sbuf = offset_weight(loaded, self.plan.norm_offset)

@@ -7,26 +7,28 @@
             for each chunk of the hidden axis:
                 x * norm_weight, and the squares of x       normed.py, when the chunk is loaded
                 multiply
-            finish each tile of tokens, and store it        heads.py
+            finish each tile of tokens, and store it        heads.py; k and v also to a cache
 
 Tokens lie on the partitions of the sums, so that a head's norm and RoPE work along a row.
 """
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import partial
 
 import nki
 import nki.language as nl
 
-from ..layouts import for_each_sequence, new_heads
+from ..attention.cache import CacheWriter
+from ..layouts import new_heads
 from ..matmul.epilogue import Epilogue
 from ..matmul.main_loop import Product, ProductStep, main_loop
 from ..matmul.operands import Operand
 from ..matmul.partition import Block
 from ..matmul.tokens import Norm
-from ..tiles import span, spans
-from .heads import Angles, Heads, Store, store_heads
+from ..spans import TILE, Span, round_up, span, spans
+from .heads import Angles, Heads, NewKeys, Store, store_heads
 from .normed import WeightedTokens
 from .records import QkvPlan
 
@@ -48,9 +50,18 @@ def qkv_kernel(
     k_norm_weight: nl.NkiTensor | None,
     cos: nl.NkiTensor | None,
     sin: nl.NkiTensor | None,
+    k_cache: nl.NkiTensor | None,
+    v_cache: nl.NkiTensor | None,
+    table: nl.NkiTensor | None,
+    positions: nl.NkiTensor | None,
+    extent: nl.NkiTensor | None,
+    cache_scales: nl.NkiTensor | None,
     plan: QkvPlan,
 ) -> tuple[nl.NkiTensor, ...]:
-    """q, k and v, and then what is saved. Weights and biases are batches of one matrix."""
+    """q, k and v, then what is saved, and then the caches, whose tensors `CacheWriter` describes.
+
+    Weights and biases are batches of one matrix, and a norm's weight is a row.
+    """
     batch, length, hidden = x.shape
     rows, factors = x.reshape((1, batch * length, hidden)), None
     if norm_weight is None:
@@ -58,42 +69,67 @@ def qkv_kernel(
     else:
         tokens = WeightedTokens(rows, plan.x, Norm(norm_weight, plan.eps, plan.norm_offset))
         factors = tokens.factors
-    angles = (
-        None
-        if cos is None
-        else Angles(for_each_sequence(cos, batch), for_each_sequence(sin, batch))
-    )
-    weights = list(map(Operand, (wq, wk, wv), plan.weights, (wq_scales, wk_scales, wv_scales)))
+    weights = list(map(Weight, (wq, wk, wv), plan.weights, (wq_scales, wk_scales, wv_scales)))
+    angles = None if cos is None else Angles(cos, sin, batch)
+    q = Heads(plan, factors, Epilogue(bias=q_bias), q_norm_weight, angles)
+    k = Heads(plan, factors, Epilogue(bias=k_bias), k_norm_weight, angles)
+    v = Heads(plan, factors, Epilogue(bias=v_bias))
+    if plan.cache:
+        cache = k_cache, v_cache, table, positions, extent, cache_scales, plan.cache
+        k.new_keys = v.new_keys = NewKeys(partial(CacheWriter, *cache, length))
+        k.stores, v.stores = [partial(k.new_keys.store, 0)], [partial(v.new_keys.store, 1)]
+
     heads = [w.stream.sizes(w.hbm.shape)[1] // plan.head_dim for w in weights]
-    sinks = [
-        Heads(plan, factors, Epilogue(bias=q_bias), q_norm_weight, angles),
-        Heads(plan, factors, Epilogue(bias=k_bias), k_norm_weight, angles),
-        Heads(plan, factors, Epilogue(bias=v_bias)),
+    results = _new_results(x, heads, plan.head_dim, plan.out_layout, q.stores, k.stores, v.stores)
+    if plan.save:
+        results += _new_results(
+            x, heads, plan.head_dim, "NHD", q.unnormed_stores, k.unnormed_stores
+        )
+    products = [
+        Product(tokens, weight, sink) for weight, sink in zip(weights, (q, k, v), strict=True)
     ]
-    results = [
-        _new_result(x, count, plan.head_dim, plan.out_layout, sink.stores)
-        for count, sink in zip(heads, sinks, strict=True)
-    ]
-    for count, sink in zip(heads[: 2 * plan.save], sinks, strict=False):
-        results.append(_new_result(x, count, plan.head_dim, "NHD", sink.unnormed_stores))
+    main_loop(_steps(products, batch * length, hidden, heads, plan), plan.x.prefetch)
+    return (*results, k_cache, v_cache) if plan.cache else tuple(results)
 
-    core = nl.num_programs(0), nl.program_id(0)
+
+class Weight(Operand):
+    """Its `last` chunk comes in halves, so that less is left to multiply once all has come."""
+
+    last: tuple[Block, Span] | None = None
+
+    def loader(
+        self, target: nl.NkiTensor, block: Block, depth: Span, across: Span
+    ) -> Callable[[Span, Span], None]:
+        load = super().loader(target, block, depth, across)
+
+        def in_halves(rows: Span, columns: Span) -> None:
+            for half in spans(rows.start, rows.stop, round_up(rows.size, 4 * TILE) // 2):
+                load(half, columns)
+
+        return in_halves if (block, depth) == self.last else load
+
+
+def _steps(
+    products: list[Product], tokens: int, hidden: int, heads: list[int], plan: QkvPlan
+) -> list[ProductStep]:
+    core, dim = (nl.num_programs(0), nl.program_id(0)), plan.head_dim
     steps: list[ProductStep] = []
-    for block in plan.token_blocks(batch * length, *core):
+    for rows in plan.token_blocks(tokens, *core):
         for which, some in plan.panels(heads, *core):
-            panel = Block(
-                (1,), 0, block, span(some.start * plan.head_dim, some.stop * plan.head_dim)
-            )
-            product = Product(tokens, weights[which], sinks[which])
-            steps += product.steps([panel], spans(0, hidden, plan.x.depth))
-    main_loop(steps, plan.x.prefetch)
-    return tuple(results)
+            block = Block((1,), 0, rows, span(some.start * dim, some.stop * dim))
+            steps += products[which].steps([block], spans(0, hidden, plan.x.depth))
+    if isinstance(weight := steps[-1].product.b, Weight):
+        weight.last = steps[-1].block, steps[-1].depth
+    return steps
 
 
-def _new_result(
-    x: nl.NkiTensor, heads: int, dim: int, layout: str, stores: list[Store]
-) -> nl.NkiTensor:
-    """The way to fill it is added to `stores`."""
-    out, view = new_heads((x.shape[0], heads, x.shape[1], dim), x.dtype, layout == "NHD")
-    stores.append(partial(store_heads, view.permute((0, 2, 1, 3))))
-    return out
+def _new_results(
+    x: nl.NkiTensor, heads: list[int], dim: int, layout: str, *stores: list[Store]
+) -> list[nl.NkiTensor]:
+    """One for each list of `stores`, which gets the way to fill it."""
+    results = []
+    for count, own in zip(heads, stores, strict=False):
+        result, view = new_heads((x.shape[0], count, x.shape[1], dim), x.dtype, layout == "NHD")
+        own.append(partial(store_heads, view.permute((0, 2, 1, 3))))
+        results.append(result)
+    return results

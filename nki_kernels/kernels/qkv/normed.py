@@ -9,7 +9,7 @@ only for its finished sums. `x * weight` is rounded to x's dtype, which must hav
 from __future__ import annotations
 
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 
 import nki.isa as nisa
 import nki.language as nl
@@ -27,8 +27,13 @@ class WeightedTokens(Operand):
 
     def __init__(self, x: nl.NkiTensor, stream: Stream, norm: Norm) -> None:
         super().__init__(x, stream)
-        self.norm, self.weight = norm, load_column(norm.weight)
+        self.norm = norm
         self.squares: dict[Span, SquareSums] = {}
+
+    @cached_property
+    def weight(self) -> nl.NkiTensor:
+        """Loaded when it is first needed, which is after the first chunks."""
+        return load_column(self.norm.weight)
 
     def chunk(self, block: Block, depth: Span, across: Span) -> Chunk:
         is_held = any(key[1:] == (depth, across) for key in self.held)

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from ..attention.cache_records import CacheLayout
 from ..matmul.schedule import Stream
 from ..spans import TILE, Span, ceil_div, share, span
 
@@ -21,6 +22,7 @@ class QkvPlan:
     out_layout: str
     save: bool
     """Whether q and k are also stored as they are before their heads' norm."""
+    cache: CacheLayout | None = None
 
     def token_blocks(self, tokens: int, cores: int, core: int) -> list[Span]:
         """A core's tokens, in blocks of whole tiles and of about one size."""

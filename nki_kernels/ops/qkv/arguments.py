@@ -5,6 +5,7 @@ from typing import Any
 
 from nki_kernels import checks
 from nki_kernels.arrays import Array
+from nki_kernels.ops.attention import cache
 from nki_kernels.ops.matmul.weights import check_weight
 from nki_kernels.ops.rows.rope import MAX_DIM, check_angles
 
@@ -21,7 +22,7 @@ def check_qkv(given: Mapping[str, Any]) -> dict[str, Any]:
     arguments |= {name: check_weight(name, given[name], x) for name in WEIGHTS}
     arguments |= {n: None if given[n] is None else checks.array(n, given[n]) for n in VECTORS}
     check_shapes(arguments)
-    return arguments | _angles(given, x, dim) | _options(given)
+    return arguments | _angles(given, x, dim) | _options(given) | _cache(given, arguments)
 
 
 def check_shapes(arguments: Mapping[str, Any]) -> None:
@@ -65,6 +66,34 @@ def _angles(given: Mapping[str, Any], x: Array, dim: int) -> dict[str, Any]:
         raise ValueError("only one of cos and sin is given: pass both for RoPE, or neither")
     whose = f"x of shape {tuple(x.shape)}"
     return check_angles(given["cos"], given["sin"], x.shape[0], x.shape[1], dim, whose)
+
+
+def has_cache(given: Mapping[str, Any]) -> bool:
+    """Whether k and v are to be written to one."""
+    needed = [given[name] is not None for name in (*cache.CACHES, "positions")]
+    others = [given[name] is not None for name in ("block_table", "k_scale", "v_scale")]
+    if any(needed + others) and not all(needed):
+        raise ValueError(
+            "a cache takes k_cache, v_cache and positions: pass all three, or no cache"
+        )
+    return all(needed)
+
+
+def _cache(given: Mapping[str, Any], arguments: Mapping[str, Any]) -> dict[str, Any]:
+    if not has_cache(given):
+        return {}
+    (batch, tokens, _), dim = arguments["x"].shape, arguments["head_dim"]
+    checked, kv_heads = (
+        cache.check_cache(given, batch, arguments["x"].dtype),
+        arguments["wk"].shape[0] // dim,
+    )
+    for name in cache.CACHES:
+        if cache.by_head(checked[name].shape, checked["cache_layout"])[1::2] != (kv_heads, dim):
+            raise ValueError(
+                f"{name} has shape {tuple(given[name].shape)}: as a {checked['cache_layout']} "
+                f"cache for these weights it must have {kv_heads} heads of {dim}"
+            )
+    return checked | cache.check_positions(given, checked, batch, tokens) | {"skipped": 0}
 
 
 def _options(given: Mapping[str, Any]) -> dict[str, Any]:

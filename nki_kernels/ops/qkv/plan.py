@@ -4,10 +4,11 @@ from dataclasses import replace
 
 from nki_kernels.chips import Chip
 from nki_kernels.core import costs
-from nki_kernels.core.op import Call, Priced
+from nki_kernels.core.op import Call, Priced, Work
 from nki_kernels.kernels.matmul.schedule import ENGINES, Route, Stream
 from nki_kernels.kernels.qkv.records import QkvPlan
 from nki_kernels.kernels.spans import BANK, TILE, ceil_div, round_up
+from nki_kernels.ops.attention.cache import CACHES, slabs_of
 from nki_kernels.ops.matmul.layout import stream_bytes
 from nki_kernels.ops.matmul.weights import format_of, scaling_cost, streamed
 from nki_kernels.ops.qkv.arguments import WEIGHTS
@@ -15,11 +16,20 @@ from nki_kernels.runtime.settings import current
 
 BLOCK_BANKS = 4
 """Of PSUM, for a block's sums: the next block begins while this one is being finished."""
-PREFETCH = 3
 CHUNK_BYTES = 8192
 """Of a partition, in a chunk of the wider operand."""
 FINISHING_BYTES = 56
 """Of a partition, for each column of a block: its tables, its terms, and the steps of a head."""
+
+
+def work(call: Call) -> Work:
+    """Of a cache only the new slots count."""
+    tensors = call.operands | call.results
+    nbytes = sum(tensor.nbytes for name, tensor in tensors.items() if name not in CACHES)
+    if "k_cache" in tensors:
+        nbytes += 2 * _tokens(call) * call.wk.shape[0] * call.k_cache.dtype.itemsize
+    flops = 2 * _tokens(call) * sum(call.arguments[name].size for name in WEIGHTS)
+    return Work(flops, call.x.dtype.name, nbytes)
 
 
 def plan(call: Call) -> Priced:
@@ -28,9 +38,8 @@ def plan(call: Call) -> Priced:
     chunks = [CHUNK_BYTES >> halvings for halvings in range(4)]
     choices = [_plan(call, each, stays) for stays in (True, False) for each in chunks]
     chosen = next((each for each in choices if _bytes(call, each) <= chip.sbuf_bytes), choices[-1])
-    flops = 2 * _tokens(call) * sum(call.arguments[name].size for name in WEIGHTS)
-    nbytes = sum(tensor.nbytes for tensor in (call.operands | call.results).values())
-    ns = 1e3 * chip.roofline_us(flops, nbytes, call.x.dtype.name, lnc)
+    flops, dtype, nbytes = work(call)
+    ns = 1e3 * chip.roofline_us(flops, nbytes or 0, dtype, lnc)
     return Priced(chosen, ns, max(_instructions(call, chosen, chip, core) for core in range(lnc)))
 
 
@@ -44,12 +53,15 @@ def _plan(call: Call, chunk_bytes: int, stays: bool) -> QkvPlan:
     formats = [format_of(call.arguments[name]) for name in WEIGHTS]
     # With few tokens the weights' transfers set the time, and narrow panels shorten what follows
     # the last one. Codes lie transposed, so their transfers are only as long as a panel is wide.
-    columns = max(1, (TILE if tokens <= TILE // 2 and not any(formats) else BANK) // dim) * dim
+    is_narrow = tokens <= TILE // 2 and not any(formats) and chip.generation >= 3
+    columns = max(1, (TILE if is_narrow else BANK) // dim) * dim
     rows = min(tokens, BLOCK_BANKS // ceil_div(columns, BANK) * TILE)
-    tiles = max(1, chunk_bytes // (max(rows, columns) * costs.itemsize(dtype)))
+    tiles = max(1, chunk_bytes // (1 + is_narrow) // (max(rows, columns) * costs.itemsize(dtype)))
     depth = min(tiles * TILE, round_up(hidden, TILE))
     route: Route = "transpose" if chip.generation >= 3 else "tensor"
-    plain = Stream(route, dtype, dtype, depth, columns, PREFETCH + 1, PREFETCH)
+    # Loads run as far ahead as their buffers allow. A short prefetch puts small ones among them.
+    buffers, prefetch = (6, 1) if is_narrow else (4, 3)
+    plain = Stream(route, dtype, dtype, depth, columns, buffers, prefetch)
     x = replace(plain, width=rows, buffers=max(ceil_div(hidden, depth) * stays, plain.buffers))
     weights = tuple(streamed(plain, format, rows) for format in formats)
     options = call.eps, call.norm_offset, call.interleaved, call.out_layout, call.save
@@ -68,6 +80,7 @@ def _instructions(call: Call, plan: QkvPlan, chip: Chip, core: int) -> int:
     heads = [call.arguments[name].shape[0] // dim for name in WEIGHTS]
     panels, chunks = plan.panels(heads, lnc, core), ceil_div(hidden, plan.x.depth)
     deep, total = ceil_div(hidden, TILE), 40
+    slabs = slabs_of(call) if "k_cache" in call.operands else 0
 
     def loading(stream: Stream, width: int) -> int:
         squares = deep * ceil_div(width, TILE) * (stream.route in ENGINES)
@@ -77,10 +90,10 @@ def _instructions(call: Call, plan: QkvPlan, chip: Chip, core: int) -> int:
         tiles, loads = ceil_div(rows.size, TILE), 1 if plan.x.buffers >= chunks else len(panels)
         runs = ceil_div(deep, max(1, BANK // rows.size)) + chunks
         norm = (3 * runs + (deep if rows.size >= 64 else 0)) * (call.norm_weight is not None)
-        total += loads * (loading(plan.x, rows.size) + norm) + 12 * tiles
+        total += loads * (loading(plan.x, rows.size) + norm) + tiles * (12 + 36 * slabs)
         for which, some in panels:
             stream, width = plan.weights[which], some.size * dim
-            total += tiles * (ceil_div(width, BANK) * (deep + 2) + 18 + some.size)
+            total += tiles * (ceil_div(width, BANK) * (deep + 2) + 18 + 3 * slabs + some.size)
             total += loading(stream, width)
             total += int(scaling_cost(chip, stream, rows.size, chunks, chunks, 1).instructions)
     return total

@@ -1,18 +1,24 @@
 """`nk.qkv_projection`, and its description."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
+
+import numpy as np
 
 from nki_kernels.arrays import Array, Spec, with_rank
 from nki_kernels.core.axes import Axes, Multiple, in_layout
-from nki_kernels.core.op import Arrays, Call, Case, Op, Work
+from nki_kernels.core.op import Arrays, Call, Case, Op, Positions
+from nki_kernels.core.partition import split
 from nki_kernels.core.run import run
+from nki_kernels.kernels.attention.cache_records import CacheLayout
 from nki_kernels.kernels.qkv.records import QkvPlan
 from nki_kernels.kernels.spans import TILE
+from nki_kernels.ops.attention import cache
 from nki_kernels.ops.matmul.quantize import quantize
 from nki_kernels.ops.matmul.weights import stored
 from nki_kernels.ops.qkv.arguments import BIASES, HEAD_NORMS, WEIGHTS, check_qkv
-from nki_kernels.ops.qkv.plan import plan
+from nki_kernels.ops.qkv.plan import plan, work
 from nki_kernels.ops.rows.rms_norm import RMS_NORM
 from nki_kernels.runtime.kernel import load
 from nki_kernels.sharding.mesh import Mesh
@@ -38,6 +44,13 @@ def qkv_projection(
     sin: Array | None = None,
     interleaved: bool = False,
     out_layout: str = "HND",
+    k_cache: Array | None = None,
+    v_cache: Array | None = None,
+    positions: Array | None = None,
+    block_table: Array | None = None,
+    k_scale: float | Array | None = None,
+    v_scale: float | Array | None = None,
+    cache_layout: str = "HND",
     save: bool = False,
     mesh: Mesh | int | None = None,
 ) -> tuple[Array, ...]:
@@ -58,12 +71,15 @@ def qkv_projection(
         cos, sin, interleaved: as in `rope`.
         out_layout: "HND" for (batch, heads, tokens, head_dim), or "NHD" for (batch, tokens, heads,
             head_dim), whose first two axes together are the tokens of `varlen_attention`.
+        k_cache, v_cache, positions: k and v are also written there, in place, as by `append_kv`.
+        block_table, k_scale, v_scale, cache_layout: as in `append_kv`.
         save: also return q and k as they come to their norm, laid out as "NHD".
         mesh: devices to share the work, over "batch", "m" (the tokens) and "heads" (those of k).
     """
     arguments = check_qkv(locals())
     dtypes = dict.fromkeys(QKV_PROJECTION.wanted(arguments), arguments["x"].dtype.name)
-    made = run_on(mesh, Call(QKV_PROJECTION, arguments, dtypes))
+    op = QKV_PROJECTION if k_cache is None else QKV_PROJECTION_CACHED
+    made = run_on(mesh, Call(op, arguments, dtypes))
     return tuple(made[name] for name in dtypes)
 
 
@@ -112,17 +128,21 @@ def _launch(call: Call, plan: QkvPlan) -> Arrays:
     vectors = [_row(norm_weight, 2), *(_row(call.arguments[name], 3) for name in BIASES)]
     vectors += [_row(call.arguments[name], 2) for name in HEAD_NORMS]
     kernel = load("nki_kernels.kernels.qkv.kernel:qkv_kernel")
-    made = kernel(x, *weights, *vectors, call.cos, call.sin, plan)
-    return dict(zip(call.dtypes, made, strict=True))
+    written, layout = _cache(call) if "k_cache" in call.operands else ([None] * 6, None)
+    tensors = x, *weights, *vectors, call.cos, call.sin, *written
+    made = kernel.updating(*cache.CACHES)(*tensors, replace(plan, cache=layout))
+    return dict(zip(call.dtypes, made, strict=False))
+
+
+def _cache(call: Call) -> tuple[list[Array | None], CacheLayout]:
+    batch, tokens, _ = call.x.shape
+    at = cache.stored(call.given(block_table=cache.bucketed_table(call, batch)))
+    where = call.positions.reshape(batch, 1), cache.extent(call, tokens, call.skipped)
+    return [at.k, at.v, at.table, *where, at.scales], at.layout
 
 
 def _row(vector: Array | None, rank: int) -> Array | None:
     return None if vector is None else vector.reshape(*[1] * (rank - 1), -1)
-
-
-def _work(call: Call) -> Work:
-    weights = sum(call.arguments[name].size for name in WEIGHTS)
-    return Work(2 * call.sizes["batch"] * call.sizes["m"] * weights, call.x.dtype.name)
 
 
 def _case(
@@ -141,23 +161,33 @@ def _case(
     return arrays | {"head_dim": dim} | options
 
 
+_PAGES = {
+    **dict.fromkeys(cache.CACHES, Spec((4, 2, 16, 64), "bfloat16")),
+    "block_table": np.array([[3, 0], [1, 2]], np.int32),
+    "positions": np.array([14, 0], np.int32),
+}
+_TENSORS = (
+    "Tensor x, Tensor wq, Tensor wk, Tensor wv, Tensor? norm_weight, Tensor? q_bias, "
+    "Tensor? k_bias, Tensor? v_bias, Tensor? q_norm_weight, Tensor? k_norm_weight, "
+    "Tensor? cos, Tensor? sin"
+)
+_OPTIONS = (
+    "int head_dim, float eps=1e-06, float norm_offset=0.0, bool interleaved=False, "
+    'str out_layout="HND", bool save=False'
+)
+_RESULTS = "(Tensor, Tensor, Tensor, Tensor, Tensor)"
+
 QKV_PROJECTION = Op(
     function=qkv_projection,
     operands=_operands,
     results=_results,
     mesh=("batch", "m", "heads"),
     cuts=[{"batch": 1}, {"m": TILE}, {"heads": 1}],
-    work=_work,
+    work=work,
     simplified=_simplified,
     plans=plan,
     launch=_launch,
-    schema=(
-        "(Tensor x, Tensor wq, Tensor wk, Tensor wv, Tensor? norm_weight, Tensor? q_bias, "
-        "Tensor? k_bias, Tensor? v_bias, Tensor? q_norm_weight, Tensor? k_norm_weight, "
-        "Tensor? cos, Tensor? sin, int head_dim, float eps=1e-06, float norm_offset=0.0, "
-        'bool interleaved=False, str out_layout="HND", bool save=False) '
-        "-> (Tensor, Tensor, Tensor, Tensor, Tensor)"
-    ),
+    schema=f"({_TENSORS}, {_OPTIONS}) -> {_RESULTS}",
     autocast=True,
     weights=WEIGHTS,
     saved=("q_unnormed", "k_unnormed"),
@@ -168,6 +198,45 @@ QKV_PROJECTION = Op(
         ),
         "one-token": Case(_case((5, 1, 4200), 2, 2, 128, "norm_weight", norm_offset=1.0)),
         "in-8-bits": Case(_case((1, 9, 300), 2, 2, 64, "norm_weight", save=True, codes="fp8")),
+        "into-pages": Case(_case((2, 3, 200), 2, 2, 64, rotary=64) | _PAGES),
         "many-tokens": Case(_case((1, 1100, 1100), 1, 1, 32, "norm_weight", out_layout="NHD")),
     },
+)
+
+
+def qkv_projection_cached(**arguments: Any) -> tuple[Array, ...]:
+    """`qkv_projection` with a cache, which in PyTorch is an op of its own, with no gradient."""
+    return qkv_projection(**arguments)
+
+
+def _cached_operands(arguments: Mapping[str, Any]) -> Axes:
+    of_cache = cache.cache_axes(arguments, ("dim", "dim")).items()
+    renamed = {
+        name: tuple("heads" if x == "kv_heads" else x for x in axes) for name, axes in of_cache
+    }
+    return {**_operands(arguments), **renamed, "positions": ("batch",)}
+
+
+_SLOTS = Positions(
+    axes=("m",),
+    shifted=lambda call, spans: {"skipped": call.skipped + spans["m"].start},
+    reach=lambda call, spans: call.whole["m"],
+    shares=lambda call, count: [{"m": tokens} for tokens in split(call.whole["m"], count)],
+)
+
+QKV_PROJECTION_CACHED = replace(
+    QKV_PROJECTION,
+    function=qkv_projection_cached,
+    operands=_cached_operands,
+    positions=_SLOTS,
+    updates=cache.CACHES,
+    on_host=("positions", "block_table", "k_scale", "v_scale"),
+    gathered=("pages",),
+    schema=(
+        f"({_TENSORS}, Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor positions, "
+        f"Tensor? block_table, Tensor? k_scale, Tensor? v_scale, str cache_layout, {_OPTIONS}) "
+        f"-> {_RESULTS}"
+    ),
+    autocast=False,
+    cases={},
 )
