@@ -73,11 +73,16 @@ def _ours(op: Any, *shapes: tuple[int, ...]) -> Report:
 
 
 def _theirs(peers: Peers, entry: str, *shapes: tuple[int, ...]) -> str:
+    return f"{library_report(peers, f'norm_and_rope_entry.py:{entry}', *shapes).latency_us:.1f}"
+
+
+def library_report(peers: Peers, entry: str, *shapes: tuple[int, ...]) -> Report:
+    """Of an entry point in this folder, as "file.py:name", that calls into nki-library."""
     library = str(peers.path("nki-library", "src/nkilib_src"))
     sys.path.insert(0, library)
     try:
-        kernel = nk.load(f"{Path(__file__).with_name('norm_and_rope_entry.py')}:{entry}")
-        return f"{_job(kernel, shapes, peer=True).profile().latency_us:.1f}"
+        kernel = nk.load(str(Path(__file__).with_name(entry)))
+        return _job(kernel, shapes, peer=True).profile()
     finally:
         sys.path.remove(library)
 

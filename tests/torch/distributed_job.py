@@ -14,6 +14,7 @@ from torch.distributed.tensor import Partial, Replicate, Shard, distribute_tenso
 from torch.distributed.tensor.debug import CommDebugMode
 
 import nki_kernels.torch as nkt
+from tests.qkv.helpers import EVERY_TERM
 from tests.torch.helpers import (
     ACTIVATIONS,
     assert_close,
@@ -24,7 +25,9 @@ from tests.torch.helpers import (
     plain_gating,
     plain_grouped_matmul,
     plain_mlp,
+    plain_qkv,
     plain_rope,
+    qkv_tensors,
     random_tensors,
     value_and_gradients,
     weights_for,
@@ -237,6 +240,46 @@ def mlp():
     check(mesh, nkt.gated_mlp, plain_mlp, mlp_tensors((5, 12), 19), bare, [Partial()])
     pair = nkt.gated_activation, plain_gating
     check(mesh, *pair, random_tensors((3, 9), (3, 9)), [[Shard(1)]] * 2, [Shard(1)])
+
+
+def qkv():
+    mesh, tables = line(), random_tensors((1, 8, 4), (1, 8, 4))
+    cos, sin = spread(mesh, tables, [[WHOLE]] * 2)
+
+    def mixed(projection, cos, sin, *tensors):
+        terms = dict(zip(EVERY_TERM, tensors[4:], strict=True))
+        q, k, v, x = projection(*tensors[:4], head_dim=4, cos=cos, sin=sin, **terms, return_x=True)
+        heads = q.unflatten(1, (-1, 2)) * (k + 2 * v)[:, :, None]
+        return heads * x[:, None, None, :, 0:4]
+
+    ours = functools.partial(mixed, nkt.qkv_projection, cos, sin)
+    stock = functools.partial(mixed, plain_qkv, *tables)
+    tensors = qkv_tensors((4, 8, 12), 8, 4, 4, *EVERY_TERM)
+    by_heads = [*[Shard(0)] * 3, WHOLE, *[Shard(0)] * 3, WHOLE, WHOLE]
+    for of_x, others, result in (
+        (WHOLE, by_heads, [Shard(1)]),
+        (Shard(1), by_heads, None),
+        (Shard(0), [WHOLE] * 9, [Shard(0)]),
+        (Shard(1), [WHOLE] * 9, None),
+    ):
+        check(mesh, ours, stock, tensors, [[place] for place in (of_x, *others)], result)
+    for kv_heads in (1, 3):  # The weights' shards don't end where their heads do.
+        x, *weights = qkv_tensors((2, 3, 12), 2 * kv_heads, kv_heads, 4)
+        shards = spread(mesh, [x, *weights], [[WHOLE], *[[Shard(0)]] * 3])
+        found = nkt.qkv_projection(*shards, head_dim=4)
+        for result, expected in zip(found, plain_qkv(x, *weights, 4), strict=True):
+            assert_close(result.full_tensor(), expected)
+    shards = spread(mesh, tensors[:4], [[WHOLE], *[[Shard(0)]] * 3])
+    with CommDebugMode() as traffic:
+        x = shards[0].detach().requires_grad_()
+        made = nkt.qkv_projection(x, *shards[1:], head_dim=4, return_x=True)
+        torch.autograd.grad(made, x, [each.detach() for each in made])
+    assert traffic.get_total_counts() == 1
+    k_cache, v_cache = spread(mesh, torch.zeros(2, 4, 4, 10, 4), [[Shard(1)]] * 2)
+    cache = {"k_cache": k_cache, "v_cache": v_cache, "positions": [2] * 4}
+    q, k, _ = nkt.qkv_projection(*shards, head_dim=4, **cache)
+    assert_close(q.full_tensor(), plain_qkv(*tensors[:4], 4)[0])
+    assert torch.equal(k_cache.full_tensor()[:, :, 2:], k.full_tensor())
 
 
 def residual():

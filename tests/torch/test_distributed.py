@@ -9,7 +9,7 @@ from tests.torch.helpers import assert_succeeded, torchrun
 pytestmark = pytest.mark.simulator_only
 
 JOB = ("-m", "tests.torch.distributed_job")
-ALL = "matmul rounding every_placement heads decode softmax norm rope chain mlp residual ring"
+ALL = "matmul rounding every_placement heads decode softmax norm rope chain mlp qkv residual ring"
 
 
 @pytest.mark.parametrize(

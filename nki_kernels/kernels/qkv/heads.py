@@ -95,7 +95,10 @@ class Heads:
         sums, factor = self.sums[:, tile.columns.slice], 1.0
         if self.inverses:
             factor = self.inverses[index]
-        nisa.activation(dst=sums, op=nl.copy, data=partial, scale=factor)
+        if tile.rows.size < TILE // 2:  # The vector engine has time, and the next step is its own.
+            nisa.tensor_scalar(sums, partial, nl.multiply, factor, engine=nisa.engine.vector)
+        else:
+            nisa.activation(dst=sums, op=nl.copy, data=partial, scale=factor)
         if not self.terms.is_plain:
             self.terms.apply(sums, sums, tile)
         if tile.columns.stop == width:

@@ -93,7 +93,7 @@ def qkv_kernel(
 
 
 class Weight(Operand):
-    """Its `last` chunk comes in halves, so that less is left to multiply once all has come."""
+    """Its `last` chunk comes in two parts, so that less is left to multiply once all has come."""
 
     last: tuple[Block, Span] | None = None
 
@@ -102,11 +102,11 @@ class Weight(Operand):
     ) -> Callable[[Span, Span], None]:
         load = super().loader(target, block, depth, across)
 
-        def in_halves(rows: Span, columns: Span) -> None:
-            for half in spans(rows.start, rows.stop, round_up(rows.size, 4 * TILE) // 2):
-                load(half, columns)
+        def in_parts(rows: Span, columns: Span) -> None:
+            for part in spans(rows.start, rows.stop, round_up(rows.size // 2 + 1, 2 * TILE)):
+                load(part, columns)
 
-        return in_halves if (block, depth) == self.last else load
+        return in_parts if (block, depth) == self.last else load
 
 
 def _steps(

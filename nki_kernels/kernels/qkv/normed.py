@@ -9,7 +9,7 @@ only for its finished sums. `x * weight` is rounded to x's dtype, which must hav
 from __future__ import annotations
 
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cache, partial
 
 import nki.isa as nisa
 import nki.language as nl
@@ -29,11 +29,10 @@ class WeightedTokens(Operand):
         super().__init__(x, stream)
         self.norm = norm
         self.squares: dict[Span, SquareSums] = {}
-
-    @cached_property
-    def weight(self) -> nl.NkiTensor:
-        """Loaded when it is first needed, which is after the first chunks."""
-        return load_column(self.norm.weight)
+        # The weight's load may follow the first step's, but must not wait behind several steps'.
+        self.weight = cache(partial(load_column, norm.weight))
+        if stream.prefetch > 1:
+            self.weight()
 
     def chunk(self, block: Block, depth: Span, across: Span) -> Chunk:
         is_held = any(key[1:] == (depth, across) for key in self.held)
@@ -54,7 +53,7 @@ class WeightedTokens(Operand):
 
     def _finish(self, x: nl.NkiTensor, depth: Span, squares: SquareSums) -> None:
         squares.add(x, depth)
-        weight = offset_weight(_run_of(self.weight, depth)[:, :, 0], self.norm.offset)
+        weight = offset_weight(_run_of(self.weight(), depth)[:, :, 0], self.norm.offset)
         scale_and_add(x, x, weight)
 
 

@@ -16,8 +16,8 @@ def rotate(
     dst: nl.NkiTensor, x: nl.NkiTensor, cos: nl.NkiTensor, sin: nl.NkiTensor, interleaved: bool
 ) -> None:
     """dst = x * cos + quarter_turn(x) * sin. `dst` may be `x`."""
-    turned = quarter_turn(x, interleaved)
-    nisa.tensor_tensor(dst, _product(x, cos), _product(turned, sin), op=nl.add)
+    turned = _turned_product(x, sin, interleaved)
+    nisa.tensor_tensor(dst, _product(x, cos), turned, op=nl.add)
 
 
 def rotate_back(
@@ -35,6 +35,17 @@ def quarter_turn(x: nl.NkiTensor, interleaved: bool) -> nl.NkiTensor:
     nisa.activation(dst=first, op=nl.copy, data=b, scale=-1.0)
     nisa.activation(dst=second, op=nl.copy, data=a)
     return turned
+
+
+def _turned_product(x: nl.NkiTensor, sin: nl.NkiTensor, interleaved: bool) -> nl.NkiTensor:
+    """quarter_turn(x) * sin. In float32, with up to 3 axes, two half products save the turn."""
+    if x.dtype == sin.dtype != nl.float32 or len(x.shape) > 3:
+        return _product(quarter_turn(x, interleaved), sin)
+    product = new_tile(x.shape)
+    (a, b), sins, halves = (_pairs(each, interleaved) for each in (x, sin, product))
+    for half, other, sign, table in zip(halves, (b, a), (-1.0, 1.0), sins, strict=True):
+        nisa.scalar_tensor_tensor(half, other, nl.multiply, sign, nl.multiply, table)
+    return product
 
 
 def _pairs(x: nl.NkiTensor, interleaved: bool) -> tuple[nl.NkiTensor, nl.NkiTensor]:
