@@ -44,6 +44,7 @@ FORWARD = {
     "prefill": Case(_forward(1100, 520, 300, "bfloat16", "norm_weight", norm_offset=1.0)),
     "clamped": Case(_forward(140, 70, 260, "float32", "gate_bias", "up_bias", **_GPT_OSS)),
     "saved": Case(_forward(140, 70, 100, "bfloat16", "down_bias", save=True, activation="gelu")),
+    "sums-swapped": Case(_forward(250, 520, 9000, "bfloat16", "residual")),
     "middle-in-hbm": Case(_forward(600, 130, 20_000, "float32", "residual")),
 }
 BACKWARD = {

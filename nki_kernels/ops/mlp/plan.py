@@ -18,6 +18,7 @@ from nki_kernels.ops.matmul.weights import ScalingCost, format_of, scaling_cost,
 from nki_kernels.ops.mlp.arguments import WEIGHTS
 
 HEIGHTS = (1024, 768, 512, 384, 256, 128, 64, 16, 8)
+PREFETCHES = (6, 4, 3, 2)
 SCRATCH_BYTES = 20 * 1024
 """For the temporaries of the norm, the gating and the epilogue."""
 MATMUL_SHARE = 0.95
@@ -128,7 +129,7 @@ def _fitting(problem: MlpProblem, chip: Chip, lnc: int) -> Iterator[MlpPlan]:
         # A sum takes a bank of PSUM for each tile of its rows and each 512 of its columns.
         if blocking.block_m > BANK and (on_chip or panel == BANK):
             continue
-        depths = (MlpPlan(blocking, on_chip, swaps, panel, chunk, ahead) for ahead in (6, 4, 3, 2))
+        depths = (MlpPlan(blocking, on_chip, swaps, panel, chunk, ahead) for ahead in PREFETCHES)
         fit = (plan for plan in depths if _sbuf_bytes(problem, plan, chip, lnc) <= chip.sbuf_bytes)
         yield from islice(fit, 1)  # The deepest prefetch that there is room for.
 
