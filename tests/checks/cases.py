@@ -22,6 +22,7 @@ from tests.decode.helpers import step
 DOCUMENTED_REFUSALS = re.compile(
     "which the chip can't multiply|float8_e4m3fn, which trn. lacks|casts float32 inputs, but"
     "|gives fractions|logical cores at LNC|can't be cut into launches within"
+    r"|launches of \d+ instructions"
 )
 """What independent draws may run into. Any other error is a fault, unless a plan is pinned."""
 
