@@ -72,11 +72,25 @@ def _as_scale(name: str, value: Scale) -> Tensor | None:
     return torch.tensor(value, dtype=torch.float32, device="cpu")
 
 
+def replicated_like(like: Any, arguments: dict[str, Any]) -> dict[str, Any]:
+    """Beside a DTensor, plain tensors count as the same on every device."""
+    if not hasattr(like, "to_local"):
+        return arguments
+    from torch.distributed.tensor import DTensor
+
+    return {
+        name: DTensor.from_local(x, like.device_mesh)
+        if isinstance(x, Tensor) and not isinstance(x, DTensor)
+        else x
+        for name, x in arguments.items()
+    }
+
+
 def local_shares(op: Op, k_cache: Any, v_cache: Any, arguments: dict[str, Any]) -> dict[str, Any]:
     """A cache of DTensors can't move, so every other argument is sharded to suit it."""
     from torch.distributed.tensor import DTensor, Replicate, Shard
 
-    given = arguments | {"k_cache": k_cache, "v_cache": v_cache}
+    given = replicated_like(k_cache, arguments) | {"k_cache": k_cache, "v_cache": v_cache}
     axes, mesh = op.axes_of(given), k_cache.device_mesh
     along = [axes["k_cache"][p.dim] if p.is_shard() else p for p in k_cache.placements]
     if getattr(v_cache, "placements", None) != k_cache.placements or any(
@@ -87,9 +101,6 @@ def local_shares(op: Op, k_cache: Any, v_cache: Any, arguments: dict[str, Any]) 
             "if they are not paged, by batch"
         )
     for name, names in axes.items():
-        x = given[name]
-        if not isinstance(x, DTensor):
-            x = DTensor.from_local(x, mesh, [Replicate()] * mesh.ndim)
         places = [Shard(names.index(each)) if each in names else Replicate() for each in along]
-        given[name] = x.redistribute(mesh, places).to_local()
+        given[name] = given[name].redistribute(mesh, places).to_local()
     return {name: x.to_local() if isinstance(x, DTensor) else x for name, x in given.items()}

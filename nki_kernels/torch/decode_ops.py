@@ -19,8 +19,8 @@ from nki_kernels.torch.sums import rounded
 
 
 def _forward(arguments: Arguments) -> tuple[Tensor, Tensor]:
-    window = None if arguments["window"] is None else int(arguments["window"])
-    return run(DECODE_ATTENTION.function, return_lse=True, **arguments | {"window": window})
+    sizes = {n: int(x) for n in ("window", "max_length") if (x := arguments[n]) is not None}
+    return run(DECODE_ATTENTION.function, return_lse=True, **arguments | sizes)
 
 
 def decode_attention_backward(
@@ -31,12 +31,21 @@ def decode_attention_backward(
     block_table: Tensor | None,
     sinks: Tensor | None,
     window: int | None,
+    starts: Tensor | None,
+    mask: Tensor | None,
+    k_scale: Tensor | None,
+    v_scale: Tensor | None,
+    cache_layout: str,
     **others: Any,
 ) -> tuple[Tensor | None, ...]:
     """The gradients of q, the caches and sinks. `attention_backward` takes `others` as they are."""
+    if k_cache.itemsize == 1:
+        raise NotImplementedError("decoding from an fp8 cache has no gradient: use torch.no_grad()")
+    if cache_layout == "NHD":
+        k_cache, v_cache = k_cache.transpose(1, 2), v_cache.transpose(1, 2)
     window = None if window is None else int(window)
     reach = math.inf if window is None else window + q.shape[2] - 1
-    rows, used = _last_rows(k_cache, lengths, block_table, reach)
+    rows, used = _last_rows(k_cache, lengths, starts, mask, block_table, reach)
     k, v = (_with_spare_row(_rows_of(x))[rows].transpose(1, 2) for x in (k_cache, v_cache))
     shared = block_table is not None and block_table.numel() > 1
     d_q, d_k, d_v, _, d_sinks = run(
@@ -54,7 +63,8 @@ def decode_attention_backward(
         spare = k_cache.shape[0] * k_cache.shape[2]
         rows, (d_k, d_v) = _sum_repeats(rows, [d_k, d_v], block_table.numel(), spare)
     d_sinks = None if sinks is None else rounded(d_sinks, sinks)
-    return rounded(d_q, q), _as_cache(d_k, rows, k_cache), _as_cache(d_v, rows, v_cache), d_sinks
+    d_k, d_v = (_as_cache(d, rows, x, cache_layout) for d, x in ((d_k, k_cache), (d_v, v_cache)))
+    return rounded(d_q, q), d_k, d_v, d_sinks
 
 
 def _rows_of(cache: Tensor) -> Tensor:
@@ -67,7 +77,12 @@ def _with_spare_row(rows: Tensor) -> Tensor:
 
 
 def _last_rows(
-    cache: Tensor, lengths: Tensor, block_table: Tensor | None, reach: float
+    cache: Tensor,
+    lengths: Tensor,
+    starts: Tensor | None,
+    mask: Tensor | None,
+    block_table: Tensor | None,
+    reach: float,
 ) -> tuple[Tensor, Tensor]:
     """The rows of each sequence's last `reach` keys, and which exist. The rest name a spare row.
 
@@ -75,10 +90,14 @@ def _last_rows(
     """
     pages, _, page_size, _ = cache.shape
     own_page = torch.arange(pages, device=cache.device)[:, None]
-    table = own_page if block_table is None else block_table
+    table = own_page if block_table is None else block_table.to(cache.device)
     count = int(min(table.shape[1] * page_size, reach))
-    positions = lengths.long()[:, None] + torch.arange(-count, 0, device=cache.device)
-    used, positions = positions >= 0, positions.clamp(min=0)
+    behind = torch.arange(-count, 0, device=cache.device)
+    positions = lengths.to(cache.device).long()[:, None] + behind
+    used = positions >= (0 if starts is None else starts.to(cache.device)[:, None])
+    positions = positions.clamp(min=0)
+    if mask is not None:
+        used = used & mask.expand(len(table), -1).gather(1, positions)
     rows = table.long().gather(1, positions // page_size) * page_size + positions % page_size
     return rows.where(used, pages * page_size), used
 
@@ -101,12 +120,13 @@ def _sum_repeats(
     return rows.where((own == 0) | (rows.roll(1) != rows), spare), gradients
 
 
-def _as_cache(gradient: Tensor, rows: Tensor, cache: Tensor) -> Tensor:
+def _as_cache(gradient: Tensor, rows: Tensor, cache: Tensor, layout: str) -> Tensor:
     """The gradients of some rows in the cache's layout, with zeros for all others."""
     pages, heads, page_size, dim = cache.shape
     whole = cache.new_zeros((pages * page_size + 1, heads, dim))
     whole = whole.index_put((rows,), rounded(gradient, cache))
-    by_page = whole[:-1].unflatten(0, (pages, page_size)).transpose(1, 2)
+    by_page = whole[:-1].unflatten(0, (pages, page_size))
+    by_page = by_page if layout == "NHD" else by_page.transpose(1, 2)
     return by_page.clone(memory_format=torch.contiguous_format)
 
 

@@ -17,6 +17,7 @@ from nki_kernels.torch.arguments import (
     check_tables,
     common_batch,
 )
+from nki_kernels.torch.cache import Indices, Scale, as_indices, cache_options, replicated_like
 from nki_kernels.torch.library import autocast_input
 from nki_kernels.torch.matmul_ops import dtype_with, product
 from nki_kernels.torch.sums import add, broadcast
@@ -207,24 +208,31 @@ def decode_attention(
     q: Tensor,
     k_cache: Tensor,
     v_cache: Tensor,
-    lengths: Tensor,
+    lengths: Indices,
     *,
-    block_table: Tensor | None = None,
+    starts: Indices | None = None,
+    mask: Tensor | None = None,
+    max_length: int | None = None,
+    block_table: Indices | None = None,
+    k_scale: Scale = None,
+    v_scale: Scale = None,
+    cache_layout: str = "HND",
     scale: float | None = None,
     window: int | tuple[int | None, int | None] | None = None,
     softcap: float | None = None,
     sinks: Tensor | None = None,
     return_lse: bool = False,
 ) -> Tensor | tuple[Tensor, Tensor]:
-    """`nki_kernels.decode_attention` on tensors, with gradients for q, the caches and sinks."""
+    """`nki_kernels.decode_attention` on tensors, with gradients unless the cache is fp8."""
     check_rank(4, q=q, k_cache=k_cache, v_cache=v_cache)
-    check_rank(1, lengths=lengths)
-    check_optional(block_table=block_table, sinks=sinks)
+    check_optional(mask=mask, sinks=sinks)
     check_numbers(scale=scale, softcap=softcap)
     left, _ = _window_sides(window)  # new tokens are causal, so the right side hides nothing more
-    window = None if left is None else left + 1
+    keys = {"lengths": as_indices("lengths", lengths), "starts": as_indices("starts", starts)}
+    check_rank(1, lengths=keys["lengths"])  # type: ignore[arg-type]
+    keys |= cache_options(block_table, k_scale, v_scale, cache_layout) | {"mask": mask}
     out, lse = decode_ops.decode_attention(
-        q, k_cache, v_cache, lengths, block_table=block_table, sinks=sinks, window=window,
-        scale=scale, softcap=softcap,
+        q, k_cache, v_cache, **replicated_like(q, keys), sinks=sinks, scale=scale, softcap=softcap,
+        window=None if left is None else left + 1, max_length=max_length,
     )  # fmt: skip
     return (out, lse) if return_lse else out

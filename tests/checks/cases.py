@@ -17,7 +17,7 @@ from nki_kernels.sim.inexact import chip_errors
 from nki_kernels.tuning.lookup import choosing
 from nki_kernels_reference.linear_cross_entropy import linear_cross_entropy
 from tests.checks.helpers import assert_agrees
-from tests.decode.helpers import step
+from tests.decode.helpers import restyled, step
 
 DOCUMENTED_REFUSALS = re.compile(
     "which the chip can't multiply|float8_e4m3fn, which trn. lacks|casts float32 inputs, but"
@@ -178,11 +178,12 @@ def _forward_results(attention, out, **arguments):
     return {"out": exact.astype(as_dtype(out)), "lse": lse.astype(np.float32)}
 
 
-def _with_caches(seed, q, cache, index_dtype, **options):
-    """`cache` has the arguments of `step`, which fills every slot that no token sees with NaN."""
+def _with_caches(seed, q, cache, style, index_dtype, **options):
+    """`cache` and `style` have the arguments of `step` and `restyled`: unseen slots are NaN."""
     _, heads, tokens, dim = q.shape
-    (_, k, v, lengths), table = step(
-        **cache, tokens=tokens, dim=dim, heads=heads, dtype=q.dtype, seed=seed
-    )
+    made = step(**cache, tokens=tokens, dim=dim, heads=heads, dtype=q.dtype, seed=seed)
+    (_, k, v, lengths), more = restyled(*made, **style)
+    table = {"block_table": more.pop("block_table")} if "block_table" in more else {}
+    options |= more
     indices = {name: x.astype(index_dtype) for name, x in (table | {"lengths": lengths}).items()}
     return {"q": q, "k_cache": k, "v_cache": v} | indices | options

@@ -530,6 +530,11 @@ def decodes(draw, effort=1):
         "v_dim": v_dim,
     }
     q = draw(arrays((max(batch, 1), kv_heads * group, tokens, dim)))
+    stored, more = cache_options(draw, q.dtype, kv_heads)
+    starts = st.lists(st.integers(0, capacity), min_size=q.shape[0], max_size=q.shape[0])
+    style = some(draw, starts=starts, holes=st.just(True))
+    style |= {"cache_layout": more.pop("cache_layout", "HND"), "fp8": stored != q.dtype and stored}
+    options |= more | some(draw, max_length=st.just(max(cache["lengths"]))) | {"style": style}
     options |= {"index_dtype": draw(one("int32", "int64")), "return_lse": draw(one(True, False))}
     return on_any_machine(draw, "decode_attention", {"q": q, "cache": cache} | options)
 

@@ -1,8 +1,14 @@
 """Caches that are full of traps, and the check against the reference."""
 
+from dataclasses import replace
+
 import numpy as np
 
 import nki_kernels as nk
+from nki_kernels.arrays import as_dtype
+from nki_kernels.runtime.kernel import run_launch
+from nki_kernels.runtime.launches import intercepting
+from nki_kernels.runtime.settings import current
 from tests.attention.helpers import BF16, operands
 from tests.checks.helpers import checked
 
@@ -37,6 +43,40 @@ def _pages(cache, page_size):
     batch, heads, capacity, dim = cache.shape
     by_page = cache.reshape(batch, heads, capacity // page_size, page_size, dim).swapaxes(1, 2)
     return by_page.reshape(batch * capacity // page_size, heads, page_size, dim)
+
+
+def restyled(arrays, options, starts=None, holes=False, cache_layout="HND", fp8=None):
+    """`step`'s call with other options. The keys that they hide become NaN."""
+    (q, k, v, lengths), options = arrays, dict(options)
+    table, page_size = options.get("block_table"), k.shape[2]
+    capacity = page_size * (1 if table is None else table.shape[1])
+    hidden = np.zeros((len(q), capacity), bool)
+    if holes:
+        hidden = np.random.default_rng(0).random(hidden.shape) < 0.3
+        options["mask"] = ~hidden
+    if starts is not None:
+        hidden, options["starts"] = hidden | (np.arange(capacity) < np.c_[starts]), starts
+    sequences, keys = np.nonzero(hidden)
+    pages = sequences if table is None else table[sequences, keys // page_size]
+    listed = (pages >= 0) & (pages < len(k))
+    for cache in (k, v):
+        cache[pages[listed], :, keys[listed] % max(1, page_size)] = np.nan
+    if fp8:
+        k, v = k.astype("f4").astype(as_dtype(fp8)), v.astype("f4").astype(as_dtype(fp8))
+    if cache_layout == "NHD":
+        k, v, options["cache_layout"] = k.swapaxes(1, 2).copy(), v.swapaxes(1, 2).copy(), "NHD"
+    return (q, k, v, lengths), options
+
+
+def on_device(q, k_cache, v_cache, lengths, **options):
+    """`decode_attention` whose host code can't read `lengths`, though the kernel gets them."""
+
+    def launch(call):
+        given = {"lengths": np.int32([lengths])} if "lengths" in call.arguments else {}
+        return run_launch(replace(call, arguments=call.arguments | given), current().mode)
+
+    with intercepting(launch):
+        return nk.decode_attention(q, k_cache, v_cache, nk.Spec((len(q),), "int32"), **options)
 
 
 def assert_matches_reference(arrays, **options):

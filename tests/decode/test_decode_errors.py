@@ -18,7 +18,7 @@ CONTIGUOUS = {
     "lengths": [5, 32],
 }
 PAGED = {"k_cache": ones(5, 2, 16, 8), "v_cache": ones(5, 2, 16, 8)}
-HUGE = nk.Spec((2**23, 2, 16, 8), "float16")
+FP8 = dict.fromkeys(("k_cache", "v_cache"), nk.Spec((2, 2, 32, 8), "float8_e4m3"))
 LONG = nk.Spec((2, 2, 2**22 + 1, 8), "float16")
 
 
@@ -51,7 +51,12 @@ LONG = nk.Spec((2, 2, 2**22 + 1, 8), "float16")
         (PAGED | {"block_table": [[2**32, 0], [1, 2]]}, ValueError, "is 4294967296"),
         (PAGED | {"block_table": [0, 1]}, ValueError, "a row of pages for each sequence"),
         (PAGED | {"block_table": ones(2, 2)}, TypeError, "block_table has dtype float16"),
-        ({"k_cache": HUGE, "v_cache": HUGE, "block_table": [[0, 1], [2, 3]]}, ValueError, "4 GiB"),
+        ({"starts": [0, 33]}, ValueError, r"starts\[1\] is 33"),
+        ({"max_length": 31}, ValueError, r"lengths\[1\] is 32.*max_length"),
+        ({"mask": np.ones((2, 31), bool)}, ValueError, r"mask has shape.*\(2, 32\)"),
+        ({"k_scale": 0.5}, ValueError, "k_scale is for an fp8 cache"),
+        (FP8 | {"k_scale": 0}, ValueError, "k_scale.*positive"),
+        (FP8 | {"v_scale": [1, 2, 3]}, ValueError, r"v_scale has shape \(3,\)"),
         ({"splits": 0}, ValueError, "splits=0"),
         ({"splits": 2.0}, TypeError, "splits=2.0"),
         ({"window": 0}, ValueError, "window"),

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import nki_kernels as nk
 from nki_kernels.chips import CHIPS, MAX_INSTRUCTIONS
 from nki_kernels.core.run import run
-from nki_kernels.ops.attention import decode_plan as planner
+from nki_kernels.ops.attention import decode_problem as planner
 from nki_kernels.runtime.launches import recording
 from nki_kernels.runtime.profiling import launches_of
 from nki_kernels.sharding.run import call_of

@@ -123,33 +123,34 @@ class Pool:
         """One of (partitions, heads, run, dim) that is in the pool's order, for long transfers."""
         if self._has_heads_first:
             return new_tile((partitions, heads, run, self.layout.dim), dtype or self.hbm.dtype)
-        return self._ordered(
+        return self.ordered(
             new_tile((partitions, run, heads, self.layout.dim), dtype or self.hbm.dtype)
         )
 
     def gather_into(self, tile: nl.NkiTensor, rows: Rows, heads: Span) -> None:
         for view in self._views(rows, heads, tile.shape[2]):
-            nisa.dma_copy(dst=self._ordered(tile), src=view, oob_mode=_oob_mode(rows))
+            nisa.dma_copy(dst=self.ordered(tile), src=view, oob_mode=_oob_mode(rows))
 
     def scatter(self, tile: nl.NkiTensor, rows: Rows, heads: Span) -> None:
         """Write a tile of (partitions, heads, dim)."""
         for view in self._views(rows, heads, 1):
-            nisa.dma_copy(dst=view, src=self._ordered(tile.expand_dim(2)), oob_mode=_oob_mode(rows))
+            nisa.dma_copy(dst=view, src=self.ordered(tile.expand_dim(2)), oob_mode=_oob_mode(rows))
 
     def view(self, page: int, heads: Span, slot: int, partitions: int, run: int) -> nl.NkiTensor:
         """What `gather` reads, for consecutive keys from a slot that is known when compiling."""
         pattern = self._pattern(partitions, heads, run)
-        return self._ordered(self.hbm.ap(pattern, self._offset(page, heads.start, slot)))
+        return self.ordered(self.hbm.ap(pattern, self._offset(page, heads.start, slot)))
 
     def load_into(self, tile: nl.NkiTensor, page: int, heads: Span, slot: int) -> None:
         source = self.view(page, heads, slot, tile.shape[0], tile.shape[2])
-        nisa.dma_copy(dst=self._ordered(tile), src=self._ordered(source))
+        nisa.dma_copy(dst=self.ordered(tile), src=self.ordered(source))
 
     @property
     def _has_heads_first(self) -> bool:
         return self.layout.head_step >= self.layout.slot_step
 
-    def _ordered(self, by_head: nl.NkiTensor) -> nl.NkiTensor:
+    def ordered(self, by_head: nl.NkiTensor) -> nl.NkiTensor:
+        """A view whose axes 1 and 2 are heads and slots, in the pool's order; and the reverse."""
         return by_head if self._has_heads_first else by_head.permute((0, 2, 1, 3))
 
     def _pattern(self, partitions: int, heads: Span, run: int) -> list[list[int]]:

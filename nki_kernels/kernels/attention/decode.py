@@ -8,6 +8,9 @@
             (out, row_sum) = alpha * (out, row_sum) + (p @ v, sum of p)
         merge with the other core, if the two split the keys; divide by row_sum; store
 
+Sequences of like lengths all take the same steps. In a ragged batch each takes as many as its keys
+need, and a step learns at run time whose they are: see `decode_walk.py`.
+
 A few queries would leave most partitions idle, so the keys lie there, each partition holding a
 run of them, and scores are (partitions, run, queries). Only each query's maximum and its output
 are transposed, to meet the online softmax, whose state has a query a partition.
@@ -19,26 +22,19 @@ there is its lag in steps, negative for ahead.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 import nki
 import nki.isa as nisa
 import nki.language as nl
 
 from ..pipeline import run_pipeline
 from ..spans import BANK, TILE, spans
-from ..tiles import (
-    copy_tile,
-    core_share,
-    load_block_transposed,
-    new_accumulator,
-    new_block,
-    new_tile,
-    softmax,
-    transpose_to_psum,
-)
-from .decode_cache import Cache, CacheRead
-from .decode_schedule import key_pieces, query_blocks
+from ..tiles import copy_tile, load_tile, new_accumulator, new_tile, softmax, transpose_to_psum
+from .decode_cache import Cache
+from .decode_products import load_queries, products, transposed_keys, transposed_queries
+from .decode_results import Results
+from .decode_steps import Lengths, Step, even_steps
+from .decode_walk import Walk
+from .indices import load_numbers
 from .records import DecodeLaunch
 from .scores import fill_where_zero, make_scores
 
@@ -51,112 +47,89 @@ def decode_kernel(
     q: nl.NkiTensor,
     k_cache: nl.NkiTensor,
     v_cache: nl.NkiTensor,
-    lengths: nl.NkiTensor,
-    first_keys: nl.NkiTensor | None,
     table: nl.NkiTensor | None,
+    scales: nl.NkiTensor | None,
+    lengths: nl.NkiTensor,
+    starts: nl.NkiTensor | None,
+    extent: nl.NkiTensor | None,
+    mask: nl.NkiTensor | None,
     sinks: nl.NkiTensor | None,
     launch: DecodeLaunch,
 ) -> nl.NkiTensor | tuple[nl.NkiTensor, nl.NkiTensor]:
-    """`q`, `sinks` and the results have a row for each token of each head of each sequence.
+    """`q` and the results are (batch, rows, dim), with a row for each token of each head.
 
-    `Cache` describes the other tensors.
+    `scales` is (2, kv_heads), for an fp8 cache. `Cache` and `Lengths` describe the others.
     """
-    cache = Cache(k_cache, v_cache, lengths, first_keys, table, launch)
-    stages = DecodeStages(q, sinks, cache, launch)
-    run_pipeline(
-        stages.list_steps(batch=lengths.shape[1]),
-        (-4, cache.look_up_pages),
-        (-1, stages.load),
-        (-2, cache.locate),
-        (1, stages.update_max),
-        (0, stages.find_scores),
-        (1, stages.exp),
-        (0, stages.mask_and_find_maxima),
-        (2, stages.accumulate),
-        (1, stages.multiply_values),
-        (0, cache.clear_unseen_values),
-        (SWAP_LAG if stages.splits_keys else 3, stages.finish),
-    )
-    return (stages.out, stages.statistics) if launch.statistics else stages.out
+    cache, results = Cache(k_cache, v_cache, table, mask, q.dtype, launch), Results(q, launch)
+    stages = DecodeStages(q, scales, sinks, cache, launch)
 
+    def run(steps: list[Step]) -> None:
+        run_pipeline(
+            steps,
+            (-4, cache.look_up_pages),
+            (-1, stages.load),
+            (-2, cache.locate),
+            (1, stages.update_max),
+            (0, stages.find_scores),
+            (1, stages.exp),
+            (0, stages.mask_and_find_maxima),
+            (2, stages.accumulate),
+            (1, stages.multiply_values),
+            (0, cache.clear_unseen_values),
+            (SWAP_LAG if any(step.swaps for step in steps) else 3, results.finish),
+        )
 
-@dataclass(eq=False)
-class DecodeStep(CacheRead):
-    """A block of queries against a piece of its keys, and what its stages leave for each other."""
-
-    previous: DecodeStep | None = None  # of the same queries
-    is_last: bool = False
-    stores: bool = False  # Whether this core stores the queries' result after it.
-    q_t: nl.NkiTensor = None  # a block of (dim, queries)
-    sinks: nl.NkiTensor = None
-    scores: nl.NkiTensor = None
-    maxima: nl.NkiTensor = None  # (partitions, queries), as are the sums of p
-    p_sums: nl.NkiTensor = None
-    neg_max: nl.NkiTensor = None  # (queries, 1), of all steps so far
-    p: nl.NkiTensor = None
-    pv_t: nl.NkiTensor = None  # a (dims, queries) tile for each 128 of V's dim
-    sums: nl.NkiTensor = None  # (queries, v_dim + 2): out, row_sum, and neg_max for the swap
-    theirs: nl.NkiTensor = None  # the other core's sums
+    if launch.turns is None:
+        run(even_steps(Lengths(lengths, starts, extent), q.shape[1], launch))
+    else:
+        Walk(Lengths(lengths, starts, extent), q.shape[1], launch).run(run, results)
+    return (results.out, results.statistics) if launch.statistics else results.out
 
 
 class DecodeStages:
     def __init__(
-        self, q: nl.NkiTensor, sinks: nl.NkiTensor, cache: Cache, launch: DecodeLaunch
+        self,
+        q: nl.NkiTensor,
+        scales: nl.NkiTensor | None,
+        sinks: nl.NkiTensor | None,
+        cache: Cache,
+        launch: DecodeLaunch,
     ) -> None:
         self.q, self.sinks, self.cache, self.launch = q, sinks, cache, launch
-        self.splits_keys = launch.plan.splits > 1 and nl.num_programs(0) > 1
-        self.out = nl.ndarray((q.shape[0], launch.v_dim), launch.out_dtype, buffer=nl.shared_hbm)
-        if launch.statistics:
-            self.statistics = softmax.new_statistics((q.shape[0],), launch.statistics)
-        self.ones = new_tile((TILE, 1))
+        self.k_scales: nl.NkiTensor = None
+        self.v_scales: nl.NkiTensor = None
+        if scales is not None:
+            both = load_numbers(scales.reshape((1, scales.size)))
+            self.k_scales, self.v_scales = both[:, : launch.kv_heads], both[:, launch.kv_heads :]
+        self.ones = new_tile((TILE, 1), q.dtype if launch.sums_by_matmul else nl.float32)
         nisa.memset(dst=self.ones, value=1.0)
 
-    def list_steps(self, batch: int) -> list[DecodeStep]:
-        """The cores divide the blocks of queries, or else the keys, and then store in turns."""
-        blocks = list(query_blocks(batch, self.q.shape[0], self.launch))
-        cores, core = (nl.num_programs(0), nl.program_id(0)) if self.splits_keys else (1, 0)
-        pieces = list(key_pieces(self.launch.plan, self.launch.page_size > 0, cores, core))
-        steps: list[DecodeStep] = []
-        for index, block in enumerate(
-            blocks if cores > 1 else blocks[core_share(len(blocks)).slice]
-        ):
-            for piece in pieces:
-                steps.append(
-                    DecodeStep(block, piece, previous=None if piece is pieces[0] else steps[-1])
-                )
-            steps[-1].is_last, steps[-1].stores = True, index % cores == core
-        return steps
-
-    def load(self, step: DecodeStep) -> None:
-        rows = step.queries.rows
+    def load(self, step: Step) -> None:
         self.cache.load_keys(step)
-        if step.previous:
-            step.q_t = step.previous.q_t
-        else:
-            step.q_t = new_block(self.q.shape[1], rows.size, self.q.dtype)
-            load_block_transposed(step.q_t, self.q[rows.slice, :])
+        load_queries(step, self.q, self.launch)
         self.cache.load_values(step)
-        if step.is_last and self.sinks is not None:
-            step.sinks = new_tile((rows.size, 1))
-            nisa.dma_copy(dst=step.sinks, src=self.sinks[rows.slice, :])
+        if step.stores and self.sinks is not None:
+            step.sinks = load_tile(self.sinks[step.queries.rows.slice, :], nl.float32)
 
-    def find_scores(self, step: DecodeStep) -> None:
-        """A head dim over 128 takes several rounds of matmuls, whose products are added in SBUF."""
+    def find_scores(self, step: Step) -> None:
+        """A head dim over 128, or of fp8, takes several rounds of matmuls, added up in SBUF."""
         self.cache.find_seen(step)
-        k_t, rows = self.cache.transposed_keys(step), step.queries.rows.size
-        step.scores = new_tile((step.keys.partitions, step.keys.run, rows))
-        for tile, keys in enumerate(k_t):
-            for bank in spans(0, step.keys.run, BANK // rows):
-                scores = step.scores[:, bank.slice]
-                products = _products(step.q_t[:, tile], keys[:, :, bank.slice])
-                if tile > 0:
-                    nisa.tensor_tensor(dst=scores, data1=scores, data2=products, op=nl.add)
-                if keys is k_t[-1]:
-                    make_scores(scores, scores if tile else products, self.launch.scoring)
-                elif tile == 0:
-                    copy_tile(scores, products, "scalar")
+        k_t, q_t = transposed_keys(step, self.cache), transposed_queries(step, self.launch)
+        step.scores = new_tile((step.keys.partitions, step.keys.run, step.queries.rows.size))
+        keys_a_bank = BANK // step.queries.rows.size // step.pack * step.pack
+        for bank in spans(0, step.keys.run, keys_a_bank):
+            scores = step.scores[:, bank.slice]
+            total = products(q_t[0], k_t[0], bank)
+            for queries, keys in zip(q_t[1:], k_t[1:], strict=True):
+                if total is not scores:
+                    copy_tile(scores, total, "scalar")
+                more, total = products(queries, keys, bank), scores
+                nisa.tensor_tensor(dst=scores, data1=scores, data2=more, op=nl.add)
+            if self.k_scales is not None:
+                total = self._times_k_scales(step, scores, total)
+            make_scores(scores, total, self.launch.scoring)
 
-    def mask_and_find_maxima(self, step: DecodeStep) -> None:
+    def mask_and_find_maxima(self, step: Step) -> None:
         partitions, run, sequences, tokens = step.seen.shape
         heads = step.queries.rows.size // (sequences * tokens)
         keep = step.seen.flatten_dims(1, 2).expand_dim(2).broadcast(2, heads)
@@ -166,38 +139,45 @@ class DecodeStages:
         nisa.tensor_reduce(dst=maxima, op=nl.maximum, data=step.scores.permute((0, 2, 1)), axis=2)
         nisa.tensor_scalar(dst=maxima, data=maxima, op0=nl.maximum, operand0=softmax.LOWEST)
 
-    def update_max(self, step: DecodeStep) -> None:
-        old_neg_max = step.previous.neg_max if step.previous else None
-        step.neg_max = softmax.update_max(transpose_to_psum(step.maxima), old_neg_max)
+    def update_max(self, step: Step) -> None:
+        if step.previous:
+            step.old_neg_max = step.inherited(step.previous.neg_max, -softmax.LOWEST)
+        step.neg_max = softmax.update_max(transpose_to_psum(step.maxima), step.old_neg_max)
 
-    def exp(self, step: DecodeStep) -> None:
-        """The scores become p in float32, whose sums keep lse exact. The matmul takes a copy."""
-        neg_max_psum = transpose_to_psum(step.neg_max.broadcast(1, step.keys.partitions))
-        neg_max = neg_max_psum.expand_dim(1).broadcast(1, step.keys.run)
-        softmax.exp_of_many_rows(step.scores, step.scores, neg_max)
-        step.p = step.scores
-        if step.v.dtype != nl.float32:
-            step.p = new_tile(step.scores.shape, step.v.dtype)
-            copy_tile(step.p, step.scores, "scalar")
+    def exp(self, step: Step) -> None:
+        """With many queries the vector engine is the busiest, and GpSimd subtracts the maximum."""
+        neg_max = transpose_to_psum(step.neg_max.broadcast(1, step.keys.partitions))
+        engine = nisa.engine.vector
+        if self.launch.gpsimd_subtracts:
+            neg_max, in_psum, engine = new_tile(neg_max.shape), neg_max, nisa.engine.gpsimd
+            copy_tile(neg_max, in_psum, "scalar")
+        spread = neg_max.expand_dim(1).broadcast(1, step.keys.run)
+        nisa.tensor_tensor(step.scores, step.scores, spread, nl.add, engine=engine)
+        step.p = new_tile(step.scores.shape, self.q.dtype)
+        nisa.activation(dst=step.p, op=nl.exp, data=step.scores)
 
-    def multiply_values(self, step: DecodeStep) -> None:
+    def multiply_values(self, step: Step) -> None:
         """(p @ v).T. With v stationary, the tensor engine takes half as long as with p."""
-        step.p_sums = softmax.sum_rows(step.scores.permute((0, 2, 1)))
-        rows, step.pv_t = step.queries.rows.size, []
-        for dims in spans(0, self.launch.v_dim, TILE):
+        rows, kv_heads, step.pv_t = step.queries.rows.size, step.queries.kv_heads, []
+        if not self.launch.sums_by_matmul:
+            step.p_sums = softmax.sum_rows(step.p.permute((0, 2, 1))).expand_dim(1)
+        for dims in spans(0, step.v.shape[3], TILE):
             step.pv_t.append(new_tile((dims.size, rows)))
-            for head, queries in enumerate(spans(0, rows, rows // step.queries.kv_heads.size)):
-                pv_psum = new_accumulator(dims.size, queries.size)
+            for head, queries in enumerate(spans(0, rows, rows // kv_heads.size)):
+                pv_psum, scale = new_accumulator(dims.size, queries.size), 1.0
                 for key in range(step.keys.run):
                     v, p = step.v[:, head, key, dims.slice], step.p[:, key, queries.slice]
                     nisa.nc_matmul(dst=pv_psum, stationary=v, moving=p)
-                copy_tile(step.pv_t[-1][:, queries.slice], pv_psum, "scalar")
+                if self.v_scales is not None:
+                    own = (kv_heads.start + head) % self.launch.kv_heads
+                    scale = self.v_scales[0 : dims.size, own : own + 1]
+                nisa.activation(step.pv_t[-1][:, queries.slice], nl.copy, pv_psum, scale=scale)
 
-    def accumulate(self, step: DecodeStep) -> None:
+    def accumulate(self, step: Step) -> None:
         """sums = alpha * sums + (p @ v, sum of p). After the last step the cores swap theirs."""
-        previous, rows, v_dim = step.previous, step.queries.rows.size, self.launch.v_dim
-        alpha = softmax.find_alpha(previous.neg_max, step.neg_max) if previous else None
-        step.sums = previous.sums if previous else new_tile((rows, v_dim + 2))
+        previous, rows, v_dim = step.previous, step.queries.rows.size, step.v.shape[3]
+        alpha = softmax.find_alpha(step.old_neg_max, step.neg_max) if previous else None
+        step.sums = step.inherited(previous.sums, 0.0) if previous else new_tile((rows, v_dim + 1))
 
         def add(place: slice, term_psum: nl.NkiTensor) -> None:
             if previous:
@@ -207,50 +187,19 @@ class DecodeStages:
 
         for dims, pv_t in zip(spans(0, v_dim, TILE), step.pv_t, strict=True):
             add(dims.slice, transpose_to_psum(pv_t))
+        terms = step.p if self.launch.sums_by_matmul else step.p_sums
         row_sum_psum, ones = new_accumulator(rows, 1), self.ones[0 : step.keys.partitions, :]
-        nisa.nc_matmul(dst=row_sum_psum, stationary=step.p_sums, moving=ones)
+        for key in range(terms.shape[1]):
+            nisa.nc_matmul(dst=row_sum_psum, stationary=terms[:, key], moving=ones)
         add(slice(v_dim, v_dim + 1), row_sum_psum)
-        if step.is_last and self.splits_keys:
-            copy_tile(step.sums[:, v_dim + 1 :], step.neg_max)
-            step.theirs, other = new_tile(step.sums.shape), 1 - nl.program_id(0)
-            nisa.sendrecv(
-                step.sums, step.theirs, send_to_rank=other, recv_from_rank=other, pipe_id=0
-            )
+        step.hand_over()
 
-    def finish(self, step: DecodeStep) -> None:
-        if not step.stores:
-            return
-        rows, v_dim = step.queries.rows, self.launch.v_dim
-        neg_max = _merge_cores(step) if self.splits_keys else step.neg_max
-        out, row_sum = step.sums[:, 0:v_dim], step.sums[:, v_dim : v_dim + 1]
-        if step.sinks is not None:
-            alpha = softmax.add_sink(neg_max, row_sum, step.sinks)
-            nisa.tensor_scalar(dst=out, data=out, op0=nl.multiply, operand0=alpha)
-        result, inverse = new_tile(out.shape, self.out.dtype), softmax.inverse_sum(row_sum)
-        nisa.tensor_scalar(dst=result, data=out, op0=nl.multiply, operand0=inverse)
-        nisa.dma_copy(dst=self.out[rows.slice, :], src=result)
-        if self.launch.statistics:
-            statistics = softmax.row_statistics(neg_max, row_sum, self.launch.statistics)
-            nisa.dma_copy(dst=self.statistics[rows.slice, :], src=statistics[:, 0])
-
-
-def _products(q_t: nl.NkiTensor, k_t: nl.NkiTensor) -> nl.NkiTensor:
-    """k . q in a bank of PSUM. Each matmul is alone in writing its columns, and adds to nothing."""
-    (dims, heads, run, partitions), rows = k_t.shape, q_t.shape[1]
-    products_psum = nl.ndarray((partitions, run, rows), dtype=nl.float32, buffer=nl.psum)
-    for head, queries in enumerate(spans(0, rows, rows // heads)):
-        for key in range(run):
-            dst, q = products_psum[:, key, queries.slice], q_t[0:dims, queries.slice]
-            nisa.nc_matmul(dst=dst, stationary=k_t[:, head, key, :], moving=q)
-    return products_psum
-
-
-def _merge_cores(step: DecodeStep) -> nl.NkiTensor:
-    """Add the other core's sums to ours, and return the `neg_max` of both."""
-    spare, neg_max = step.sums.shape[1] - 1, new_tile(step.neg_max.shape)
-    their_sums, their_neg_max = step.theirs[:, 0:spare], step.theirs[:, spare:]
-    nisa.tensor_tensor(dst=neg_max, data1=step.neg_max, data2=their_neg_max, op=nl.minimum)
-    their_alpha = softmax.find_alpha(their_neg_max, neg_max)
-    nisa.tensor_scalar(dst=their_sums, data=their_sums, op0=nl.multiply, operand0=their_alpha)
-    softmax.accumulate(step.sums[:, 0:spare], softmax.find_alpha(step.neg_max, neg_max), their_sums)
-    return neg_max
+    def _times_k_scales(self, step: Step, dst: nl.NkiTensor, src: nl.NkiTensor) -> nl.NkiTensor:
+        (partitions, keys, _), heads = dst.shape, step.heads
+        shape = (partitions, keys * step.columns.size, heads.size, -1)
+        by_head, scales = dst.reshape(shape), self.k_scales[0:partitions, heads.slice]
+        spread = scales.expand_dim(1).broadcast(1, shape[1]).expand_dim(3)
+        nisa.tensor_tensor(
+            by_head, src.reshape(shape), spread.broadcast(3, by_head.shape[3]), nl.multiply
+        )
+        return dst

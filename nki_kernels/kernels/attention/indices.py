@@ -44,6 +44,14 @@ def mapped(
     return result
 
 
+def combined(
+    first: nl.NkiTensor, op: object, second: nl.NkiTensor, dtype: str = nl.float32
+) -> nl.NkiTensor:
+    result = new_tile(first.shape, dtype)
+    nisa.tensor_tensor(dst=result, data1=first, data2=second, op=op)
+    return result
+
+
 def clamp(tile: nl.NkiTensor, most: int) -> nl.NkiTensor:
     return mapped(tile, nl.maximum, 0, nl.minimum, most)
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from ..spans import TILE, Span, span
+from .cache_records import CacheLayout, PoolLayout
 
 STEP_ROWS = 2 * TILE
 """Queries in a step of the forward pass. Each tile of them takes a bank of PSUM for its sums."""
@@ -104,7 +105,7 @@ class ForwardLaunch(ForwardBlocking):
 @dataclass(frozen=True)
 class DecodePlan:
     keys: int
-    """The slots of each sequence that are read: in whole runs, if the cache is paged."""
+    """The slots read of each sequence, or on a walk in each piece. In pages, whole runs."""
     splits: int
     """Parts of those keys. With more than one, the cores of a pair share every sequence."""
     run: int
@@ -116,17 +117,35 @@ class DecodePlan:
 
 
 @dataclass(frozen=True)
+class Turns:
+    """The pieces that a core takes at a time, on a walk over a ragged batch."""
+
+    first: int
+    later: tuple[int, ...]
+    """In an iteration of each run-time loop. Each size is half the one before."""
+    most_pieces: int
+    """Of one sequence."""
+    is_padded: bool
+    """Whether the last sequences may be padding."""
+
+
+@dataclass(frozen=True)
 class DecodeLaunch:
-    """A plan, and the fields of a `DecodeProblem` that the kernel's tensors don't show."""
+    """A plan, and what the kernel's tensors don't show of its problem."""
 
     plan: DecodePlan
+    turns: Turns | None
     scoring: Scoring
     statistics: str | None
     out_dtype: str
     kv_heads: int
     tokens: int
-    v_dim: int
-    capacity: int
-    page_size: int
+    cache: CacheLayout
+    mask: PoolLayout | None
     sliding: bool
     left: int
+    packs: bool
+    """Whether the matmuls take an fp8 cache as it is. If not, the DMA widens it."""
+    sums_by_matmul: bool
+    gpsimd_subtracts: bool
+    """These two take passes over the scores off the vector engine."""

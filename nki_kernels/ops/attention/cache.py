@@ -30,6 +30,8 @@ MAX_INDEX = 2**24
 """They number pages, a table's entries and a slab's rows in float32 too."""
 MAX_PADDED_BYTES = 2**20
 """Empty rows are joined to an operand, to reach a bucket, only if it stays smaller."""
+FEWEST_LISTED_SLOTS = 8192
+"""A table's narrowest bucket. Each next one is four times as wide."""
 
 
 def cache_axes(arguments: Mapping[str, Any], dims: tuple[str, str] = ("dim", "v_dim")) -> Axes:
@@ -73,7 +75,7 @@ def check_cache(
             f"{names[0]} has shape {k.shape}, for {batch} sequences: give it the same batch, "
             "or pass a block_table if the cache is paged"
         )
-    else:
+    elif given.get("mask") is None:  # A mask has the slice's length.
         k, v, lead = _widened(k, v, 1 if layout == "NHD" else 2)
     if capacity > MAX_CAPACITY:
         raise ValueError(f"a sequence has {capacity} slots: slice it to at most {MAX_CAPACITY}")
@@ -337,16 +339,20 @@ def padded(array: Array, shape: tuple[int, ...], fill: int = 0) -> Array:
     return array
 
 
+def bucketed_entries(call: Call, batch: int) -> int:
+    """The width of the launch's table of `batch` rows: one of a few, if the host holds it."""
+    entries, page_size = call.block_table.shape[1], call.sizes["page_size"]
+    slots = FEWEST_LISTED_SLOTS
+    while slots < entries * page_size:
+        slots *= 4
+    is_small = slots <= MAX_CAPACITY and 4 * batch * (slots // page_size) < MAX_PADDED_BYTES
+    return slots // page_size if is_small and isinstance(call.block_table, np.ndarray) else entries
+
+
 def bucketed_table(call: Call, batch: int) -> Array | None:
-    """The table with `batch` rows. One that the host holds also gets one of a few widths."""
-    if (table := call.block_table) is None:
+    if call.block_table is None:
         return None
-    entries, page_size = table.shape[1], call.sizes["page_size"]
-    if isinstance(table, np.ndarray):
-        wider = 8192 << 2 * ceil_div((ceil_div(entries * page_size, 8192) - 1).bit_length(), 2)
-        if wider <= MAX_CAPACITY and 4 * batch * (wider // page_size) < MAX_PADDED_BYTES:
-            entries = wider // page_size
-    return padded(table, (batch, entries), -1)
+    return padded(call.block_table, (batch, bucketed_entries(call, batch)), -1)
 
 
 def slabs_of(call: Call) -> int:

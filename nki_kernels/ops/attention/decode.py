@@ -12,14 +12,25 @@ from nki_kernels.core.axes import Axes, Spans
 from nki_kernels.core.op import Call, Op, Planner, Positions, Work
 from nki_kernels.core.partition import split
 from nki_kernels.kernels.spans import ceil_div, round_up
-from nki_kernels.ops.attention import cases, decode_checks, decode_plan
-from nki_kernels.ops.attention.decode_plan import DecodePins, DecodeProblem, filled, slots_a_key
+from nki_kernels.ops.attention import cache, cases, decode_checks, decode_plan
+from nki_kernels.ops.attention.decode_launch import launch
+from nki_kernels.ops.attention.decode_problem import (
+    MAX_SEQUENCES,
+    DecodePins,
+    bucket,
+    longest,
+    slots_a_key,
+)
 from nki_kernels.ops.attention.description import GROUPS, MESH
 from nki_kernels.ops.attention.merge import LOG_SUM_EXP, row_results
 from nki_kernels.ops.attention.options import check_scoring, check_window
 from nki_kernels.sharding.run import run_on
 
 _ROWS = ("batch", "heads", "tokens")
+_LATER_ARGUMENTS = (
+    "Tensor? starts=None, Tensor? mask=None, Tensor? k_scale=None, Tensor? v_scale=None, "
+    'str cache_layout="HND"'
+)
 
 
 def decode_attention(
@@ -28,7 +39,13 @@ def decode_attention(
     v_cache: Array,
     lengths: Array,
     *,
+    starts: Array | None = None,
+    mask: Array | None = None,
+    max_length: int | None = None,
     block_table: Array | None = None,
+    k_scale: float | Array | None = None,
+    v_scale: float | Array | None = None,
+    cache_layout: str = "HND",
     scale: float | None = None,
     window: int | tuple[int | None, int | None] | None = None,
     softcap: float | None = None,
@@ -45,11 +62,17 @@ def decode_attention(
     Args:
         q: (batch, heads, new tokens, dim), in bfloat16, float16 or float32.
         k_cache: (batch, kv_heads, capacity, dim), or with a `block_table`
-            (pages, kv_heads, page_size, dim).
+            (pages, kv_heads, page_size, dim). It has q's dtype, or is fp8. A view is not copied.
         v_cache: like `k_cache`, with any head dim.
         lengths: (batch,) integers: the keys of each sequence, counting the new tokens. They are
             read at run time, so one compiled kernel serves a whole bucket of them.
+        starts: (batch,) integers: each sequence's first key. The slots before it are skipped.
+        mask: (batch, capacity) booleans. False hides a key, which is still read.
+        max_length: what no length exceeds, for when the host can't read them.
         block_table: (batch, pages a sequence) integers: each sequence's pages, in order.
+        k_scale: a number, or one for each key head. An fp8 cache holds `k / k_scale`.
+        v_scale: the same for the values.
+        cache_layout: "HND" as above, or "NHD" if the caches have slots before heads.
         scale: what the products are multiplied by; `dim ** -0.5` by default.
         window: a token sees its own key and the `window - 1` before it. Of a pair
             (left, right) only `left` matters, since no token sees a later one.
@@ -73,33 +96,28 @@ def _call(given: Mapping[str, Any]) -> Call:
     `left` counts the keys before its own that a token sees. Slot 0 holds key `first_key` of each
     sequence, while `lengths` always count from key 0.
     """
-    table, splits = given.get("block_table"), given.get("splits")
-    caches = given["k_cache"], given["v_cache"]
-    q, k_cache, v_cache = decode_checks.check_operands(given["q"], *caches, table is not None)
-    left, _ = check_window(given.get("window"))
-    if left is not None and left >= decode_plan.MAX_CAPACITY:
+    arguments, splits = decode_checks.check_operands(given), given.get("splits")
+    q, (left, _) = arguments["q"], check_window(given.get("window"))
+    if left is not None and left >= cache.MAX_CAPACITY:
         left = None
-    span = None if left is None else left + q.shape[2]
-    lengths, table = decode_checks.check_places(given["lengths"], table, q.shape[0], k_cache, span)
-    arrays = {"q": q, "k_cache": k_cache, "v_cache": v_cache, "lengths": lengths}
-    options = {"block_table": table, "left": left, "first_key": 0, "row_stats": False}
+    arguments |= decode_checks.check_keys(given, arguments, left) | check_scoring(given, q)
+    arguments |= {"left": left, "first_key": -arguments["lead"], "row_stats": False}
     dtypes = {"out": q.dtype.name}
     if checks.flag("return_lse", given.get("return_lse", False)):
         dtypes["lse"] = "float32"
     pins = DecodePins(None if splits is None else checks.integer("splits", splits))
-    return Call(DECODE_ATTENTION, arrays | options | check_scoring(given, q), dtypes, pins)
+    return Call(DECODE_ATTENTION, arguments, dtypes, pins)
 
 
 def _operands(arguments: Mapping[str, Any]) -> Axes:
-    """With a paged cache "keys" counts pages. The pool is cut by heads alone."""
-    is_paged = arguments.get("block_table") is not None
-    slots = ("pages", "kv_heads", "page_size") if is_paged else ("batch", "kv_heads", "keys")
+    is_by_page = getattr(arguments.get("mask"), "ndim", 0) == 3
+    slots = "keys" if arguments.get("block_table") is None else "slots"
     return {
         "q": (*_ROWS, "dim"),
-        "k_cache": (*slots, "dim"),
-        "v_cache": (*slots, "v_dim"),
+        **cache.cache_axes(arguments),
         "lengths": ("batch",),
-        "block_table": ("batch", "keys"),
+        "starts": ("batch",),
+        "mask": ("batch", "keys", "page_size") if is_by_page else ("batch", slots),
         "sinks": ("heads",),
     }
 
@@ -112,15 +130,14 @@ def _reach(call: Call, spans: Spans) -> range:
     """Several sequences keep their unused slots, since leaving those out would copy the cache."""
     if len(spans["batch"]) > 1:
         return call.whole["keys"]
-    return range(ceil_div(filled(call.part(spans)), slots_a_key(call)))
+    filled = bucket(longest(call.part(spans)))
+    return range(min(call.sizes["keys"], ceil_div(filled, slots_a_key(call))))
 
 
 def _shares(call: Call, count: int) -> list[Spans]:
     """Even shares up to the longest length, as a power of two so that few shapes are compiled."""
-    used = call.sizes["keys"]
-    if isinstance(call.lengths, np.ndarray):
-        longest = round_up(max(1, int(call.lengths.max())), PARTITIONS)
-        used = min(used, 1 << (ceil_div(longest, slots_a_key(call)) - 1).bit_length())
+    filled = round_up(max(1, longest(call)), PARTITIONS)
+    used = min(call.sizes["keys"], 1 << (ceil_div(filled, slots_a_key(call)) - 1).bit_length())
     *cuts, last = filter(None, split(range(used), count))
     return [{"keys": cut} for cut in (*cuts, range(last.start, call.sizes["keys"]))]
 
@@ -132,21 +149,24 @@ def _simplified(call: Call) -> Call:
     # A kernel takes no empty tensor, yet the sinks still decide `lse`.
     slot = (call.sizes["batch"], call.sizes["kv_heads"], 1)
     k, v = (call.zeros((*slot, call.sizes[dim]), call.q.dtype) for dim in ("dim", "v_dim"))
-    return call.given(k_cache=k, v_cache=v, lengths=np.zeros_like(call.lengths), block_table=None)
+    absent = dict.fromkeys(("block_table", "starts", "mask", "k_scale", "v_scale"))
+    empty = {"k_cache": k, "v_cache": v, "lengths": np.zeros_like(call.lengths)}
+    return call.given(**absent, **empty, cache_layout="HND")
 
 
 def _work(call: Call) -> Work:
     """Only the keys that some token sees count. Lengths that can't be read count as full."""
     batch, heads, tokens, dim = call.q.shape
-    capacity, dims = call.sizes["keys"] * slots_a_key(call), dim + call.sizes["v_dim"]
-    lengths, repeats = np.array([capacity]), batch
+    lengths, repeats = np.array([call.limit]), batch
     if isinstance(call.lengths, np.ndarray):
-        lengths, repeats = call.lengths.astype(np.int64), 1
-    window = capacity if call.left is None else call.left + 1
+        starts = call.starts if isinstance(call.starts, np.ndarray) else 0
+        lengths, repeats = np.maximum(call.lengths.astype(np.int64) - starts, 0), 1
+    window, dims = call.limit if call.left is None else call.left + 1, dim + call.sizes["v_dim"]
     pairs = repeats * int(np.clip(lengths[:, None] - np.arange(tokens), 0, window).sum())
     keys = repeats * int(np.minimum(lengths, window + tokens - 1).sum())
-    rows = keys * call.sizes["kv_heads"] + batch * heads * tokens
-    return Work(2 * pairs * heads * dims, call.q.dtype.name, rows * dims * call.q.dtype.itemsize)
+    nbytes = keys * call.sizes["kv_heads"] * call.k_cache.dtype.itemsize
+    nbytes += batch * heads * tokens * call.q.dtype.itemsize
+    return Work(2 * pairs * heads * dims, call.q.dtype.name, nbytes * dims)
 
 
 DECODE_ATTENTION = Op(
@@ -158,15 +178,17 @@ DECODE_ATTENTION = Op(
     reduction=LOG_SUM_EXP,
     mesh=MESH,
     cuts=[{"batch": 1}, {"keys": 1}],
-    longest={"batch": decode_plan.MAX_SEQUENCES},
+    longest={"batch": MAX_SEQUENCES},
     work=_work,
     simplified=_simplified,
-    plans=Planner(DecodeProblem.of, decode_plan.plans),
-    launch=decode_plan.launch,
+    plans=Planner(decode_plan.problem_of, decode_plan.plans),
+    launch=launch,
+    gathered=("pages",),
+    on_host=("lengths", "starts", "block_table", "k_scale", "v_scale"),
     schema=(
         "(Tensor q, Tensor k_cache, Tensor v_cache, Tensor lengths, Tensor? block_table=None, "
-        "Tensor? sinks=None, SymInt? window=None, float? scale=None, float? softcap=None) "
-        "-> (Tensor, Tensor)"
+        "Tensor? sinks=None, SymInt? window=None, float? scale=None, float? softcap=None, "
+        f"{_LATER_ARGUMENTS}, SymInt? max_length=None) -> (Tensor, Tensor)"
     ),
     autocast=True,
     cases=cases.DECODE,
@@ -174,6 +196,6 @@ DECODE_ATTENTION = Op(
 BACKWARD_SCHEMA = (
     "(Tensor q, Tensor k_cache, Tensor v_cache, Tensor lengths, Tensor? block_table, "
     "Tensor? sinks, Tensor out, Tensor lse, Tensor d_out, Tensor? d_lse, SymInt? window, "
-    "float? scale, float? softcap) -> (Tensor, Tensor, Tensor, Tensor)"
+    f"float? scale, float? softcap, {_LATER_ARGUMENTS}) -> (Tensor, Tensor, Tensor, Tensor)"
 )
 """Only PyTorch has that op, which it puts together from `attention_backward`."""
