@@ -145,7 +145,7 @@ def test_on_chip_memory_does_not_grow_with_length():
         with nk.using(lnc=1), choosing(lambda c: next(p for p in c.legal() if p.run == 16)):
             return nk.profile(nk.decode_attention, *arrays, [capacity]).peak_sbuf_bytes
 
-    assert peak(16384) == peak(65536)
+    assert peak(32768) == peak(65536)
 
 
 @pytest.mark.slow

@@ -15,9 +15,9 @@ A few queries would leave most partitions idle, so the keys lie there, each part
 run of them, and scores are (partitions, run, queries). Only each query's maximum and its output
 are transposed, to meet the online softmax, whose state has a query a partition.
 
-The time goes into reading the cache, so the kernel's table of stages keeps the DMA busy a step
-ahead, and puts other work between each result and the engine that waits for it. A stage's number
-there is its lag in steps, negative for ahead.
+The time goes into reading the cache, so the kernel's table of stages keeps the DMA busy two steps
+ahead, and puts a step's work between most results and the engine that waits for them. A stage's
+number there is its lag in steps, negative for ahead.
 """
 
 from __future__ import annotations
@@ -39,7 +39,7 @@ from .records import DecodeLaunch
 from .scores import fill_where_zero, make_scores
 
 # A swap between the cores queues behind the loads, which run several steps ahead.
-SWAP_LAG = 10
+SWAP_LAG = 13
 
 
 @nki.jit
@@ -66,17 +66,22 @@ def decode_kernel(
     def run(steps: list[Step]) -> None:
         run_pipeline(
             steps,
-            (-4, cache.look_up_pages),
-            (-1, stages.load),
-            (-2, cache.locate),
-            (1, stages.update_max),
-            (0, stages.find_scores),
-            (1, stages.exp),
-            (0, stages.mask_and_find_maxima),
-            (2, stages.accumulate),
-            (1, stages.multiply_values),
-            (0, cache.clear_unseen_values),
-            (SWAP_LAG if any(step.swaps for step in steps) else 3, results.finish),
+            (-5, cache.look_up_pages),
+            (-2, stages.load_keys),
+            (1, cache.load_values),
+            (-3, cache.locate),
+            (-1, cache.find_seen),
+            (3, stages.update_max),
+            (0, stages.transpose),
+            (2, stages.mask_and_find_maxima),
+            (3, stages.subtract_max),
+            (-1, cache.clear_unseen_keys),
+            (5, stages.accumulate),
+            (1, stages.find_scores),
+            (4, stages.multiply_values),
+            (3, stages.exp),
+            (3, cache.clear_unseen_values),
+            (SWAP_LAG if any(step.swaps for step in steps) else 6, results.finish),
         )
 
     if launch.turns is None:
@@ -104,17 +109,21 @@ class DecodeStages:
         self.ones = new_tile((TILE, 1), q.dtype if launch.sums_by_matmul else nl.float32)
         nisa.memset(dst=self.ones, value=1.0)
 
-    def load(self, step: Step) -> None:
+    def load_keys(self, step: Step) -> None:
         self.cache.load_keys(step)
         load_queries(step, self.q, self.launch)
-        self.cache.load_values(step)
         if step.stores and self.sinks is not None:
             step.sinks = load_tile(self.sinks[step.queries.rows.slice, :], nl.float32)
 
+    def transpose(self, step: Step) -> None:
+        step.k_t, step.q_t = (
+            transposed_keys(step, self.cache),
+            transposed_queries(step, self.launch),
+        )
+
     def find_scores(self, step: Step) -> None:
         """A head dim over 128, or of fp8, takes several rounds of matmuls, added up in SBUF."""
-        self.cache.find_seen(step)
-        k_t, q_t = transposed_keys(step, self.cache), transposed_queries(step, self.launch)
+        k_t, q_t = step.k_t, step.q_t
         step.scores = new_tile((step.keys.partitions, step.keys.run, step.queries.rows.size))
         keys_a_bank = BANK // step.queries.rows.size // step.pack * step.pack
         for bank in spans(0, step.keys.run, keys_a_bank):
@@ -130,12 +139,13 @@ class DecodeStages:
             make_scores(scores, total, self.launch.scoring)
 
     def mask_and_find_maxima(self, step: Step) -> None:
-        partitions, run, sequences, tokens = step.seen.shape
-        heads = step.queries.rows.size // (sequences * tokens)
-        keep = step.seen.flatten_dims(1, 2).expand_dim(2).broadcast(2, heads)
-        scores = step.scores.reshape((partitions, run * sequences, heads, tokens))
-        fill_where_zero(scores, keep, softmax.HIDDEN)
-        maxima = step.maxima = new_tile((partitions, step.queries.rows.size))
+        if step.seen is not None:
+            partitions, run, sequences, tokens = step.seen.shape
+            heads = step.queries.rows.size // (sequences * tokens)
+            keep = step.seen.flatten_dims(1, 2).expand_dim(2).broadcast(2, heads)
+            scores = step.scores.reshape((partitions, run * sequences, heads, tokens))
+            fill_where_zero(scores, keep, softmax.HIDDEN)
+        maxima = step.maxima = new_tile((step.keys.partitions, step.queries.rows.size))
         nisa.tensor_reduce(dst=maxima, op=nl.maximum, data=step.scores.permute((0, 2, 1)), axis=2)
         nisa.tensor_scalar(dst=maxima, data=maxima, op0=nl.maximum, operand0=softmax.LOWEST)
 
@@ -144,7 +154,7 @@ class DecodeStages:
             step.old_neg_max = step.inherited(step.previous.neg_max, -softmax.LOWEST)
         step.neg_max = softmax.update_max(transpose_to_psum(step.maxima), step.old_neg_max)
 
-    def exp(self, step: Step) -> None:
+    def subtract_max(self, step: Step) -> None:
         """With many queries the vector engine is the busiest, and GpSimd subtracts the maximum."""
         neg_max = transpose_to_psum(step.neg_max.broadcast(1, step.keys.partitions))
         engine = nisa.engine.vector
@@ -153,6 +163,8 @@ class DecodeStages:
             copy_tile(neg_max, in_psum, "scalar")
         spread = neg_max.expand_dim(1).broadcast(1, step.keys.run)
         nisa.tensor_tensor(step.scores, step.scores, spread, nl.add, engine=engine)
+
+    def exp(self, step: Step) -> None:
         step.p = new_tile(step.scores.shape, self.q.dtype)
         nisa.activation(dst=step.p, op=nl.exp, data=step.scores)
 

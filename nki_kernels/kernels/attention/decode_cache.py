@@ -63,6 +63,8 @@ class Cache:
 
     def load_keys(self, step: Step) -> None:
         """The planner has the DMA transpose them only from addresses that the compiler knows."""
+        if self.launch.mask:
+            step.kept = self._load(self.mask, step, step.mask_rows, span(0, 1), nl.uint8)
         if not self.launch.plan.dma_turns:
             step.k = self._load(self.k, step, step.rows and step.rows[0], step.heads, self.dtype)
             return
@@ -78,10 +80,10 @@ class Cache:
 
     def load_values(self, step: Step) -> None:
         step.v = self._load(self.v, step, step.rows and step.rows[1], step.heads, self.dtype)
-        if self.launch.mask:
-            step.kept = self._load(self.mask, step, step.mask_rows, span(0, 1), nl.uint8)
 
     def find_seen(self, step: Step) -> None:
+        if step.keys.slice.stop <= self.launch.all_seen:
+            return
         (start, partitions, run), sequences = step.keys, step.columns.size
         keys = new_tile((partitions, run, sequences, self.launch.tokens))
         pattern = [[1, run], [0, sequences], [0, self.launch.tokens]]
@@ -104,8 +106,13 @@ class Cache:
             by_any = step.seen_by_any = new_tile((partitions, run, sequences, 1), nl.uint8)
             nisa.tensor_reduce(dst=by_any, op=nl.maximum, data=step.seen, axis=3, keepdims=True)
 
+    def clear_unseen_keys(self, step: Step) -> None:
+        """The zeros beside a pack's queries would spread their NaN, as would trn1's transposes."""
+        if self.launch.packs or nisa.get_nc_version() < nisa.nc_version.gen3:
+            _clear_unseen(step.k, step)
+
     def clear_unseen_values(self, step: Step) -> None:
-        clear_unseen(step.v, step)
+        _clear_unseen(step.v, step)
 
     def _load(
         self, pool: Pool, step: Step, rows: Rows | None, heads: Span, dtype: str | None
@@ -126,8 +133,10 @@ class Cache:
         return tile
 
 
-def clear_unseen(tile: nl.NkiTensor, step: Step) -> None:
+def _clear_unseen(tile: nl.NkiTensor, step: Step) -> None:
     """Zero the slots that no token sees: they may hold NaN, and 0 * NaN is NaN."""
+    if step.seen is None:
+        return
     in_words = tile.shape[3] * itemsize(tile.dtype) % 4 == 0
     words = tile.view(nl.float32) if in_words else tile  # fewer to pass over
     for sequence, heads in enumerate(spans(0, tile.shape[1], step.heads.size)):

@@ -14,7 +14,7 @@ import nki.language as nl
 
 from ..spans import BANK, TILE, Span, spans
 from ..tiles import copy_tile, load_block_transposed, load_tile, new_block, new_tile, transpose
-from .decode_cache import Cache, clear_unseen
+from .decode_cache import Cache
 from .decode_schedule import keys_a_pack
 from .decode_steps import Step
 from .records import DecodeLaunch
@@ -54,8 +54,6 @@ def transposed_keys(step: Step, cache: Cache) -> list[nl.NkiTensor]:
     """Tiles of (dims, key heads, packs of a run, partitions)."""
     if cache.launch.plan.dma_turns:
         return [step.k]
-    if cache.launch.packs or nisa.get_nc_version() < nisa.nc_version.gen3:
-        clear_unseen(step.k, step)  # The diagonal's zeros spread NaN, as do trn1's transposes.
     if cache.launch.packs:
         return _in_packs(step.k, step.pack)
     stored, k_t = cache.k.ordered(step.k), []

@@ -126,6 +126,7 @@ class Step(State):
     pack: int = 1  # keys of a partition that one matmul takes
     q: nl.NkiTensor = None
     q_t: list[nl.NkiTensor] = None  # type: ignore[assignment]
+    k_t: list[nl.NkiTensor] = None  # type: ignore[assignment]
     sinks: nl.NkiTensor = None
     scores: nl.NkiTensor = None
     maxima: nl.NkiTensor = None  # (partitions, queries)

@@ -144,6 +144,8 @@ class DecodeLaunch:
     mask: PoolLayout | None
     sliding: bool
     left: int
+    all_seen: int
+    """So many slots, from 0, every token is known to see. They need no mask."""
     packs: bool
     """Whether the matmuls take an fp8 cache as it is. If not, the DMA widens it."""
     sums_by_matmul: bool

@@ -26,6 +26,7 @@ class StepShape:
     dma_transposes: bool
     pack: int
     """Keys of fp8 that are transposed together, or 0."""
+    is_masked: bool
     steps: int
     splits_keys: bool
 
@@ -77,13 +78,13 @@ class StepShape:
         engines = np.array(self._engines_ns(chip))
         if chip.generation < 3:  # its vector and scalar engines take turns at PSUM
             engines[1] += engines[2] / 2
-        return max(self._load_ns(chip, lnc), float(np.linalg.norm(engines, 2.5)))
+        return max(self._load_ns(chip, lnc), float(np.linalg.norm(engines, 4)))
 
     def latency_ns(self, chip: Chip, lnc: int) -> float:
         """What it takes beyond that when there is no other step to overlap with."""
-        # Fitted: the engines then mostly take turns, and nothing overlaps a strided matmul.
+        # Fitted: the engines then take turns, and nothing overlaps a strided matmul.
         engines = self._engines_ns(chip)
-        computing_ns = 0.7 * (sum(engines) + self._subtracting_ns(chip))
+        computing_ns = sum(engines) + self._subtracting_ns(chip)
         alone_ns = self._load_ns(chip, lnc) + computing_ns + 0.5 * self.is_strided * engines[0]
         return alone_ns - self.busy_ns(chip, lnc) + 1.5 * costs.DMA_LATENCY_NS * self.splits_keys
 
@@ -95,20 +96,20 @@ class StepShape:
             in_a_run = heads * self.run if heads == problem.kv_heads else heads
         k_bytes, v_bytes = (dim * size for dim in (problem.dim, problem.v_dim))
         count = tiles * self.partitions
-        moving = costs.dma_ns(chip, lnc, count * v_bytes, in_a_run * v_bytes, self.partitions)
-        if self.dma_transposes:
-            is_apart = problem.cache_layout == "NHD" and problem.kv_heads > 1
-            moving += costs.dma_transpose_ns(
-                chip, lnc, count * k_bytes, k_bytes if is_apart else np.inf
-            )
-        else:
-            moving += costs.dma_ns(chip, lnc, count * k_bytes, in_a_run * k_bytes, self.partitions)
+        v_ns = costs.dma_ns(chip, lnc, count * v_bytes, in_a_run * v_bytes, self.partitions)
+        k_ns = costs.dma_ns(chip, lnc, count * k_bytes, in_a_run * k_bytes, self.partitions)
         if problem.gathers:
             runs = 2 * problem.slabs * count / in_a_run + self.partitions * self.sequences
             issuing = costs.gather_issue_ns(chip, self.gathers, runs) + self._subtracting_ns(chip)
-            return max(moving, issuing)
-        transfers = 1 + (self.heads if self.dma_transposes else 1)
-        return max(moving, costs.issue_ns(chip, transfers + 1 / self.steps))
+            return max(k_ns + v_ns, issuing)
+        if self.dma_transposes:
+            is_apart = problem.cache_layout == "NHD" and problem.kv_heads > 1
+            k_ns = costs.dma_transpose_ns(
+                chip, lnc, count * k_bytes, k_bytes if is_apart else np.inf
+            )
+        # A queue books one transfer ahead, so the values hide little of the keys' issuing.
+        issuing = costs.issue_ns(chip, (self.heads if self.dma_transposes else 1) + 1 / self.steps)
+        return max(k_ns + v_ns, issuing + max(v_ns, costs.issue_ns(chip, 1)))
 
     def _subtracting_ns(self, chip: Chip) -> float:
         is_gpsimds = self.problem.gpsimd_subtracts(chip)
@@ -127,8 +128,15 @@ class StepShape:
         tensor += by_matmul * self.run * costs.matmul_ns(chip, dtype, self.rows, 1)
         scores, copied = self.run * self.rows, self.transposes * self.partitions
         cleared_dims = problem.v_dim + problem.dim * (chip.generation < 3 or self.pack > 0)
-        cleared = self.heads * self.run * cleared_dims * size / 4
-        passes = 4 + self.rounds + problem.is_fp8 - by_matmul - problem.gpsimd_subtracts(chip)
+        cleared = self.is_masked * self.heads * self.run * cleared_dims * size / 4
+        passes = (
+            2
+            + self.is_masked
+            + self.rounds
+            + problem.is_fp8
+            - by_matmul
+            - problem.gpsimd_subtracts(chip)
+        )
         small = self.sequences + 14 + 6 * problem.gathers + 16 * problem.walks
         small += (5 + 6 * self.splits_keys) // self.steps
         vector = costs.vector_ns(

@@ -42,6 +42,7 @@ def launch(call: Call, plan: DecodePlan) -> Arrays:
         mask=mask_layout,
         sliding=problem.sliding,
         left=problem.left,
+        all_seen=problem.all_seen,
         packs=problem.packs(current().chip),
         sums_by_matmul=problem.sums_by_matmul(plan.step_heads),
         gpsimd_subtracts=problem.gpsimd_subtracts(current().chip),

@@ -21,10 +21,10 @@ from nki_kernels.ops.attention.decode_problem import (
 )
 from nki_kernels.runtime.settings import current
 
-MAX_PIECE_BYTES = 16 * 1024
-"""Of a partition. Up to eight pieces are alive at once: keys, values and transposed keys."""
+MAX_PIECE_BYTES = {2: 12 * 1024, 3: 16 * 1024, 4: 16 * 1024}
+"""Of a partition, by generation. Up to nine are alive at once: keys, values and transposed keys."""
 MAX_SCORES = 2048
-USUAL_LENGTH = 2048
+USUAL_LENGTH = 512
 """What a walk's pieces are sized for. They don't follow the lengths, to keep the kernels few."""
 WALK_NS = 14_000.0
 """Fitted: listing the pieces before a walk, and merging the sequence where its cores meet."""
@@ -107,7 +107,7 @@ def _walks(problem: DecodeProblem, chip: Chip) -> Iterator[DecodePlan]:
 def _step_sizes(problem: DecodeProblem, chip: Chip) -> Iterator[tuple[int, int]]:
     """The runs and the counts of key heads that fit on chip together."""
     widest = max(round_up(problem.dim, PARTITIONS), problem.v_dim)
-    most_tiles = MAX_PIECE_BYTES // (widest * problem.itemsize(chip))
+    most_tiles = MAX_PIECE_BYTES[chip.generation] // (widest * problem.itemsize(chip))
     for run, heads in itertools.product(_runs(problem, most_tiles), _head_counts(problem, chip)):
         rows = min(PARTITIONS, heads * problem.head_rows)
         if heads * run <= most_tiles and run * rows <= MAX_SCORES:
@@ -172,12 +172,12 @@ def _group_steps(
     """How many steps of each shape a group takes, on the busier core if the two share it."""
     cores = lnc if plan.splits > 1 else 1
     parts = list(key_pieces(plan, problem.page_size > 0 or problem.walks, cores, cores - 1))
-    pieces = Counter((partitions, run) for _, partitions, run in parts)
+    pieces = Counter((*part[1:], part.slice.stop > problem.all_seen) for part in parts)
     most_rows = PARTITIONS // problem.tokens * problem.tokens
     steps: Counter[StepShape] = Counter()
     for heads, head_blocks in _cut(_group(problem, plan) * problem.kv_heads, plan.step_heads):
         for rows, row_blocks in _cut(heads * problem.head_rows, most_rows):
-            for (partitions, run), count in pieces.items():
+            for (partitions, run, is_masked), count in pieces.items():
                 shape = StepShape(
                     partitions=partitions,
                     run=run,
@@ -186,6 +186,7 @@ def _group_steps(
                     rows=rows,
                     dma_transposes=plan.dma_turns,
                     pack=keys_a_pack(run, problem.dim) if problem.packs(chip) else 0,
+                    is_masked=is_masked,
                     problem=problem,
                     steps=len(parts),
                     splits_keys=cores > 1,

@@ -115,6 +115,8 @@ class DecodeProblem:
     cache_layout: str = "HND"
     has_mask: bool = False
     slabs: int = 1
+    all_seen: int = 0
+    """Half the reach, if every token sees that much and masks would hold the kernel up."""
 
     @classmethod
     def of(cls, call: Call) -> Self:
@@ -132,7 +134,7 @@ class DecodeProblem:
             capacity = _widest(call) if reach < slots else round_up(slots, slots_a_key(call))
         names = ("heads", "kv_heads", "tokens", "dim", "v_dim", "pages", "page_size")
         sizes: dict[str, Any] = {name: call.sizes.get(name, 0) for name in names}
-        return cls(
+        problem = cls(
             **sizes,
             batch=padded_batch(call),
             dtype=call.q.dtype.name,
@@ -149,6 +151,10 @@ class DecodeProblem:
             has_mask=call.mask is not None,
             slabs=slabs_of(call),
         )
+        is_busy, half = problem.is_fp8 or problem.head_rows >= MANY_ROWS, problem.reach // 2
+        return (
+            replace(problem, all_seen=half) if is_busy and _seen_by_all(call) >= half else problem
+        )
 
     def as_walk(self, call: Call) -> Self:
         """The same as a walk, where lengths that the host reads choose no more than the turns."""
@@ -156,7 +162,13 @@ class DecodeProblem:
         if slots_in_use(call):
             reach = capacity if self.left < 0 else min(capacity, self.left + self.tokens)
         batch = call.sizes["batch"]
-        return replace(self, walks=True, sliding=False, batch=batch, capacity=capacity, reach=reach)
+        sizes: dict[str, Any] = {
+            "batch": batch,
+            "capacity": capacity,
+            "reach": reach,
+            "all_seen": 0,
+        }
+        return replace(self, walks=True, sliding=False, **sizes)
 
     @property
     def head_rows(self) -> int:
@@ -182,6 +194,15 @@ class DecodeProblem:
 
     def sums_by_matmul(self, step_heads: int) -> bool:
         return step_heads * self.head_rows > MANY_ROWS and self.dtype != "float32"
+
+
+def _seen_by_all(call: Call) -> int:
+    """The slots from 0 that the host knows every token to see. The batch's padding sees none."""
+    used = slots_in_use(call)
+    if not used or used[0].any() or call.mask is not None or padded_batch(call) > len(used[0]):
+        return 0
+    is_in_window = call.left is None or longest(call) <= call.left + 1
+    return is_in_window * (int(used[1].min()) - call.sizes["tokens"] + 1)
 
 
 def _has_elastic_table(call: Call) -> bool:
