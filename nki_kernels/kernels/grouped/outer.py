@@ -26,7 +26,7 @@ from ..matmul.main_loop import Product, main_loop
 from ..matmul.partition import Block, Tile
 from ..matmul.results import Sink, finish_tile
 from ..matmul.schedule import Strips
-from ..tiles import TILE, Span, ceil_div, core_share, new_ring, new_tile, span, spans
+from ..tiles import TILE, Span, ceil_div, core_share, new_ring, new_tile, span, spans, store_block
 from .groups import Groups, combined, computed, integers, quotients
 from .rows import OWN_IDS, GatheredRows, RowIds
 from .schedule import OuterSchedule, Part, ProductPass
@@ -58,11 +58,17 @@ def grouped_outer(
     ids: tuple[RowIds, RowIds] = (OWN_IDS, OWN_IDS),
 ) -> None:
     """Fill `out`. With other `ids` for an operand, its rows need not be sorted by group."""
-    rows, columns = _core_part(*out.shape[1:])
 
     def multiply(
-        sink: Callable[[Strips], Sink], plan: ProductPass, blocks: list[GroupBlock]
+        sink: Callable[[Strips], Sink],
+        plan: ProductPass,
+        blocks: list[GroupBlock],
+        in_turns: bool = False,
     ) -> None:
+        rows, columns = _core_part(*out.shape[1:])
+        if in_turns:
+            rows, columns = (span(0, size) for size in out.shape[1:])
+            blocks = blocks[nl.program_id(0) :: nl.num_programs(0)]
         downs = spans(rows.start, rows.stop, plan.a.width)
         acrosses = spans(columns.start, columns.stop, plan.b.width)
         places = itertools.product(blocks, downs, acrosses)
@@ -75,7 +81,7 @@ def grouped_outer(
     short = BlockTable(groups, schedule.short, computed(groups.sizes, nl.less_equal, tallest))
     if schedule.long:
         long = BlockTable(groups, schedule.long, computed(groups.sizes, nl.greater, tallest))
-    short.for_each(partial(multiply, partial(GroupWriter, out)))
+    short.for_each(partial(multiply, partial(GroupWriter, out), in_turns=schedule.in_turns))
     if schedule.long:
         shape = (min(groups.count, groups.rows // tallest), *out.shape[1:])
         carried = nl.ndarray(shape, dtype=nl.float32, buffer=nl.shared_hbm)
@@ -92,12 +98,13 @@ def _core_part(m: int, n: int) -> tuple[Span, Span]:
 
 
 class GroupWriter:
-    """Finishes a tile's rows into a strip, and stores that in the matrix of the block's group."""
+    """Finishes tiles into a strip, and stores that in the matrix of the block's group."""
 
     def __init__(self, out: nl.NkiTensor, strips: Strips) -> None:
-        self.out = out
-        self.strips = itertools.cycle(new_ring(strips.buffers, TILE, strips.columns, strips.dtype))
-        self.strip = next(self.strips)[:, 0]
+        self.out, self.strip_rows = out, strips.rows
+        ring = new_ring(strips.buffers, strips.rows, strips.columns, strips.dtype)
+        self.strips = itertools.cycle(ring)
+        self.strip = next(self.strips)
         self.item: int | None = None
 
     def open(self, block: Block) -> None:
@@ -107,12 +114,14 @@ class GroupWriter:
             self.item, self.targets = block.item, self._targets(block.entry[0:1])
 
     def write(self, tile: Tile, partial: nl.NkiTensor, earlier: nl.NkiTensor | None) -> None:
-        strip = self.strip[0 : tile.rows.size, 0 : self.block.columns.size]
-        finish_tile(strip[:, tile.columns.slice], tile, partial, earlier, Epilogue())
-        if tile.columns.stop == self.block.columns.size:
+        top = tile.rows.start - tile.rows.start % self.strip_rows
+        dst = tile._replace(rows=tile.rows.shifted(-top)).of(self.strip)
+        finish_tile(dst, tile, partial, earlier, Epilogue())
+        rows = span(top, min(top + self.strip_rows, self.block.rows.size))
+        if (tile.rows.stop, tile.columns.stop) == (rows.stop, self.block.columns.size):
             for target in self.targets:
-                nisa.dma_copy(self._strip_of(target, tile), strip, oob_mode=nisa.oob_mode.skip)
-            self.strip = next(self.strips)[:, 0]
+                store_block(self._rows_of(target, rows), self.strip, skips=True)
+            self.strip = next(self.strips)
 
     def close(self) -> None:
         pass
@@ -121,8 +130,8 @@ class GroupWriter:
         """The matrices to store to. An empty block's is out of bounds."""
         return [_matrix(self.out, field_of(entry, GROUP))]
 
-    def _strip_of(self, matrix: nl.NkiTensor, tile: Tile) -> nl.NkiTensor:
-        return matrix[tile.rows.shifted(self.block.rows.start).slice, self.block.columns.slice]
+    def _rows_of(self, matrix: nl.NkiTensor, rows: Span) -> nl.NkiTensor:
+        return matrix[rows.shifted(self.block.rows.start).slice, self.block.columns.slice]
 
 
 class Carrier(GroupWriter):
@@ -137,7 +146,7 @@ class Carrier(GroupWriter):
     def write(self, tile: Tile, partial: nl.NkiTensor, earlier: nl.NkiTensor | None) -> None:
         if self.adds and tile.columns.start == 0:
             self.earlier = new_tile((tile.rows.size, self.block.columns.size))
-            nisa.dma_copy(dst=self.earlier, src=self._strip_of(self.source, tile))
+            nisa.dma_copy(dst=self.earlier, src=self._rows_of(self.source, tile.rows))
         super().write(tile, partial, self.earlier[:, tile.columns.slice] if self.adds else None)
 
     def _targets(self, entry: nl.NkiTensor) -> list[nl.NkiTensor]:

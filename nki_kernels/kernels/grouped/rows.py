@@ -24,6 +24,15 @@ RowIds = Callable[[Any], nl.NkiTensor]
 OWN_IDS: RowIds = attrgetter("row_ids")
 
 
+class GroupMatrices(Operand):
+    """A matrix for each group. An empty block reads none, and multiplies leftovers."""
+
+    skips = True
+
+    def matrices(self, block: Any) -> nl.NkiTensor:
+        return self.hbm[nl.ds(block.group_or_none, 1)]
+
+
 class GatheredRows(Operand):
     """A matrix of which each block takes the rows that its ids name.
 
@@ -52,7 +61,7 @@ class GatheredRows(Operand):
                 return
             piece = target[:, down.start // TILE : down.stop // TILE, along.slice]
             if route == "copy":
-                nisa.memset(dst=piece, value=0, engine=nisa.engine.gpsimd)
+                clear(piece, "vector")
             gather(piece, piece_hbm, piece_ids)
 
         return load
@@ -96,6 +105,13 @@ class ScatteredRows:
         rows = tiles.new_block(self.block.rows.size, term_hbm.shape[1], dtype)
         gather(rows, term_hbm, self.row_ids)
         return rows
+
+
+def clear(tiles_sbuf: nl.NkiTensor, engine: str) -> None:
+    """Fill with zeros. The rows start on 4 bytes, and go faster by whole words."""
+    if tiles_sbuf.shape[-1] * tiles.itemsize(tiles_sbuf.dtype) % 4 == 0:
+        tiles_sbuf = tiles_sbuf.view(nl.uint32)
+    nisa.memset(dst=tiles_sbuf, value=0, engine=getattr(nisa.engine, engine))
 
 
 def gather(block: nl.NkiTensor, matrix_hbm: nl.NkiTensor, ids: nl.NkiTensor) -> None:

@@ -53,3 +53,5 @@ class OuterSchedule:
     """For the groups that fit one block."""
     long: tuple[ProductPass, ...]
     """For the others, if there can be any. These passes keep their strips in float32."""
+    in_turns: bool = False
+    """Whether the cores take whole short groups in turn. Otherwise they share each result."""

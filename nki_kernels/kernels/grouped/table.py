@@ -40,6 +40,8 @@ class GroupBlock(Block):
     """(128, fields), the same in every partition."""
     group: Any
     """A run-time scalar, which is 0 for an empty block."""
+    group_or_none: Any
+    """The same, but out of bounds for an empty block."""
     row_ids: nl.NkiTensor
     """(128, tiles) uint32. Those past the group's end are out of bounds, so a DMA skips them."""
 
@@ -147,7 +149,7 @@ class BlockTable(Generic[AnyPass]):
         broadcast_row(loaded, self.entries[nl.ds(first_slot, count)].reshape((1, loaded.shape[1])))
         entries = loaded.reshape_dim(1, (count, len(FIELDS)))
         groups = integers(computed(entries[0:1, :, GROUP], nl.maximum, 0))
-        offsets = row_offsets(height)
+        or_none, offsets = integers(entries[0:1, :, GROUP]), row_offsets(height)
         return [
             GroupBlock(
                 batch=(count,),
@@ -156,6 +158,7 @@ class BlockTable(Generic[AnyPass]):
                 columns=span(0, 0),
                 entry=entries[:, index],
                 group=nisa.scalar_load(groups[:, index : index + 1]),
+                group_or_none=nisa.scalar_load(or_none[:, index : index + 1]),
                 row_ids=self._row_ids(entries[:, index], offsets),
             )
             for index in range(count)

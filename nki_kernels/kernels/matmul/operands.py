@@ -43,6 +43,9 @@ class Operand:
     A weight in 8 bits comes with its `scales`. Its codes may come as bytes, of any dtype.
     """
 
+    skips = False
+    """Whether a matrix that is chosen at run time may be out of bounds, and is then not read."""
+
     def __init__(
         self, hbm: nl.NkiTensor, stream: Stream, scales: nl.NkiTensor | None = None
     ) -> None:
@@ -85,8 +88,10 @@ class Operand:
     ) -> Callable[[Span, Span], None]:
         """A chunk's `load`, which fills `target`. A subclass may fetch it in another way."""
         rows, columns = (across, depth) if self.stream.k_last else (depth, across)
-        chunk_hbm = block.matrices_of(self.hbm)[:, rows.slice, columns.slice]
-        return partial(self._load, target, chunk_hbm)
+        return partial(self._load, target, self.matrices(block)[:, rows.slice, columns.slice])
+
+    def matrices(self, block: Block) -> nl.NkiTensor:
+        return block.matrices_of(self.hbm)
 
     def _idle_buffer(self) -> nl.NkiTensor:
         if self.unused:
@@ -101,18 +106,18 @@ class Operand:
         first_tile = rows.start // TILE // (2 if route == "unpair" else 1)
         piece = target[:, first_tile:, columns.start :]
         if route in ("copy", "widen"):
-            tiles.load_stack(piece, hbm[:, depth.slice, across.slice])
+            tiles.load_stack(piece, hbm[:, depth.slice, across.slice], self.skips)
         elif route == "copy pairs":
             for odd in range(2):
                 tiles.load_block(piece[:, odd::2], hbm[0, depth.slice, across.slice][odd::2])
         else:
             rows_hbm = hbm[:, across.slice, depth.slice].flatten_dims(0, 1)
             if route in ENGINES:
-                tiles.load_block(piece, rows_hbm)
+                tiles.load_block(piece, rows_hbm, self.skips)
             elif route == "unpair":
                 tiles.load_block_transposed(piece, rows_hbm.view(piece.dtype))
             else:
-                tiles.load_block_transposed(piece, rows_hbm)
+                tiles.load_block_transposed(piece, rows_hbm, skips=self.skips)
 
     def _finishing(
         self, buffer: nl.NkiTensor, landing: nl.NkiTensor, depth: int, width: int

@@ -69,24 +69,25 @@ def load_tile(tile_hbm: nl.NkiTensor, dtype: str | None = None) -> nl.NkiTensor:
     return tile
 
 
-def load_block(block: nl.NkiTensor, matrix_hbm: nl.NkiTensor) -> None:
+def load_block(block: nl.NkiTensor, matrix_hbm: nl.NkiTensor, skips: bool = False) -> None:
     """Copy a 2-D view of HBM into a block. If the dtypes differ, the DMA converts.
 
-    It takes one instruction for all the whole tiles, and one for a short last tile.
+    It takes one instruction for all the whole tiles, and one for a short last tile. If it
+    `skips`, a view whose run-time index is out of bounds leaves the block as it is.
     """
     for tiles, rows_hbm in _matching_views(block, matrix_hbm):
-        nisa.dma_copy(dst=tiles, src=rows_hbm)
+        nisa.dma_copy(dst=tiles, src=rows_hbm, oob_mode=oob_mode(skips))
 
 
-def store_block(matrix_hbm: nl.NkiTensor, block: nl.NkiTensor) -> None:
+def store_block(matrix_hbm: nl.NkiTensor, block: nl.NkiTensor, skips: bool = False) -> None:
     """Fill a 2-D view of HBM from a block: the reverse of `load_block`."""
     for tiles, rows_hbm in _matching_views(block, matrix_hbm):
-        nisa.dma_copy(dst=rows_hbm, src=tiles)
+        nisa.dma_copy(dst=rows_hbm, src=tiles, oob_mode=oob_mode(skips))
 
 
-def load_stack(block: nl.NkiTensor, stack_hbm: nl.NkiTensor) -> None:
+def load_stack(block: nl.NkiTensor, stack_hbm: nl.NkiTensor, skips: bool = False) -> None:
     """`load_block` for a 3-D view of HBM: into a stack, or side by side into a wide block."""
-    load_block(_as_stack(block, stack_hbm), stack_hbm)
+    load_block(_as_stack(block, stack_hbm), stack_hbm, skips)
 
 
 def store_stack(stack_hbm: nl.NkiTensor, block: nl.NkiTensor) -> None:
@@ -115,6 +116,10 @@ def copy_block(
     targets, sources = (occupied(first_columns(tiles, columns), rows) for tiles in (dst, src))
     for target, source in zip(targets, sources, strict=True):
         copy_tile(target, source, engine)
+
+
+def oob_mode(skips: bool) -> nisa.oob_mode:
+    return nisa.oob_mode.skip if skips else nisa.oob_mode.error
 
 
 def first_columns(tiles: nl.NkiTensor, columns: int) -> nl.NkiTensor:

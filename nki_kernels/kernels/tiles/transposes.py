@@ -15,7 +15,7 @@ import nki.isa as nisa
 import nki.language as nl
 
 from ..spans import BANK, TILE, ceil_div, round_up, spans
-from .blocks import copy_block, copy_tile, itemsize, load_block, new_block, new_tile
+from .blocks import copy_block, copy_tile, itemsize, load_block, new_block, new_tile, oob_mode
 
 # The vector engine transposes squares of this size.
 VECTOR_SQUARE = 32
@@ -135,7 +135,7 @@ def alternating(index: int) -> str:
 
 
 def load_block_transposed(
-    block: nl.NkiTensor, matrix_hbm: nl.NkiTensor, engine: str = "tensor"
+    block: nl.NkiTensor, matrix_hbm: nl.NkiTensor, engine: str = "tensor", skips: bool = False
 ) -> None:
     """Load the transpose of a 2-D view of HBM: its columns become the block's rows.
 
@@ -146,11 +146,11 @@ def load_block_transposed(
     if not can_dma_transpose(matrix_hbm.dtype):
         dtype = block.dtype if itemsize(block.dtype) > 1 else nl.bfloat16  # exact for 8 bits
         stored = new_block(columns, rows, dtype)
-        load_block(stored, matrix_hbm)
+        load_block(stored, matrix_hbm, skips)
         transpose_block(block, stored, columns, rows, engine)
     elif block.dtype != matrix_hbm.dtype:
         unconverted = new_block(rows, columns, matrix_hbm.dtype)
-        load_block_transposed(unconverted, matrix_hbm)
+        load_block_transposed(unconverted, matrix_hbm, skips=skips)
         copy_block(block, unconverted, rows, columns)
     else:
         for top, count, height in _equal_tiles(rows, ceil_div(rows, TILE)):
@@ -158,7 +158,7 @@ def load_block_transposed(
             tiles_hbm = matrix_hbm[:, top : top + count * height].reshape_dim(1, (count, height))
             if height < TILE:
                 tiles, tiles_hbm = tiles[:, 0], tiles_hbm[:, 0]
-            transpose(tiles, tiles_hbm, "dma")
+            nisa.dma_transpose(dst=tiles, src=tiles_hbm, oob_mode=oob_mode(skips))
 
 
 def load_stack_transposed(

@@ -3,6 +3,7 @@
 No plan reads the sizes. It knows the rows and the groups, and so the mean size.
 """
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -20,6 +21,12 @@ from nki_kernels.ops.matmul.weights import scaling_cost, streamed
 ITERATION_NS = 2 * LOOP_ITERATION_NS
 """What an iteration costs, with the filling and the draining of its pipeline."""
 MOST_UNROLLED = 16
+TOP_RUNG = 32
+"""The most that a `ladder` unrolls."""
+ITERATIONS_WORTH = 40
+"""An iteration need not be longer than so many times its own cost."""
+MANY_GROUPS = 16
+"""From so many on, the cores can take whole groups in turn and still end together."""
 TALLER_BY = 1.1
 """A height gets a pass of its own if the next one up takes so much longer."""
 PREFETCH = 2
@@ -64,6 +71,37 @@ def passes(rows: int, groups: int, tallest: int, block_ns: Callable[[int], float
     return [Pass(height, unroll(height)) for height in heights]
 
 
+def ladder(height: int, blocks: int, block_ns: float) -> list[Pass]:
+    """Loops that halve their unrolling, so that few iterations make up any number of blocks."""
+    most = max(1, min(blocks, TOP_RUNG, int(ITERATIONS_WORTH * ITERATION_NS / block_ns)))
+    unrolls = [2 ** (most.bit_length() - 1)]
+    while (
+        unrolls[-1] > 1 and unrolls[-1] * block_ns > 2 * ITERATION_NS
+    ):  # Else empty blocks cost less.
+        unrolls.append(unrolls[-1] // 2)
+    return [Pass(height, unroll) for unroll in unrolls]
+
+
+def passes_in_turns(
+    problem: GroupedProblem, lnc: int, tallest: int, block_ns: Callable
+) -> list[Pass]:
+    """`passes` for many small groups, which the cores take in turn: with the blocks of one core.
+
+    Shorter blocks fill up a taller loop's last iteration, which wastes only that difference.
+    """
+    heights = [tallest]
+    for height in range(tallest - TILE, 0, -TILE):
+        if block_ns(heights[-1]) > TALLER_BY * block_ns(height):
+            heights.append(height)
+    blocks = max(min(problem.groups, problem.rows), ceil_div(problem.rows, tallest))
+    blocks, loops = ceil_div(blocks, lnc), []
+    for height, shorter in itertools.pairwise(heights):
+        expected = blocks / (2 if shorter <= problem.rows / problem.groups else 16)
+        best = math.sqrt(2 * expected * ITERATION_NS / (block_ns(height) - block_ns(shorter)))
+        loops.append(Pass(height, 2 ** round(math.log2(max(1, min(best, expected))))))
+    return loops + ladder(heights[-1], blocks, block_ns(heights[-1]))
+
+
 def rows_stream(chip: Chip, dtype: str, depth: int, height: int, buffers: int) -> Stream:
     """For gathered rows that become rows of the result."""
     return Stream(_transposing(chip, dtype), dtype, dtype, depth, height, buffers, PREFETCH)
@@ -105,7 +143,8 @@ def within(limit: int, loops: Sequence[Pass], plan: Callable[[Sequence[Pass]], P
     """The plan for these loops, or for less of them if that would pass `limit` instructions."""
     while (priced := plan(loops)).instructions > limit:
         if any(each.unroll > 1 for each in loops):
-            loops = [replace(each, unroll=ceil_div(each.unroll, 2)) for each in loops]
+            halved = (replace(each, unroll=ceil_div(each.unroll, 2)) for each in loops)
+            loops = list(dict.fromkeys(halved))
         elif len(loops) > 1:
             loops = loops[len(loops) > 2 :: 2]
         else:
@@ -114,8 +153,8 @@ def within(limit: int, loops: Sequence[Pass], plan: Callable[[Sequence[Pass]], P
 
 
 def table_instructions(problem: GroupedProblem, loops: Sequence[Pass]) -> int:
-    slots = problem.rows // loops[0].height + problem.groups + MOST_UNROLLED
-    return 50 + 22 * ceil_div(slots, TILE) + sum(28 + 4 * each.unroll for each in loops)
+    slots = problem.rows // loops[0].height + problem.groups + max(each.unroll for each in loops)
+    return 50 + 22 * ceil_div(slots, TILE) + sum(29 + 5 * each.unroll for each in loops)
 
 
 def load_instructions(chip: Chip, stream: Stream, chunks: int, gathered: bool) -> int:
@@ -196,9 +235,10 @@ def _product_bytes(problem: GroupedProblem, plan: ProductPass) -> int:
 def outer_plan(problem: GroupedProblem, chip: Chip, lnc: int, limit: int) -> Priced:
     """A block's rows are the depth of one sum in PSUM, so the taller it is, the narrower."""
     k, n, size = problem.k, problem.n, costs.itemsize(problem.dtype)
-    if n >= k or k <= TILE:
+    in_turns = problem.groups >= MANY_GROUPS
+    if not in_turns and (n >= k or k <= TILE):
         n = ceil_div(n, lnc)
-    else:
+    elif not in_turns:
         k = round_up(ceil_div(k, lnc), TILE)
     buffer_bytes = (room(chip, problem.groups) - 2 * STRIPS_BYTES) // 4
     tallest = tallest_heights(problem, buffer_bytes // (BANK * size) * TILE)[0]
@@ -210,7 +250,9 @@ def outer_plan(problem: GroupedProblem, chip: Chip, lnc: int, limit: int) -> Pri
             Stream("copy", problem.dtype, problem.dtype, each.height, width, 2, 1)
             for width in (down, across)
         )
-        return ProductPass(each.height, each.unroll, left, right, row_strips(across, dtype))
+        tiles = min(ceil_div(down, TILE), 4 * BANK // across)  # Narrow results take taller strips.
+        strips = replace(row_strips(tiles * across, dtype), rows=tiles * TILE, columns=across)
+        return ProductPass(each.height, each.unroll, left, right, strips)
 
     def block_ns(height: int) -> float:
         matmuls = height // TILE * ceil_div(k, TILE) * n / min(n, BANK)
@@ -227,12 +269,21 @@ def outer_plan(problem: GroupedProblem, chip: Chip, lnc: int, limit: int) -> Pri
     def priced(loops: Sequence[Pass]) -> Priced:
         short = tuple(outer_pass(problem.out_dtype, each) for each in loops)
         # Long groups are few, so their last blocks get fewer heights, and no unrolling.
-        rarely = loops[:: ceil_div(len(loops), 4)] if problem.rows > loops[0].height else []
-        long = tuple(outer_pass("float32", replace(each, unroll=1)) for each in rarely)
+        heights = list(dict.fromkeys(each.height for each in loops))
+        rarely = heights[:: ceil_div(len(heights), 4)] if problem.rows > heights[0] else []
+        long = tuple(outer_pass("float32", Pass(height, 1)) for height in rarely)
         count = sum(map(instructions, short + long + long[:1]))
         count += (1 + bool(long)) * table_instructions(problem, loops)
-        ns = costs.launch_ns(lnc) + mean_ns(problem, loops, block_ns)
-        return Priced(OuterSchedule(short, long), ns, count)
+        turns = lnc if in_turns else 1
+        ns = costs.launch_ns(lnc) + mean_ns(problem, loops, block_ns) / turns
+        short = tuple(replace(each, unroll=turns * each.unroll) for each in short)
+        return Priced(
+            OuterSchedule(short, long, in_turns), ns, count + 6 * sum(p.unroll for p in short)
+        )
 
     rows = max(problem.rows, problem.groups)  # An idle group takes a block too.
+    if in_turns:
+        return within(
+            limit, passes_in_turns(replace(problem, rows=rows), lnc, tallest, block_ns), priced
+        )
     return within(limit, passes(rows, problem.groups, tallest, block_ns), priced)
