@@ -28,6 +28,7 @@ from nki_kernels.runtime.launches import intercepting
 from nki_kernels.sim.api import MODULES
 from nki_kernels.sim.core import running
 from nki_kernels.sim.launch import launch
+from nki_kernels.sim.trace import Trace
 from nki_kernels.sim.tensor import NkiTensor
 
 MACHINES = ("trn1/1", "trn2/1", "trn2/2", "trn3/1", "trn3/2")
@@ -67,10 +68,14 @@ def _observed(name: str, function: Callable[..., Any], observer: Observer) -> Ca
     return instruction
 
 
-def trace_shapes(call: Launch) -> Any:
+def traced(call: Launch) -> tuple[Any, Trace]:
     """Run a launch on shapes alone, without the timing model."""
     function = call.source.function(simulated=True)
-    return launch(function, call.shapes().bound(function), call.chip, call.lnc, values=False)[0]
+    return launch(function, call.shapes().bound(function), call.chip, call.lnc, values=False)
+
+
+def trace_shapes(call: Launch) -> Any:
+    return traced(call)[0]
 
 
 def on_machine(machine: str) -> contextlib.AbstractContextManager[Any]:
