@@ -51,7 +51,14 @@ def run(peers: Peers) -> Section:
         rows.append((name, *times, f"{scratch / 2**20:.1f}", f"{LOGITS_BYTES / 2**20:,.0f}"))
         targets += [
             Target(f"{name}: share of peak", ours.peak_share, SHARE, "{:.1%}"),
-            Target(f"{name}: scratch over logits", scratch / LOGITS_BYTES, MEMORY_SHARE, "{:.1%}", True, "traced"),
+            Target(
+                f"{name}: scratch over logits",
+                scratch / LOGITS_BYTES,
+                MEMORY_SHARE,
+                "{:.1%}",
+                True,
+                "traced",
+            ),
         ]
     columns = ("Pass", "Ours", "Library's alone", "With its matmuls", "Our scratch", "Its logits")
     table = Table("The loss (modelled, ms; and MiB)", columns, rows)

@@ -1,8 +1,9 @@
-"""NKI's `if`: a run-time loop of one iteration or none."""
+"""Run-time loops that tell a profile what to assume. One of a single iteration is NKI's `if`."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any
 
 import nki.isa as nisa
 import nki.language as nl
@@ -19,3 +20,13 @@ def rarely(flag: nl.NkiTensor, action: Callable[..., None], what: str) -> None:
     count = nisa.register_alloc()
     nisa.register_load(count, flag)
     nl.fori_loop(0, count, body)
+
+
+def repeat(count: Any, body: Callable[[Any], None], assumed: int, case: str) -> None:
+    """A run-time loop. A profile that can't know its `count` takes that `assumed` in a `case`."""
+
+    def marked(index: Any) -> None:
+        body(index)
+
+    marked.assumed = assumed, case  # type: ignore[attr-defined]
+    nl.fori_loop(0, count, marked)

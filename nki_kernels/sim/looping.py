@@ -58,6 +58,13 @@ def rare_iterations(at: Place, reason: str) -> int:
     return int(WORST_CASE.get())
 
 
+def assumed_iterations(at: Place, count: int, case: str) -> int:
+    """The count that a kernel gives for a loop, in some `case`, if no known value decides it."""
+    running().machine.need_values()
+    running().machine.assumptions[at[1]] = f"as many iterations as {case}"
+    return count
+
+
 def iterations(
     at: Place, goes_on: Callable[[int], bool | None], traced: bool
 ) -> Iterator[int | None]:

@@ -26,7 +26,7 @@ def differentiate(op: Op, gradients: Gradients, reads: Collection[str]) -> None:
         outputs = output if isinstance(output, tuple) else (output,)
         values = arguments | dict(zip(ctx.results, outputs, strict=True))
         save(ctx, arguments.keys(), {name: x for name, x in values.items() if name in reads})
-        ctx.set_materialize_grads("out" not in reads)
+        ctx.set_materialize_grads("out" not in reads and "lse" not in reads)
 
     @as_in_forward
     def backward(ctx: Any, *upstream: Tensor | None) -> tuple[Tensor | None, ...]:
@@ -51,7 +51,7 @@ def input_gradients(
     """What a backward returns: a gradient or None for each of the inputs."""
     saved = ctx.others | dict(zip(ctx.tensors, ctx.saved_tensors, strict=True)) | upstream
     if "d_out" in saved and saved["d_out"] is None:
-        saved["d_out"] = torch.zeros_like(saved["out"])
+        saved["d_out"] = torch.zeros_like(saved["out" if "out" in saved else "lse"])  # of a loss
     needs = zip(ctx.inputs, ctx.needs_input_grad, strict=False)
     wanted = [name for name, is_needed in needs if is_needed]
     found = gradients(saved, wanted)

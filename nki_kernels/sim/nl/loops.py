@@ -8,7 +8,7 @@ from ..core import running
 from ..faults import breach, caller, refuse
 from ..indices import DynamicSlice, Register
 from ..isa.registers import NkiScalar, VirtualRegister
-from ..looping import iterations, may_sample, rare_iterations, sampled
+from ..looping import assumed_iterations, iterations, may_sample, rare_iterations, sampled
 from ..tensor import NkiTensor
 
 Bound = Register | int
@@ -29,18 +29,19 @@ def ds(start: Bound | NkiTensor, size: int) -> slice | DynamicSlice:
 
 def fori_loop(lower: Bound, upper: Bound, body_fun: Callable[..., Any], step: int = 1) -> None:
     in_register = any(isinstance(bound, VirtualRegister) for bound in (lower, upper))
-    traced, reason = True, getattr(body_fun, "rarely", None)
-    if (
-        reason
-        and isinstance(lower, int)
-        and lower == 0
-        and _bound(upper) is None
-        and not running().loops.rehearsing
-    ):
-        upper = rare_iterations(caller(), reason)
-        traced = upper > 0  # A profile spends no time on a body that it takes not to run.
+    traced = True
+    if isinstance(lower, int) and lower == 0 and _is_unknown(upper):
+        if reason := getattr(body_fun, "rarely", None):
+            upper = rare_iterations(caller(), reason)
+            traced = upper > 0  # A profile spends no time on a body that it takes not to run.
+        elif assumed := getattr(body_fun, "assumed", None):
+            upper = assumed_iterations(caller(), *assumed)
     for index in _indices(lower, upper, step, traced):
         body_fun(VirtualRegister(index, frozen=True) if in_register else NkiScalar(index))
+
+
+def _is_unknown(bound: Bound) -> bool:
+    return _bound(bound) is None and not running().loops.rehearsing
 
 
 def dynamic_range(
