@@ -1,6 +1,15 @@
 """`torch.ops.nki_kernels`: every op that has a schema, with the gradients of its backward op."""
 
 from nki_kernels.ops.registry import OPS
+from nki_kernels.torch import (  # noqa: F401 (they adapt some)
+    attention_ops,
+    decode_ops,
+    grouped_ops,
+    loss_ops,
+    matmul_ops,
+    mlp_ops,
+    qkv_ops,
+)
 from nki_kernels.torch.autograd import differentiate_by
 from nki_kernels.torch.library import DESCRIBED, custom_op
 
