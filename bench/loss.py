@@ -7,9 +7,9 @@ from typing import Any
 
 import nki_kernels as nk
 from nki_kernels.chips import TRN2
-from nki_kernels.sim.names import HBM
 from nki_kernels.runtime.profiling import launches_of
 from nki_kernels.runtime.report import Report
+from nki_kernels.sim.names import HBM
 
 from .harness import LIBRARY, Job, Section, Table, Target, fastest
 from .peers import Peers

@@ -28,8 +28,8 @@ from nki_kernels.runtime.launches import intercepting
 from nki_kernels.sim.api import MODULES
 from nki_kernels.sim.core import running
 from nki_kernels.sim.launch import launch
-from nki_kernels.sim.trace import Trace
 from nki_kernels.sim.tensor import NkiTensor
+from nki_kernels.sim.trace import Trace
 
 MACHINES = ("trn1/1", "trn2/1", "trn2/2", "trn3/1", "trn3/2")
 _OBSERVING = threading.Lock()  # The devices of a mesh launch from several threads.
