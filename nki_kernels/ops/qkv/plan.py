@@ -36,6 +36,8 @@ def plan(call: Call) -> Priced:
     """The longest chunks that fit SBUF, if possible beside a block of tokens that stays there."""
     chip, lnc = current().chip, current().lnc
     chunks = [CHUNK_BYTES >> halvings for halvings in range(4)]
+    if (format := format_of(call.wq)) and format.in_blocks and _tokens(call) < TILE:
+        chunks.insert(0, 2 * CHUNK_BYTES)  # Each chunk's scales take a transfer too.
     choices = [_plan(call, each, stays) for stays in (True, False) for each in chunks]
     chosen = next((each for each in choices if _bytes(call, each) <= chip.sbuf_bytes), choices[-1])
     flops, dtype, nbytes = work(call)
