@@ -30,6 +30,7 @@ from nki_kernels.torch.qkv_ops import qkv_projection
 from nki_kernels.torch.quantized import Quantized
 from nki_kernels.torch.quantizing import quantize, quantize_linears
 from nki_kernels.torch.sdpa import scaled_dot_product_attention
+from nki_kernels.torch.varlen import varlen_attention
 
 __all__ = [
     "Linear",
@@ -57,6 +58,7 @@ __all__ = [
     "scaled_dot_product_attention",
     "softmax",
     "use_kernels",
+    "varlen_attention",
 ]
 
 if _torch.distributed.is_available():

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from nki_kernels import checks
-from nki_kernels.ops.attention.options import check_window
 from nki_kernels.torch import attention_ops, decode_ops, matmul_ops, ops  # noqa: F401 (registers)
 from nki_kernels.torch.arguments import (
     check_broadcasts,
@@ -158,9 +157,13 @@ def rope(
     return torch.ops.nki_kernels.rope(x, cos, sin, interleaved, layout, out_layout)
 
 
-def _window_sides(window: Any) -> list[int | None]:
-    """An op's integers have 64 bits, so a side such as `sys.maxsize` becomes no limit."""
-    return [None if side is None or side >= 2**62 else side for side in check_window(window)]
+def rate_and_seed(
+    q: Tensor, dropout_p: float, dropout: float, seed: int | None
+) -> tuple[float, Tensor | None]:
+    if dropout_p and dropout:
+        raise ValueError("dropout_p and dropout are one option: pass only one of them")
+    rate, name = (dropout, "dropout") if dropout else (dropout_p, "dropout_p")
+    return rate, attention_ops.seed_tensor(q, rate, name, seed)
 
 
 def attention(
@@ -175,6 +178,9 @@ def attention(
     bias: Tensor | None = None,
     mask: Tensor | None = None,
     segment_ids: Tensor | None = None,
+    sorted_segments: bool = False,
+    key_spans: Indices | None = None,
+    query_offset: int | Indices | None = None,
     sinks: Tensor | None = None,
     return_lse: bool = False,
     dropout_p: float = 0.0,
@@ -189,17 +195,19 @@ def attention(
     check_rank(4, q=q, k=k, v=v)
     check_optional(bias=bias, mask=mask, segment_ids=segment_ids, sinks=sinks)
     check_numbers(scale=scale, softcap=softcap)
-    left, right = _window_sides(window)
-    own = k.shape[2] - q.shape[2]  # query i's own key is key i + own
+    left, right = attention_ops.window_sides(window)
+    own: Any = k.shape[2] - q.shape[2]  # query i's own key is key i + own
+    if isinstance(query_offset, (int, torch.SymInt)):
+        own, query_offset = query_offset, None
     low = None if left is None else own - left
     high = own if checks.flag("causal", causal) else None if right is None else own + right
-    if dropout_p and dropout:
-        raise ValueError("dropout_p and dropout are one option: pass only one of them")
-    rate, name = (dropout, "dropout") if dropout else (dropout_p, "dropout_p")
-    signs = attention_ops.seed_tensor(q, rate, name, seed)
+    places: dict[str, Any] = {"key_spans": key_spans, "query_offset": query_offset}
+    rate, signs = rate_and_seed(q, dropout_p, dropout, seed)
     out, lse = attention_ops.attention(
         q, k, v, bias=bias, mask=mask, segment_ids=segment_ids, sinks=sinks, low=low, high=high,
         scale=scale, softcap=softcap, seed=signs, dropout=rate,
+        **replicated_like(q, {name: as_indices(name, x) for name, x in places.items()}),
+        sorted_segments=checks.flag("sorted_segments", sorted_segments),
     )  # fmt: skip
     return (out, lse) if return_lse else out
 
@@ -227,7 +235,7 @@ def decode_attention(
     check_rank(4, q=q, k_cache=k_cache, v_cache=v_cache)
     check_optional(mask=mask, sinks=sinks)
     check_numbers(scale=scale, softcap=softcap)
-    left, _ = _window_sides(window)  # new tokens are causal, so the right side hides nothing more
+    left, _ = attention_ops.window_sides(window)  # New tokens are causal: no right side counts.
     keys = {"lengths": as_indices("lengths", lengths), "starts": as_indices("starts", starts)}
     check_rank(1, lengths=keys["lengths"])  # type: ignore[arg-type]
     keys |= cache_options(block_table, k_scale, v_scale, cache_layout) | {"mask": mask}

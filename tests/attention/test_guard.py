@@ -91,6 +91,30 @@ def test_left_padding_costs_nothing(options):
     )
 
 
+@pytest.mark.parametrize("heads", [1, 2])
+def test_rows_that_a_full_mask_leaves_empty_cost_nothing(heads):
+    mask = np.random.default_rng(0).random((heads, 140, 140)) < 0.02
+    assert recomputed(*operands(140, 140, 8, heads=2), mask=mask, causal=True) == 0
+
+
+def test_padding_with_an_id_of_its_own_costs_nothing():
+    ids = np.arange(40) // 15
+    assert recomputed(*operands(40, 40, 8, heads=2), segment_ids=ids, mask=ids < 2) == 0
+
+
+@pytest.mark.parametrize("head", [0, 1])
+def test_a_masked_row_that_underflows_is_not_taken_for_empty(head):
+    q, mask = np.concatenate([column(0, 0)] * 2, axis=1), np.array([[True, True], [False, False]])
+    q[0, head] = 1
+    assert recomputed(q, column(-200, -201), column(1, 3), scale=1, mask=mask) == 1
+
+
+def test_a_huge_value_alone_costs_nothing():
+    q, k, v = operands(40, 200)
+    v[0, 0, 7, 3] = 2.0**40
+    assert recomputed(q, k, v) == 0
+
+
 @pytest.mark.parametrize("heads", [[0], [5], [1, 2]])
 def test_only_the_parts_that_fail_are_computed_again(monkeypatch, lnc, heads):
     monkeypatch.setattr(forward_cost, "PART_NS", 1)

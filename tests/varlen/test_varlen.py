@@ -7,8 +7,12 @@ from hypothesis import given, reject, settings
 from hypothesis import strategies as st
 
 import nki_kernels as nk
+from bench.traces import observing
+from nki_kernels.core.split import estimate
 from nki_kernels.ops.attention import cache, varlen_checks, varlen_launch, varlen_plan
 from nki_kernels.runtime.profiling import launches_of
+from nki_kernels.runtime.settings import current
+from nki_kernels.sharding.run import call_of
 from tests.attention.helpers import BF16
 from tests.checks.cases import RefusedError
 from tests.checks.helpers import checked
@@ -156,3 +160,22 @@ def test_any_batch_with_the_table_built_in_the_kernel(data):
             data.draw(ragged_batches(effort=8)).run()
         except RefusedError:
             reject()
+
+
+@pytest.mark.slow
+@pytest.mark.simulator_only
+@pytest.mark.parametrize(
+    ("target", "dtype", "dim", "stored"),
+    [("trn2", BF16, 128, None), ("trn2", BF16, 64, "float8_e4m3"), ("trn1", "float32", 576, None)],
+)
+def test_a_kernel_stays_within_its_plans_instructions_and_sbuf(target, dtype, dim, stored):
+    """The compiler unrolls the body of every loop once, whether or not it runs."""
+    q, pool = nk.Spec((512, 4, dim), dtype), nk.Spec((999, 2, 16, dim), stored or dtype)
+    arguments, issued = (q, pool, pool, [0, 512], [0, 2048]), []
+    options = {"block_table": np.arange(128)[None], "causal": True, "return_lse": True}
+    options["plan"] = {"buckets": 1}
+    with nk.using(target=target, lnc=1), nk.worst_case(), observing(lambda *x: issued.append(x[0])):
+        report = nk.profile(nk.varlen_attention, *arguments, **options)
+        planned = estimate(call_of(nk.varlen_attention, *arguments, **options))
+        assert report.peak_sbuf_bytes <= current().chip.sbuf_bytes
+    assert len(issued) <= planned.instructions

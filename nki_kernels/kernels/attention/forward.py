@@ -36,7 +36,7 @@ from .forward_memory import Memory
 from .forward_schedule import Step, query_blocks, schedule
 from .forward_tensors import Block, Tensors
 from .records import Diagonals, ForwardLaunch
-from .scores import Mask, cap, make_scores
+from .scores import SMALLEST_NORMAL, Mask, cap, make_scores
 
 
 @nki.jit
@@ -127,7 +127,10 @@ def weigh(memory: Memory, step: Step) -> None:
 def hide(memory: Memory, step: Step) -> None:
     """Zero the weights that masks hide. Those that are dropped still count in the row sums."""
     band, p = memory.launch.band, step.p
-    if (keep := memory.options.keep(step)) is not None:
+    keep = memory.options.keep(step)
+    if memory.options.proves_empty(step):
+        nisa.scalar_tensor_tensor(p, p, nl.add, SMALLEST_NORMAL, nl.multiply, keep)
+    elif keep is not None:
         nisa.tensor_tensor(dst=p, data1=p, data2=keep, op=nl.multiply)
     if band.cuts(step.rows, step.seen):
         turned = Diagonals(-band.high, -band.low)
@@ -174,7 +177,10 @@ def divide(memory: Memory, step: Step, guard: Guard) -> None:
     if held.sinks is not None:
         nisa.tensor_scalar(row_sum, row_sum, nl.add, held.sinks[:, nl.ds(step.head, 1)])
     if held.empty is not None:
-        nisa.tensor_tensor(dst=row_sum, data1=row_sum, data2=held.empty[:, place[1]], op=nl.add)
+        empty = held.empty[:, step.head % held.empty.shape[1], place[1]]
+        if memory.options.proves_empty(step):
+            nisa.tensor_scalar(dst=empty, data=row_sum, op0=nl.equal, operand0=0.0)
+        nisa.tensor_tensor(dst=row_sum, data1=row_sum, data2=empty, op=nl.add)
     nisa.reciprocal(dst=inverse, data=row_sum)
     if memory.options.gain != 1:
         nisa.tensor_scalar(inverse, inverse, nl.multiply, memory.options.gain)

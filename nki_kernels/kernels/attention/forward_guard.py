@@ -120,7 +120,7 @@ def as_max_and_sum(
     mantissa, one = 2**MANTISSA_BITS - 1, EXPONENT_BIAS << MANTISSA_BITS
     nisa.tensor_scalar(bits, bits, nl.bitwise_and, mantissa, op1=nl.bitwise_or, operand1=one)
     if empty is not None:
-        empty = empty.expand_dim(1).broadcast(1, sums.shape[1])
+        empty = empty if empty.shape == sums.shape else empty.broadcast(1, sums.shape[1])
         nisa.tensor_tensor(dst=sums, data1=sums, data2=empty, op=nl.subtract)
         nisa.scalar_tensor_tensor(neg_max, empty, nl.multiply, -LOWEST, nl.add, neg_max)
     return neg_max, sums

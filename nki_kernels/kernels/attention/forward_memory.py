@@ -99,7 +99,10 @@ class Memory:
         )
         if block.tokens.size % TILE:  # The rows that are missing must pass the guard.
             nisa.memset(dst=totals[:, :, rows[1] - 1], value=1.0, engine=nisa.engine.gpsimd)
-        empty = hbm.empty_rows(block) if sinks is None else None
+        if self.options.finds_empty:
+            empty = new_tile((TILE, heads if self.options.differs_by_head else 1, rows[1]))
+        else:
+            empty = hbm.empty_rows(block) if sinks is None else None
         return Queries(q_t, sinks, empty, totals, new_tile((TILE, 2, *rows)), out)
 
     def _load_keys(self, block: Block) -> tuple[nl.NkiTensor, nl.NkiTensor]:

@@ -24,7 +24,19 @@ class Options:
         self.hbm = hbm
         self._dropout = hbm.dropout() if hbm.launch.scoring.dropout else None
         self.gain = self._dropout.gain if self._dropout else 1.0
+        may_hide_rows = hbm.mask is not None or (
+            hbm.q_ids is not None and (hbm.key_masks > 0 or hbm.queries != hbm.keys)
+        )
+        self.finds_empty = may_hide_rows and hbm.bias is None and hbm.sinks is None
+        self.differs_by_head = hbm.key_masks > 1 or _is_by_head(hbm.mask)
         self._made: dict[Hashable, Any] = {}
+
+    def proves_empty(self, step: Step) -> bool:
+        """Whether its visible weights are kept above 0, so that only an empty row sums to 0.
+
+        That is dearer than masking alone, so one head does it for all that share its masks.
+        """
+        return self.finds_empty and (step.head == 0 or self.differs_by_head)
 
     def prefetch(self, step: Step) -> None:
         self.bias(step)
@@ -111,8 +123,11 @@ class Options:
 
 def _place(source: nl.NkiTensor | None, step: Step) -> tuple:
     """Equal for the steps of a block that need the same part of `source`."""
-    by_head = source is not None and source.shape[1] > 1
-    return step.queries.index, step.head * by_head, step.rows, step.seen
+    return step.queries.index, step.head * _is_by_head(source), step.rows, step.seen
+
+
+def _is_by_head(source: nl.NkiTensor | None) -> bool:
+    return source is not None and source.shape[1] > 1
 
 
 def _turned(part: nl.NkiTensor, rows: Span, keys: Span) -> nl.NkiTensor:

@@ -141,7 +141,7 @@ class Tensors:
         empty = new_tile((TILE, ceil_div(block.tokens.size, TILE)))
         nisa.iota(empty, [[TILE, empty.shape[1]]], block.tokens.start + high, channel_multiplier=1)
         nisa.tensor_scalar(empty, empty, nl.minimum, self.keys - 1.0, op1=nl.less, operand1=first)
-        return empty
+        return empty.expand_dim(1)
 
     def store_out(self, block: Block, out: nl.NkiTensor) -> None:
         store_stack(block.of(self.out), out)

@@ -71,6 +71,7 @@ class Turn(Tensors):
 
     def load_queries(self, q_t: nl.NkiTensor, block: Block) -> None:
         self._load_transposed(q_t, self.hbm.q, _queries(block), block.heads)
+        self.index(self.hbm.out, _queries(block), skips_padding=True)  # The last store waits less.
         if self.q_ids is not None:  # They take two transfers, so they start early.
             self.ids(block, of_keys=False, is_across=not self.launch.exact)
 
@@ -121,7 +122,7 @@ class Turn(Tensors):
         return self._codes(_keys(block))
 
     def empty_rows(self, block: Block) -> nl.NkiTensor | None:
-        return self.empty(_queries(block), self.launch.band).tile
+        return self.empty(_queries(block), self.launch.band).tile.expand_dim(1)
 
     def store_out(self, block: Block, out: nl.NkiTensor) -> None:
         """With a `v_scale` it comes as float32, so that it is rounded once."""

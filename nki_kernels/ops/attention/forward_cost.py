@@ -92,9 +92,10 @@ def instructions(problem: AttentionProblem, chip: Chip, lnc: int, plan: ForwardB
         return exact
     work, steps = exact_cost.work_of(problem, lnc, plan), _steps(problem, lnc, plan)
     drops, kv_heads = problem.drops, ceil_div(plan.head_block, problem.group)
+    loads = (problem.bias_shape is not None) + _has_keep(problem)
     total = work.columns / TILE * (1 + drops) + work.strips * (1 + drops)
-    total += steps.key_tiles * (1 + 2 * drops + problem.has_segments + problem.option_loads / 2)
-    total += steps.steps * (1 + 3 * problem.scoring.is_capped + 5 * problem.option_loads)
+    total += steps.key_tiles * (1 + 2 * drops + problem.has_segments + loads / 2)
+    total += steps.steps * (1 + 3 * problem.scoring.is_capped + 5 * loads)
     total += 2 * steps.steps * problem.has_segments + 8 * steps.rows
     total += 4 * work.query_tiles * problem.is_banded + work.q_blocks * (28 + 2 * plan.head_block)
     total += (

@@ -19,7 +19,7 @@ from nki_kernels.ops.attention.varlen_plan import VarlenPlan
 from nki_kernels.sharding.mesh import Mesh
 from nki_kernels.sharding.run import run_on
 
-FEWEST_PAGED_KEYS = 1024
+FEWEST_PAGED_KEYS = 2048
 
 
 def varlen_attention(

@@ -41,7 +41,7 @@ def check_varlen(given: Mapping[str, Any]) -> dict[str, Any]:
     """The arguments, checked and in one form.
 
     `causal` and `window` become `left` and `right`: the keys that a query sees before and after
-    its own, or None. `max_seqlen_q` and `max_seqlen_k` become powers of two, or all that there is.
+    its own, or None. `max_seqlen_q` and `max_seqlen_k` are rounded up to one of a few values.
     """
     q = checks.array("q", given["q"])
     checks.rank("q", q, "tokens", "heads", "dim")
@@ -63,7 +63,7 @@ def check_varlen(given: Mapping[str, Any]) -> dict[str, Any]:
     most_q = _check_longest("max_seqlen_q", given.get("max_seqlen_q"), q_lengths)
     most_k = _check_longest("max_seqlen_k", given.get("max_seqlen_k"), k_lengths)
     if most_k is None and k_lengths is not None:
-        most_k = _power_of_two(int(k_lengths.max(initial=0)))
+        most_k = _rounded_up(int(k_lengths.max(initial=0)))
     if is_paged:
         keys["block_table"] = _check_pages(keys, room, q_lengths, k_lengths, left)
     # A table that the host holds can be widened, so its width needn't choose the kernel.
@@ -157,7 +157,7 @@ def _check_longest(name: str, value: Any, lengths: np.ndarray | None) -> int | N
             f"{name} is {most}, but sequence {lengths.argmax()} has {lengths.max()} tokens: "
             "raise it, or leave it out"
         )
-    return _power_of_two(most)
+    return _rounded_up(most)
 
 
 def _check_pages(
@@ -180,5 +180,7 @@ def _check_pages(
     return cache.check_pages(pool, first, stop)
 
 
-def _power_of_two(count: int) -> int:
-    return 1 << (max(count, 1) - 1).bit_length()
+def _rounded_up(count: int) -> int:
+    """To a power of two, or above 4,096 also to one and a half times one."""
+    power = 1 << (max(count, 1) - 1).bit_length()
+    return 3 * power // 4 if 4096 < count <= 3 * power // 4 else power

@@ -30,6 +30,8 @@ TURN_TILES = 1200
 QUERY_TILES = 3
 """Finishing a tile of queries takes about as long as this many of scores."""
 MOST_ENTRIES = 16
+MOST_BUCKETS = 8
+"""In a doubling of the keys. A plan with room for so many has room for longer turns too."""
 MAX_KEY_BLOCK = 2048
 INDEX_NS = 5_000
 """From the start of a turn to its first gather."""
@@ -139,14 +141,14 @@ def buckets_of(problem: VarlenProblem, chip: Chip, lnc: int, plan: VarlenPlan) -
     block, count, exact = plan.query_block or TILE, plan.buckets or 1, bool(plan.exact)
     turns: dict = {(block, 0): (_empty_turns(problem, block), None)}
     for queries in sorted({TILE, block}):
-        share = 1 if queries == block else 2
-        for keys in _key_counts(problem, queries, max(count // share**2, 1)):
+        share = 1 if queries == block else 4
+        for keys in _key_counts(problem, queries, count if queries == block else 1):
             shaped = functools.partial(_turns, problem, chip, lnc, queries, keys)
             usual = shaped(TURN_TILES // share, exact)
-            turns[queries, keys] = (
-                usual,
-                None if usual.plan.exact else shaped(TURN_TILES // 4, True),
-            )
+            if count == MOST_BUCKETS and usual.problem.heads < problem.longest.heads:
+                usual = shaped(2 * TURN_TILES // share, exact)
+            again = None if usual.plan.exact else shaped(TURN_TILES // 6, True)
+            turns[queries, keys] = usual, again
     return Buckets(turns)
 
 
@@ -190,9 +192,13 @@ def _turns(
         return idles**4 * max(ratio := each * heads / lnc / tiles, 1 / ratio)
 
     turn = _with_shape(entry, *min(shapes, key=misfit))
-    pins = AttentionPlan(query_block=queries, exact=exact)
-    narrower = replace(pins, query_block=TILE)
-    for priced in (each for pin in (pins, narrower) for each in _dense_plans(turn, chip, lnc, pin)):
+    # A block of keys hides the gathers of the next, so none should be short.
+    level = round_up(ceil_div(keys, ceil_div(keys, MAX_KEY_BLOCK)), TILE)
+    pins = (
+        AttentionPlan(None, queries, level, exact=exact),
+        AttentionPlan(None, TILE, exact=exact),
+    )
+    for priced in (each for pin in pins for each in _dense_plans(turn, chip, lnc, pin)):
         blocks = ForwardBlocking(**vars(priced.plan))
         room = chip.sbuf_bytes - forward_cost.sbuf_bytes(turn, chip, blocks)
         if blocks.key_block <= MAX_KEY_BLOCK and _staging_bytes(turn, blocks) <= room:
