@@ -12,6 +12,9 @@ from .ops.attention.forward_plan import AttentionPlan
 from .ops.attention.varlen import varlen_attention
 from .ops.attention.varlen_backward import varlen_attention_backward
 from .ops.attention.varlen_plan import VarlenPlan
+from .ops.experts.backward import MoeGradients, moe_backward
+from .ops.experts.forward import moe
+from .ops.experts.route import route, route_backward
 from .ops.grouped.outer import grouped_outer
 from .ops.grouped.product import grouped_matmul
 from .ops.loss.backward import linear_cross_entropy_backward
@@ -55,6 +58,7 @@ __all__ = [
     "Layout",
     "MatmulPlan",
     "Mesh",
+    "MoeGradients",
     "Quantized",
     "Report",
     "ShardError",
@@ -80,6 +84,8 @@ __all__ = [
     "load",
     "matmul",
     "matmul_chain",
+    "moe",
+    "moe_backward",
     "profile",
     "qkv_projection",
     "quantize",
@@ -87,6 +93,8 @@ __all__ = [
     "rms_norm_backward",
     "rope",
     "rope_backward",
+    "route",
+    "route_backward",
     "rules",
     "simulate",
     "softmax",

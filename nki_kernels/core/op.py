@@ -78,6 +78,8 @@ class Positions(NamedTuple):
     """The last axis in so many parts of equal work, each with what it needs of the others."""
     once: tuple[str, ...] = ()
     """Operands and results that go with the first part of the last axis alone."""
+    only_adds: bool = False
+    """Whether parts differ in nothing else, and those operands are terms of a sum, as a bias is."""
 
 
 class Case(NamedTuple):
@@ -131,6 +133,8 @@ class Op:
     """Results for a backward pass, in the first operand's dtype. Only `save=True` makes them."""
     in_float32: tuple[str, ...] = ()
     """Results that are float32, whatever the operands are."""
+    dtypes: Mapping[str, str] = field(default_factory=dict)
+    """Those of the results that have one dtype, whatever the operands'."""
     weights: tuple[str, ...] = ()
     """The operands that may be `Quantized`."""
     cases: Mapping[str, Case] = field(default_factory=dict)

@@ -6,6 +6,9 @@ from nki_kernels.ops.attention.decode import DECODE_ATTENTION
 from nki_kernels.ops.attention.forward import ATTENTION
 from nki_kernels.ops.attention.varlen import VARLEN_ATTENTION
 from nki_kernels.ops.attention.varlen_backward import VARLEN_ATTENTION_BACKWARD
+from nki_kernels.ops.experts.backward import MOE_BACKWARD
+from nki_kernels.ops.experts.forward import MOE
+from nki_kernels.ops.experts.route import ROUTE, ROUTE_BACKWARD
 from nki_kernels.ops.grouped.outer import GROUPED_OUTER
 from nki_kernels.ops.grouped.product import GROUPED_MATMUL
 from nki_kernels.ops.loss.backward import LINEAR_CROSS_ENTROPY_BACKWARD
@@ -35,6 +38,10 @@ OPS = {
         GATED_ACTIVATION_BACKWARD,
         GROUPED_MATMUL,
         GROUPED_OUTER,
+        ROUTE,
+        ROUTE_BACKWARD,
+        MOE,
+        MOE_BACKWARD,
         LINEAR_CROSS_ENTROPY,
         LINEAR_CROSS_ENTROPY_BACKWARD,
         SOFTMAX,

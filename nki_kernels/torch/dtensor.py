@@ -28,14 +28,17 @@ WHOLE = Replicate()
 
 def _rules(op: Op, *args: Any) -> list[Rule]:
     """Everything whole, or sharded along any one axis that the op's meshes may share."""
-    arguments, positions = named(op.schema, args), op.positions.axes if op.positions else ()
+    arguments = named(op.schema, args)
+    positions = op.positions.axes if op.positions and not op.positions.only_adds else ()
     tensors = [name for name, x in parameters(op.schema).items() if "Tensor" in str(x.type)]
     sizes, axes = op.sizes_of(arguments), op.axes_of(arguments)
 
     multiples = {axis for own in axes.values() for axis in own if times(axis) > 1}
 
     def inputs(names: set[str | None]) -> list[Placement | None]:
-        return [None if arguments[n] is None else _along(axes.get(n, ()), names) for n in tensors]
+        places = {n: _along(axes.get(n, ()), names) for n in tensors}
+        places |= dict.fromkeys(_added_once(op, names), Partial())
+        return [None if arguments[n] is None else places[n] for n in tensors]
 
     rules: list[Rule] = [([WHOLE] * len(op.results(arguments)), inputs(set()))]
     for axis, size in sizes.items():
@@ -53,6 +56,11 @@ def _rules(op: Op, *args: Any) -> list[Rule]:
     return rules
 
 
+def _added_once(op: Op, names: set[str | None]) -> tuple[str, ...]:
+    """The operands of which each device adds a share, and their gradients, which each has whole."""
+    return op.positions.once if op.positions and op.positions.axes[-1] in names else ()
+
+
 def _along(axes: tuple[str | None, ...], names: set[str | None]) -> Placement:
     """A tensor that lacks the axis, or broadcasts along it, is replicated."""
     return next((Shard(index) for index, axis in enumerate(axes) if axis in names), WHOLE)
@@ -60,12 +68,14 @@ def _along(axes: tuple[str | None, ...], names: set[str | None]) -> Placement:
 
 def _output(op: Op, result: str, arguments: Arguments, names: set[str | None]) -> Placement | None:
     """None if the devices' results can't be put together by PyTorch's collectives."""
-    if result not in op.wanted(arguments):
+    if result not in op.wanted(arguments) or result in _added_once(op, names):
         return WHOLE
     place = _along(followed(op.shape_of(result, arguments), op.results(arguments)[result]), names)
     if place != WHOLE:
         return place
-    if op.source_of(result, arguments):  # Each device has the gradient from its own rows.
+    if (
+        op.source_of(result, arguments) or result in op.saved
+    ):  # Each device has the gradient from its own rows.
         return Partial()
     # A partial sum has no epilogue, and is rounded only on request: see `matmul_ops._gradient`.
     dtype = result_dtype(op, result, arguments, lambda x: x.tensor_meta.dtype)

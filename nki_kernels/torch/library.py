@@ -148,6 +148,8 @@ def named(schema: str, args: tuple) -> Arguments:
 
 
 def result_dtype(op: Op, result: str, arguments: Arguments, dtype_of: Callable) -> torch.dtype:
+    if result in op.dtypes:
+        return getattr(torch, op.dtypes[result])
     if result in op.in_float32 or (op.reduction and result in op.reduction.merged_with.values()):
         return torch.float32
     like = op.source_of(result, arguments) or next(iter(arguments))

@@ -77,6 +77,23 @@ class RandomQuantized(Random):
         return nk.quantize(values, self.codes, block=self.block)[..., top:, left:]
 
 
+@dataclass(frozen=True)
+class RandomIds(Random):
+    """Choices among `size` experts from `first` on. Some repeat, and "stray" ones are outside."""
+
+    first: int = 0
+
+    def make(self, seed):
+        draws = np.random.default_rng(seed).random(self.shape)
+        shares = {
+            "even": draws,
+            "skewed": draws**6,
+            "same": 0 * draws + 0.9,
+            "stray": 3 * draws - 1,
+        }
+        return np.floor(self.first + self.size * shares[self.pattern]).astype(self.dtype)
+
+
 def _on_some_rows(fill):
     return lambda x, rng: np.where(rng.random((*x.shape[:-1], 1)[: x.ndim]) < 0.3, fill, x)
 

@@ -64,6 +64,12 @@ def _loss_gradient_dtypes(**given):
     return [given[name].dtype for name in names if isinstance(given.get(name), np.ndarray)]
 
 
+def _moe_gradient_dtypes(**arguments):
+    names = ("x", "w_gate_up", "w_down", "expert_weights", "gate_up_bias", "down_bias")
+    sources = [arguments.get(name) for name in names if arguments.get(f"{name}_grad", True)]
+    return [source.dtype for source in sources if isinstance(source, np.ndarray)]
+
+
 _DTYPES = {
     "matmul": lambda a, b, **options: [result_dtype(a.dtype, b.dtype, **options)],
     "matmul_chain": lambda a, **_: [a.dtype],
@@ -72,6 +78,10 @@ _DTYPES = {
     "gated_activation": lambda gate, **_: [gate.dtype],
     "gated_activation_backward": lambda gate, **_: [gate.dtype] * 2,
     "grouped_matmul": lambda a, out_dtype=None, **_: [out_dtype or a.dtype],
+    "route": lambda **_: ["float32", "int32"],
+    "route_backward": lambda logits, **_: [logits.dtype],
+    "moe": lambda x, out_dtype=None, save=False, **_: [out_dtype or x.dtype] + [x.dtype] * 2 * save,
+    "moe_backward": _moe_gradient_dtypes,
     "grouped_outer": lambda left, out_dtype=None, **_: [out_dtype or left.dtype],
     "linear_cross_entropy": lambda return_lse=False, **_: ["float32"] * (1 + return_lse),
     "linear_cross_entropy_backward": _loss_gradient_dtypes,

@@ -15,7 +15,7 @@ from hypothesis.extra.numpy import mutually_broadcastable_shapes
 from nki_kernels import Mesh
 from nki_kernels.core.axes import in_layout
 from nki_kernels_reference.matmul import ACTIVATIONS
-from tests.checks.cases import Case, Random, RandomQuantized
+from tests.checks.cases import Case, Random, RandomIds, RandomQuantized
 
 FLOATS = ("float32", "bfloat16", "float16")
 OPERANDS = (*FLOATS, "int8", "float8_e4m3", "float8_e5m2", "float8_e4m3fn")
@@ -302,6 +302,85 @@ def losses(draw, effort=1, op="linear_cross_entropy"):
     if "bias" in options and options.get("bias_grad", True):
         options["x_grad"] = draw(st.booleans())
     return on_any_machine(draw, op, arguments | options)
+
+
+def router_arguments(draw, tokens, experts):
+    logits = draw(arrays((tokens, experts), patterns=(*VALUES, "padded"), magnitudes=(1, 4, 0.01)))
+    options = some(draw, normalize=st.booleans(), scale=one(2.5, -1), mesh=meshes("m"))
+    return {"logits": logits, "scoring": draw(one("softmax", "sigmoid", "sigmoid"))} | options
+
+
+@st.composite
+def routings(draw, effort=1):
+    tokens, size = sizes(draw, 6 * effort, tokens=(700, 128), dim=(256, 32))
+    groups = draw(one(1, 1, 2, 3, 8))
+    arguments, top_groups = router_arguments(draw, tokens, groups * size), groups
+    if arguments["scoring"] == "sigmoid":
+        top_groups = draw(st.integers(1, groups))
+        arguments |= {"groups": groups, "top_groups": top_groups}
+        arguments |= some(draw, bias=arrays((groups * size,)))
+    top_k = draw(st.integers(1, min(20, size * top_groups)))
+    return on_any_machine(draw, "route", arguments | {"top_k": top_k})
+
+
+@st.composite
+def routing_gradients(draw, effort=1):
+    tokens, experts = sizes(draw, 6 * effort, tokens=(700, 128), dim=(600, 64))
+    shape = (tokens, draw(st.integers(1, min(10, experts))))
+    choices = {"ids": RandomIds(shape, draw(one("int32", "int64")), "even", experts)}
+    choices["d_weights"] = draw(arrays(shape))
+    return on_any_machine(draw, "route_backward", router_arguments(draw, tokens, experts) | choices)
+
+
+def mixture_arguments(draw, effort):
+    """Routing that is even, skewed, all to one expert, or partly outside those that are held."""
+    tokens, top_k, count, hidden, inner = sizes(
+        draw, 3 * effort, tokens=(1100, 64), top_k=(9, 2), experts=(140, 2), hidden=(2200, 128),
+        inner=(1100, 128),
+    )  # fmt: skip
+    x, first = draw(arrays((tokens, hidden))), draw(one(0, 0, 3, 1000))
+    layout = {name: draw(seldom) for name in ("transposed", "interleaved")}
+    way = -1 if layout["transposed"] else 1
+    shapes = {"w_gate_up": (2 * inner, hidden)[::way], "w_down": (hidden, inner)[::way]}
+    weights = {
+        name: maybe_quantized(draw, draw(arrays((count, *shape), x.dtype, magnitudes=(0.1, 0.01))))
+        for name, shape in shapes.items()
+    }
+    routing = draw(one("int32", "int64")), draw(one("even", "skewed", "same", "stray")), count
+    ids = RandomIds((tokens, top_k), *routing, first=first)
+    options = some(
+        draw,
+        gate_up_bias=arrays((count, 2 * inner), x.dtype),
+        down_bias=arrays((count, hidden), x.dtype),
+        mesh=meshes(
+            "m", "experts", *["inner"] * (way == 1 or type(weights["w_gate_up"]) is Random)
+        ),
+        **GATING,
+    )
+    options |= {"held_ids": list(range(first, first + count))} if first and count else {}
+    choices = {"expert_ids": ids, "expert_weights": draw(arrays(ids.shape, magnitudes=(1, 0.1)))}
+    return {"x": x} | weights | choices | layout | options, inner
+
+
+@st.composite
+def mixtures(draw, effort=1):
+    arguments, _ = mixture_arguments(draw, effort)
+    options = some(
+        draw, residual=arrays(arguments["x"].shape), out_dtype=floats, save=st.booleans()
+    )
+    return on_any_machine(draw, "moe", arguments | options)
+
+
+@st.composite
+def mixture_gradients(draw, effort=1):
+    arguments, inner = mixture_arguments(draw, effort)
+    x, shape = arguments["x"], (*arguments["expert_ids"].shape, inner)
+    arguments |= {name: draw(arrays(shape, x.dtype)) for name in ("gate", "up")}
+    arguments["d_out"] = draw(arrays(x.shape, x.dtype, magnitudes=(1, 0.01)))
+    flags = (f"{name}_grad" for name in ("x", "w_gate_up", "w_down", "gate_up_bias", "down_bias"))
+    return on_any_machine(
+        draw, "moe_backward", arguments | some(draw, **dict.fromkeys(flags, st.booleans()))
+    )
 
 
 def row_shapes(draw, effort):
@@ -654,6 +733,10 @@ STRATEGIES = {
     "gated_activation_backward": functools.partial(gatings, op="gated_activation_backward"),
     "grouped_matmul": grouped_matmuls,
     "grouped_outer": grouped_outers,
+    "route": routings,
+    "route_backward": routing_gradients,
+    "moe": mixtures,
+    "moe_backward": mixture_gradients,
     "linear_cross_entropy": losses,
     "linear_cross_entropy_backward": functools.partial(losses, op="linear_cross_entropy_backward"),
     "softmax": softmaxes,

@@ -132,6 +132,14 @@ def plain_mlp(
     return middle @ w_down.T + down_bias + residual
 
 
+def plain_moe(x, w_gate_up, w_down, ids, weights, biases=(0, 0), **gating):
+    """Every expert on every token."""
+    gate, up = (torch.einsum("th,eih->tei", x, w_gate_up) + biases[0]).chunk(2, -1)
+    terms = torch.einsum("tei,ehi->teh", plain_gating(gate, up, **gating), w_down) + biases[1]
+    shares = (weights[..., None] * (ids[..., None] == torch.arange(len(w_down)))).sum(1)
+    return torch.einsum("te,teh->th", shares, terms)
+
+
 def mlp_tensors(shape, inner, *terms, dtype=torch.float32):
     """x, the three weights, and the named terms."""
     hidden = shape[-1]
