@@ -6,6 +6,7 @@ import numpy as np
 
 from .attention_errors import StripErrors
 from .attention_scores import ALL, Block, Scores, grouped_matmul, rounded, visible
+from .rope import in_layout
 from .rounding import Bounds
 
 __all__ = [
@@ -26,6 +27,7 @@ def attention(
     *,
     sinks: Any = None,
     transpose_v: bool = False,
+    out_layout: str = "HND",
     return_lse: bool = False,
     precision: Any = None,
     out_dtype: Any = None,
@@ -46,6 +48,7 @@ def attention(
                 total += grouped_matmul(p, strip.scores.widened(v[:, :, block.columns]))
             out[:, :, strip.rows] = rounded(total, precision)
             lse[:, :, strip.rows] = strip.lse[..., 0]
+    out = in_layout(out, out_layout)
     return (out, lse) if return_lse else out
 
 
@@ -56,6 +59,7 @@ def attention_tolerance(
     *,
     return_lse: bool = False,
     transpose_v: bool = False,
+    out_layout: str = "HND",
     out_dtype: Any = None,
     chip_errors: bool = True,
     **options: Any,
@@ -71,6 +75,7 @@ def attention_tolerance(
         for strip in Scores.of(q, k, **options).strips():
             errors = StripErrors(strip, v, chip_errors)
             out[:, :, strip.rows], lse[:, :, strip.rows] = errors.of_out(out_dtype), errors.of_lse()
+    out = in_layout(out, out_layout)
     return (out.view(Bounds), lse[..., 0]) if return_lse else out.view(Bounds)
 
 

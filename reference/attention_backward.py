@@ -8,6 +8,7 @@ from .attention import attention, attention_tolerance
 from .attention_scores import Block, Scores, by_group, grouped_matmul, part_of, rounded
 from .gradient_errors import RowErrors
 from .gradient_terms import BackwardCall, Rows
+from .rope import in_layout
 from .rounding import Bounds, finite, sum_error, with_rounding
 
 
@@ -30,6 +31,7 @@ def attention_backward(
     d_out: np.ndarray,
     *,
     transpose_v: bool = False,
+    out_layout: str = "HND",
     precision: Any = None,
     d_lse: Any = None,
     bias_grad: bool = True,
@@ -43,6 +45,7 @@ def attention_backward(
     undoes the rounding of lse. With None for both it gives the true gradients. With None and a
     dtype as `precision` it is a baseline: unfused autograd that stores its tensors in that dtype.
     """
+    out, d_out = _heads_first(out, out_layout), in_layout(d_out, out_layout)
     scores = Scores.of(q, k, precision=precision, **options)
     v = v.swapaxes(2, 3) if transpose_v else v
     call = BackwardCall(scores, v, out, lse, d_out, d_lse, renormalize)
@@ -70,6 +73,7 @@ def attention_backward_tolerance(
     d_out: np.ndarray,
     *,
     transpose_v: bool = False,
+    out_layout: str = "HND",
     d_lse: Any = None,
     bias_grad: bool = True,
     grad_dtype: Any = None,
@@ -81,6 +85,7 @@ def attention_backward_tolerance(
 
     With None for `out` and `lse` it also allows for any that are within `attention_tolerance`.
     """
+    out, d_out = _heads_first(out, out_layout), in_layout(d_out, out_layout)
     scores, v = Scores.of(q, k, **options), v.swapaxes(2, 3) if transpose_v else v
     forward_errors = None
     if out is None or lse is None:
@@ -99,6 +104,10 @@ def attention_backward_tolerance(
                 errors.add(block, rows.d_out, *rows.term_errors(block))
         results = exact.gradients(transpose_v), errors.gradients(transpose_v)
         return Gradients(*map(_bounds, *results, _term_counts(scores), _dtypes(scores, grad_dtype)))
+
+
+def _heads_first(out: np.ndarray | None, layout: str) -> np.ndarray | None:
+    return None if out is None else in_layout(out, layout)
 
 
 class _Sums:

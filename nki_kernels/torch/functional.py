@@ -182,6 +182,7 @@ def attention(
     key_spans: Indices | None = None,
     query_offset: int | Indices | None = None,
     sinks: Tensor | None = None,
+    out_layout: str = "HND",
     return_lse: bool = False,
     dropout_p: float = 0.0,
     dropout: float = 0.0,
@@ -208,6 +209,7 @@ def attention(
         scale=scale, softcap=softcap, seed=signs, dropout=rate,
         **replicated_like(q, {name: as_indices(name, x) for name, x in places.items()}),
         sorted_segments=checks.flag("sorted_segments", sorted_segments),
+        out_layout=checks.choice("out_layout", out_layout, checks.LAYOUTS),
     )  # fmt: skip
     return (out, lse) if return_lse else out
 

@@ -519,6 +519,7 @@ def attention_arguments(draw, budget):
         mask=arrays(scores, "bool", ("normal", "ramp", "hidden rows")),
         segment_ids=own_ids | ids(keys) if queries == keys else own_ids,
         transpose_v=st.just(True),
+        out_layout=st.just("NHD"),
         **score_options(heads),
     )
     ends = st.lists(st.integers(0, keys), min_size=2, max_size=2).map(sorted)
@@ -572,7 +573,8 @@ def gradients(draw, effort=1):
     arguments = attention_arguments(draw, 40 * effort)
     q, v = arguments["q"], arguments["v"]
     rows, v_dim = q.shape[:3], v.shape[2 if "transpose_v" in arguments else 3]
-    d_out = draw(arrays((*rows, v_dim), q.dtype, magnitudes=(1, 0.01)))
+    shape = in_layout((*rows, v_dim), arguments.get("out_layout"))
+    d_out = draw(arrays(shape, q.dtype, magnitudes=(1, 0.01)))
     options = some(
         draw,
         d_lse=arrays(rows, "float32"),

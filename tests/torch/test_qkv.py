@@ -109,3 +109,24 @@ def test_it_compiles(dynamic):
     tensors = qkv_tensors((2, 5, 12), 4, 2, 8, *EVERY_TERM)
     found, expected = (value_and_gradients(f, tensors) for f in (compiled, projection))
     torch.testing.assert_close(found, expected, rtol=0, atol=0)
+
+
+def layer(x, wq, wk, wv, norm, wo, w_gate, w_up, w_down):
+    options = {"head_dim": 8, "norm_weight": norm, "return_x": True}
+    q, k, v, x = nkt.qkv_projection(x, wq, wk, wv, **options, **TABLES)
+    heads = nkt.attention(q, k, v, causal=True, out_layout="NHD")
+    x = nkt.linear(heads.flatten(2), wo, residual=x)
+    return nkt.gated_mlp(x, w_gate, w_up, w_down, norm_weight=norm, residual=x)
+
+
+def test_a_layer_is_four_launches_and_leaves_pytorch_nothing():
+    others = random_tensors((12, 32), (20, 12), (20, 12), (12, 20))
+    x, *weights = (
+        t.bfloat16() for t in (*qkv_tensors((2, 5, 12), 4, 2, 8, "norm_weight"), *others)
+    )
+    with nkt.profile() as forward:
+        out = layer(x.requires_grad_(), *weights)
+    with nkt.profile() as backward:
+        torch.autograd.grad(out, x, out.detach())
+    assert forward.count == 4
+    assert [*forward.pytorch, *backward.pytorch] == []

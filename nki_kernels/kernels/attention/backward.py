@@ -26,6 +26,7 @@ import nki
 import nki.isa as nisa
 import nki.language as nl
 
+from ..layouts import heads_first
 from ..pipeline import run_pipeline
 from ..spans import TILE, round_up
 from ..tiles import new_block, new_tile
@@ -59,6 +60,7 @@ def attention_backward_kernel(
     launch: BackwardLaunch,
 ) -> tuple[nl.NkiTensor, ...]:
     """dq, dk and dv, and the parts of dbias if the launch gives it a dtype."""
+    out, d_out = heads_first(out, launch.out_by_token), heads_first(d_out, launch.out_by_token)
     hbm = BackwardInputs(lse, q, k, v, out, d_out, d_lse, row_sums, bias, mask, q_ids, k_ids)
     hbm.code_tables = () if signs is None else (signs, q_codes, k_codes)
     schedule, gradients = Schedule(q.shape, k.shape, launch), GradientStores(hbm, launch)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any, ClassVar
 
 import nki.isa as nisa
@@ -62,6 +63,15 @@ class Stack:
         heads = hbm.flatten_dims(0, 1)[self.heads.slice]
         return heads.slice(axis, self.tokens.start, self.tokens.stop)
 
+    def parts_of(self, hbm: nl.NkiTensor) -> list[nl.NkiTensor]:
+        """`of`, with a view for each batch entry if the tensor is stored with its tokens first."""
+        if hbm.is_contiguous():
+            return [self.of(hbm)]
+        heads = hbm.shape[1]
+        entries = range(self.heads.start // heads, ceil_div(self.heads.stop, heads))
+        own = ((entry, self.heads.shifted(-entry * heads)) for entry in entries)
+        return [hbm[b, max(h.start, 0) : min(h.stop, heads), self.tokens.slice] for b, h in own]
+
     def load_ids(self, ids: nl.NkiTensor, heads: int, load: Callable) -> list[nl.NkiTensor]:
         """Each head's segment ids, from one `load` of a (1, tokens) view for each batch entry."""
         entries = [h // heads % ids.shape[0] for h in range(self.heads.start, self.heads.stop)]
@@ -93,7 +103,7 @@ class Queries(Stack):
         """Load whichever operands there are."""
 
         def part(load: Callable, tensor: nl.NkiTensor | None) -> nl.NkiTensor | None:
-            return None if tensor is None else load(self.of(tensor))
+            return None if tensor is None else load(*self.parts_of(tensor))
 
         self.lse: nl.NkiTensor = part(_loaded_rows, hbm.lse)
         self.q_t: nl.NkiTensor = part(_loaded_transposed, hbm.q)
@@ -210,11 +220,17 @@ def added(
     return result
 
 
-def loaded(matrices_hbm: nl.NkiTensor) -> nl.NkiTensor:
-    """A fresh stack that holds a (heads, rows, columns) view of HBM."""
-    heads, rows, columns = matrices_hbm.shape
-    stack = new_stack(heads, rows, columns, matrices_hbm.dtype)
-    load_stack(stack, matrices_hbm)
+def loaded(*parts_hbm: nl.NkiTensor) -> nl.NkiTensor:
+    """A fresh stack that holds the heads of some (heads, rows, columns) views of HBM."""
+    _, rows, columns = parts_hbm[0].shape
+    return _filled(load_stack, parts_hbm, rows, columns)
+
+
+def _filled(load: Callable, parts_hbm: Sequence, rows: int, columns: int) -> nl.NkiTensor:
+    *firsts, heads = accumulate((part.shape[0] for part in parts_hbm), initial=0)
+    stack = new_stack(heads, rows, columns, parts_hbm[0].dtype)
+    for first, part_hbm in zip(firsts, parts_hbm, strict=True):
+        load(stack[:, first:], part_hbm)
     return stack
 
 
@@ -237,17 +253,20 @@ def _loaded_rows(rows_hbm: nl.NkiTensor) -> nl.NkiTensor:
     return stack
 
 
-def _loaded_transposed(matrices_hbm: nl.NkiTensor) -> nl.NkiTensor | None:
+def _loaded_transposed(*parts_hbm: nl.NkiTensor) -> nl.NkiTensor | None:
     """None where the DMA can't transpose."""
-    if not can_dma_transpose(matrices_hbm.dtype):
+    if not can_dma_transpose(parts_hbm[0].dtype):
         return None
+    _, rows, columns = parts_hbm[0].shape
+    return _filled(_load_transposed, parts_hbm, columns, rows)
+
+
+def _load_transposed(stack: nl.NkiTensor, matrices_hbm: nl.NkiTensor) -> None:
     heads, rows, columns = matrices_hbm.shape
-    stack = new_stack(heads, columns, rows, matrices_hbm.dtype)
-    if heads > 1 and columns <= TILE and rows % 16 == 0:
+    if heads > 1 and columns <= TILE and rows % 16 == 0 and matrices_hbm.is_contiguous():
         # Such heads are whole, and lie end to end both in HBM and in the stack: one long run.
         load_block_transposed(
             stack.flatten_dims(1, 3).expand_dim(1), matrices_hbm.flatten_dims(0, 1)
         )
     else:
         load_stack_transposed(stack, matrices_hbm)
-    return stack

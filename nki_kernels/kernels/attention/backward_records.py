@@ -47,3 +47,5 @@ class BackwardLaunch(BackwardBlocking):
     dbias_dtype: str | None
     """None asks for no dbias."""
     sharing: BiasSharing
+    out_by_token: bool = False
+    """Whether `out` and `d_out` are (batch, queries, heads, v_dim)."""

@@ -17,6 +17,7 @@ import nki.isa as nisa
 import nki.language as nl
 
 from ..branches import rarely
+from ..layouts import heads_first
 from ..pipeline import run_pipeline
 from ..spans import TILE, spans
 from ..tiles import copy_tile, load_tile, new_accumulator, new_tile, store_stack
@@ -49,6 +50,7 @@ def row_sums_kernel(
     launch: BackwardLaunch,
 ) -> nl.NkiTensor:
     """Float32 (batch, heads, queries, 2). Without `v` and `d_out`, only the first sum: (..., 1)."""
+    d_out = heads_first(d_out, launch.out_by_token)
     hbm = BackwardInputs(lse, q, k, v, d_out=d_out, bias=bias, mask=mask, q_ids=q_ids, k_ids=k_ids)
     hbm.code_tables = () if v is None or signs is None else (signs, q_codes, k_codes)
     sums = nl.ndarray((*q.shape[:3], 1 if v is None else 2), dtype=nl.float32, buffer=nl.shared_hbm)

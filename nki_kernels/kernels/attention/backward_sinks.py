@@ -9,6 +9,7 @@ import nki
 import nki.isa as nisa
 import nki.language as nl
 
+from ..layouts import heads_first
 from ..spans import BANK, TILE, span, spans
 from ..tiles import (
     copy_tile,
@@ -37,8 +38,7 @@ def sinks_gradient_kernel(
     dtype: str,
 ) -> nl.NkiTensor:
     """dsinks as (heads, 1) of `dtype`. Queries whose `places` are not before `end` are left out."""
-    if tokens_first:
-        out, d_out = out.permute((0, 2, 1, 3)), d_out.permute((0, 2, 1, 3))
+    out, d_out = heads_first(out, tokens_first), heads_first(d_out, tokens_first)
     hbm = BackwardInputs(lse, out=out, d_out=d_out, d_lse=d_lse, row_sums=row_sums)
     batch, heads, length, _ = out.shape
     dsinks = nl.ndarray((heads, 1), dtype=dtype, buffer=nl.shared_hbm)

@@ -64,7 +64,7 @@ def attention_kernel(
         guard = Guard(len(parts), hbm.keys)
         attend(hbm, blocks, guard, {block: n for n, part in enumerate(parts) for block in part})
         guard.recompute([partial(attend_exactly, hbm, part) for part in parts])
-    return (hbm.out, hbm.lse) if launch.statistics else hbm.out
+    return (hbm.result, hbm.lse) if launch.statistics else hbm.result
 
 
 def attend(hbm: Tensors, blocks: list[Block], guard: Guard, part_of: dict[Block, int]) -> None:

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 import nki.isa as nisa
 import nki.language as nl
 
+from ..layouts import new_heads
 from ..spans import BANK, TILE, Span, ceil_div, round_up, spans
 from ..tiles import (
     broadcast_row,
@@ -70,7 +71,9 @@ class Tensors:
         self.group, self.keys = self.heads // self.k.shape[1], self.k.shape[2]
         self.v_dim, self.dtype = self.v.shape[2 if launch.transpose_v else 3], self.q.dtype
         rows = self.q.shape[:3]
-        self.out = nl.ndarray((*rows, self.v_dim), dtype=launch.out_dtype, buffer=nl.shared_hbm)
+        self.result, self.out = new_heads(
+            (*rows, self.v_dim), launch.out_dtype, launch.out_by_token
+        )
         self.lse = new_statistics(rows, launch.statistics) if launch.statistics else None
         is_of_keys = mask is not None and mask.shape[2] == 1 < mask.shape[3]
         self.key_masks = mask.shape[1] if is_of_keys and 1 in (mask.shape[1], self.group) else 0

@@ -100,6 +100,7 @@ class ForwardLaunch(ForwardBlocking):
     """What comes with the output: "lse", "row_stats" or nothing."""
     heads_by_token: tuple[Span | None, ...] = (None, None, None)
     """For each of q, k and v that comes as (batch, tokens, heads, dim), which heads are its own."""
+    out_by_token: bool = False
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from nki_kernels import checks
 from nki_kernels.arrays import Array
 from nki_kernels.chips import PARTITIONS
-from nki_kernels.core.axes import Axes
+from nki_kernels.core.axes import Axes, in_layout
 from nki_kernels.core.op import Call, Op, Planner, Work
 from nki_kernels.ops.attention import backward_launch, backward_plan, cases, description
 from nki_kernels.ops.attention.backward_checks import check_plan, check_upstream, gradient_dtypes
@@ -54,6 +54,7 @@ def attention_backward(
     dropout: float = 0.0,
     seed: int | Array | None = None,
     transpose_v: bool = False,
+    out_layout: str = "HND",
     d_lse: Array | None = None,
     bias_grad: bool = True,
     grad_dtype: Any = None,
@@ -64,7 +65,7 @@ def attention_backward(
     """The gradients of `attention`, recomputed from `lse`. They repeat bit for bit.
 
     Args:
-        q, k, v: as given to `attention`, and so are the options from `scale` to `transpose_v`.
+        q, k, v: as given to `attention`, and so are the options from `scale` to `out_layout`.
         out, lse: what `attention` returned with `return_lse=True`. If k and v are a slice of the
             keys, pass those of the whole rows: dq is then this slice's share, and dk and dv final.
         d_out: the gradient of `out`, with its shape and q's dtype.
@@ -99,7 +100,8 @@ def _call(given: Mapping[str, Any]) -> Call:
     rows = dict(zip(description.ROWS, arguments["q"].shape, strict=False))
     v_dim = arguments["v"].shape[2 if arguments["transpose_v"] else 3]
     is_row_stats = getattr(given["lse"], "shape", ())[3:] == (2,)
-    arguments |= check_upstream(given, arguments, rows | {"v's dim": v_dim}, rows, is_row_stats)
+    out = dict(in_layout((*rows.items(), ("v's dim", v_dim)), arguments["out_layout"]))
+    arguments |= check_upstream(given, arguments, out, rows, is_row_stats)
     arguments["bias_grad"] = checks.flag("bias_grad", given.get("bias_grad", True))
     arguments["bias_grad"] &= arguments["bias"] is not None
     inputs = ["q", "k", "v", *["bias"] * arguments["bias_grad"], "sinks"]
@@ -152,7 +154,8 @@ ATTENTION_BACKWARD = Op(
         "Tensor? bias=None, Tensor? mask=None, Tensor? segment_ids=None, Tensor? sinks=None, "
         "SymInt? low=None, SymInt? high=None, float? scale=None, float? softcap=None, "
         "bool bias_grad=False, Tensor? seed=None, float dropout=0.0, "
-        "Tensor? key_spans=None, Tensor? query_offset=None, bool sorted_segments=False) "
+        "Tensor? key_spans=None, Tensor? query_offset=None, bool sorted_segments=False, "
+        'str out_layout="HND") '
         "-> (Tensor, Tensor, Tensor, Tensor, Tensor)"
     ),
     on_host=("key_spans", "query_offset"),

@@ -1,6 +1,7 @@
 """The launches of the backward pass: the rows' sums, the gradients, and that of the sinks."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from nki_kernels.arrays import Array
@@ -42,6 +43,7 @@ def _is_by_token(arguments: Mapping[str, Any]) -> bool:
 def launch(call: Call, plan: BackwardBlocking) -> Arrays:
     problem = call.problem
     record = record_of(problem, plan, call.dtypes, sharing(problem, plan, current().lnc))
+    record = replace(record, out_by_token=_is_by_token(call.arguments))
     options: tuple = (call.bias, mask_bytes(call.mask), call.q_ids, call.k_ids)
     options += (call.seed, call.q_codes, call.k_codes)
     is_hidden = problem.low > problem.high

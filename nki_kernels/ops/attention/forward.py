@@ -38,6 +38,7 @@ def attention(
     dropout: float = 0.0,
     seed: int | Array | None = None,
     transpose_v: bool = False,
+    out_layout: str = "HND",
     return_lse: bool = False,
     out_dtype: Any = None,
     plan: AttentionPlan | dict[str, int] | None = None,
@@ -65,6 +66,7 @@ def attention(
         sinks: (heads,) scores that join the denominator and have no value.
         dropout: the probability that a weight is zeroed. The others are divided by 1 - dropout.
         seed: chooses those weights. `attention_backward` needs the same. None takes a new one.
+        out_layout: "NHD" gives (batch, queries, heads, v_dim), which a linear layer takes flat.
         return_lse: also return the log of each denominator, float32 (batch, heads, queries).
         out_dtype: the output's dtype, if not q's.
         plan: an `AttentionPlan`, or a dict, with the fields to pin.
@@ -103,7 +105,11 @@ def _simplified(call: Call) -> Call:
     if forward_plan.is_too_large_to_guard(problem, call.pins):
         call = replace(call, pins=replace(call.pins, exact=True))
     shapes = [x.shape for x in (call.bias, call.mask) if x is not None]
-    is_strided = any(forward_plan.by_token(x)[1] for x in (call.q, call.k, call.v))
+    if call.out_layout == "NHD" and 1 in (problem.heads, problem.queries):
+        call = call.given(out_layout="HND")
+    is_strided = call.out_layout == "NHD" or any(
+        forward_plan.by_token(x)[1] for x in (call.q, call.k, call.v)
+    )
     if is_strided or call.sinks is not None or any(shape[1] > 1 for shape in shapes):
         return call
     shapes += [x.shape for x in (call.q_ids, call.k_ids) if x is not None]
@@ -144,7 +150,8 @@ ATTENTION = Op(
         "(Tensor q, Tensor k, Tensor v, Tensor? bias=None, Tensor? mask=None, "
         "Tensor? segment_ids=None, Tensor? sinks=None, SymInt? low=None, SymInt? high=None, "
         "float? scale=None, float? softcap=None, Tensor? seed=None, float dropout=0.0, "
-        "Tensor? key_spans=None, Tensor? query_offset=None, bool sorted_segments=False) "
+        "Tensor? key_spans=None, Tensor? query_offset=None, bool sorted_segments=False, "
+        'str out_layout="HND") '
         "-> (Tensor, Tensor)"
     ),
     autocast=True,

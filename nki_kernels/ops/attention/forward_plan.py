@@ -120,7 +120,7 @@ def by_token(x: Array) -> tuple[Array, Span | None]:
 def launch(call: Call, plan: AttentionPlan) -> Arrays:
     spelled = record(call.problem, plan, call.dtypes["out"], statistics(call))
     operands, heads = zip(*map(by_token, (call.q, call.k, call.v)), strict=True)
-    spelled = replace(spelled, heads_by_token=heads)
+    spelled = replace(spelled, heads_by_token=heads, out_by_token=call.out_layout == "NHD")
     kernel = load("nki_kernels.kernels.attention.forward:attention_kernel")
     options = (call.bias, mask_bytes(call.mask), call.q_ids, call.k_ids, call.sinks)
     results = kernel(*operands, *options, *(call.arguments[name] for name in TABLES), spelled)

@@ -8,11 +8,12 @@ import numpy as np
 from nki_kernels import checks
 from nki_kernels.arrays import Array, as_dtype
 from nki_kernels.chips import PARTITIONS
-from nki_kernels.core.axes import Axes
+from nki_kernels.core.axes import Axes, in_layout
 from nki_kernels.core.op import Arrays, Call, Op, Priced, Reduction
 from nki_kernels.core.run import run
 from nki_kernels.kernels.rows.records import MergePlan
 from nki_kernels.kernels.spans import ceil_div
+from nki_kernels.ops.rows.swap_heads import swapped
 from nki_kernels.runtime.kernel import load
 
 BLOCK_ELEMENTS = 4096
@@ -55,7 +56,8 @@ def merge_attention(
 
 def row_results(rows: tuple[str, ...], arguments: Mapping[str, Any]) -> Axes:
     """The results of attention. With `row_stats`, `lse` holds each row's maximum and sum."""
-    return {"out": (*rows, "v_dim"), "lse": (*rows, 2) if arguments.get("row_stats") else rows}
+    out = in_layout(rows, "NHD") if arguments.get("out_layout") == "NHD" else rows
+    return {"out": (*out, "v_dim"), "lse": (*rows, 2) if arguments.get("row_stats") else rows}
 
 
 def _plan(call: Call) -> Priced:
@@ -88,10 +90,16 @@ def _partial(call: Call, results: Collection[str]) -> Call:
 
 def _merge(call: Call, terms: dict[str, list[Array]]) -> Arrays:
     form = "row_stats" if call.row_stats else "lse"
-    out, lse = merge_attention(
-        terms["out"], terms["lse"], out_dtype=call.dtypes["out"], statistics=form
-    )
-    return {"out": out, "lse": lse} if "lse" in call.dtypes else {"out": out}
+    # The statistics keep their heads first in any layout, and are the less to move.
+    is_swapped = call.arguments.get("out_layout") == "NHD"
+    lses = [swapped(each) for each in terms["lse"]] if is_swapped else terms["lse"]
+    out, lse = merge_attention(terms["out"], lses, out_dtype=call.dtypes["out"], statistics=form)
+    if "lse" not in call.dtypes:
+        return {"out": out}
+    if is_swapped:
+        lse = swapped(lse.reshape(*lse.shape[:3], -1))
+        lse = lse if call.row_stats else lse.reshape(lse.shape[:3])
+    return {"out": out, "lse": lse}
 
 
 def _filled(call: Call, terms: dict[str, list[Array]], count: int) -> dict[str, list[Array]]:

@@ -40,6 +40,7 @@ def check_attention(given: Mapping[str, Any]) -> dict[str, Any]:
         "q_ids": q_ids,
         "k_ids": k_ids,
         "transpose_v": transpose_v,
+        "out_layout": checks.choice("out_layout", given.get("out_layout", "HND"), checks.LAYOUTS),
         **check_dropout(given, q, keys),
     }
 

@@ -72,7 +72,7 @@ def capacity_for(lengths: Lengths, batch: Batch) -> int:
 def launch(
     call: Call, plan: VarlenPlan, q: Rows, k: Rows, v: Rows, lengths: Lengths, on_host: bool
 ) -> Arrays:
-    """The results, as rows. The output has the order of q."""
+    """The results, as rows. The output has the call's `out_layout`, or else the order of q."""
     problem, given, settings = call.problem, call.arguments.get, current()
     batch, longest = problem.batch, problem.longest
     staged = "float32" if given("v_scale") is not None else call.dtypes["out"]
@@ -80,7 +80,8 @@ def launch(
     buckets = buckets_of(problem, settings.chip, settings.lnc, plan).records(staged, statistics)
     capacity = capacity_for(lengths, batch)
 
-    out = Rows(Spec((*q.array.shape[:3], longest.v_dim), call.dtypes["out"]), q.order)
+    order, rows = given("out_layout", q.order), cache.by_head(q.array.shape, q.order)[:3]
+    out = Rows(Spec(cache.by_head((*rows, longest.v_dim), order), call.dtypes["out"]), order)
     lse = Rows(Spec((batch.rows, longest.heads, batch.queries, 1), "float32"), "HND")
     codes = [Rows(by_token(given(name)), "HND").stored() for name in _CODES if longest.drops]
     arrays, (q_layout, k_layout, v_layout) = zip(*(x.stored() for x in (q, k, v)), strict=True)

@@ -4,6 +4,7 @@ from nki_kernels import checks
 from nki_kernels.arrays import Array, Spec
 from nki_kernels.core import costs
 from nki_kernels.core.op import Arrays, Call, Case, Op, Priced, Work
+from nki_kernels.core.run import run
 from nki_kernels.kernels.spans import TILE, ceil_div
 from nki_kernels.ops.rows.rope import MAX_DIM
 from nki_kernels.runtime.kernel import load
@@ -19,16 +20,21 @@ def swap_heads(x: Array, *, mesh: Mesh | int | None = None) -> Array:
     return run_on(mesh, Call(SWAP_HEADS, {"x": x}, {"out": x.dtype.name}))["out"]
 
 
+def swapped(x: Array) -> Array:
+    """`swap_heads` within an op that has already counted its work."""
+    return run(Call(SWAP_HEADS, {"x": x}, {"out": x.dtype.name}))["out"]
+
+
 def _plan(call: Call) -> Priced:
-    chip, lnc, (batch, *swapped, dim) = current().chip, current().lnc, call.x.shape
-    run, row_bytes = max(1, MAX_DIM // dim), dim * call.x.dtype.itemsize
-    steps = batch * ceil_div(max(swapped), lnc * TILE) * ceil_div(min(swapped), run)
+    chip, lnc, (batch, *sizes, dim) = current().chip, current().lnc, call.x.shape
+    together, row_bytes = max(1, MAX_DIM // dim), dim * call.x.dtype.itemsize
+    steps = batch * ceil_div(max(sizes), lnc * TILE) * ceil_div(min(sizes), together)
     ns = costs.launch_ns(lnc) + costs.dma_ns(chip, lnc, 2 * call.x.nbytes / lnc, row_bytes)
-    return Priced(run, ns, 2 * steps)
+    return Priced(together, ns, 2 * steps)
 
 
-def _launch(call: Call, run: int) -> Arrays:
-    return {"out": load("nki_kernels.kernels.rows.swap_heads:swap_heads_kernel")(call.x, run)}
+def _launch(call: Call, together: int) -> Arrays:
+    return {"out": load("nki_kernels.kernels.rows.swap_heads:swap_heads_kernel")(call.x, together)}
 
 
 SWAP_HEADS = Op(
