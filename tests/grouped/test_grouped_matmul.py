@@ -74,6 +74,18 @@ def test_the_epilogue_counts_once_on_a_mesh(mesh):
     checked(nk.grouped_outer, A, D_OUT, sizes, mesh=mesh)
 
 
+@pytest.mark.simulator_only
+@pytest.mark.parametrize(("groups", "size"), [(20, 128), (2, 5120)])
+def test_a_profile_takes_unknown_sizes_to_be_even(groups, size):
+    a, b = nk.Spec((groups * size, 8), "float32"), nk.Spec((groups, 8, 8), "float32")
+    for op, second in ((nk.grouped_matmul, b), (nk.grouped_outer, a)):
+        known = nk.profile(op, a, second, [size] * groups)
+        unknown = nk.profile(op, a, second, nk.Spec((groups,), "int32"))
+        assert (unknown.iterations, unknown.instructions) == (known.iterations, known.instructions)
+        assert "even groups" in str(unknown)
+        assert not known.assumptions
+
+
 def test_huge_weights_are_cut_between_groups():
     a, b = nk.Spec((4096, 7168), "bfloat16"), nk.Spec((256, 4096, 7168), "bfloat16")
     call = call_of(nk.grouped_matmul, a, b, [16] * 256, transpose_b=True)

@@ -78,9 +78,9 @@ def grouped_outer(
         main_loop(list(steps), plan.a.prefetch)
 
     tallest = schedule.short[0].height
-    short = BlockTable(groups, schedule.short, computed(groups.sizes, nl.less_equal, tallest))
+    short = BlockTable(groups, schedule.short, (nl.less_equal, tallest))
     if schedule.long:
-        long = BlockTable(groups, schedule.long, computed(groups.sizes, nl.greater, tallest))
+        long = BlockTable(groups, schedule.long, (nl.greater, tallest))
     short.for_each(partial(multiply, partial(GroupWriter, out), in_turns=schedule.in_turns))
     if schedule.long:
         shape = (min(groups.count, groups.rows // tallest), *out.shape[1:])

@@ -16,14 +16,14 @@ import nki
 import nki.isa as nisa
 import nki.language as nl
 
+from ..branches import repeat
 from ..matmul.epilogue import Epilogue
 from ..matmul.main_loop import Product, main_loop
-from ..matmul.operands import Operand
 from ..tiles import TILE, Span, ceil_div, core_share, new_block, new_tile, span, spans
 from .groups import Groups, combined, computed, integers, quotients
-from .rows import GatheredRows, ScatteredRows, gather, scatter
+from .rows import GatheredRows, GroupMatrices, ScatteredRows, gather, scatter
 from .schedule import GroupedSchedule, Part, ProductPass
-from .table import BlockTable, GroupBlock, ids_below, row_offsets
+from .table import EVEN, BlockTable, GroupBlock, ids_below, row_offsets
 
 ZEROED_ROWS, ZEROED_COLUMNS = 1024, 4096
 """What one iteration, and one transfer, of the zeros takes."""
@@ -61,7 +61,7 @@ def grouped_matmul_kernel(
             return
         chunks = spans(0, k, plan.a.depth)
         sums = new_block(plan.height, plan.b.width, nl.float32) if len(chunks) > 1 else None
-        product = Product(GatheredRows(a, plan.a), Operand(b, plan.b, b_scales), sink, sums)
+        product = Product(GatheredRows(a, plan.a), GroupMatrices(b, plan.b, b_scales), sink, sums)
         main_loop(list(product.steps(panels, chunks)), plan.a.prefetch)
 
     groups = Groups(sizes, rows, part)
@@ -112,4 +112,4 @@ def zero_rows(
             scatter(out[:, across.slice], zeros.broadcast(1, ids.shape[1]), ids)
         nisa.tensor_scalar(rows, rows, nl.add, height)
 
-    nl.fori_loop(0, nisa.scalar_load(integers(count)), zero_next)
+    repeat(nisa.scalar_load(integers(count)), zero_next, 0, EVEN)

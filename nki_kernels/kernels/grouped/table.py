@@ -22,6 +22,7 @@ from typing import Any, Generic, TypeVar
 import nki.isa as nisa
 import nki.language as nl
 
+from ..branches import repeat
 from ..matmul.partition import Block
 from ..tiles import TILE, Span, broadcast_row, ceil_div, new_tile, span, spans
 from .groups import Groups, combined, computed, integers, quotients, running_sums
@@ -29,6 +30,8 @@ from .schedule import Pass
 
 GROUP, START, STOP, FIRST = FIELDS = range(4)
 """A block's entry: its group, or -1 if it is empty; the group's rows; and its own first row."""
+EVEN = "even groups need, that hold all the rows"
+"""What a profile assumes if it can't know the sizes."""
 AnyPass = TypeVar("AnyPass", bound=Pass)
 
 
@@ -53,18 +56,24 @@ class GroupBlock(Block):
         return tensor[nl.ds(self.group, 1)] if tensor.shape[0] > 1 else tensor
 
 
+Body = Callable[[AnyPass, list[GroupBlock]], None]
+
+
 class BlockTable(Generic[AnyPass]):
-    """The blocks of the groups that have rows, or of those for which `chosen` holds 1."""
+    """The blocks of the groups that have rows, or of those whose size passes a test.
+
+    `choice` is such a test: `nl.greater` or `nl.less_equal`, and a bound.
+    """
 
     def __init__(
-        self, groups: Groups, passes: Sequence[AnyPass], chosen: nl.NkiTensor | None = None
+        self, groups: Groups, passes: Sequence[AnyPass], choice: tuple[Any, int] | None = None
     ) -> None:
         self.groups, self.passes, self.tallest = groups, passes, passes[0].height
-        listed = min(groups.rows, groups.count) if chosen is None else groups.count
+        listed = min(groups.rows, groups.count) if choice is None else groups.count
         slots = groups.rows // self.tallest + listed + max(each.unroll for each in passes)
         self.entries = nl.ndarray((slots, len(FIELDS)), dtype=nl.float32, buffer=nl.private_hbm)
-        if chosen is None:
-            chosen = computed(groups.sizes, nl.greater, 0)
+        self._choice = choice or (nl.greater, 0)
+        chosen = computed(groups.sizes, *self._choice)
         before_last = computed(groups.sizes, nl.subtract, 1, nl.maximum, 0)
         self._full = combined(quotients(before_last, self.tallest), nl.multiply, chosen)
         self._full_ends = running_sums(self._full)
@@ -72,37 +81,57 @@ class BlockTable(Generic[AnyPass]):
         for some in spans(0, slots, TILE):
             nisa.dma_copy(dst=self.entries[some.slice], src=self._entries(some)[0 : some.size])
 
-    def for_each(self, body: Callable[[AnyPass, list[GroupBlock]], None]) -> None:
+    def for_each(self, body: Body[AnyPass]) -> None:
         """Give `body` every block, an iteration's at a time. It allocates its own buffers."""
-        self._run(body, _zero())
+        self._run(body, _zero(), 0)
 
-    def for_each_last(self, body: Callable[[AnyPass, list[GroupBlock]], None]) -> None:
+    def for_each_last(self, body: Body[AnyPass]) -> None:
         """The same for only the last block of each group."""
-        self._run(body, _total(self._full_ends))
+        self._run(body, _total(self._full_ends), self._if_even(self.tallest + 1))
 
-    def for_each_full(self, body: Callable[[AnyPass, list[GroupBlock]], None]) -> None:
+    def for_each_full(self, body: Body[AnyPass]) -> None:
         """The same for the others, one at a time: each group's from its last to its first."""
-        count = nisa.scalar_load(integers(_total(self._full_ends)))
-        nl.fori_loop(0, count, lambda slot: body(self.passes[0], self._blocks(slot, self.tallest)))
 
-    def _run(self, body: Callable[[AnyPass, list[GroupBlock]], None], begin: nl.NkiTensor) -> None:
+        def iteration(slot: Any) -> None:
+            body(self.passes[0], self._blocks(slot, self.tallest))
+
+        count = nisa.scalar_load(integers(_total(self._full_ends)))
+        repeat(count, iteration, self._if_even(self.tallest + 1), EVEN)
+
+    def _run(self, body: Body[AnyPass], begin: nl.NkiTensor, if_even: int) -> None:
+        """From the slot `begin` on, which under even groups is `if_even`."""
+
         def iteration(each: AnyPass, first_slot: Any, turn: Any) -> None:
             body(each, self._blocks(first_slot + turn * each.unroll, each.height, each.unroll))
 
         for each, first_slot, count in list(self._loops(begin)):
-            nl.fori_loop(0, count, partial(iteration, each, first_slot))
+            assumed = (
+                max(self._if_even(each.height) - if_even, 0) + self._spare(each)
+            ) // each.unroll
+            if_even += assumed * each.unroll
+            repeat(count, partial(iteration, each, first_slot), assumed, EVEN)
 
     def _loops(self, begin: nl.NkiTensor) -> Iterator[tuple[AnyPass, Any, Any]]:
-        """Each pass with its first slot and its iterations.
-
-        It leaves the blocks that don't fill an iteration to a next pass of the same height.
-        """
-        for each, after in zip(self.passes, [*self.passes[1:], None], strict=True):
-            spare = 0 if after and after.height == each.height else each.unroll - 1
+        """Each pass with its first slot and its iterations."""
+        for each in self.passes:
+            spare = self._spare(each)
             waiting = computed(self._ends[each.height], nl.subtract, begin, nl.maximum, 0)
             count = quotients(computed(waiting, nl.add, spare) if spare else waiting, each.unroll)
             yield each, nisa.scalar_load(integers(begin)), nisa.scalar_load(integers(count))
             begin = computed(count, nl.multiply, each.unroll, nl.add, begin)
+
+    def _spare(self, each: AnyPass) -> int:
+        """What a pass's last iteration may lack. Only the last pass of a height takes its rest."""
+        last = [other for other in self.passes if other.height == each.height][-1]
+        return each.unroll - 1 if each is last else 0
+
+    def _if_even(self, height: int) -> int:
+        """For a profile: how many blocks of even groups are full, or need at least this height."""
+        used = min(self.groups.count, self.groups.rows)
+        size, (test, bound) = ceil_div(self.groups.rows, used), self._choice
+        full, rest = divmod(size - 1, self.tallest)
+        needed = min(each.height for each in self.passes if each.height > rest)
+        return used * (full + (needed >= height)) * ((size > bound) == (test is nl.greater))
 
     def _place_last_blocks(self, chosen: nl.NkiTensor) -> tuple[nl.NkiTensor, dict[int, Any]]:
         """1 + the slot of each group's last block, or 0; and where each height's slots end."""

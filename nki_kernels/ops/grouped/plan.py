@@ -7,16 +7,15 @@ import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache, partial
+from functools import lru_cache
 
 from nki_kernels.chips import LOOP_ITERATION_NS, Chip
 from nki_kernels.core import costs
 from nki_kernels.core.op import Priced
-from nki_kernels.kernels.grouped.schedule import GroupedSchedule, OuterSchedule, Pass, ProductPass
+from nki_kernels.kernels.grouped.schedule import OuterSchedule, Pass, ProductPass
 from nki_kernels.kernels.matmul.schedule import ENGINES, Format, Route, Stream, Strips
 from nki_kernels.kernels.spans import BANK, TILE, ceil_div, round_up
-from nki_kernels.ops.matmul.layout import STRIPS_BYTES, stream_bytes, strips_bytes
-from nki_kernels.ops.matmul.weights import scaling_cost, streamed
+from nki_kernels.ops.matmul.layout import STRIPS_BYTES
 
 ITERATION_NS = 2 * LOOP_ITERATION_NS
 """What an iteration costs, with the filling and the draining of its pipeline."""
@@ -75,9 +74,8 @@ def ladder(height: int, blocks: int, block_ns: float) -> list[Pass]:
     """Loops that halve their unrolling, so that few iterations make up any number of blocks."""
     most = max(1, min(blocks, TOP_RUNG, int(ITERATIONS_WORTH * ITERATION_NS / block_ns)))
     unrolls = [2 ** (most.bit_length() - 1)]
-    while (
-        unrolls[-1] > 1 and unrolls[-1] * block_ns > 2 * ITERATION_NS
-    ):  # Else empty blocks cost less.
+    # Below that, empty blocks cost less than another iteration.
+    while unrolls[-1] > 1 and unrolls[-1] * block_ns > 2 * ITERATION_NS:
         unrolls.append(unrolls[-1] // 2)
     return [Pass(height, unroll) for unroll in unrolls]
 
@@ -175,115 +173,70 @@ def mean_ns(problem: GroupedProblem, loops: Sequence[Pass], block_ns: Callable) 
     return float(used * blocks * each_ns)
 
 
-@lru_cache(maxsize=1024)
-def product_plan(problem: GroupedProblem, chip: Chip, lnc: int, limit: int) -> Priced:
-    """A block's rows stay in SBUF while its group's matrix streams past, if K lets them."""
-    k, size = problem.k, costs.itemsize(problem.dtype)
-    divide_columns = lnc == 1 or problem.n >= 2 * BANK or problem.groups < 8
-    turns, n = (1, ceil_div(problem.n, lnc)) if divide_columns else (lnc, problem.n)
-    depth = even(k, CHUNK_BYTES // size // (2 if chip.generation < 3 else 1))
-    width = min(n, BANK * max(2 if problem.format else 1, CHUNK_BYTES // size // k))
-    chunks, panels = ceil_div(k, depth), ceil_div(n, width)
-
-    def product_pass(keeps: bool, each: Pass) -> ProductPass:
-        buffers = max(PREFETCH + 1, keeps * chunks)
-        a = rows_stream(chip, problem.dtype, depth, each.height, buffers)
-        b = weight_stream(chip, problem.dtype, problem.transpose_b, depth, width)
-        b, strips = streamed(b, problem.format, each.height), row_strips(width, problem.out_dtype)
-        return ProductPass(each.height, each.unroll * turns, a, b, strips)
-
-    def block_ns(height: int) -> float:
-        matmuls = height // TILE * ceil_div(k, TILE) * n / min(n, BANK)
-        multiply_ns = matmuls * costs.matmul_ns(chip, problem.dtype, TILE, min(n, BANK))
-        moved = k * n * (1 if problem.format else size) + size * height * (k + n)
-        return max(multiply_ns, costs.dma_ns(chip, lnc, moved))
-
-    def priced(keeps: bool, loops: Sequence[Pass]) -> Priced:
-        planned = tuple(product_pass(keeps, each) for each in loops)
-        count = table_instructions(problem, planned) + 16 * ceil_div(problem.n, 4096)
-        for loop, each in zip(loops, planned, strict=True):
-            steps, tiles = loop.unroll * panels * chunks, each.height // TILE
-            a_loads = loop.unroll * chunks if keeps else steps
-            count += load_instructions(chip, each.a, a_loads, gathered=True)
-            count += load_instructions(chip, each.b, steps, gathered=False)
-            scaling = scaling_cost(chip, each.b, each.height, steps, steps, steps // chunks)
-            count += scaling.instructions
-            sums = tiles * ceil_div(width, BANK) * (ceil_div(k, TILE) + chunks + 4)
-            count += loop.unroll * panels * (sums + 3 * tiles + 2)
-        ns = costs.launch_ns(lnc) + mean_ns(problem, loops, block_ns) / turns
-        return Priced(GroupedSchedule(planned, problem.n, divide_columns), ns, count)
-
-    def fits(keeps: bool, height: int) -> bool:
-        needed = _product_bytes(problem, product_pass(keeps, Pass(height, 1)))
-        return needed <= room(chip, problem.groups)
-
-    # A lone tile of rows waits for the weights, so it is better to load taller blocks again.
-    heights = tallest_heights(problem, 12 * TILE)
-    choices = [*((True, h) for h in heights[:-1] or heights), *((False, h) for h in heights)]
-    keeps, tallest = next(choice for choice in choices if fits(*choice))
-    loops = passes(ceil_div(problem.rows, turns), problem.groups // turns, tallest, block_ns)
-    return within(limit, loops, partial(priced, keeps))
-
-
-def _product_bytes(problem: GroupedProblem, plan: ProductPass) -> int:
-    wide = (problem.k > plan.a.depth) + problem.has_residual
-    blocks = costs.block_bytes(wide * plan.height + 2 * TILE, plan.b.width, "float32")
-    return stream_bytes(plan.a) + stream_bytes(plan.b) + strips_bytes(plan.out) + blocks
+def product_ns(chip: Chip, dtype: str, m: int, k: int, n: int) -> float:
+    """The tensor engine's time, with m and k in whole tiles."""
+    matmuls = ceil_div(m, TILE) * ceil_div(k, TILE) * n / min(n, BANK)
+    return matmuls * costs.matmul_ns(chip, dtype, TILE, min(n, BANK))
 
 
 @lru_cache(maxsize=1024)
 def outer_plan(problem: GroupedProblem, chip: Chip, lnc: int, limit: int) -> Priced:
     """A block's rows are the depth of one sum in PSUM, so the taller it is, the narrower."""
-    k, n, size = problem.k, problem.n, costs.itemsize(problem.dtype)
-    in_turns = problem.groups >= MANY_GROUPS
-    if not in_turns and (n >= k or k <= TILE):
-        n = ceil_div(n, lnc)
-    elif not in_turns:
-        k = round_up(ceil_div(k, lnc), TILE)
-    buffer_bytes = (room(chip, problem.groups) - 2 * STRIPS_BYTES) // 4
-    tallest = tallest_heights(problem, buffer_bytes // (BANK * size) * TILE)[0]
+    layout = _OuterLayout(problem, chip, lnc)
+    most = layout.buffer_bytes // (BANK * costs.itemsize(problem.dtype)) * TILE
+    tallest = tallest_heights(problem, most)[0]
+    rows = max(problem.rows, problem.groups)  # An idle group takes a block too.
+    if layout.in_turns:
+        loops = passes_in_turns(replace(problem, rows=rows), lnc, tallest, layout.block_ns)
+    else:
+        loops = passes(rows, problem.groups, tallest, layout.block_ns)
+    return within(limit, loops, layout.priced)
 
-    def outer_pass(dtype: str, each: Pass) -> ProductPass:
-        widest = min(4 * BANK, buffer_bytes // (each.height // TILE * size) // BANK * BANK)
-        down, across = even(k, widest), min(n, widest)
-        left, right = (
-            Stream("copy", problem.dtype, problem.dtype, each.height, width, 2, 1)
-            for width in (down, across)
-        )
+
+class _OuterLayout:
+    """A core's part of a group's result, `k` x `n`, and its buffers: two for each side."""
+
+    def __init__(self, problem: GroupedProblem, chip: Chip, lnc: int) -> None:
+        self.problem, self.chip, self.lnc = problem, chip, lnc
+        self.k, self.n, self.in_turns = problem.k, problem.n, problem.groups >= MANY_GROUPS
+        if not self.in_turns and (self.n >= self.k or self.k <= TILE):
+            self.n = ceil_div(self.n, lnc)
+        elif not self.in_turns:
+            self.k = round_up(ceil_div(self.k, lnc), TILE)
+        self.buffer_bytes = (room(chip, problem.groups) - 2 * STRIPS_BYTES) // 4
+
+    def buffers(self, loop: Pass, out_dtype: str) -> ProductPass:
+        dtype = self.problem.dtype
+        banks = self.buffer_bytes // costs.block_bytes(loop.height, BANK, dtype)
+        down, across = even(self.k, min(banks, 4) * BANK), min(self.n, min(banks, 4) * BANK)
+        left, right = (Stream("copy", dtype, dtype, loop.height, w, 2, 1) for w in (down, across))
         tiles = min(ceil_div(down, TILE), 4 * BANK // across)  # Narrow results take taller strips.
-        strips = replace(row_strips(tiles * across, dtype), rows=tiles * TILE, columns=across)
-        return ProductPass(each.height, each.unroll, left, right, strips)
+        strips = replace(row_strips(tiles * across, out_dtype), rows=tiles * TILE, columns=across)
+        return ProductPass(loop.height, loop.unroll, left, right, strips)
 
-    def block_ns(height: int) -> float:
-        matmuls = height // TILE * ceil_div(k, TILE) * n / min(n, BANK)
-        multiply_ns = matmuls * costs.matmul_ns(chip, problem.dtype, TILE, min(n, BANK))
-        moved = k * n * costs.itemsize(problem.out_dtype) + size * height * (k + n)
-        return max(multiply_ns, costs.dma_ns(chip, lnc, moved))
+    def block_ns(self, height: int) -> float:
+        k, n, dtype = self.k, self.n, self.problem.dtype
+        moved = k * n * costs.itemsize(self.problem.out_dtype)
+        moved += height * (k + n) * costs.itemsize(dtype)
+        multiply_ns = product_ns(self.chip, dtype, k, height, n)
+        return max(multiply_ns, costs.dma_ns(self.chip, self.lnc, moved))
 
-    def instructions(each: ProductPass) -> int:
-        panels = each.unroll * ceil_div(k, each.a.width) * ceil_div(n, each.b.width)
-        sums = ceil_div(each.b.width, BANK) * (each.height // TILE + 1)
-        loads = (load_instructions(chip, x, panels, gathered=True) for x in (each.a, each.b))
-        return panels * ceil_div(each.a.width, TILE) * (sums + 3) + sum(loads) + 20 * each.unroll
+    def instructions(self, plan: ProductPass) -> int:
+        panels = plan.unroll * ceil_div(self.k, plan.a.width) * ceil_div(self.n, plan.b.width)
+        sums = ceil_div(plan.b.width, BANK) * (plan.height // TILE + 1)
+        loads = (load_instructions(self.chip, x, panels, gathered=True) for x in (plan.a, plan.b))
+        return panels * ceil_div(plan.a.width, TILE) * (sums + 3) + sum(loads) + 20 * plan.unroll
 
-    def priced(loops: Sequence[Pass]) -> Priced:
-        short = tuple(outer_pass(problem.out_dtype, each) for each in loops)
+    def priced(self, loops: Sequence[Pass]) -> Priced:
+        problem, turns = self.problem, self.lnc if self.in_turns else 1
+        short = tuple(self.buffers(each, problem.out_dtype) for each in loops)
         # Long groups are few, so their last blocks get fewer heights, and no unrolling.
         heights = list(dict.fromkeys(each.height for each in loops))
         rarely = heights[:: ceil_div(len(heights), 4)] if problem.rows > heights[0] else []
-        long = tuple(outer_pass("float32", Pass(height, 1)) for height in rarely)
-        count = sum(map(instructions, short + long + long[:1]))
+        long = tuple(self.buffers(Pass(height, 1), "float32") for height in rarely)
+        count = sum(map(self.instructions, short + long + long[:1]))
         count += (1 + bool(long)) * table_instructions(problem, loops)
-        turns = lnc if in_turns else 1
-        ns = costs.launch_ns(lnc) + mean_ns(problem, loops, block_ns) / turns
         short = tuple(replace(each, unroll=turns * each.unroll) for each in short)
-        return Priced(
-            OuterSchedule(short, long, in_turns), ns, count + 6 * sum(p.unroll for p in short)
-        )
-
-    rows = max(problem.rows, problem.groups)  # An idle group takes a block too.
-    if in_turns:
-        return within(
-            limit, passes_in_turns(replace(problem, rows=rows), lnc, tallest, block_ns), priced
-        )
-    return within(limit, passes(rows, problem.groups, tallest, block_ns), priced)
+        count += 6 * sum(each.unroll for each in short)
+        ns = costs.launch_ns(self.lnc) + mean_ns(problem, loops, self.block_ns) / turns
+        return Priced(OuterSchedule(short, long, self.in_turns), ns, count)

@@ -13,7 +13,8 @@ from nki_kernels.core.split import MAX_BYTES
 from nki_kernels.kernels.grouped.schedule import GroupedSchedule
 from nki_kernels.kernels.spans import BANK, TILE
 from nki_kernels.ops.grouped import cases
-from nki_kernels.ops.grouped.plan import GroupedProblem, product_plan
+from nki_kernels.ops.grouped.plan import GroupedProblem
+from nki_kernels.ops.grouped.product_plan import product_plan
 from nki_kernels.ops.grouped.sizes import POSITIONS, check_sizes, rows_in_use, sizes_for_kernel
 from nki_kernels.ops.matmul.weights import check_weight, format_of, stored
 from nki_kernels.ops.rows.activation_backward import ACTIVATIONS
