@@ -126,10 +126,8 @@ class _HalfOperand:
 class _AlternateScales:
     """Those of every other channel."""
 
-    scaled = "sums"
-
     def __init__(self, scales: Scales, first: int) -> None:
-        self.scales, self.first = scales, first
+        self.scales, self.first, self.stream = scales, first, scales.stream
 
     def load_channels(self, rows: int | None) -> None:
         self.scales.load_channels(rows)

@@ -31,7 +31,7 @@ from nki_kernels.ops.experts.arguments import inner_of
 from nki_kernels.ops.grouped import plan as grouped
 from nki_kernels.ops.grouped.plan import ITERATION_NS, PREFETCH, GroupedProblem
 from nki_kernels.ops.matmul.layout import stream_bytes, strips_bytes
-from nki_kernels.ops.matmul.weights import format_of, scales_bytes, scaling_cost, streamed
+from nki_kernels.ops.matmul.weights import format_of, scaling_cost, streamed
 from nki_kernels.ops.mlp.arguments import gating_of
 
 CHUNK_BYTES = (16384, 8192, 4096, 2048)
@@ -100,7 +100,7 @@ class _Product(NamedTuple):
 
     def nbytes(self, height: int) -> int:
         sums = costs.block_bytes(height, self.stream.width, "float32") * (self.chunks > 1)
-        return stream_bytes(self.stream) + scales_bytes(self.stream) + 2 * sums
+        return stream_bytes(self.stream) + 2 * sums
 
     def instructions(self, chip: Chip, height: int, finishing: int) -> int:
         """Of one block, with so many more to finish each tile."""
