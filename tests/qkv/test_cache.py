@@ -46,6 +46,11 @@ def test_each_part_of_a_prompt_goes_to_its_own_slots(mesh, most):
         assert_appends(arguments | {"mesh": mesh})
 
 
+@pytest.mark.parametrize(("shape", "positions"), [((1, 0, 16), [6]), ((0, 3, 16), [])])
+def test_no_tokens_write_nothing(shape, positions):
+    assert_appends(with_cache(shape, (shape[0], 2, 6, 8), positions))
+
+
 @pytest.mark.slow
 @given(projections().filter(lambda case: "positions" in case.arguments))
 def test_any_call(case):

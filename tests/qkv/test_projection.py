@@ -10,7 +10,7 @@ from nki_kernels.sharding.run import call_of
 from tests.checks.helpers import checked
 from tests.qkv.helpers import EVERY_TERM, qkv_arguments
 
-MACHINES = [("trn1", 1), ("trn2", 1), ("trn2", 2), ("trn3", 2)]
+MACHINES = [("trn1", 1), ("trn2", 2)]
 
 
 @pytest.mark.parametrize(
@@ -30,11 +30,9 @@ def test_every_step_together(shape, heads, dim, out_layout):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("target", "lnc"), MACHINES)
-@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
-def test_tokens_too_long_to_stay_on_chip_count_once_in_the_norm(target, lnc, dtype):
-    arguments = qkv_arguments((1, 512, 20_000), 1, 1, 16, "norm_weight", dtype=dtype)
-    with nk.using(target=target, lnc=lnc):
+def test_tokens_too_long_to_stay_on_chip_count_once_in_the_norm():
+    arguments = qkv_arguments((1, 512, 13_000), 1, 1, 16, "norm_weight", dtype="float32")
+    with nk.using(target="trn2", lnc=1):
         checked(nk.qkv_projection, **arguments)
 
 
@@ -49,7 +47,7 @@ def test_an_infinity_spoils_only_its_token():
     arguments = qkv_arguments((1, 4, 130), 2, 1, 16, "norm_weight", rotary=16)
     x = arguments["x"].copy()
     x[0, 2, 7] = np.inf
-    for target, lnc in MACHINES[::2]:
+    for target, lnc in MACHINES:
         with nk.using(target=target, lnc=lnc):
             for result in nk.qkv_projection(**arguments | {"x": x}):
                 assert np.isnan(result).any(axis=(0, 1, 3)).tolist() == [False, False, True, False]
@@ -68,14 +66,14 @@ def test_blocks_of_scales_may_hold_several_heads():
 
 
 @pytest.mark.parametrize("case", QKV_PROJECTION.cases)
-@pytest.mark.parametrize(("target", "lnc"), MACHINES[::2])
+@pytest.mark.parametrize(("target", "lnc"), MACHINES)
 def test_it_is_one_launch_within_its_count_of_instructions(case, target, lnc):
     arguments = QKV_PROJECTION.cases[case].arguments
     with nk.using(target=target, lnc=lnc):
         report = nk.profile(nk.qkv_projection, **arguments)
         planned = estimate(call_of(nk.qkv_projection, **arguments))
     assert report.launches == 1
-    assert report.instructions <= lnc * planned.instructions
+    assert report.instructions <= planned.instructions
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """The rule of thumb that plans `qkv_projection`."""
 
 from dataclasses import replace
+from typing import NamedTuple
 
 from nki_kernels.chips import Chip
 from nki_kernels.core import costs
@@ -16,10 +17,28 @@ from nki_kernels.runtime.settings import current
 
 BLOCK_BANKS = 4
 """Of PSUM, for a block's sums: the next block begins while this one is being finished."""
-CHUNK_BYTES = 8192
-"""Of a partition, in a chunk of the wider operand."""
 FINISHING_BYTES = 56
 """Of a partition, for each column of a block: its tables, its terms, and the steps of a head."""
+
+
+class Shape(NamedTuple):
+    """How the weights stream."""
+
+    columns: int
+    """Of a panel, unless one head has more."""
+    chunk_bytes: int
+    """Of a partition, in a chunk of the wider operand."""
+    buffers: int
+    prefetch: int
+
+
+MANY_TOKENS = Shape(BANK, 8192, buffers=4, prefetch=3)
+FEW_TOKENS = Shape(TILE, 4096, buffers=6, prefetch=1)
+"""The weights' transfers set the time, so narrow panels shorten what follows the last one. Loads
+run as far ahead as their buffers allow, and a short prefetch puts the small ones among them."""
+FEW_TOKENS_IN_8_BITS = Shape(BANK, 16384, buffers=3, prefetch=2)
+"""Codes lie transposed, so their transfers are only as long as a panel is wide. Each chunk's
+scales may take one too, so chunks are deep."""
 
 
 def work(call: Call) -> Work:
@@ -35,10 +54,9 @@ def work(call: Call) -> Work:
 def plan(call: Call) -> Priced:
     """The longest chunks that fit SBUF, if possible beside a block of tokens that stays there."""
     chip, lnc = current().chip, current().lnc
-    chunks = [CHUNK_BYTES >> halvings for halvings in range(4)]
-    if (format := format_of(call.wq)) and format.in_blocks and _tokens(call) < TILE:
-        chunks.insert(0, 2 * CHUNK_BYTES)  # Each chunk's scales take a transfer too.
-    choices = [_plan(call, each, stays) for stays in (True, False) for each in chunks]
+    best = _shape_for(call)
+    shapes = [best._replace(chunk_bytes=best.chunk_bytes >> halvings) for halvings in range(4)]
+    choices = [_plan(call, each, stays) for stays in (True, False) for each in shapes]
     chosen = next((each for each in choices if _bytes(call, each) <= chip.sbuf_bytes), choices[-1])
     flops, dtype, nbytes = work(call)
     ns = 1e3 * chip.roofline_us(flops, nbytes or 0, dtype, lnc)
@@ -49,31 +67,36 @@ def _tokens(call: Call) -> int:
     return call.x.shape[0] * call.x.shape[1]
 
 
-def _plan(call: Call, chunk_bytes: int, stays: bool) -> QkvPlan:
+def _shape_for(call: Call) -> Shape:
+    if any(format_of(call.arguments[name]) for name in WEIGHTS):
+        return FEW_TOKENS_IN_8_BITS if _tokens(call) < TILE else MANY_TOKENS
+    is_narrow = _tokens(call) <= TILE // 2 and current().chip.generation >= 3
+    return FEW_TOKENS if is_narrow else MANY_TOKENS
+
+
+def _plan(call: Call, shape: Shape, stays: bool) -> QkvPlan:
     chip, lnc, dtype = current().chip, current().lnc, call.x.dtype.name
     tokens, hidden, dim = _tokens(call), call.x.shape[2], call.head_dim
-    formats = [format_of(call.arguments[name]) for name in WEIGHTS]
-    # With few tokens the weights' transfers set the time, and narrow panels shorten what follows
-    # the last one. Codes lie transposed, so their transfers are only as long as a panel is wide.
-    is_narrow = tokens <= TILE // 2 and not any(formats) and chip.generation >= 3
-    columns = max(1, (TILE if is_narrow else BANK) // dim) * dim
+    columns = max(1, shape.columns // dim) * dim
     rows = min(tokens, BLOCK_BANKS // ceil_div(columns, BANK) * TILE)
-    tiles = max(1, chunk_bytes // (1 + is_narrow) // (max(rows, columns) * costs.itemsize(dtype)))
+    tiles = max(1, shape.chunk_bytes // (max(rows, columns) * costs.itemsize(dtype)))
     depth = min(tiles * TILE, round_up(hidden, TILE))
     route: Route = "transpose" if chip.generation >= 3 else "tensor"
-    # Loads run as far ahead as their buffers allow. A short prefetch puts small ones among them.
-    buffers, prefetch = (6, 1) if is_narrow else (4, 3)
-    plain = Stream(route, dtype, dtype, depth, columns, buffers, prefetch)
+    plain = Stream(route, dtype, dtype, depth, columns, shape.buffers, shape.prefetch)
     x = replace(plain, width=rows, buffers=max(ceil_div(hidden, depth) * stays, plain.buffers))
-    weights = tuple(streamed(plain, format, rows) for format in formats)
+    weights = tuple(streamed(plain, format_of(call.arguments[name]), rows) for name in WEIGHTS)
     options = call.eps, call.norm_offset, call.interleaved, call.out_layout, call.save
     return QkvPlan(x, weights, dim, tokens >= lnc * rows > BANK, *options)
 
 
 def _bytes(call: Call, plan: QkvPlan) -> int:
-    streams = sum(stream_bytes(stream) for stream in (plan.x, *plan.weights))
+    """Of a partition. With one block of tokens, wq's buffers are free by the time of wv's."""
+    weights = sorted(map(stream_bytes, plan.weights))
+    if _tokens(call) <= plan.x.width and plan.x.depth * plan.x.prefetch <= call.x.shape[2]:
+        weights = weights[1:]
     norm = costs.block_bytes(call.x.shape[2], 1, "float32") * 2 + 8 * 4 * BANK
-    return streams + norm + FINISHING_BYTES * max(plan.weights[0].width, BANK)
+    finishing = FINISHING_BYTES * max(plan.weights[0].width, BANK)
+    return stream_bytes(plan.x) + sum(weights) + norm + finishing
 
 
 def _instructions(call: Call, plan: QkvPlan, chip: Chip, core: int) -> int:

@@ -78,7 +78,8 @@ def qkv_projection(
     """
     arguments = check_qkv(locals())
     dtypes = dict.fromkeys(QKV_PROJECTION.wanted(arguments), arguments["x"].dtype.name)
-    op = QKV_PROJECTION if k_cache is None else QKV_PROJECTION_CACHED
+    writes = k_cache is not None and 0 not in arguments["x"].shape[:2]
+    op = QKV_PROJECTION_CACHED if writes else QKV_PROJECTION
     made = run_on(mesh, Call(op, arguments, dtypes))
     return tuple(made[name] for name in dtypes)
 
