@@ -89,13 +89,18 @@ def run_steps(
         (0, gradients.allocate_dq),
         *products.stages(stages.find_p_and_ds),
         *[(0, stage) for stage in with_ds],
-        (-1, stages.prepare_blocks),
+        (-stages.lead, stages.prepare_blocks),
     )
 
 
 @dataclass
 class BackwardStages(ScoreStages):
     """Without options, the scalar and vector engines each pass once over a score, from PSUM."""
+
+    @property
+    def lead(self) -> int:
+        """The steps before its first that a block is prepared."""
+        return 1
 
     def find_p_and_ds(self, step: BackwardStep) -> Iterator[None]:
         """p of each strip, and a strip behind it ds, so that neither engine waits for the other."""
@@ -147,7 +152,7 @@ class BackwardStages(ScoreStages):
         step.p, step.ds_t = new_block(*sizes, dtype), new_block(width, height, dtype)
         step.kept = new_block(*sizes, dtype) if self.drops else step.p
         step.ds = new_block(height, width, dtype)
-        if self.launch.transposed_sums or dbias_dtype:
+        if dbias_dtype or (self.launch.transposed_sums and sizes != (height, width)):
             _zero_outside(step.strips, step.ds)
         if dbias_dtype and not self.launch.scoring.is_capped:
             step.dbias = step.ds

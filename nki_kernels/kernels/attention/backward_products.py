@@ -11,6 +11,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import groupby
 
 import nki.isa as nisa
 import nki.language as nl
@@ -66,15 +67,19 @@ class TransposedProducts:
                 _add_scaled(target, sum_psum, factor, keys.is_first)
 
     def transpose_ds(self, step: BackwardStep) -> None:
-        """dq sums over keys, so they must come to the partitions: by DMA, in one instruction."""
-        first, count = step.strips[-1].tile, len(step.strips)
-        key_tiles = ceil_div(step.strips[0].keys.size, TILE)
+        """dq sums over keys, so they must come to the partitions: by DMA, in one instruction.
+
+        Where the band cuts a step, each strip's own instruction spares the hidden squares.
+        """
         height, width = step.ds.shape[0], step.ds_t.shape[0]
-        source = step.ds[:, first : first + count, 0 : key_tiles * width]
-        target = step.ds_t[:, 0:key_tiles, first * TILE : first * TILE + count * height]
-        target = target.reshape_dim(2, (count, height)).permute((0, 2, 1, 3))
-        source = source.reshape_dim(2, (key_tiles, width))
-        transpose(target, source, "dma", alternating, finite=True)
+        for _, alike in groupby(step.strips, lambda strip: ceil_div(strip.keys.size, TILE)):
+            strips = list(alike)
+            first, count, key_tiles = strips[-1].tile, len(strips), len(_key_tiles(strips[0]))
+            source = step.ds[:, first : first + count, 0 : key_tiles * width]
+            target = step.ds_t[:, 0:key_tiles, first * TILE : first * TILE + count * height]
+            target = target.reshape_dim(2, (count, height)).permute((0, 2, 1, 3))
+            source = source.reshape_dim(2, (key_tiles, width))
+            transpose(target, source, "dma", alternating, finite=True)
 
     def multiply_dq(self, step: BackwardStep) -> None:
         """Each tile of keys meets the queries whose strips reach it."""

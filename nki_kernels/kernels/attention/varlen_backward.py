@@ -18,7 +18,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial, reduce
+from functools import reduce
 from operator import mul
 
 import nki
@@ -31,7 +31,6 @@ from .backward_blocks import BackwardInputs
 from .backward_schedule import visit
 from .numbers import Numbers, counted
 from .varlen_backward_blocks import (
-    Frame,
     Gathered,
     GatheredKeys,
     GatheredQueries,
@@ -40,8 +39,9 @@ from .varlen_backward_blocks import (
 )
 from .varlen_backward_records import BackwardBucket, VarlenBackwardLaunch
 from .varlen_backward_results import RaggedGradients, RaggedStores
-from .varlen_backward_table import Entry, WorkTable
+from .varlen_backward_table import TurnPlaces, WorkTable
 from .varlen_entries import Lengths
+from .varlen_places import Tokens
 from .varlen_rows import turned
 
 
@@ -80,16 +80,15 @@ def varlen_backward_kernel(
     gradients = RaggedGradients(hbm, table, launch, heads.group, heads.cores)
     is_plain = row_sums is None and lse.shape[3] == 1
 
-    def turn(bucket: BackwardBucket, entries: list[Entry]) -> None:
+    def turn(bucket: BackwardBucket, places: TurnPlaces) -> None:
         stages = RaggedStages(hbm, bucket.launch, is_plain)
         stages.ids, stages.codes = (q_ids, k_ids), (q_codes, k_codes)
         stages.window = (launch.batch.left, launch.batch.right) if bucket.masks_band else ()
-        steps = [step for entry in entries for step in _steps(entry, bucket, heads)]
-        run_steps(steps, stages, RaggedStores(gradients, bucket, bucket is launch.far))
+        stores = RaggedStores(gradients, bucket, bucket is launch.far)
+        run_steps(list(_steps(bucket, places, heads)), stages, stores)
 
-    if launch.far:
-        table.for_each_far(partial(turn, launch.far))
-    table.for_each(turn)
+    table.for_each_far(turn)
+    table.for_each_near(turn)
     return gradients.finish()
 
 
@@ -102,26 +101,28 @@ class Heads:
         whole = span(groups.start * self.group, groups.stop * self.group)
         self.mine = core_share(heads) if kv_heads == 1 else whole
 
-    def parts(self, most: int) -> list[Span]:
+    def stacks(self, most: int) -> list[Span]:
         """Each is some whole groups, or lies within one."""
         groups = spans(self.mine.start, self.mine.stop, max(most // self.group, 1) * self.group)
-        return [part for some in groups for part in spans(some.start, some.stop, most)]
+        return [stack for some in groups for stack in spans(some.start, some.stop, most)]
 
 
-def _steps(entry: Entry, bucket: BackwardBucket, heads: Heads) -> Iterator[RaggedStep]:
-    launch, rows = bucket.launch, span(0, bucket.queries)
-    q_frame = Frame(entry.batch, entry.q_start, entry.q_end, entry.q_end, bucket.queries)
-    k_frame = Frame(entry.batch, entry.k_start, entry.k_end, entry.frame_end, bucket.keys)
-    stops = range(bucket.keys, 0, -launch.block)[::-1]  # so the band's edge cuts a block in half
+def _steps(bucket: BackwardBucket, places: TurnPlaces, heads: Heads) -> Iterator[RaggedStep]:
+    """Blocks are cut from the frame's end, where the band's edge is."""
+    launch, group, rows = bucket.launch, heads.group, span(0, bucket.queries)
+    stops = reversed(range(bucket.keys, 0, -launch.block))
     blocks = [span(max(stop - launch.block, 0), stop) for stop in stops]
-    for part in heads.parts(launch.stack):
-        queries = GatheredQueries(part, rows, span(0, bucket.keys), entry=entry, frame=q_frame)
-        kv_heads = span(part.start // heads.group, ceil_div(part.stop, heads.group))
-        for block in blocks:
-            keys = GatheredKeys(kv_heads, block, True, False, entry=entry, frame=k_frame)
-            for kv_head, group in enumerate(spans(0, part.size, heads.group), kv_heads.start):
-                seeing = [(queries, head) for head in range(group.start, group.stop)]
-                yield from visit(seeing, keys, kv_head, launch.band)
+    for entry in range(bucket.entries):
+        for stack in heads.stacks(launch.stack):
+            own = Tokens(entry, rows, are_keys=False)
+            queries = GatheredQueries(stack, rows, span(0, bucket.keys), places=places, own=own)
+            kv_heads = span(stack.start // group, ceil_div(stack.stop, group))
+            for block in blocks:
+                own = Tokens(entry, block, are_keys=True)
+                keys = GatheredKeys(kv_heads, block, True, False, places=places, own=own)
+                for kv_head, some in enumerate(spans(0, stack.size, group), kv_heads.start):
+                    seeing = [(queries, head) for head in range(some.start, some.stop)]
+                    yield from visit(seeing, keys, kv_head, launch.band)
 
 
 @dataclass
@@ -132,6 +133,11 @@ class RaggedStages(BackwardStages):
     codes: tuple = ()  # Each pair is the queries' and the keys'.
     window: tuple = ()
     """(left, right), if the bucket's own band doesn't stand for them."""
+
+    @property
+    def lead(self) -> int:
+        """A whole stack is transposed on chip, which takes several steps."""
+        return 1 + self.launch.stack // 4
 
     def query_codes(self, step: RaggedStep) -> list[nl.NkiTensor]:
         return self.dropout.signed(_codes(step.queries, self.codes[0]), step.queries.heads)
@@ -153,26 +159,21 @@ class RaggedStages(BackwardStages):
         masks: list[Iterator[Numbers]] = []
         if self.window:
             (left, right), entry = self.window, keys.entry
-            first = keys.tokens.start - keys.frame.size
+            first = keys.tokens.start - keys.places.bucket.keys
             places = counted((TILE, keys.tokens.size), 1, 0, first) + entry.frame_end
-            own = (queries.frame.places + entry.shift).columns()
+            own = (queries.places.unclamped(queries.own) + entry.shift).columns()
             if left is not None:
                 masks.append(places >= key - left for key in own)
             if right is not None:
                 masks.append(places <= key + right for key in own)
         if self.hbm.mask is not None:
-            is_kept = Numbers(turned(_read(keys, self.hbm.mask).tile))
+            is_kept = Numbers(turned(keys.places.read(self.hbm.mask, keys.own)))
             masks.append(is_kept for _ in range(queries.tokens.size // TILE))
         if self.ids[0] is not None:
-            key_ids = Numbers(turned(_read(keys, self.ids[1]).tile))
-            masks.append(map(key_ids.equals, _read(queries, self.ids[0]).columns()))
+            key_ids = Numbers(turned(keys.places.read(self.ids[1], keys.own)))
+            query_ids = Numbers(queries.places.read(self.ids[0], queries.own))
+            masks.append(map(key_ids.equals, query_ids.columns()))
         return masks
-
-
-def _read(block: Gathered, numbers: nl.NkiTensor) -> Numbers:
-    """Its tokens' part of a (batch or 1, tokens) tensor, down the columns."""
-    rows = rows_of(numbers.reshape((numbers.shape[0], 1, numbers.shape[1], 1)))
-    return Numbers(block.gathered(rows, span(0, 1), nl.float32)[:, 0, :, 0])
 
 
 def _codes(block: Gathered, table: nl.NkiTensor) -> nl.NkiTensor:

@@ -7,23 +7,23 @@ weights, and is zeroed in the K that makes dq. The gradients of both are never s
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from dataclasses import dataclass, field
-from functools import cached_property
+from dataclasses import dataclass, replace
+from itertools import product
 from typing import ClassVar, TypeAlias
 
 import nki.isa as nisa
 import nki.language as nl
 
-from ..spans import TILE, Span
-from ..tiles import new_tile
+from ..spans import BANK, TILE, Span, spans
+from ..tiles import alternating, new_stack, new_tile, transpose
 from .backward_blocks import BackwardInputs, Keys, Queries, Stack
 from .backward_schedule import BackwardStep
 from .cache_records import PoolLayout
 from .indices import as_integers
-from .numbers import Numbers, counted
+from .numbers import Numbers
 from .scores import fill_where_zero
-from .varlen_backward_table import Entry
+from .varlen_backward_table import Entry, TurnPlaces
+from .varlen_places import Tokens
 from .varlen_rows import Rows
 
 HUGE_LSE = 2.0**127
@@ -42,62 +42,59 @@ def stack_by_token(heads: int, rows: int, columns: int, dtype: str) -> nl.NkiTen
     return new_tile((TILE, rows // TILE, heads, columns), dtype).permute((0, 2, 1, 3))
 
 
-@dataclass(eq=False)
-class Frame:
-    """An entry's `size` queries or keys before `frame_end`, of which `start` to `end` are real."""
-
-    batch: Numbers
-    start: Numbers
-    end: Numbers
-    frame_end: Numbers
-    size: int
-    _indices: dict[tuple, nl.NkiTensor] = field(default_factory=dict)
-
-    @cached_property
-    def places(self) -> Numbers:
-        """(128, tiles), as the next two are."""
-        return counted((TILE, self.size // TILE), TILE, 1, -self.size) + self.frame_end
-
-    @cached_property
-    def nearest(self) -> Numbers:
-        return self.places.clip(self.start, (self.end - 1).clip(min=0))
-
-    @cached_property
-    def is_real(self) -> Numbers:
-        return (self.places >= self.start) * (self.places < self.end)
-
-    def index(self, rows: Rows, wanted: Numbers | int | None) -> nl.NkiTensor:
-        """The rows of its tokens. Unless `wanted` is None, it leaves out padding, and at 0 all."""
-        if (key := (rows.layout.numbering, wanted)) not in self._indices:
-            real = None if wanted is None else self.is_real * wanted
-            (self._indices[key],) = rows.index(self.batch, 0, self.nearest, real)
-        return self._indices[key]
-
-
 @dataclass(eq=False, kw_only=True)
 class Gathered(Stack):
-    entry: Entry
-    frame: Frame
+    places: TurnPlaces
+    own: Tokens
+    """Its `tokens`, with their entry."""
     transposer: ClassVar[str] = "dma"
 
     @property
-    def tiles(self) -> slice:
-        return slice(self.tokens.start // TILE, self.tokens.stop // TILE)
+    def entry(self) -> Entry:
+        return self.places.entries[self.own.entry]
 
-    def gathered(self, rows: Rows, heads: Span | None = None, dtype: str = "") -> nl.NkiTensor:
-        heads = heads or self.heads
-        dtype = dtype or rows.hbm.dtype
-        stack = stack_by_token(heads.size, self.tokens.size, rows.layout.dim, dtype)
-        for tile, place in rows.places([self.frame.index(rows, None)[:, self.tiles]], heads):
+    def gathered(self, rows: Rows, heads: Span | None = None) -> nl.NkiTensor:
+        """A stack, by one transfer if the heads make one long row, else by one for each tile."""
+        heads, dim, dtype = heads or self.heads, rows.layout.dim, rows.hbm.dtype
+        if joined := _joined(rows, heads):
+            index = self.places.index(joined, self.own.dealt(), None)
+            block = joined.gather(index, heads.start // heads.size, dtype)
+            return block.reshape_dim(2, (heads.size, dim)).permute((0, 2, 1, 3))
+        stack = stack_by_token(heads.size, self.tokens.size, dim, dtype)
+        for tile, place in rows.places(self.places.index(rows, self.own, None), heads):
             nisa.dma_copy(dst=stack[:, :, tile], src=place)
         return stack
 
-    def placed(
-        self, stack: nl.NkiTensor, rows: Rows, wanted: Numbers | int = 1
-    ) -> Iterator[tuple[nl.NkiTensor, nl.NkiTensor]]:
-        """Each tile of a stack with its rows in HBM. Those not `wanted` are out of bounds."""
-        index = self.frame.index(rows, wanted)[:, self.tiles]
-        return ((stack[:, :, tile], place) for tile, place in rows.places([index], self.heads))
+    def transposed(self, stack: nl.NkiTensor) -> nl.NkiTensor:
+        """Short heads go together, since a transfer takes longer to issue than to move one."""
+        _, heads, tiles, dim = stack.shape
+        if self.tokens.size >= BANK:
+            return super().transposed(stack)
+        result = new_stack(heads, dim, self.tokens.size, stack.dtype)
+        for tile, (part, dims) in product(range(tiles), enumerate(spans(0, dim, TILE))):
+            target = result[0 : dims.size, :, part, nl.ds(tile * TILE, TILE)]
+            transpose(target, stack[:, :, tile, dims.slice], "dma", alternating, finite=True)
+        return result
+
+    def scatter(self, stack: nl.NkiTensor, rows: Rows, wanted: Numbers | int = 1) -> None:
+        rows.scatter(stack, self.places.index(rows, self.own, wanted), self.heads)
+
+    def add(self, stack: nl.NkiTensor, rows: Rows, wanted: Numbers, to_hbm: bool) -> None:
+        """Have the DMA add a float32 stack to its rows, or those to it."""
+        for tile, place in rows.places(self.places.index(rows, self.own, wanted), self.heads):
+            sums, terms = (place, stack[:, :, tile]) if to_hbm else (stack[:, :, tile], place)
+            nisa.dma_compute(sums, [sums, terms], nl.add, oob_mode=nisa.oob_mode.skip)
+
+
+def _joined(rows: Rows, heads: Span) -> Rows | None:
+    """The tensor with every so many heads as one, if these are such a run of neighbours."""
+    layout, count = rows.layout, heads.size
+    if count == 1:
+        return rows
+    if layout.head_step != 1 or layout.slot_step % count or heads.start % count:
+        return None
+    steps = {"page_step": layout.page_step // count, "slot_step": layout.slot_step // count}
+    return Rows(rows.hbm, replace(layout, dim=count * layout.dim, row=count * layout.row, **steps))
 
 
 @dataclass(eq=False, kw_only=True)
@@ -111,7 +108,9 @@ class GatheredQueries(Gathered, Queries):
 
     def prepare(self, factor: float = 1.0) -> None:
         _, heads, _, columns = self.lse.shape
-        is_real = as_integers(self.frame.is_real.tile, nl.uint8).expand_dim(1).expand_dim(3)
+        is_real = (
+            as_integers(self.places.is_real(self.own).tile, nl.uint8).expand_dim(1).expand_dim(3)
+        )
         fill_where_zero(self.lse, is_real.broadcast(1, heads).broadcast(3, columns), HUGE_LSE)
         super().prepare(factor)
 
@@ -127,7 +126,7 @@ class GatheredKeys(Gathered, Keys):
     def prepare(self, is_masked: bool) -> None:
         super().prepare(is_masked)
         repeating, self.k = self.k, new_tile(self.k.shape, self.k.dtype)
-        for tile, is_real in enumerate(self.frame.is_real.columns()[self.tiles]):
+        for tile, is_real in enumerate(self.places.is_real(self.own).columns()):
             nisa.tensor_scalar(self.k[:, :, tile], repeating[:, :, tile], nl.multiply, is_real.tile)
 
 

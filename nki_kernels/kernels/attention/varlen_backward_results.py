@@ -52,11 +52,11 @@ class RaggedGradients:
         _zero_if(self.adds, self._all_sums)
 
     def finish(self) -> tuple[nl.NkiTensor, ...]:
-        _meet(self._all_sums + self.dkv)
         repeat(self.adds, self._round_sums)
         return tuple(each.hbm for each in (self.dq, *self.dkv))
 
     def _round_sums(self) -> None:
+        _meet(self._all_sums)
         for result, copies in zip(self.dkv, self._copies, strict=True):
             for target, *terms in zip(*map(_my_tiles, (result, *copies)), strict=True):
                 rounded = new_tile(target.shape, target.dtype)
@@ -95,10 +95,9 @@ class RaggedStores:
         dq, is_transposed = queries.dq, self.is_transposed
         if sums and self.is_wide:
             dq, is_transposed = _as_in(sums, queries, dq, is_transposed), False
-            for tile, place in queries.placed(dq, sums, queries.entry.far > 0):
-                nisa.dma_compute(tile, [tile, place], nl.add, oob_mode=nisa.oob_mode.skip)
+            queries.add(dq, sums, queries.entry.far > 0, to_hbm=False)
         target = sums if sums and self.is_far else self.hbm.dq
-        _scatter(target, queries, _as_in(target, queries, dq, is_transposed))
+        queries.scatter(_as_in(target, queries, dq, is_transposed), target)
 
     def fetch_dkv(self, step: RaggedStep) -> None:
         """Each entry starts from nothing, since the DMA does the adding."""
@@ -111,10 +110,9 @@ class RaggedStores:
             return
         for terms, sums, result in zip((keys.dk, keys.dv), hbm.dkv_sums, hbm.dkv, strict=True):
             terms = _as_in(sums, keys, terms, self.is_transposed)
-            for tile, place in keys.placed(terms, sums, hbm.adds):
-                nisa.dma_compute(place, [place, tile], nl.add, oob_mode=nisa.oob_mode.skip)
+            keys.add(terms, sums, hbm.adds, to_hbm=True)
             if hbm.may_store and not self.is_wide:
-                _scatter(result, keys, _as_in(result, keys, terms, False), hbm.stores)
+                keys.scatter(_as_in(result, keys, terms, False), result, hbm.stores)
 
     def _new_sums(self, block: Gathered, result: Rows, dtype: str = nl.float32) -> nl.NkiTensor:
         heads, tokens, dim = block.heads.size, block.tokens.size, result.layout.dim
@@ -127,10 +125,6 @@ def _as_in(rows: Rows, block: Gathered, sums: nl.NkiTensor, is_transposed: bool)
     """A block's sums in the layout and the dtype of a tensor."""
     shape = block.heads.size, block.tokens.size, rows.layout.dim
     return by_rows(sums, shape, rows.hbm.dtype, is_transposed)
-
-
-def _scatter(rows: Rows, block: Gathered, stack: nl.NkiTensor, wanted: Numbers | int = 1) -> None:
-    rows.scatter(stack, [block.frame.index(rows, wanted)[:, block.tiles]], block.heads)
 
 
 def _like(rows: Rows, dtype: str = nl.float32) -> Rows:
@@ -148,9 +142,9 @@ def _zero_if(condition: Numbers, tensors: list[Rows]) -> None:
             zeros = zeroed(new_tile((TILE, min(FLAT_COLUMNS, each.hbm.size)), each.hbm.dtype))
             for tile in _my_tiles(each):
                 nisa.dma_copy(dst=tile, src=zeros[0 : tile.shape[0], 0 : tile.shape[1]])
+        _meet(tensors)
 
     repeat(condition, zero)
-    _meet(tensors)
 
 
 def _meet(tensors: list[Rows]) -> None:

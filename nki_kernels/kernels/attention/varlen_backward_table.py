@@ -15,28 +15,46 @@ import nki.isa as nisa
 import nki.language as nl
 
 from ..spans import TILE, round_up
-from ..tiles import copy_tile, new_tile
+from ..tiles import copy_tile
 from .indices import as_integers
 from .numbers import Numbers, counted
 from .varlen_backward_records import BackwardBucket, VarlenBackwardLaunch
 from .varlen_entries import Candidates, Lengths
+from .varlen_places import Places, Tokens
+from .varlen_rows import Rows
 from .varlen_table import Table, TileReader, summed
 
 
 class Entry(NamedTuple):
-    """Each field is a column. Zeros make an entry that only fills up a turn, and stores nothing."""
+    """A row of the table: the forward pass's `Field`s, and two more."""
 
     batch: Numbers
-    q_start: Numbers
-    q_end: Numbers
-    k_start: Numbers
-    k_end: Numbers
+    first_query: Numbers
+    query_end: Numbers
+    first_key: Numbers
+    last_key: Numbers
+    frame_end: Numbers
     shift: Numbers
     """From a query to its own key."""
-    frame_end: Numbers
-    """Where its keys end with their padding."""
     far: Numbers
     """The far entries of its chunk that run before it."""
+
+
+class TurnPlaces(Places):
+    """The entries of a turn, and the rows of their tokens, which are found once for all heads."""
+
+    def __init__(self, bucket: BackwardBucket, listed: nl.NkiTensor) -> None:
+        super().__init__(bucket, listed, block_table=None)
+        self.entries = [Entry(*self.fields(entry)) for entry in range(bucket.entries)]
+        self._indices: dict[tuple, list[nl.NkiTensor]] = {}
+
+    def index(self, rows: Rows, tokens: Tokens, wanted: Numbers | int | None) -> list[nl.NkiTensor]:
+        """Unless `wanted` is None, it leaves out padding, and where that is 0 every token."""
+        if (key := (rows.layout.numbering, tokens, wanted)) not in self._indices:
+            batch, slots = self.in_pages(tokens, rows)
+            real = None if wanted is None else self.is_real(tokens) * wanted
+            self._indices[key] = rows.index(batch, 0, slots, real)
+        return self._indices[key]
 
 
 class WorkTable:
@@ -54,43 +72,42 @@ class WorkTable:
         total = partial(summed, counted((TILE, TILE), 0, 0, 1))
         self.queries, self.keys, self.adding = map(total, (self.queries, self.keys, self.adding))
 
-    def for_each(self, action: Callable[[BackwardBucket, list[Entry]], None]) -> None:
-        """Give `action` the entries of each bucket, a turn's at a time."""
+    def for_each_far(self, turn: Callable[[BackwardBucket, TurnPlaces], None]) -> None:
+        """Give `turn` each far entry alone, from a chunk's later keys to its earlier ones."""
+
+        def chunk(bucket: BackwardBucket, listed: nl.NkiTensor) -> None:
+            done = counted((TILE, 1), 0, 0)
+
+            def next_entry() -> None:
+                places = TurnPlaces(bucket, listed)
+                (entry,) = places.entries
+                copy_tile(entry.frame_end.tile, (entry.frame_end - done * bucket.keys).tile)
+                copy_tile(entry.far.tile, done.tile)
+                turn(bucket, places)
+                copy_tile(done.tile, (done + 1).tile)
+
+            repeat(TurnPlaces(bucket, listed).entries[0].far, next_entry)
+
+        if self.launch.far:
+            self._walk(len(self.launch.buckets), self.launch.far, chunk)
+
+    def for_each_near(self, turn: Callable[[BackwardBucket, TurnPlaces], None]) -> None:
+        """Give `turn` the entries of each bucket, a few at a time."""
         for index, bucket in enumerate(self.launch.buckets):
-            self._walk(index, bucket.entries, partial(action, bucket))
+            self._walk(index, bucket, lambda of, listed: turn(of, TurnPlaces(of, listed)))
 
-    def for_each_far(self, action: Callable[[list[Entry]], None]) -> None:
-        """Give `action` each far entry alone, from a chunk's later keys to its earlier ones."""
+    def _walk(self, index: int, bucket: BackwardBucket, action: Callable) -> None:
+        def body(first: int) -> None:
+            action(bucket, self.table.rows[index][nl.ds(first, bucket.entries)])
 
-        def chunk(listed: list[Entry]) -> None:
-            entry = listed[0]._replace(far=listed[0].far * 0)
-
-            def turn() -> None:
-                action([entry])
-                earlier = entry.frame_end - self.launch.buckets[-1].keys
-                copy_tile(entry.frame_end.tile, earlier.tile)
-                copy_tile(entry.far.tile, (entry.far + 1).tile)
-
-            repeat(listed[0].far, turn)
-
-        self._walk(len(self.launch.buckets), 1, chunk)
-
-    def _walk(self, index: int, step: int, action: Callable[[list[Entry]], None]) -> None:
-        listed = self.table.rows[index : index + 1].broadcast(0, TILE)
-
-        def turn(first: int) -> None:
-            rows = new_tile((TILE, step, listed.shape[2]))
-            nisa.dma_copy(dst=rows, src=listed[:, nl.ds(first, step)])
-            action([Entry._make(Numbers(rows[:, row]).columns()) for row in range(step)])
-
-        nl.fori_loop(0, _scalar(self.table.counts.columns()[index]), turn, step)
+        nl.fori_loop(0, _scalar(self.table.counts.columns()[index]), body, bucket.entries)
 
     def _enter(self, found: Candidates, lengths: Lengths) -> None:
         """List the chunk of each partition."""
         launch = self.launch
         entry = _entry(self._chunk(found, lengths), launch)
-        height, keys = entry.q_end - entry.q_start, entry.k_end - entry.k_start
-        is_real, width = (height > 0) * (keys > 0), entry.frame_end - entry.k_start
+        height, keys = entry.query_end - entry.first_query, entry.last_key - entry.first_key + 1
+        is_real, width = (height > 0) * (keys > 0), entry.frame_end - entry.first_key
         if launch.far:
             entry = entry._replace(far=(width - 1).clip(min=0) // launch.far.keys)
             # Only the buckets that are wider than a block take over the dq of far entries.
@@ -141,7 +158,7 @@ def _entry(chunk: Candidates, launch: VarlenBackwardLaunch) -> Entry:
         frame_end = band_end if launch.follows_band else k_end
     if not launch.far:  # in case the bound on a sequence's keys was wrong
         k_start = k_start.clip(min=frame_end - launch.buckets[-1].keys)
-    return Entry(batch, q_start, q_end, k_start, k_end, shift, frame_end, far=shift * 0)
+    return Entry(batch, q_start, q_end, k_start, k_end - 1, frame_end, shift, far=shift * 0)
 
 
 def repeat(count: Numbers, action: Callable[[], None]) -> None:

@@ -7,7 +7,7 @@ and nothing of another sequence, or of an unused page, is ever read.
 from __future__ import annotations
 
 import functools
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import nki.isa as nisa
 import nki.language as nl
@@ -17,7 +17,7 @@ from ..tiles import new_tile
 from .indices import mapped
 from .numbers import Numbers, counted
 from .records import Diagonals
-from .varlen_records import Bucket, Field
+from .varlen_records import Field
 from .varlen_rows import Rows, dealt, gather_numbers
 
 
@@ -38,10 +38,19 @@ class Tokens(NamedTuple):
         return self._replace(deals=self.deals + times) if self.tiles > 1 else self
 
 
+class Shape(Protocol):
+    """That of a bucket's entries."""
+
+    @property
+    def queries(self) -> int: ...
+    @property
+    def keys(self) -> int: ...
+
+
 class Places:
     """Each is found once, for all the heads of the turn."""
 
-    def __init__(self, bucket: Bucket, entries: nl.NkiTensor, block_table: nl.NkiTensor) -> None:
+    def __init__(self, bucket: Shape, entries: nl.NkiTensor, block_table: nl.NkiTensor) -> None:
         self.bucket, self.block_table = bucket, block_table
         self._fields = new_tile((TILE, *entries.shape))
         nisa.dma_copy(dst=self._fields, src=entries.expand_dim(0).broadcast(0, TILE))
@@ -50,6 +59,9 @@ class Places:
 
     def field(self, entry: int, field: Field) -> Numbers:
         return Numbers(self._fields[:, entry, nl.ds(field.value, 1)])
+
+    def fields(self, entry: int) -> list[Numbers]:
+        return Numbers(self._fields[:, entry]).columns()
 
     def is_real(self, tokens: Tokens) -> Numbers:
         """1, or 0 for padding."""

@@ -1,5 +1,6 @@
 """What a backward plan takes at most, in closed form: instructions and SBUF."""
 
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -67,18 +68,7 @@ def instructions(
     strips, columns = map(_tiles, step_shape(problem, plan))
     dims, v_dims, bias_grad = _tiles(problem.dim), _tiles(problem.v_dim), problem.bias_grad
 
-    def transpose(rows: int, columns: int, by_dma: int = 4) -> int:
-        return by_dma if chip.generation >= 3 else rows * columns + 2 * max(rows, columns) + 3
-
-    if plan.transposed_sums:
-        products = strips * (dims + v_dims) + dims * (columns + 1) + transpose(strips, columns, 1)
-    else:
-        banks, v_banks = ceil_div(problem.dim, BANK), ceil_div(problem.v_dim, BANK)
-        products = (banks + v_banks) * columns * (strips + 1) + banks * strips * (columns + 1)
-        products += strips * (columns + 2)
-    strip = dims + v_dims + 4 + 5 * problem.scoring.is_capped + 2 * problem.has_segments
-    strip += problem.option_loads + bias_grad + 4 * problem.drops
-    step = strips * strip + products + problem.option_loads + (strips + 13) * bias_grad
+    transpose, step = partial(transposing, chip), step_instructions(problem, chip, plan)
     # The band cuts two steps at each end of a square query block, and lengths are ragged once.
     edges = (
         min(counts.steps, 4 * counts.q_blocks * plan.query_block // plan.block)
@@ -92,6 +82,26 @@ def instructions(
     cleared = 3 * counts.kv_blocks * counts.q_blocks * plan.cores * bias_grad
     total = counts.steps * step + edges + counts.q_blocks * queries + counts.kv_loads * load
     return total + counts.kv_blocks * (26 + both) + cleared
+
+
+def step_instructions(problem: AttentionProblem, chip: Chip, plan: BackwardBlocking) -> int:
+    """At most, without the band's edges."""
+    strips, columns = map(_tiles, step_shape(problem, plan))
+    dims, v_dims, bias_grad = _tiles(problem.dim), _tiles(problem.v_dim), problem.bias_grad
+    if plan.transposed_sums:
+        products = strips * (dims + v_dims) + dims * (columns + 1) + strips * transposing(chip, 1, columns, 1)
+    else:
+        banks, v_banks = ceil_div(problem.dim, BANK), ceil_div(problem.v_dim, BANK)
+        products = (banks + v_banks) * columns * (strips + 1) + banks * strips * (columns + 1)
+        products += strips * (columns + 2)
+    strip = dims + v_dims + 4 + 5 * problem.scoring.is_capped + 2 * problem.has_segments
+    strip += problem.option_loads + bias_grad + 4 * problem.drops
+    return strips * strip + products + problem.option_loads + (strips + 13) * bias_grad
+
+
+def transposing(chip: Chip, rows: int, columns: int, by_dma: int = 4) -> int:
+    """The most instructions that transpose so many tiles."""
+    return by_dma if chip.generation >= 3 else rows * columns + 2 * max(rows, columns) + 3
 
 
 def sbuf_bytes(problem: AttentionProblem, plan: BackwardBlocking) -> int:

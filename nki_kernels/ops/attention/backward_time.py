@@ -127,7 +127,8 @@ class Timing:
             return total
         on_chip = self.counts.full * TILE * BANK * p.itemsize
         if self.plan.transposed_sums:
-            on_chip = scores * p.itemsize + queries * q_row + stored * (q_row + v_row)
+            on_chip = self.counts.squares * TILE * TILE * p.itemsize
+            on_chip += queries * q_row + stored * (q_row + v_row)
         return total + costs.dma_transpose_ns(chip, lnc, on_chip, on_chip=True)
 
     def issue_ns(self) -> float:

@@ -6,7 +6,7 @@ Finer buckets pad less and longer turns stall less, and both take instructions.
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from nki_kernels.chips import LOOP_ITERATION_NS, Chip
+from nki_kernels.chips import Chip
 from nki_kernels.core import costs
 from nki_kernels.core.op import Priced
 from nki_kernels.kernels.attention.backward_records import BackwardBlocking
@@ -22,9 +22,10 @@ PINS = ("block", "stack", "transposed_sums", "max_instructions")
 """The fields of an `AttentionBackwardPlan` that mean something here."""
 WIDEST = 4
 """The blocks of keys in an entry."""
-TURN_NS = 200_000
-"""Each turn stalls for about a tenth of this, and a bucket's last wastes half."""
-MOST_ENTRIES = 16
+STALL_NS = 40_000
+"""What a turn loses to its loop, to its first loads and to its last stores."""
+TURN_NS, WIDE_TURN_NS = 350_000, 150_000
+"""A bucket's last turn is half empty. Few entries share a wide bucket, so its turns are short."""
 STACK_TOKENS = 4096
 """Queries that are gathered together, over all heads, for which GpSimd issues transfers in time."""
 
@@ -77,7 +78,7 @@ def priced(problem: VarlenProblem, chip: Chip, lnc: int, pins: AttentionBackward
     instructions = sum(each.instructions for each in (*buckets, far) if each)
     return Priced(
         RaggedPlan(batch, buckets, far, follows_band),
-        costs.launch_ns(lnc) + entries * buckets[-1].ns,
+        costs.launch_ns(lnc) + entries * (buckets[-1].ns + STALL_NS),
         instructions + _other_instructions(problem, lnc),
     )
 
@@ -120,12 +121,28 @@ def _shape(
     groups = ceil_div(problem.kv_heads, lnc)
     walk = backward_cost.walk(problem, plan)
     ns = Timing(problem, chip, lnc, plan, walk).launch_ns(groups) - costs.launch_ns(lnc)
-    entries = min(round(TURN_NS / ns), MOST_ENTRIES, ceil_div(whole.tokens, 2 * queries))
+    entries = round((WIDE_TURN_NS if is_wide else TURN_NS) / ns)
+    entries = min(entries, 8 if queries == TILE else 4, ceil_div(whole.tokens, 2 * queries))
     entries = 1 if is_far else max(entries, 1)
-    parts = ceil_div(groups, max(stack // problem.group, 1)) * ceil_div(problem.group, stack)
-    transfers = 12 * queries // TILE + 10 * keys // TILE + 50 * ceil_div(keys, pins.block)
-    each = groups * backward_cost.instructions(problem, chip, plan, walk) + parts * transfers + 80
-    return Shape(problem, plan, entries, masks_band, ns + LOOP_ITERATION_NS, entries * each)
+    size = entries * _entry_instructions(problem, chip, lnc, plan)
+    return Shape(problem, plan, entries, masks_band, ns, size)
+
+
+def _entry_instructions(p: AttentionProblem, chip: Chip, lnc: int, plan: BackwardBlocking) -> int:
+    """An upper bound, from what each head, each key head and each stack of them takes."""
+    rows, columns, q, v = (ceil_div(x, TILE) for x in (*backward_cost.step_shape(p, plan), p.dim, p.v_dim))
+    blocks, groups = ceil_div(p.keys, plan.block), ceil_div(p.kv_heads, lnc)
+    heads = groups * p.group if p.kv_heads > 1 else ceil_div(p.heads, lnc)
+    stacks = ceil_div(groups, max(plan.stack // p.group, 1)) * ceil_div(p.group, plan.stack)
+
+    def transposes(tokens: int) -> int:
+        each = sum(backward_cost.transposing(chip, tokens, dim, ceil_div(dim, 4) * tokens if dim > 1 else 1) for dim in (q, v))
+        return each * (1 + plan.transposed_sums)
+
+    step = backward_cost.step_instructions(p, chip, plan) + rows * (2 + plan.transposed_sums)
+    of_keys = max(groups, stacks) * (transposes(columns) + 2 * (q + v)) + stacks * (20 + 8 * columns + 8 * rows)
+    of_queries = heads * (transposes(rows) + 2 * rows + 1) + stacks * (40 + 8 * rows)
+    return blocks * (heads * step + of_keys + 50) + of_queries + 50
 
 
 def _most_heads(problem: AttentionProblem, chip: Chip, queries: int, keys: int) -> int:
