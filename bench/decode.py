@@ -31,10 +31,12 @@ class Shape(NamedTuple):
 
 LLAMA = Shape()
 PAGED = Shape(page_size=16)
+DRAFTS = Shape(batch=4, keys=4096, tokens=16)
 SHAPES = (
     LLAMA,
     PAGED,
     Shape(batch=1),
+    Shape(batch=1, keys=4096),
     Shape(batch=1, heads=8, kv_heads=1, keys=32768),
     Shape(batch=32, heads=4, kv_heads=1, keys=2048),
     Shape(batch=32, heads=4, kv_heads=1, keys=2048, page_size=32),
@@ -42,25 +44,28 @@ SHAPES = (
     Shape(batch=4, heads=64, keys=4096, dim=64),
     Shape(batch=4, heads=64, keys=4096, dim=64, page_size=16),
     Shape(batch=4, keys=4096, tokens=4),
-    Shape(batch=4, keys=4096, tokens=16),
+    DRAFTS,
 )
-TUNED = (*SHAPES[2:-1], Shape(batch=2, heads=16, kv_heads=1, keys=4096, dim=576))
+TUNED = (*SHAPES[2:], Shape(batch=2, heads=16, kv_heads=1, keys=4096, dim=576))
 
 
 def ours(
     shape: Shape,
     lnc: int = 2,
-    length: int = 0,
+    length: Any = None,
     target: str = "trn2",
     dtype: str = "bfloat16",
+    stored: str | None = None,
     **options: Any,
 ) -> Job:
     q = nk.Spec((shape.batch, shape.heads, shape.tokens, shape.dim), dtype)
     slots = shape.page_size or shape.keys
-    cache = nk.Spec((shape.batch * shape.keys // slots, shape.kv_heads, slots, shape.dim), dtype)
+    cache = nk.Spec(
+        (shape.batch * shape.keys // slots, shape.kv_heads, slots, shape.dim), stored or dtype
+    )
     if shape.page_size:
         options["block_table"] = np.arange(cache.shape[0]).reshape(shape.batch, -1)
-    lengths = np.full(shape.batch, length or shape.keys)
+    lengths = np.full(shape.batch, shape.keys if length is None else length)
     return Job(partial(nk.decode_attention, q, cache, cache, lengths, **options), lnc, target)
 
 
@@ -129,7 +134,8 @@ def _targets() -> list[Target]:
                 at_most=True,
             ),
         ]
-    return targets
+    drafts = ours(DRAFTS).profile().roofline_share
+    return [*targets, Target(f"{DRAFTS}: share of roofline", drafts, 0.75, "{:.1%}")]
 
 
 def _options_table() -> Table:
@@ -141,6 +147,7 @@ def _options_table() -> Table:
         "`window=1024`": {"window": 1024},
         "`splits=2`": {"splits": 2},
         "1024 keys in the cache": {"length": 1024},
+        "fp8 cache": {"stored": "float8_e4m3"},
         "float32": {"dtype": "float32"},
         "at LNC 1": {"lnc": 1},
         "on trn1": {"target": "trn1", "lnc": 1},

@@ -23,7 +23,7 @@ NAMES = ("q", "k_cache", "v_cache", "lengths")
 @pytest.fixture
 def walking(monkeypatch):
     """Every call walks, in pieces of 128 keys and short turns."""
-    monkeypatch.setattr(decode_plan, "_walk_is_faster", lambda *_: True)
+    monkeypatch.setattr(decode_plan, "_walk_is_better", lambda *_: True)
     monkeypatch.setattr(decode_walk, "LONGEST_TURN", 4)
     decode_plan.plans.cache_clear()
     with choosing(lambda choice: min(choice.legal(), key=lambda p: (p.run, -p.step_heads))):
@@ -85,7 +85,7 @@ def test_any_call_as_a_walk(case, is_hidden):
     for name in ("splits", *["mesh"] * is_hidden):
         case.arguments.pop(name, None)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(decode_plan, "_walk_is_faster", lambda *_: True)
+        patch.setattr(decode_plan, "_walk_is_better", lambda *_: True)
         try:
             case.run()
         except RefusedError:

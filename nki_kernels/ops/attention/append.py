@@ -89,10 +89,10 @@ def _bucket(call: Call) -> tuple[int, int]:
     if not isinstance(call.positions, np.ndarray):
         return batch, tokens
     token_bytes = max(call.k.nbytes, call.v.nbytes) // (batch * tokens)
-    for bits in (2, 1):
+    for bits in (6, 2, 1):  # The coarsest of the powers of 64, 4 and 2 that stays small.
         more, longer = (1 << ceil_div((n - 1).bit_length(), bits) * bits for n in (batch, tokens))
         more = batch if call.block_table is None else more
-        if more * longer * token_bytes < cache.MAX_PADDED_BYTES:
+        if more * longer * token_bytes <= cache.MAX_PADDED_BYTES:
             return more, longer
     return batch, tokens
 

@@ -29,7 +29,7 @@ MAX_CAPACITY = 2**22
 MAX_INDEX = 2**24
 """They number pages, a table's entries and a slab's rows in float32 too."""
 MAX_PADDED_BYTES = 2**20
-"""Empty rows are joined to an operand, to reach a bucket, only if it stays smaller."""
+"""Empty rows are joined to an operand, to reach a bucket, only if it grows no larger."""
 FEWEST_LISTED_SLOTS = 8192
 """A table's narrowest bucket. Each next one is four times as wide."""
 

@@ -10,20 +10,16 @@ from nki_kernels.ops.attention import cache, decode_walk
 from nki_kernels.ops.attention.decode_problem import (
     DecodeProblem,
     may_be_padded,
-    padded_batch,
     slots_in_use,
 )
 from nki_kernels.ops.attention.problem import statistics
 from nki_kernels.runtime.kernel import load
 from nki_kernels.runtime.settings import current
 
-WALKED_BATCH = 64
-"""Padding costs a walk no steps, so all batches up to this one share their kernels."""
-
 
 def launch(call: Call, plan: DecodePlan) -> Arrays:
     (sequences, heads, tokens, dim), problem = call.q.shape, call.problem
-    batch = padded_batch(call, WALKED_BATCH) if problem.walks else problem.batch
+    batch = problem.batch
     if (table := call.block_table) is not None:
         entries = problem.capacity // problem.page_size
         table = cache.padded(table[:, :entries], (batch, entries), -1)
@@ -32,7 +28,7 @@ def launch(call: Call, plan: DecodePlan) -> Arrays:
         mask, mask_layout = cache.as_rows(call.mask.reshape(batch, 1, -1, 1), "HND")
     record = DecodeLaunch(
         plan,
-        _turns(call, replace(problem, batch=batch), plan) if problem.walks else None,
+        _turns(call, problem, plan) if problem.walks else None,
         Scoring(problem.scale, problem.softcap),
         statistics(call),
         out_dtype=problem.out_dtype,

@@ -17,6 +17,7 @@ from nki_kernels.ops.attention.decode_problem import (
     MAX_SEQUENCES,
     DecodePins,
     DecodeProblem,
+    may_be_padded,
     slots_in_use,
 )
 from nki_kernels.runtime.settings import current
@@ -24,31 +25,35 @@ from nki_kernels.runtime.settings import current
 MAX_PIECE_BYTES = {2: 12 * 1024, 3: 16 * 1024, 4: 16 * 1024}
 """Of a partition, by generation. Up to nine are alive at once: keys, values and transposed keys."""
 MAX_SCORES = 2048
-USUAL_LENGTH = 512
-"""What a walk's pieces are sized for. They don't follow the lengths, to keep the kernels few."""
+USUAL_KEYS = 4096
+"""Of a sequence, over all its heads: what a walk's pieces are sized for, whatever the lengths."""
+WORTH_A_KERNEL = 1.5
+"""A server's batches and lengths share a few walks, and would each need their own even steps."""
 WALK_NS = 14_000.0
 """Fitted: listing the pieces before a walk, and merging the sequence where its cores meet."""
 
 
 def problem_of(call: Call) -> DecodeProblem:
-    """Even steps or a walk, whichever is the faster on this call's lengths."""
+    """Even steps or a walk, whichever suits this call's lengths."""
     settings, even = current(), DecodeProblem.of(call)
     if call.pins.splits or even.batch > MAX_SEQUENCES:
         return even
     walk = even.as_walk(call)
     best = next(iter(plans(walk, settings.chip, settings.lnc, call.pins)), None)
     fits = best is not None and best.instructions <= settings.max_instructions
-    return walk if best and fits and _walk_is_faster(call, even, walk, best.plan) else even
+    return walk if best and fits and _walk_is_better(call, even, walk, best.plan) else even
 
 
-def _walk_is_faster(call: Call, even: DecodeProblem, walk: DecodeProblem, plan: DecodePlan) -> bool:
-    chip, lnc, is_known = current().chip, current().lnc, slots_in_use(call) is not None
-    if is_known and even.batch == 1:
+def _walk_is_better(call: Call, even: DecodeProblem, walk: DecodeProblem, plan: DecodePlan) -> bool:
+    chip, lnc, used = current().chip, current().lnc, slots_in_use(call)
+    if used and even.batch == 1:
         return False
     pieces = decode_walk.pieces_of(call, walk, plan)
-    turns = decode_walk.turns_for(walk, plan, lnc, pieces if is_known else None)
+    turns = decode_walk.turns_for(walk, plan, lnc, pieces if used else None)
     walk_ns = _walk_ns(walk, plan, decode_walk.taken(turns, ceil_div(pieces, lnc)), chip, lnc)
-    return all(walk_ns < each.ns for each in plans(even, chip, lnc, call.pins)[:1])
+    is_full = used and len(used[1]) == even.batch and used[1].min() > even.reach - PARTITIONS
+    margin = WORTH_A_KERNEL if may_be_padded(call) and not is_full else 1
+    return all(walk_ns < margin * each.ns for each in plans(even, chip, lnc, call.pins)[:1])
 
 
 @functools.lru_cache(maxsize=1024)
@@ -75,7 +80,8 @@ def _priced(problem: DecodeProblem, plan: DecodePlan, chip: Chip, lnc: int) -> P
 def _priced_walk(problem: DecodeProblem, plan: DecodePlan, chip: Chip, lnc: int) -> Priced:
     """On average half of a sequence's last piece is empty."""
     steps = _group_steps(problem, plan, chip, lnc)
-    pieces = problem.batch * (min(problem.reach, USUAL_LENGTH) / plan.keys + 0.5) / lnc
+    usual = min(problem.reach, max(USUAL_KEYS // problem.kv_heads, 512))
+    pieces = (max(problem.batch * usual, problem.reach) / plan.keys + problem.batch / 2) / lnc
     unrolled = 3 * decode_walk.longest_turn(problem, plan) + 1
     each = sum(shape.instructions * count for shape, count in steps.items())
     return Priced(plan, _walk_ns(problem, plan, [pieces], chip, lnc), 400 + int(unrolled * each))

@@ -13,6 +13,8 @@ from nki_kernels.ops.attention.cache import MAX_PADDED_BYTES, bucketed_entries, 
 
 MAX_SEQUENCES = PARTITIONS
 """Of a launch: a walk gives each a partition."""
+WALKED_BATCH = 64
+"""Padding costs a walk no steps, so all batches up to this one share their kernels."""
 MANY_ROWS = 32
 """Queries from which a pass over the scores costs about as much as loading their keys."""
 
@@ -161,7 +163,7 @@ class DecodeProblem:
         capacity, reach = _widest(call) if _has_elastic_table(call) else self.capacity, self.reach
         if slots_in_use(call):
             reach = capacity if self.left < 0 else min(capacity, self.left + self.tokens)
-        batch = call.sizes["batch"]
+        batch = padded_batch(call, WALKED_BATCH)
         sizes: dict[str, Any] = {
             "batch": batch,
             "capacity": capacity,
