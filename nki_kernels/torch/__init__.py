@@ -11,6 +11,7 @@ except ModuleNotFoundError as error:
     ) from error
 
 from nki_kernels.torch.cache import append_kv
+from nki_kernels.torch.experts_ops import moe, route
 from nki_kernels.torch.functional import (
     attention,
     decode_attention,
@@ -47,6 +48,7 @@ __all__ = [
     "linear_cross_entropy",
     "matmul",
     "matmul_chain",
+    "moe",
     "profile",
     "qkv_projection",
     "quantize",
@@ -55,6 +57,7 @@ __all__ = [
     "replace_linears",
     "rms_norm",
     "rope",
+    "route",
     "scaled_dot_product_attention",
     "softmax",
     "use_kernels",

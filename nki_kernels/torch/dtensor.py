@@ -73,9 +73,7 @@ def _output(op: Op, result: str, arguments: Arguments, names: set[str | None]) -
     place = _along(followed(op.shape_of(result, arguments), op.results(arguments)[result]), names)
     if place != WHOLE:
         return place
-    if (
-        op.source_of(result, arguments) or result in op.saved
-    ):  # Each device has the gradient from its own rows.
+    if op.source_of(result, arguments) or result in op.saved:  # Each has those of its own rows.
         return Partial()
     # A partial sum has no epilogue, and is rounded only on request: see `matmul_ops._gradient`.
     dtype = result_dtype(op, result, arguments, lambda x: x.tensor_meta.dtype)

@@ -163,7 +163,16 @@ def _forward(arguments: Arguments, save: bool) -> tuple[Tensor, Tensor, Tensor]:
         return _moe(**arguments, save=save, out_dtype=None if out_dtype == x.dtype else out_dtype)
     own = _whole_tokens(arguments) | {"residual": None}
     sums, gate, up = _moe(**own, save=save, out_dtype=torch.float32)
-    return summed(finished(sums, out_dtype, None, None, residual)), gate, up
+    return summed(finished(sums, out_dtype, None, None, residual)), _unsummed(gate), _unsummed(up)
+
+
+def _unsummed(saved: Any) -> Tensor:
+    """A device's backward pass reads only the rows that it has written, so no sum is needed."""
+    from torch.distributed.tensor import DTensor, Replicate
+
+    places = [Replicate() if place.is_partial() else place for place in saved.placements]
+    layout = {"shape": saved.shape, "stride": saved.stride(), "run_check": False}
+    return DTensor.from_local(saved.to_local(), saved.device_mesh, places, **layout)
 
 
 def _gradients(saved: Arguments, wanted: Collection[str]) -> dict[str, Tensor]:

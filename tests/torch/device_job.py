@@ -21,7 +21,10 @@ def layers(x, weight, bias, noise, keep, lengths):
     hidden = nkt.linear(x, weight, bias, activation="gelu")
     q, k, v = hidden.unflatten(-1, (3, 2, 8)).permute(2, 0, 3, 1, 4).unbind()
     out, lse = nkt.attention(q, k, v, causal=True, bias=noise, mask=keep, return_lse=True)
+    shares, ids = nkt.route(x[0, :, :3], 2)
+    experts = weight[:24].view(3, 8, 12), weight[24:36].view(3, 12, 4)
     return (
+        nkt.moe(x[0], *experts, ids, shares),
         out,
         nkt.matmul(x, weight.T),
         nkt.decode_attention(q[:, :, :1], k, v, lengths),

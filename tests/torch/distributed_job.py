@@ -25,6 +25,7 @@ from tests.torch.helpers import (
     plain_gating,
     plain_grouped_matmul,
     plain_mlp,
+    plain_moe,
     plain_qkv,
     plain_rope,
     qkv_tensors,
@@ -240,6 +241,36 @@ def mlp():
     check(mesh, nkt.gated_mlp, plain_mlp, mlp_tensors((5, 12), 19), bare, [Partial()])
     pair = nkt.gated_activation, plain_gating
     check(mesh, *pair, random_tensors((3, 9), (3, 9)), [[Shard(1)]] * 2, [Shard(1)])
+
+
+def experts():
+    mesh, ids = line(), torch.arange(16).reshape(8, 2) % 6
+    tensors = random_tensors((8, 12), (5, 2, 7, 12), (5, 12, 7), (8, 2), (5, 2, 7), (5, 12))
+
+    def ours(x, w_gate_up, w_down, weights, gate_up_bias, down_bias):
+        own_ids = distribute_tensor(ids, mesh, weights.placements, src_data_rank=None)
+        terms = {"gate_up_bias": gate_up_bias, "down_bias": down_bias, "residual": x}
+        return nkt.moe(x, w_gate_up, w_down, own_ids, weights, **terms)
+
+    def stock(x, w_gate_up, w_down, weights, gate_up_bias, down_bias):
+        biases = gate_up_bias.flatten(1), down_bias
+        return x + plain_moe(x, w_gate_up.flatten(1, 2), w_down, ids, weights, biases)
+
+    first, third = Shard(0), Shard(2)
+    for places in (
+        (WHOLE, first, first, WHOLE, first, first),
+        (first, first, first, first, first, first),
+        (WHOLE, third, third, WHOLE, third, WHOLE),
+        (first, WHOLE, WHOLE, first, WHOLE, WHOLE),
+    ):
+        check(mesh, ours, stock, tensors, [[place] for place in places])
+        shards = spread(mesh, tensors, [[place] for place in places])
+        if places[0] == WHOLE:
+            with CommDebugMode() as traffic:
+                ours(*(x.requires_grad_() for x in shards))
+            assert traffic.get_total_counts() == 1
+    best = lambda x: nkt.route(x, 2)[0], lambda x: x.topk(2).values.softmax(-1)
+    check(mesh, *best, tensors[:1], [[first]], [first])
 
 
 def qkv():

@@ -17,7 +17,7 @@ ALL = "matmul rounding every_placement heads decode softmax norm rope chain mlp 
     [
         (2, "rounding ring"),
         pytest.param(2, f"{ALL} quantized compiled", marks=pytest.mark.slow),
-        pytest.param(4, "grouped cross_entropy", marks=pytest.mark.slow),
+        pytest.param(4, "grouped cross_entropy experts", marks=pytest.mark.slow),
         pytest.param(4, f"{ALL} two_dimensions", marks=pytest.mark.slow),
     ],
 )
