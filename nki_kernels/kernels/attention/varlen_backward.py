@@ -1,6 +1,6 @@
 """Flash attention, backward, on a ragged batch. `backward.py` has the formula and the stages.
 
-    table = the batch, cut into entries and sorted into buckets     # varlen_backward_table.py
+    table = the batch, cut into entries and sorted into buckets     # varlen_backward_entries.py
     for each chunk of queries that sees more keys than a bucket has:     # at run time
         for each of its far entries:                                     # at run time
             a turn, which leaves the chunk's dq in HBM as float32

@@ -22,7 +22,8 @@ from .cache_records import PoolLayout
 from .indices import as_integers
 from .numbers import Numbers
 from .scores import fill_where_zero
-from .varlen_backward_table import Entry, TurnPlaces
+from .varlen_backward_entries import Entry
+from .varlen_backward_table import TurnPlaces
 from .varlen_places import Tokens
 from .varlen_rows import Rows
 

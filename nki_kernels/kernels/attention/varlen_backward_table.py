@@ -1,15 +1,13 @@
 """The table of work for the ragged backward pass, which the kernel makes from the lengths.
 
-A sequence's queries are cut into *chunks*, from its end. A chunk with the last of the
-keys that it sees is an *entry*, and is listed under the smallest bucket that holds it. If it sees
-more keys than any bucket has, it is also listed as *far*, with the number of entries that it lacks.
+Each partition takes a chunk, and lists its entry under the smallest bucket that holds it. A chunk
+that has far entries is also in one more list. `varlen_backward_entries.py` says what these are.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
 
 import nki.isa as nisa
 import nki.language as nl
@@ -18,26 +16,12 @@ from ..spans import TILE, round_up
 from ..tiles import copy_tile
 from .indices import as_integers
 from .numbers import Numbers, counted
+from .varlen_backward_entries import Chunks, Entry, find_chunks
 from .varlen_backward_records import BackwardBucket, VarlenBackwardLaunch
-from .varlen_entries import Candidates, Lengths
+from .varlen_entries import Lengths
 from .varlen_places import Places, Tokens
 from .varlen_rows import Rows
 from .varlen_table import Table, TileReader, summed
-
-
-class Entry(NamedTuple):
-    """A row of the table: the forward pass's `Field`s, and two more."""
-
-    batch: Numbers
-    first_query: Numbers
-    query_end: Numbers
-    first_key: Numbers
-    last_key: Numbers
-    frame_end: Numbers
-    shift: Numbers
-    """From a query to its own key."""
-    far: Numbers
-    """The far entries of its chunk that run before it."""
 
 
 class TurnPlaces(Places):
@@ -68,7 +52,7 @@ class WorkTable:
         self.queries = self.keys = self.adding = counted((TILE, 1), 0, 0)
         for first in range(0, chunks, TILE):
             number = counted((TILE, 1), 0, 1, first)
-            self._enter(lengths.locate(self.reader, number, launch.batch, launch.chunk), lengths)
+            self._enter(find_chunks(self.reader, number, lengths, launch))
         total = partial(summed, counted((TILE, TILE), 0, 0, 1))
         self.queries, self.keys, self.adding = map(total, (self.queries, self.keys, self.adding))
 
@@ -102,35 +86,17 @@ class WorkTable:
 
         nl.fori_loop(0, _scalar(self.table.counts.columns()[index]), body, bucket.entries)
 
-    def _enter(self, found: Candidates, lengths: Lengths) -> None:
+    def _enter(self, chunks: Chunks) -> None:
         """List the chunk of each partition."""
-        launch = self.launch
-        entry = _entry(self._chunk(found, lengths), launch)
-        height, keys = entry.query_end - entry.first_query, entry.last_key - entry.first_key + 1
-        is_real, width = (height > 0) * (keys > 0), entry.frame_end - entry.first_key
-        if launch.far:
-            entry = entry._replace(far=(width - 1).clip(min=0) // launch.far.keys)
-            # Only the buckets that are wider than a block take over the dq of far entries.
-            width = (width - entry.far * launch.far.keys).clip((entry.far > 0) * (launch.block + 1))
+        launch, (entry, is_real, height, width, is_followed) = self.launch, chunks
         bucket, width = self._smallest(height, width)
         self.table.add((bucket + 1) * is_real - 1, entry)
         if launch.far:
             far_list = is_real * (entry.far > 0) * (len(launch.buckets) + 1) - 1
             self.table.add(far_list, entry._replace(frame_end=entry.frame_end - width))
         self.queries += is_real * height
-        self.keys += is_real * keys
-        self.adding += is_real * ((found.first > found.q_start) + (width > launch.block))
-
-    def _chunk(self, found: Candidates, lengths: Lengths) -> Candidates:
-        """As many chunks from its sequence's end as `first` is from the start."""
-        end = found.q_end - (found.first - found.q_start)
-        found = found._replace(q_start=(end - self.launch.chunk).clip(found.q_start), q_end=end)
-        if lengths.q_ids is None:
-            return found
-        places = (x.clip(0, self.launch.batch.queries - 1) for x in (found.q_start, end - 1))
-        ids = (self.reader.read(lengths.q_ids, found.batch, place) for place in places)
-        start, end = self.reader.run(lengths.k_ids, found.batch, *ids)
-        return found._replace(k_start=start.clip(found.k_start), k_end=end.clip(max=found.k_end))
+        self.keys += is_real * (entry.last_key - entry.first_key + 1)
+        self.adding += is_real * (is_followed + (width > launch.block))
 
     def _smallest(self, height: Numbers, width: Numbers) -> tuple[Numbers, Numbers]:
         """The first bucket that holds so many queries and keys, and its keys."""
@@ -140,25 +106,6 @@ class WorkTable:
         numbers, misfits = self.reader.count(len(buckets)), (heights < height) + (widths < width)
         bucket = (misfits * len(buckets) + numbers).reduced(nl.minimum)
         return bucket, (numbers.equals(bucket) * widths).sum()
-
-
-def _entry(chunk: Candidates, launch: VarlenBackwardLaunch) -> Entry:
-    """A chunk's queries whose band holds a key, and the keys that it holds for any of them."""
-    _, batch, q_start, q_end, k_start, k_end, shift, _ = chunk
-    left, right = launch.batch.left, launch.batch.right
-    if right is not None:
-        q_start = q_start.clip(min=k_start - shift - right)
-    if left is not None:
-        q_end = q_end.clip(max=k_end - shift + left)
-        k_start = k_start.clip(min=q_start + shift - left)
-    frame_end = k_end
-    if right is not None:
-        band_end = q_end + shift + right
-        k_end = k_end.clip(max=band_end)
-        frame_end = band_end if launch.follows_band else k_end
-    if not launch.far:  # in case the bound on a sequence's keys was wrong
-        k_start = k_start.clip(min=frame_end - launch.buckets[-1].keys)
-    return Entry(batch, q_start, q_end, k_start, k_end - 1, frame_end, shift, far=shift * 0)
 
 
 def repeat(count: Numbers, action: Callable[[], None]) -> None:

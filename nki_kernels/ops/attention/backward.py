@@ -7,8 +7,14 @@ from nki_kernels import checks
 from nki_kernels.arrays import Array
 from nki_kernels.chips import PARTITIONS
 from nki_kernels.core.axes import Axes, in_layout
-from nki_kernels.core.op import Call, Op, Planner, Work
-from nki_kernels.ops.attention import backward_launch, backward_plan, cases, description
+from nki_kernels.core.op import Arrays, Call, Op, Planner, Work
+from nki_kernels.ops.attention import (
+    backward_launch,
+    backward_plan,
+    backward_skipping,
+    cases,
+    description,
+)
 from nki_kernels.ops.attention.backward_checks import check_plan, check_upstream, gradient_dtypes
 from nki_kernels.ops.attention.backward_plan import AttentionBackwardPlan
 from nki_kernels.ops.attention.dropout import require_seed
@@ -87,7 +93,8 @@ def attention_backward(
         results = backward_launch.without_scores(call)
     else:
         with using(max_instructions=call.pins.max_instructions):
-            results = run_on(mesh, _renormalized(call, renormalize, mesh))
+            call = call.given(**_row_sums(call, renormalize, mesh))
+            results = run_on(mesh, backward_skipping.chosen(call, mesh))
     if "dbias" in results:
         results["dbias"] = results["dbias"].reshape(checks.array("bias", bias).shape)
     return Gradients(**results)
@@ -95,7 +102,7 @@ def attention_backward(
 
 def _call(given: Mapping[str, Any]) -> Call:
     arguments = check_attention(given)
-    arguments = as_masks(arguments | check_spans(given, arguments))
+    arguments |= check_spans(given, arguments)
     require_seed(arguments["dropout"], given.get("seed"))
     rows = dict(zip(description.ROWS, arguments["q"].shape, strict=False))
     v_dim = arguments["v"].shape[2 if arguments["transpose_v"] else 3]
@@ -109,13 +116,13 @@ def _call(given: Mapping[str, Any]) -> Call:
     return Call(ATTENTION_BACKWARD, arguments, dtypes, check_plan(given.get("plan"), AttentionPlan))
 
 
-def _renormalized(call: Call, renormalize: bool | None, mesh: Mesh | int | None) -> Call:
-    """Add the rows' sums where they matter. A 16-bit call under a bias needs only the weights'."""
-    d_out = call.d_out if renormalize or call.problem.dtype == "float32" else None
+def _row_sums(call: Call, renormalize: bool | None, mesh: Mesh | int | None) -> Arrays:
+    """The rows' sums, where they matter. A 16-bit call under a bias needs only the weights'."""
+    d_out = call.d_out if renormalize or call.q.dtype.name == "float32" else None
     if renormalize is False or call.lse.ndim == 4 or (d_out is None and call.bias is None):
-        return call
-    arguments = call.arguments | {"out": None, "d_out": d_out, "d_lse": None}
-    return call.given(**run_on(mesh, Call(call.op, arguments, {"row_sums": "float32"}, call.pins)))
+        return {}
+    arguments = as_masks(call.arguments) | {"out": None, "d_out": d_out, "d_lse": None}
+    return run_on(mesh, Call(call.op, arguments, {"row_sums": "float32"}, call.pins))
 
 
 def _operands(arguments: Mapping[str, Any]) -> Axes:
@@ -131,10 +138,9 @@ def _results(arguments: Mapping[str, Any]) -> Axes:
 
 
 def _work(call: Call) -> Work | None:
-    """Five matmuls within the band. The first pass repeats some of them."""
-    p = call.problem
-    flops = 2 * p.batch * p.heads * p.visible_pairs * (3 * p.dim + 2 * p.v_dim)
-    return None if call.out is None else Work(flops, p.dtype)
+    """The first pass only repeats some of it."""
+    pairs = call.problem.batch * call.problem.visible_pairs
+    return None if call.out is None else backward_launch.work(call, pairs)
 
 
 ATTENTION_BACKWARD = Op(

@@ -89,7 +89,11 @@ def step_instructions(problem: AttentionProblem, chip: Chip, plan: BackwardBlock
     strips, columns = map(_tiles, step_shape(problem, plan))
     dims, v_dims, bias_grad = _tiles(problem.dim), _tiles(problem.v_dim), problem.bias_grad
     if plan.transposed_sums:
-        products = strips * (dims + v_dims) + dims * (columns + 1) + strips * transposing(chip, 1, columns, 1)
+        products = (
+            strips * (dims + v_dims)
+            + dims * (columns + 1)
+            + strips * transposing(chip, 1, columns, 1)
+        )
     else:
         banks, v_banks = ceil_div(problem.dim, BANK), ceil_div(problem.v_dim, BANK)
         products = (banks + v_banks) * columns * (strips + 1) + banks * strips * (columns + 1)

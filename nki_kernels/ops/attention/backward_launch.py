@@ -6,7 +6,7 @@ from typing import Any
 
 from nki_kernels.arrays import Array
 from nki_kernels.core.axes import Axes
-from nki_kernels.core.op import Arrays, Call, Op, Priced
+from nki_kernels.core.op import Arrays, Call, Op, Priced, Work
 from nki_kernels.core.run import run
 from nki_kernels.kernels.attention.backward_records import (
     BackwardBlocking,
@@ -63,6 +63,12 @@ def launch(call: Call, plan: BackwardBlocking) -> Arrays:
         is_done = len(terms) == 1 and record.dbias_dtype == dtype
         results["dbias"] = terms[0] if is_done else sum_partials(terms, out_dtype=dtype)
     return results
+
+
+def work(call: Call, pairs: int) -> Work:
+    """Five matmuls over so many scores of each head, through the batch."""
+    heads, dim, v_dim = (call.sizes[axis] for axis in ("heads", "dim", "v_dim"))
+    return Work(2 * pairs * heads * (3 * dim + 2 * v_dim), call.q.dtype.name)
 
 
 def without_scores(call: Call) -> Arrays:

@@ -17,6 +17,7 @@ from nki_kernels.core.op import Arrays, Call, Op, Planner, Work
 from nki_kernels.core.plans import cheapest
 from nki_kernels.core.split import estimate
 from nki_kernels.kernels.attention.varlen_entries import MAX_KEYS, Lengths
+from nki_kernels.kernels.attention.varlen_records import Batch
 from nki_kernels.ops.attention import spans, varlen_launch, varlen_plan
 from nki_kernels.ops.attention.varlen_launch import Rows
 from nki_kernels.ops.attention.varlen_plan import VarlenPlan, VarlenProblem
@@ -33,15 +34,19 @@ _LENGTHS = ("key_spans", "query_offset", "q_ids", "k_ids")
 
 def chosen(call: Call, mesh: Any) -> Call:
     """A checked call of `attention`, for the ragged kernel or else with masks for the dense one."""
-    found = _found(call.arguments) if _is_possible(call, mesh) else None
-    if found is not None:
+    if (found := declared(call, mesh)) is not None:
         ragged = Call(_on_the_ragged_kernel(call.op), found, call.dtypes, VarlenPlan())
         if _is_worthwhile(ragged, call):
             return ragged
-    return _masked(call)
+    return masked(call)
 
 
-def _masked(call: Call) -> Call:
+def declared(call: Call, mesh: Any) -> dict[str, Any] | None:
+    """The arguments for a ragged kernel, if one can take the call and might skip something."""
+    return _found(call.arguments) if _is_possible(call, mesh) else None
+
+
+def masked(call: Call) -> Call:
     return dataclasses.replace(call, arguments=spans.as_masks(call.arguments))
 
 
@@ -63,9 +68,9 @@ def _found(given: Mapping[str, Any]) -> dict[str, Any] | None:
     found, mask, (q_ids, k_ids) = dict(given), given["mask"], (given["q_ids"], given["k_ids"])
     if isinstance(mask, np.ndarray) and varlen_launch.can_read(given["key_spans"]):
         kept = mask[:, 0, 0]
-        if (declared := given["key_spans"]) is not None:
+        if (bounds := given["key_spans"]) is not None:
             key = np.arange(kept.shape[1])
-            kept = kept & (key >= declared[:, :1]) & (key < declared[:, 1:])
+            kept = kept & (key >= bounds[:, :1]) & (key < bounds[:, 1:])
         start, end = kept.argmax(1), (kept.shape[1] - kept[:, ::-1].argmax(1)) * kept.any(1)
         found["key_spans"] = np.stack([start, end], axis=1).astype(np.int32)
         found["mask"] = None if np.array_equal(kept.sum(1), end - start) else mask
@@ -88,10 +93,10 @@ def _in_order(ids: np.ndarray) -> np.ndarray:
 
 
 def _is_worthwhile(ragged: Call, dense: Call) -> bool:
-    lengths, settings = _lengths(ragged), current()
+    lengths, settings = lengths_of(ragged), current()
     is_read = all(x is None or isinstance(x, np.ndarray) for x in lengths[:-1])
     if ragged.query_offset is None:  # An offset would take a mask as large as the scores.
-        if is_read and estimate(dense := _masked(dense)).ns < 4 * costs.launch_ns(settings.lnc):
+        if is_read and estimate(dense := masked(dense)).ns < 4 * costs.launch_ns(settings.lnc):
             return False
         if not is_read and ragged.key_spans is None and ragged.sizes["keys"] <= FEWEST_UNREAD_KEYS:
             return False
@@ -109,32 +114,36 @@ def _is_worthwhile(ragged: Call, dense: Call) -> bool:
     return ns < GAIN * estimate(dense).ns
 
 
-def _lengths(call: Call) -> Lengths:
+def lengths_of(call: Call) -> Lengths:
     offset = None if call.query_offset is None else call.query_offset.reshape(-1, 1)
     return Lengths(None, None, call.key_spans, offset, call.q_ids, call.k_ids, is_paged=False)
 
 
-def _problem(call: Call) -> VarlenProblem:
+def problem(call: Call) -> VarlenProblem:
     batch, queries, keys = (call.sizes[axis] for axis in ("batch", "queries", "keys"))
     sides = spans.sides(call.arguments)
     return varlen_launch.problem_of(call, (batch, queries, keys), (queries, keys), sides)
 
 
-def _launch(call: Call, plan: VarlenPlan) -> Arrays:
+def with_values(lengths: Lengths, batch: Batch) -> Lengths:
     """Lengths that have no values stand for those that hide the least."""
-    lengths, batch = _lengths(call), call.problem.batch
-    on_host = varlen_launch.can_read(*lengths[:-1])
     fullest = dict(zip(_LENGTHS, ((0, batch.keys), batch.keys - batch.queries, 0, 0), strict=True))
     for name, value in fullest.items():
         if isinstance(given := getattr(lengths, name), Spec):
             lengths = lengths._replace(**{name: np.full(given.shape, value, np.int32)})  # type: ignore[arg-type]
+    return lengths
+
+
+def _launch(call: Call, plan: VarlenPlan) -> Arrays:
+    on_host = varlen_launch.can_read(*lengths_of(call)[:-1])
+    lengths = with_values(lengths_of(call), call.problem.batch)
     q, k, v = (Rows(x, "HND") for x in (call.q, call.k, call.v))
     return varlen_launch.launch(call, plan, q, k, v, lengths, on_host)
 
 
-def _work(call: Call) -> Work:
-    """The scores in the band, of the keys that are in the spans if the host can read those."""
-    batch, dense = call.problem.batch, call.problem.longest
+def visible_pairs(call: Call) -> int:
+    """A head's scores in the band, of the keys in the spans if the host can read those."""
+    batch = problem(call).batch
     ends = call.key_spans if isinstance(call.key_spans, np.ndarray) else np.array([[0, batch.keys]])
     is_read = isinstance(call.query_offset, np.ndarray)
     offset = call.query_offset[:, None] if is_read else batch.keys - batch.queries
@@ -146,8 +155,12 @@ def _work(call: Call) -> Work:
         start, end = np.maximum(start, first), np.minimum(end, last)
     start = start if batch.left is None else np.maximum(start, own - batch.left)
     end = end if batch.right is None else np.minimum(end, own + batch.right + 1)
-    pairs = int(np.broadcast_to((end - start).clip(min=0), (batch.rows, batch.queries)).sum())
-    return Work(2 * pairs * dense.heads * (dense.dim + dense.v_dim), dense.dtype)
+    return int(np.broadcast_to((end - start).clip(min=0), (batch.rows, batch.queries)).sum())
+
+
+def _work(call: Call) -> Work:
+    dense = call.problem.longest
+    return Work(2 * visible_pairs(call) * dense.heads * (dense.dim + dense.v_dim), dense.dtype)
 
 
 @functools.cache
@@ -160,6 +173,6 @@ def _on_the_ragged_kernel(dense: Op) -> Op:
         longest={},
         work=_work,
         simplified=lambda call: call,
-        plans=Planner(_problem, varlen_plan.plans),
+        plans=Planner(problem, varlen_plan.plans),
         launch=_launch,
     )

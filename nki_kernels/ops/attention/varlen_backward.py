@@ -7,7 +7,7 @@ import numpy as np
 
 from nki_kernels.arrays import Array
 from nki_kernels.core.axes import Axes
-from nki_kernels.core.op import Arrays, Call, Op, Priced, Work
+from nki_kernels.core.op import Arrays, Call, Op, Priced
 from nki_kernels.core.run import run
 from nki_kernels.ops.attention import (
     backward_launch,
@@ -156,13 +156,6 @@ def _by_sequences(call: Call) -> Iterator[Call]:
         yield call.given(**arrays | bounds).part({}, without=("dsinks",))
 
 
-def _work(call: Call) -> Work:
-    """Five matmuls within the band."""
-    sizes, (pairs, _) = call.sizes, varlen_description.pairs_and_keys(call)
-    flops = 2 * pairs * sizes["heads"] * (3 * sizes["dim"] + 2 * sizes["v_dim"])
-    return Work(flops, call.q.dtype.name)
-
-
 VARLEN_ATTENTION_BACKWARD = Op(
     function=varlen_attention_backward,
     operands=_operands,
@@ -172,7 +165,7 @@ VARLEN_ATTENTION_BACKWARD = Op(
     mesh=("heads",),
     cuts=[{"heads": 1}],
     on_host=("cu_seqlens_q", "cu_seqlens_k"),
-    work=_work,
+    work=lambda call: backward_launch.work(call, varlen_description.pairs_and_keys(call)[0]),
     plans=_plan,
     launch=_launch,
     schema=(

@@ -3,32 +3,14 @@
 from collections.abc import Collection
 
 from nki_kernels.core.op import Arrays, Call
-from nki_kernels.kernels.attention.backward_records import BiasSharing
-from nki_kernels.kernels.attention.varlen_backward_records import (
-    BackwardBucket,
-    VarlenBackwardLaunch,
-)
 from nki_kernels.kernels.attention.varlen_entries import Lengths
 from nki_kernels.ops.attention import backward_launch, varlen_launch
-from nki_kernels.ops.attention.varlen_backward_plan import RaggedPlan, Shape
+from nki_kernels.ops.attention.varlen_backward_plan import RaggedPlan
 from nki_kernels.runtime.kernel import load
 
 
 def launch(call: Call, plan: RaggedPlan, lengths: Lengths, tokens_first: Collection[str]) -> Arrays:
     """dq, dk and dv, as rows, of a call whose operands have a batch axis."""
-
-    def bucket(shape: Shape) -> BackwardBucket:
-        dense = backward_launch.record_of(shape.problem, shape.plan, call.dtypes, BiasSharing())
-        sizes = shape.problem.queries, shape.problem.keys, shape.entries
-        return BackwardBucket(*sizes, dense, shape.masks_band)
-
-    record = VarlenBackwardLaunch(
-        plan.batch,
-        tuple(map(bucket, plan.buckets)),
-        bucket(plan.far) if plan.far else None,
-        plan.follows_band,
-        tuple(tokens_first),
-    )
     out, lse, d_out, d_lse, row_sums = backward_launch.upstream(call)
     d_lse = None if d_lse is None else d_lse.reshape(*d_lse.shape, 1)
     codes = [None if x is None else varlen_launch.by_token(x) for x in (call.q_codes, call.k_codes)]
@@ -36,6 +18,6 @@ def launch(call: Call, plan: RaggedPlan, lengths: Lengths, tokens_first: Collect
         *(call.q, call.k, call.v, out, lse, d_out, d_lse, row_sums),
         *lengths[:4],
         *(varlen_launch.mask_rows(call), lengths.q_ids, lengths.k_ids, call.seed, *codes),
-        record,
+        plan.record(call.dtypes, tokens_first),
     )
     return dict(zip(("dq", "dk", "dv"), made, strict=True))

@@ -3,20 +3,30 @@
 Finer buckets pad less and longer turns stall less, and both take instructions.
 """
 
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import NamedTuple
+
+import numpy as np
 
 from nki_kernels.chips import Chip
 from nki_kernels.core import costs
 from nki_kernels.core.op import Priced
-from nki_kernels.kernels.attention.backward_records import BackwardBlocking
+from nki_kernels.kernels.attention.backward_records import BackwardBlocking, BiasSharing
+from nki_kernels.kernels.attention.varlen_backward_entries import find_chunks
+from nki_kernels.kernels.attention.varlen_backward_records import (
+    BackwardBucket,
+    VarlenBackwardLaunch,
+)
+from nki_kernels.kernels.attention.varlen_entries import Lengths
 from nki_kernels.kernels.attention.varlen_records import Batch
 from nki_kernels.kernels.spans import TILE, ceil_div, round_up
-from nki_kernels.ops.attention import backward_cost, backward_plan
+from nki_kernels.ops.attention import backward_cost, backward_launch, backward_plan
 from nki_kernels.ops.attention.backward_plan import AttentionBackwardPlan
 from nki_kernels.ops.attention.backward_time import Timing
 from nki_kernels.ops.attention.problem import AttentionProblem, Band
 from nki_kernels.ops.attention.varlen_plan import VarlenProblem
+from nki_kernels.ops.attention.varlen_table import ArrayReader
 
 PINS = ("block", "stack", "transposed_sums", "max_instructions")
 """The fields of an `AttentionBackwardPlan` that mean something here."""
@@ -40,6 +50,10 @@ class Shape(NamedTuple):
     ns: float
     instructions: int
 
+    @property
+    def sizes(self) -> tuple[int, int]:
+        return self.problem.queries, self.problem.keys
+
 
 @dataclass(frozen=True)
 class RaggedPlan:
@@ -47,6 +61,27 @@ class RaggedPlan:
     buckets: tuple[Shape, ...]
     far: Shape | None
     follows_band: bool
+
+    def record(self, dtypes: dict[str, str], tokens_first: Collection[str]) -> VarlenBackwardLaunch:
+        def bucket(shape: Shape) -> BackwardBucket:
+            dense = backward_launch.record_of(shape.problem, shape.plan, dtypes, BiasSharing())
+            return BackwardBucket(*shape.sizes, shape.entries, dense, shape.masks_band)
+
+        buckets, far = tuple(map(bucket, self.buckets)), bucket(self.far) if self.far else None
+        return VarlenBackwardLaunch(self.batch, buckets, far, self.follows_band, (*tokens_first,))
+
+    def ns(self, lengths: Lengths, chip: Chip, lnc: int) -> float:
+        """The time of a batch whose lengths the host can read."""
+        launch, p = self.record({}, ()), self.buckets[0].problem
+        number = np.arange(lengths.candidates(self.batch, launch.chunk))
+        entry, waiting, height, width, _ = find_chunks(ArrayReader(), number, lengths, launch)
+        total = (self.far.ns + STALL_NS) * entry.far[waiting].sum() if self.far else 0
+        for shape in self.buckets:
+            fits = waiting & (height <= shape.sizes[0]) & (width <= shape.sizes[1])
+            total += ceil_div(fits.sum(), shape.entries) * (shape.entries * shape.ns + STALL_NS)
+            waiting = waiting & ~fits
+        sums = 10 * self.batch.rows * self.batch.keys * p.kv_heads * (p.dim + p.v_dim)
+        return costs.launch_ns(lnc) + STALL_NS + total + costs.dma_ns(chip, lnc, sums / lnc)
 
 
 def foreign_pins(pins: AttentionBackwardPlan) -> list[str]:
@@ -130,17 +165,26 @@ def _shape(
 
 def _entry_instructions(p: AttentionProblem, chip: Chip, lnc: int, plan: BackwardBlocking) -> int:
     """An upper bound, from what each head, each key head and each stack of them takes."""
-    rows, columns, q, v = (ceil_div(x, TILE) for x in (*backward_cost.step_shape(p, plan), p.dim, p.v_dim))
+    rows, columns, q, v = (
+        ceil_div(x, TILE) for x in (*backward_cost.step_shape(p, plan), p.dim, p.v_dim)
+    )
     blocks, groups = ceil_div(p.keys, plan.block), ceil_div(p.kv_heads, lnc)
     heads = groups * p.group if p.kv_heads > 1 else ceil_div(p.heads, lnc)
     stacks = ceil_div(groups, max(plan.stack // p.group, 1)) * ceil_div(p.group, plan.stack)
 
     def transposes(tokens: int) -> int:
-        each = sum(backward_cost.transposing(chip, tokens, dim, ceil_div(dim, 4) * tokens if dim > 1 else 1) for dim in (q, v))
+        each = sum(
+            backward_cost.transposing(
+                chip, tokens, dim, ceil_div(dim, 4) * tokens if dim > 1 else 1
+            )
+            for dim in (q, v)
+        )
         return each * (1 + plan.transposed_sums)
 
     step = backward_cost.step_instructions(p, chip, plan) + rows * (2 + plan.transposed_sums)
-    of_keys = max(groups, stacks) * (transposes(columns) + 2 * (q + v)) + stacks * (20 + 8 * columns + 8 * rows)
+    of_keys = max(groups, stacks) * (transposes(columns) + 2 * (q + v)) + stacks * (
+        20 + 8 * columns + 8 * rows
+    )
     of_queries = heads * (transposes(rows) + 2 * rows + 1) + stacks * (40 + 8 * rows)
     return blocks * (heads * step + of_keys + 50) + of_queries + 50
 
