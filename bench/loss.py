@@ -34,7 +34,7 @@ def run(peers: Peers) -> Section:
     x, weight = nk.Spec((TOKENS, HIDDEN), "bfloat16"), nk.Spec((CLASSES, HIDDEN), "bfloat16")
     labels, lse = nk.Spec((TOKENS,), "int32"), nk.Spec((TOKENS,), "float32")
     logits, their_lse = nk.Spec((TOKENS, CLASSES), "bfloat16"), nk.Spec((TOKENS,), "bfloat16")
-    passes = {
+    passes: dict[str, tuple] = {
         "forward": (partial(nk.linear_cross_entropy, x, weight, labels), (logits, labels), 1),
         "backward": (
             partial(nk.linear_cross_entropy_backward, x, weight, labels, lse, lse),
