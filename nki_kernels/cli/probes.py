@@ -107,6 +107,9 @@ PROBES = (
     Probe("regrouped-rows", ("regrouped_rows",), _regrouped),
     Probe("partition-maximum", ("partition_maximum",), lambda x: x.max(0, keepdims=True)),
     Probe("low-halves", ("low_halves", FILLER), _low_halves, "bfloat16"),
+    Probe("running-sums", ("running_sums",), lambda x: 2 * x.cumsum(1)),
+    Probe("scalar-offset", ("scalar_offset",), lambda x: x[SIZE // 2 :]),
+    Probe("offset-transposes", ("offset_transposes",), np.transpose, "bfloat16"),
     Probe("two-banks", ("two_banks", "vector"), lambda x: np.tile(x.T @ x, 32)),
     Probe("two-banks-scalar", ("two_banks", "scalar"), lambda x: np.tile(x.T @ x, 32)),
 )

@@ -5,11 +5,22 @@ A probe takes a square of 32 in HBM, and gives a tile. cli/probes.py says what i
 
 from __future__ import annotations
 
+from typing import Any
+
 import nki
 import nki.isa as nisa
 import nki.language as nl
 
-from .tiles import BANK, copy_tile, load_tile, new_accumulator, new_tile, spans, transpose
+from .tiles import (
+    BANK,
+    can_dma_transpose,
+    copy_tile,
+    load_tile,
+    new_accumulator,
+    new_tile,
+    spans,
+    transpose,
+)
 from .tiles.multiply import low_half
 from .tiles.norm import dot
 
@@ -149,6 +160,38 @@ def low_halves(x: nl.NkiTensor, filler: float) -> nl.NkiTensor:
         tile, low_half(sums_psum), nl.greater_equal, 2.0**15, nl.multiply, tile
     )
     return tile
+
+
+def running_sums(x: nl.NkiTensor) -> nl.NkiTensor:
+    """A scan that starts from a number."""
+    tile, sums = load_tile(x), new_tile(x.shape)
+    nisa.tensor_tensor_scan(sums, tile, tile, 0.0, nl.add, nl.add)
+    return sums
+
+
+def scalar_offset(x: nl.NkiTensor) -> nl.NkiTensor:
+    """The lower half, at an offset that is worked out from a scalar."""
+    return load_tile(x[nl.ds(_scalar(2) * (x.shape[0] // 4), x.shape[0] // 2)])
+
+
+def offset_transposes(x: nl.NkiTensor) -> nl.NkiTensor:
+    """x.T, by halves: one is gathered, and one lies at a scalar offset. trn1 uses neither."""
+    if not can_dma_transpose(x.dtype):
+        return exact_transpose(x)
+    half, tile = x.shape[0] // 2, new_tile(x.shape, x.dtype)
+    ids = new_tile((half, 1), nl.uint32)
+    nisa.iota(dst=ids, pattern=[[0, 1]], offset=0, channel_multiplier=1)
+    skip = nisa.oob_mode.skip
+    nisa.dma_transpose(dst=tile[:, 0:half], src=x.vector_select(0, ids), oob_mode=skip)
+    for start in (half, x.shape[0]):  # The second is out of bounds.
+        nisa.dma_transpose(dst=tile[:, half:], src=x[nl.ds(_scalar(start), half)], oob_mode=skip)
+    return tile
+
+
+def _scalar(value: int) -> Any:
+    tile = new_tile((1, 1), nl.int32)
+    nisa.memset(dst=tile, value=value)
+    return nisa.scalar_load(tile)
 
 
 def _is_negative(tile: nl.NkiTensor) -> nl.NkiTensor:

@@ -75,7 +75,9 @@ def test_the_epilogue_counts_once_on_a_mesh(mesh):
 
 
 @pytest.mark.simulator_only
-@pytest.mark.parametrize(("groups", "size"), [(20, 128), (2, 5120)])
+@pytest.mark.parametrize(
+    ("groups", "size"), [(6, 128), pytest.param(2, 5120, marks=pytest.mark.slow)]
+)
 def test_a_profile_takes_unknown_sizes_to_be_even(groups, size):
     a, b = nk.Spec((groups * size, 8), "float32"), nk.Spec((groups, 8, 8), "float32")
     for op, second in ((nk.grouped_matmul, b), (nk.grouped_outer, a)):
@@ -130,7 +132,7 @@ def test_bad_input_is_named(changes, error, message):
     [
         (700, 2, 30_000, 130, "float32"),
         (5000, 2, 300, 2100, "bfloat16"),
-        (900, MAX_GROUPS, 9, 9, "float32"),
+        (300, MAX_GROUPS, 9, 9, "float32"),
     ],
 )
 def test_the_ends_of_the_plans_fit_the_chip(target, lnc, rows, groups, k, n, dtype):

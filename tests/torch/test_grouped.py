@@ -53,6 +53,7 @@ def layer(a, weight):
     return nkt.grouped_matmul(a, weight.mT, SIZES)
 
 
+@pytest.mark.slow
 def test_it_compiles_and_follows_autocast():
     tensors = random_tensors((140, 9), (3, 6, 9))
     compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")

@@ -13,7 +13,7 @@ from nki_kernels.ops.grouped.plan import CHUNK_BYTES, PREFETCH, GroupedProblem
 from nki_kernels.ops.matmul.layout import stream_bytes, strips_bytes
 from nki_kernels.ops.matmul.weights import scaling_cost, streamed
 
-TALLEST = 12 * TILE
+TALLEST = 14 * TILE
 """Taller blocks save little, and each height is more to compile."""
 
 
