@@ -35,6 +35,12 @@ def layers(x, weight, bias, noise, keep, lengths):
         nkt.rms_norm(hidden, bias),
         OPS.rms_norm_backward(hidden, bias, hidden),
         nkt.rope(q, noise[:, :4], noise[:, 4:8]),
+        nkt.grouped_matmul(x[0], weight.view(2, 24, 12), lengths // 2, transpose_b=True),
+        nkt.grouped_outer(x[0], x[1], lengths // 2),
+        nkt.linear_cross_entropy(x[:, 0], weight, lengths, bias=bias),
+        OPS.linear_cross_entropy_backward(
+            x[:, 0], weight, lengths, lse[:, 0, 0], lse[:, 1, 0], None, bias
+        ),
         OPS.add(lse, v[..., 0], torch.float32),
         OPS.activation_backward(hidden, hidden, torch.float32, "silu"),
         OPS.epilogue(lse, noise[0], torch.bfloat16, "relu"),
