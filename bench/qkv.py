@@ -27,7 +27,8 @@ def run(peers: Peers) -> Section:
             ours, cached = (_ours(tokens, ways, is_cached) for is_cached in (False, True))
             share, limit, theirs = ours.roofline_share, ours.limiting_engine, "-"
             if tokens in TOKENS:
-                what = f"`qkv_projection`, {tokens} tokens, {name}: share of roofline"
+                count = "1 token" if tokens == 1 else f"{tokens} tokens"
+                what = f"`qkv_projection`, {count}, {name}: share of roofline"
                 targets.append(Target(what, share, SHARE, "{:.1%}"))
                 theirs = f"{_theirs_us(peers, tokens, ways):.1f}"
             times = (f"{report.latency_us:.1f}" for report in (ours, cached))

@@ -92,6 +92,20 @@ def test_k_and_v_go_to_the_cache(compiled):
         step(*caches, [0, 0])
 
 
+def test_on_a_chip_no_weight_or_cache_is_copied():
+    x, *weights = qkv_tensors((2, 1, 12), 4, 2, 8, dtype=torch.bfloat16)
+    weights[0] = nkt.quantize(weights[0], "fp8")
+    k_cache, v_cache = (torch.zeros(3, 2, 4, 8, dtype=torch.bfloat16) for _ in "kv")
+    cache = {"positions": torch.tensor([5, 0]), "block_table": torch.tensor([[0, 2], [1, 1]])}
+    with nkt.profile() as seen:
+        _, k, _ = nkt.qkv_projection(
+            x, *weights, head_dim=8, k_cache=k_cache, v_cache=v_cache, **cache
+        )
+    assert seen.count == 1
+    assert [each for each in seen.pytorch if each.kind != "indices"] == []
+    assert torch.equal(k_cache[2, :, 1], k[0, :, 0])
+
+
 def test_meta_tensors_give_shapes():
     tensors = [x.to("meta") for x in qkv_tensors((2, 5, 12), 4, 1, 8)]
     q, k, v = nkt.qkv_projection(*tensors, head_dim=8, out_layout="NHD")

@@ -103,7 +103,9 @@ class Weight(Operand):
         load = super().loader(target, block, depth, across)
 
         def in_parts(rows: Span, columns: Span) -> None:
-            for part in spans(rows.start, rows.stop, round_up(rows.size // 2 + 1, 2 * TILE)):
+            for part in spans(
+                rows.start, rows.stop, round_up(rows.size - rows.size // 4, 2 * TILE)
+            ):
                 load(part, columns)
 
         return in_parts if (block, depth) == self.last else load

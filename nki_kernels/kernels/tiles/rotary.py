@@ -16,8 +16,7 @@ def rotate(
     dst: nl.NkiTensor, x: nl.NkiTensor, cos: nl.NkiTensor, sin: nl.NkiTensor, interleaved: bool
 ) -> None:
     """dst = x * cos + quarter_turn(x) * sin. `dst` may be `x`."""
-    turned = _turned_product(x, sin, interleaved)
-    nisa.tensor_tensor(dst, _product(x, cos), turned, op=nl.add)
+    nisa.tensor_tensor(dst, _product(x, cos), _turned_product(x, sin, interleaved), op=nl.add)
 
 
 def rotate_back(
