@@ -101,6 +101,8 @@ class Chip:
     cores_per_host: int
     """Physical cores of the largest instance."""
     max_lnc: int
+    hbm_gib: int
+    """Of a chip."""
 
     @property
     def has_double_row(self) -> bool:
@@ -118,6 +120,10 @@ class Chip:
         """The HBM rate of one logical core."""
         return self.dma_gbps if lnc == 1 else self.pair_gbps
 
+    def hbm_bytes(self, lnc: int) -> int:
+        """A logical core's share of the chip's memory."""
+        return self.hbm_gib * 2**30 * lnc // self.cores_per_chip
+
     def roofline_us(self, flops: float, hbm_bytes: float, dtype: str, lnc: int) -> float:
         """The launch cost plus the longer of computing at peak and moving the bytes once."""
         compute_ns = flops / (lnc * self.peak_flops(dtype)) * 1e9
@@ -127,15 +133,18 @@ class Chip:
 TRN1 = Chip(
     "trn1", generation=2, tensor_ghz=2.8, vector_ghz=1.12, scalar_ghz=1.4, sbuf_bytes=180_224,
     dma_gbps=272, pair_gbps=272, link_gbps=384, cores_per_chip=2, cores_per_host=32, max_lnc=1,
+    hbm_gib=32,
 )  # fmt: skip
 TRN2 = Chip(
     "trn2", generation=3, tensor_ghz=2.4, vector_ghz=0.96, scalar_ghz=1.2, sbuf_bytes=212_984,
     dma_gbps=437, pair_gbps=660, link_gbps=1280, cores_per_chip=8, cores_per_host=128, max_lnc=2,
+    hbm_gib=96,
 )  # fmt: skip
 # No figure is published for a trn3 pair: it is trn2's, scaled by the rates of AWS's DMA guide.
 TRN3 = Chip(
     "trn3", generation=4, tensor_ghz=2.4, vector_ghz=1.2, scalar_ghz=1.2, sbuf_bytes=245_752,
     dma_gbps=528, pair_gbps=947, link_gbps=2560, cores_per_chip=8, cores_per_host=128, max_lnc=2,
+    hbm_gib=144,
 )  # fmt: skip
 
 CHIPS = {chip.name: chip for chip in (TRN1, TRN2, TRN3)}

@@ -36,6 +36,12 @@ def device_link_gbps(chip: Chip, lnc: int) -> float:
     return min(chip.link_gbps * lnc / chip.cores_per_chip, chip.hbm_gbps(lnc))
 
 
+def all_reduce_us(nbytes: int, devices: int, chip: Chip, lnc: int) -> float:
+    """Summing an array over a ring of devices, each of which sends its share twice round it."""
+    sent = 2 * nbytes * (devices - 1) // devices
+    return Transfer("exchange", sent * devices, sent).microseconds(chip, lnc) if sent else 0.0
+
+
 def transfers(layout: Layout) -> list[Transfer]:
     """The steps of a call that move any bytes, in order."""
     exchanges = [_exchange(layout, round_) for round_ in range(layout.rounds)]

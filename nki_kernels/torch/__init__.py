@@ -12,6 +12,7 @@ except ModuleNotFoundError as error:
 
 from nki_kernels.torch.cache import append_kv
 from nki_kernels.torch.experts_ops import moe, route
+from nki_kernels.torch.explaining import explain
 from nki_kernels.torch.functional import (
     attention,
     decode_attention,
@@ -40,6 +41,7 @@ __all__ = [
     "append_kv",
     "attention",
     "decode_attention",
+    "explain",
     "gated_activation",
     "gated_mlp",
     "grouped_matmul",

@@ -11,10 +11,12 @@ from torch._subclasses.fake_tensor import is_fake
 from torch._subclasses.functional_tensor import FunctionalTensorMode
 from torch.autograd import forward_ad
 from torch.library import CustomOpDef
+from torch.utils._pytree import tree_map_only
 
 from nki_kernels.core.op import Op
+from nki_kernels.torch.flops import count_flops
 from nki_kernels.torch.launch import run
-from nki_kernels.torch.profiling import counting_leftovers, is_profiling
+from nki_kernels.torch.profiling import counting_leftovers, is_profiling, listed_as
 from nki_kernels.torch.quantized import RULES, Quantized
 from nki_kernels.torch.tensors import FLOATS, check_floats, common_device
 
@@ -40,12 +42,11 @@ def custom_op(
         inexact = {name: x for name, x in tensors.items() if x.is_floating_point()}
         check_floats(**dict([next(iter(tensors.items()))]) | inexact)
         check(arguments)
-        return function(arguments)
+        with listed_as(op.name):
+            return function(arguments)
 
     def real(arguments: Arguments) -> Any:
-        if not op.results(
-            arguments
-        ):  # It only updates, and its function returns what it was given.
+        if not op.results(arguments):  # It only updates, and returns what it was given.
             return run(_for_effect(op.function), **arguments)
         made = body(arguments) if body else run(op.function, **arguments)
         return made if isinstance(made, Tensor) else _filled(arguments, made)
@@ -53,8 +54,9 @@ def custom_op(
     fake = functools.partial(_fake, op)
     bodies = functools.partial(checked, real), functools.partial(checked, fake)
     DESCRIBED[op] = define(op.name, op.schema, *bodies, autocast=op.autocast, on_host=op.on_host)
+    count_flops(op, real, functools.partial(named, op.schema))
     if op.weights:
-        define_quantized(op.name, op.schema, *bodies, op.weights)
+        define_quantized(op.name, op.schema, *bodies, op.weights, op.on_host)
     return DESCRIBED[op]
 
 
@@ -87,7 +89,7 @@ def define(
             tensors = {n: x for n, x in arguments.items() if isinstance(x, Tensor)}
             common_device(**{n: x for n, x in tensors.items() if not (x.is_cpu and n in on_host)})
             with contextlib.nullcontext() if is_fake(args[0]) else counting_leftovers():
-                return function(arguments)
+                return tree_map_only(Tensor, _no_view, function(arguments))
 
         return call
 
@@ -109,8 +111,18 @@ def define(
     return op
 
 
+def _no_view(result: Tensor) -> Tensor:
+    """Autograd refuses to let a view from within an op be changed in place."""
+    return torch.ops.aten._unsafe_view(result, result.shape) if result._is_view() else result
+
+
 def define_quantized(
-    name: str, schema: str, body: Body, fake: Body, weights: tuple[str, ...]
+    name: str,
+    schema: str,
+    body: Body,
+    fake: Body,
+    weights: tuple[str, ...],
+    on_host: tuple[str, ...] = (),
 ) -> None:
     """Let an op take `Quantized` weights. A graph holds "<name>_quantized", of their parts."""
 
@@ -132,7 +144,9 @@ def define_quantized(
 
     more = "".join(f", Tensor? {key}_scales=None, str? {key}_kind=None" for key in weights)
     bodies = functools.partial(whole, body), functools.partial(whole, fake)
-    op = define(f"{name}_quantized", schema.replace(") ->", f"{more}) ->"), *bodies)
+    op = define(
+        f"{name}_quantized", schema.replace(") ->", f"{more}) ->"), *bodies, on_host=on_host
+    )
     RULES[getattr(torch.ops.nki_kernels, name)] = in_parts
 
 
@@ -176,14 +190,17 @@ def _filled(arguments: Arguments, results: list[Tensor | None]) -> tuple[Tensor,
     return tuple(first.new_empty(0) if result is None else result for result in results)
 
 
+def autocast_dtype(x: Tensor) -> torch.dtype:
+    """That of the `torch.autocast` in force, if it would lower this tensor, or else its own."""
+    lowered = x.dtype in FLOATS and not x.is_meta and torch.is_autocast_enabled(x.device.type)
+    return torch.get_autocast_dtype(x.device.type) if lowered else x.dtype
+
+
 def autocast_input(value: Any) -> Any:
-    """A floating-point tensor in the dtype of the `torch.autocast` in force; the rest as it is."""
-    if not isinstance(value, Tensor) or value.dtype not in FLOATS or value.is_meta:
+    """A tensor in that dtype, and all else as it is."""
+    if not isinstance(value, Tensor) or autocast_dtype(value) == value.dtype:
         return value
-    device = value.device.type
-    return (
-        value.to(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else value
-    )
+    return value.to(autocast_dtype(value))
 
 
 def _refuse_derivative(name: str, ctx: Any, *gradients: Any) -> None:

@@ -1,47 +1,19 @@
-"""A linear layer that runs the matmul kernel, and the swap that puts it into a model."""
+"""Switching a model to the kernels, and saying what is left to PyTorch."""
 
 import importlib
 import sys
 import warnings
 from typing import TypeVar
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
 from nki_kernels import checks
-from nki_kernels.ops.rows.activation_backward import ACTIVATIONS
-from nki_kernels.torch.functional import linear
-
-torch.fx.wrap("linear")  # one node in a symbolic trace, as F.linear is
+from nki_kernels.torch.layers import Linear
+from nki_kernels.torch.multihead import MultiheadAttention
+from nki_kernels.torch.wrappers import switch_class
 
 Model = TypeVar("Model", bound=nn.Module)
-
-
-class Linear(nn.Linear):
-    """`torch.nn.Linear`, and in the same kernel an optional activation: see `linear`."""
-
-    activation: str | None = None
-
-    def __init__(
-        self,
-        in_features: int,
-        out_features: int,
-        bias: bool = True,
-        device: torch.device | str | None = None,
-        dtype: torch.dtype | None = None,
-        *,
-        activation: str | None = None,
-    ) -> None:
-        if activation is not None:
-            checks.choice("activation", activation, ACTIVATIONS)
-        super().__init__(in_features, out_features, bias, device, dtype)
-        self.activation = activation
-
-    def forward(self, input: Tensor) -> Tensor:
-        return linear(input, self.weight, self.bias, activation=self.activation)
-
-    def extra_repr(self) -> str:
-        return f"{super().extra_repr()}, activation={self.activation}, kernel=nki"
+Replacements = dict[type, type[nn.Module]]
 
 
 def replace_linears(model: Model) -> Model:
@@ -50,33 +22,55 @@ def replace_linears(model: Model) -> Model:
     Each layer changes only its class, so parameters, tied weights, hooks and the state dict stay
     as they are. A layer that would go on using PyTorch's matmul is named in a warning.
     """
-    _check_model(model)
-    replacements: dict[type, type[nn.Module]] = {nn.Linear: Linear}
-    if "transformers" in sys.modules:
-        from nki_kernels.torch.huggingface import LAYERS
-
-        replacements |= LAYERS
-    left = []
-    for name, module in model.named_modules():
-        # A forward set on the instance, as offloading hooks do, would hide the new class's.
-        customised = "forward" in vars(module) or hasattr(module, "activation")
-        if type(module) in replacements and not customised:
-            module.__class__ = replacements[type(module)]
-        elif _multiplies_in_pytorch(module, replacements):
-            left.append(f"{name or 'the model'} ({type(module).__name__})")
-        _leave_fast_path(module)
-    if left:
-        warnings.warn(
-            f"these layers have code of their own and still run on PyTorch: {', '.join(left)}. "
-            "Call nki_kernels.torch.linear or scaled_dot_product_attention in that code.",
-            stacklevel=2,
-        )
+    check_model(model)
+    _replace(model, _linears())
+    _warn_of_the_rest(model)
     return model
 
 
-def _check_model(model: nn.Module) -> None:
+def use_kernels(model: Model, *, pad_prompts: bool = False, keep_logits: bool = True) -> Model:
+    """Run the model on the kernels: fused ones in the families that we know, else plain ones.
+
+    With `pad_prompts`, a language model pads its input to one of a few lengths, so that few kernels
+    are compiled. Without `keep_logits`, a call with labels gives the loss and no logits.
+    """
+    check_model(model)
+    options = checks.flag("pad_prompts", pad_prompts), checks.flag("keep_logits", keep_logits)
+    hub = sys.modules.get("transformers") and importlib.import_module(_HUGGING_FACE)
+    if pad_prompts and not (hub and hub.can_pad(model)):
+        raise ValueError("pad_prompts=True needs a causal language model of transformers")
+    if hub:
+        hub.switch_attention(model)
+    _replace(model, _linears() | {nn.MultiheadAttention: MultiheadAttention})
+    if hub:
+        hub.switch_modules(model, *options)
+    _warn_of_the_rest(model)
+    return model
+
+
+_HUGGING_FACE = "nki_kernels.torch.huggingface"
+
+
+def register_attention() -> None:
+    """Make `attn_implementation="nki"` known to Hugging Face transformers."""
+    importlib.import_module(_HUGGING_FACE)
+
+
+def check_model(model: nn.Module) -> None:
     if not isinstance(model, nn.Module):
         raise TypeError(f"model is a {type(model).__name__}: pass a torch.nn.Module")
+
+
+def _linears() -> Replacements:
+    others = importlib.import_module(_HUGGING_FACE).LAYERS if "transformers" in sys.modules else {}
+    return {nn.Linear: Linear, **others}
+
+
+def _replace(model: nn.Module, replacements: Replacements) -> None:
+    for module in model.modules():
+        if type(module) in replacements and not hasattr(module, "activation"):
+            switch_class(module, replacements[type(module)])
+        _leave_fast_path(module)
 
 
 def _leave_fast_path(module: nn.Module) -> None:
@@ -87,24 +81,26 @@ def _leave_fast_path(module: nn.Module) -> None:
         module.use_nested_tensor = False
 
 
-def _multiplies_in_pytorch(module: nn.Module, replacements: dict[type, type[nn.Module]]) -> bool:
-    if isinstance(module, tuple(replacements.values())):
-        return False
-    if type(module).__name__.endswith(("Experts", "Router")):  # as transformers names them
-        return any(weight.ndim > 1 for weight in module.parameters(recurse=False))
-    return isinstance(module, (*replacements, nn.MultiheadAttention))
+def multiplying_in_pytorch(model: nn.Module) -> dict[str, nn.Module]:
+    """The layers whose matrix products are PyTorch's, by name."""
+    replacements = _linears() | {nn.MultiheadAttention: MultiheadAttention}
+    read = {x.out_proj for x in model.modules() if isinstance(x, MultiheadAttention)}
+
+    def is_left(module: nn.Module) -> bool:
+        if isinstance(module, tuple(replacements.values())) or module in read:
+            return False
+        if type(module).__name__.endswith(("Experts", "Router")):  # as transformers names them
+            return any(weight.ndim > 1 for weight in module.parameters(recurse=False))
+        return isinstance(module, tuple(replacements))
+
+    return {name: module for name, module in model.named_modules() if is_left(module)}
 
 
-def register_attention() -> None:
-    """Make `attn_implementation="nki"` known to Hugging Face transformers."""
-    importlib.import_module("nki_kernels.torch.huggingface")
-
-
-def use_kernels(model: Model) -> Model:
-    """`replace_linears`, and switch each transformers model within to our attention."""
-    _check_model(model)
-    if "transformers" in sys.modules:
-        from nki_kernels.torch import huggingface
-
-        huggingface.switch_attention(model)
-    return replace_linears(model)
+def _warn_of_the_rest(model: nn.Module) -> None:
+    left = multiplying_in_pytorch(model).items()
+    if names := ", ".join(f"{name or 'the model'} ({type(x).__name__})" for name, x in left):
+        warnings.warn(
+            f"these layers have code of their own and still run on PyTorch: {names}. "
+            "Call nki_kernels.torch.linear or scaled_dot_product_attention in that code.",
+            stacklevel=3,
+        )

@@ -4,12 +4,16 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+
+from nki_kernels.torch.shadows import values_of
 
 
 def has_values(tensor: Tensor) -> bool:
     """Whether Python may branch on the tensor's values."""
-    return not (tensor.is_meta or torch.compiler.is_compiling())
+    if torch.compiler.is_compiling():
+        return False
+    return not tensor.is_meta or values_of(tensor) is not None
 
 
 def declared_samples(options: Mapping[str, Any], batch: int, length: int) -> Tensor | None:
@@ -18,7 +22,7 @@ def declared_samples(options: Mapping[str, Any], batch: int, length: int) -> Ten
     if bounds is None:
         if ids is not None:
             _require(ids.shape == (batch, length), "seq_idx", batch, length)
-        return ids
+        return ids if ids is None else nn.functional.pad(ids.diff() != 0, (1, 0)).cumsum(-1)
     # As in flash-attn, the bounds count through the rows of the batch, laid end to end.
     tokens = torch.arange(batch * length, device=bounds.device).view(batch, length, 1)
     key_bounds = bounds if key_bounds is None else key_bounds

@@ -6,6 +6,7 @@ import threading
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -131,6 +132,7 @@ class ModelProfile:
 # These belong to the process, not to a thread: autograd runs a device's backward on its own thread.
 _OPEN: list[ModelProfile] = []
 _LOCK = threading.Lock()
+_NAME: ContextVar[str | None] = ContextVar("name", default=None)
 
 
 @contextlib.contextmanager
@@ -167,6 +169,16 @@ def _note_leftover(done: Leftover) -> None:
 
 
 @contextlib.contextmanager
+def listed_as(op: str) -> Iterator[None]:
+    """The rows for the block's launches name this op, whichever function makes them."""
+    token = _NAME.set(op)
+    try:
+        yield
+    finally:
+        _NAME.reset(token)
+
+
+@contextlib.contextmanager
 def watching(op: str, tensors: Sequence[Tensor]) -> Iterator[None]:
     """Add the block's launches to every open profile, as one call of `op` on `tensors`."""
     if not _OPEN:
@@ -177,4 +189,4 @@ def watching(op: str, tensors: Sequence[Tensor]) -> Iterator[None]:
     if record.calls:
         with _LOCK:
             for seen in _OPEN:
-                seen._add(op, tuple(tuple(x.shape) for x in tensors), record)
+                seen._add(_NAME.get() or op, tuple(tuple(x.shape) for x in tensors), record)

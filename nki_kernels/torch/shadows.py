@@ -31,6 +31,8 @@ def call(op: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
     known = all(values_of(x) is not None for x in tensors)
     if known and op is torch.ops.aten._local_scalar_dense.default:
         return _on_twins(op, args, kwargs)
+    if known and op is torch.ops.aten._to_copy.default and str(kwargs.get("device")) == "cpu":
+        return _on_twins(op, args, kwargs)
     made = op(*args, **kwargs)
     results = [x for x in tree_leaves(made) if isinstance(x, Tensor)]
     if results and known and all(map(_is_followed, results)) and "empty" not in op.__name__:

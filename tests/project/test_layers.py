@@ -87,8 +87,11 @@ def test_the_generic_layers_name_no_op(layer):
 
 @pytest.mark.parametrize("option", ["softcap", "dropout"])
 def test_an_option_of_attention_stands_in_few_files(option):
-    """The loss has a softcap of its own, so its files don't count."""
-    others = (file for file in FILES if "loss" not in (file.parent.name, file.stem.split("_")[0]))
+    """The loss has a softcap of its own, and other people's models have both. Those don't count."""
+    apart = {"loss", "models", "multihead", "explaining"}
+    others = (
+        file for file in FILES if apart.isdisjoint((file.parent.name, file.stem.split("_")[0]))
+    )
     files = [file.name for file in others if option in file.read_text(encoding="utf-8").lower()]
     ragged = [name for name in files if name.startswith("varlen")]
     assert 0 < len(files) - len(ragged) <= 16, files

@@ -92,3 +92,12 @@ def test_the_numpy_ops_never_import_torch():
 def test_without_torch_the_import_says_what_to_install():
     job = python("-c", "import sys; sys.modules['torch'] = None; import nki_kernels.torch")
     assert "pip install 'nki-kernels[torch]'" in job.stderr
+
+
+def test_a_result_can_be_changed_in_place():
+    x, weight = torch.ones(2, 3, 4, requires_grad=True), torch.ones(5, 4)
+    with nkt.profile():
+        loss = nkt.linear_cross_entropy(x, weight, torch.zeros(2, 3, dtype=torch.int64))
+        loss += nkt.linear(x, weight).mul_(2).sum()
+    loss.backward()
+    torch.testing.assert_close(x.grad, torch.full_like(x, 10.0))

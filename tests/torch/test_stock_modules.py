@@ -21,15 +21,14 @@ def encoder_layer(**options):
 @pytest.mark.parametrize(
     ("build", "launches"),
     [
-        (encoder_layer, 2),
-        (lambda: encoder_layer(activation="gelu", norm_first=True), 2),
-        (lambda: nn.TransformerEncoder(encoder_layer(), 2), 4),
+        (encoder_layer, 5),
+        (lambda: encoder_layer(activation="gelu", norm_first=True), 5),
+        (lambda: nn.TransformerEncoder(encoder_layer(), 2), 10),
     ],
 )
 def test_an_encoder_runs_the_kernels_in_inference(build, launches, padded):
     stock = build().eval()
-    with pytest.warns(UserWarning, match="MultiheadAttention"):
-        model = copy.deepcopy(nkt.use_kernels(copy.deepcopy(stock)))
+    model = copy.deepcopy(nkt.use_kernels(copy.deepcopy(stock)))
     (x,) = random_tensors((2, 3, 8))
     padding = torch.arange(3) >= torch.tensor([[3], [2]]) if padded else None
     with torch.no_grad(), nkt.profile() as profile:

@@ -1,12 +1,13 @@
 """Small transformers models give the same results with attn_implementation="nki"."""
 
 import copy
-import warnings
 
 import pytest
 import torch
+import transformers
 
 import nki_kernels.torch as nkt
+from tests.models.helpers import assert_same_gradients, batch, generate, twins
 from tests.torch.helpers import (
     assert_close,
     assert_only_kernels,
@@ -16,66 +17,6 @@ from tests.torch.helpers import (
     python,
     random_tensors,
 )
-
-transformers = pytest.importorskip("transformers")
-
-SIZES = {"vocab_size": 50, "hidden_size": 32, "num_attention_heads": 4, "initializer_range": 0.2}
-DECODER = {**SIZES, "intermediate_size": 24, "num_key_value_heads": 2, "head_dim": 8}
-OPTIONS = {
-    "gpt2": {**SIZES, "bos_token_id": 0, "eos_token_id": 0},
-    "llama": DECODER,
-    "mistral": {**DECODER, "sliding_window": 5},
-    "gemma2": {
-        **DECODER,
-        "sliding_window": 5,
-        "attn_logit_softcapping": 0.1,
-        "num_hidden_layers": 2,
-    },
-    "gpt_oss": {**DECODER, "sliding_window": 5, "num_local_experts": 2, "num_experts_per_tok": 1},
-    "gemma4_text": {
-        **DECODER,
-        "num_hidden_layers": 4,
-        "num_kv_shared_layers": 2,
-        "layer_types": ["sliding_attention", "full_attention"] * 2,
-        "sliding_window": 5,
-        "global_head_dim": 8,
-        "vocab_size_per_layer_input": 50,
-        "hidden_size_per_layer_input": 4,
-    },
-    "llama4_text": {
-        **DECODER,
-        "attention_chunk_size": 4,
-        "intermediate_size_mlp": 24,
-        "moe_layers": [],
-    },
-    "bert": {**SIZES, "intermediate_size": 24},
-    "t5": {"vocab_size": 50, "d_model": 32, "d_kv": 8, "d_ff": 24, "num_heads": 4, "num_layers": 1},
-    "bigbird_pegasus": {"vocab_size": 50, "d_model": 32, "decoder_layers": 1, "init_std": 0.2},
-    "vit": {**SIZES, "intermediate_size": 24, "image_size": 16, "patch_size": 4},
-}
-
-
-def twins(kind, family=transformers.AutoModelForCausalLM):
-    """The same small model on the kernels and on PyTorch's eager attention."""
-    torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(kind, **{"num_hidden_layers": 1, **OPTIONS[kind]})
-    stock = family.from_config(config, attn_implementation="eager").eval()
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*Experts")
-        return nkt.use_kernels(copy.deepcopy(stock)), stock
-
-
-def batch(length=12, padding=4):
-    tokens = torch.randint(3, 50, (2, length), generator=torch.Generator().manual_seed(0))
-    real = torch.arange(length) >= torch.tensor([[0], [padding]])
-    return {"input_ids": tokens, "attention_mask": real.long()}
-
-
-def generate(model, inputs, count=4, **options):
-    """The logits of each new token."""
-    options |= {"min_new_tokens": count, "max_new_tokens": count, "pad_token_id": 0}
-    out = model.generate(**inputs, output_logits=True, return_dict_in_generate=True, **options)
-    return torch.stack(out.logits)
 
 
 @pytest.mark.parametrize("padding", [0, 4])
@@ -125,17 +66,6 @@ def test_a_growing_cache_needs_one_kernel_for_each_bucket(step, padding):
     assert_close(logits[1], logits[0])
     # One for the prompt, one for up to 128 keys and one for up to 256.
     assert len([row for row in launches.rows if "attention" in row.op]) == 3
-
-
-def assert_same_gradients(model, stock, inputs):
-    real = inputs["attention_mask"].bool() if "attention_mask" in inputs else ...
-    found, expected = (each(**inputs)[0][real] for each in (model, stock))
-    assert_close(found, expected)
-    for out in (found, expected):
-        out.sin().sum().backward()
-    for ours, theirs in zip(model.parameters(), stock.parameters(), strict=True):
-        if theirs.grad is not None:
-            torch.testing.assert_close(ours.grad, theirs.grad, rtol=1e-3, atol=1e-3)
 
 
 @pytest.mark.parametrize("kind", ["gpt2", "gemma2", "gpt_oss", "bert"])

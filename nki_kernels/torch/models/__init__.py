@@ -1,0 +1,1 @@
+"""What `use_kernels` does to the models of Hugging Face transformers."""

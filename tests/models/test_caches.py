@@ -1,0 +1,134 @@
+"""Caches are written in place, and hold and give what stock's do."""
+
+import copy
+
+import pytest
+import torch
+import transformers
+
+import nki_kernels.torch as nkt
+from nki_kernels.torch.models import buckets
+from tests.models.helpers import batch, generate, launched, twins
+from tests.torch.helpers import assert_close
+
+pytestmark = pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")
+slow = pytest.mark.slow
+
+
+@pytest.fixture
+def small_buckets(monkeypatch):
+    monkeypatch.setattr(buckets, "SMALLEST_BUCKET", 4)
+
+
+def new_cache(model, static):
+    if static:
+        return transformers.StaticCache(model.config, max_cache_len=24)
+    return transformers.DynamicCache(config=model.config)
+
+
+@torch.no_grad()
+def in_steps(model, cache, inputs, stops):
+    logits = []
+    for start, stop in zip([0, *stops], stops, strict=False):
+        tokens, real = inputs["input_ids"][:, start:stop], inputs["attention_mask"][:, :stop]
+        logits.append(model(tokens, attention_mask=real, past_key_values=cache).logits)
+    return torch.cat(logits, dim=1)[inputs["attention_mask"][:, : stops[-1]].bool()]
+
+
+@pytest.mark.usefixtures("small_buckets")
+@pytest.mark.parametrize("static", [False, True])
+@pytest.mark.parametrize("holes", [pytest.param(False, marks=slow), True])
+@pytest.mark.parametrize("kind", ["mistral", "gpt2", pytest.param("llama", marks=slow)])
+def test_prompts_chunks_drafts_and_single_tokens(kind, holes, static):
+    inputs = batch(24, 2)
+    inputs["attention_mask"][0, 4] = not holes
+    stops = [3, 4, 5, 6, 7, 9]
+    assert_close(*(in_steps(x, new_cache(x, static), inputs, stops) for x in twins(kind)))
+
+
+@slow
+@pytest.mark.parametrize("static", [False, True])
+@pytest.mark.parametrize("kind", ["llama", "gemma2", "gpt_oss", "gpt2"])
+def test_a_long_chunk_after_a_prompt(kind, static):
+    inputs = batch(24, 2)
+    assert_close(*(in_steps(x, new_cache(x, static), inputs, [5, 23, 24]) for x in twins(kind)))
+
+
+@pytest.mark.parametrize("static", [False, True])
+@pytest.mark.parametrize("kind", ["llama", "mistral", "gpt2"])
+def test_a_step_copies_no_cache(kind, static):
+    model = twins(kind, **{"sliding_window": 200} if kind == "mistral" else {})[0].to("meta")
+    with torch.no_grad(), nkt.profile():
+        cache = transformers.StaticCache(model.config, 500) if static else new_cache(model, False)
+        ids = torch.ones(1, 300, dtype=torch.int64, device="meta")
+        for _ in range(2):
+            model(ids[:, : 1 if cache.is_initialized else None], past_key_values=cache)
+        with nkt.profile() as step:
+            model(ids[:, :1], past_key_values=cache)
+    assert launched(step)["decode_attention"] == 1
+    copies = [x for x in step.pytorch if x.kind == "copy" and x.nbytes / x.count > 2000]
+    assert copies == []
+
+
+@torch.no_grad()
+def test_a_cache_can_be_copied_cropped_and_handed_to_stock():
+    model, stock = twins("llama")
+    ids, caches = batch(8)["input_ids"], [new_cache(model, False) for _ in range(2)]
+    for each, cache in zip((model, stock), caches, strict=True):
+        each(ids[:, :6], past_key_values=cache)
+    saved = copy.deepcopy(caches)
+    for each, cache in zip((model, stock), caches, strict=True):
+        cache.crop(-2)
+        each(ids[:, 6:], past_key_values=cache)
+        cache.batch_select_indices(torch.tensor([1, 1]))
+    for pair in (caches, saved):
+        assert_close(*(cache.layers[0].values for cache in pair))
+        assert_close(*(stock(ids[:, :1], past_key_values=cache).logits for cache in pair))
+
+
+def test_gradients_reach_back_through_a_cache():
+    grads, ids = [], batch(5)["input_ids"]
+    for model in twins("llama"):
+        cache = model(ids[:, :4]).past_key_values
+        model(ids[:, 4:], past_key_values=cache).logits.sin().sum().backward()
+        grads.append(model.model.embed_tokens.weight.grad)
+    assert_close(*grads)
+
+
+def test_a_full_static_cache_is_an_error_and_keeps_its_length():
+    model, _ = twins("llama")
+    cache = transformers.StaticCache(model.config, max_cache_len=4)
+    with torch.no_grad():
+        model(batch(3)["input_ids"], past_key_values=cache)
+        with pytest.raises(ValueError, match="positions"):
+            model(batch(2)["input_ids"], past_key_values=cache)
+    assert cache.get_seq_length() == 3
+
+
+@slow
+@pytest.mark.parametrize("kind", ["llama", "mistral", "gpt2"])
+def test_compiled_steps_on_a_static_cache(kind):
+    model, stock = twins(kind)
+    inputs, stops = batch(24, 2), [3, 4, 22, 23]
+    inputs["attention_mask"][0, 1] = 0
+    compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
+    cache = new_cache(model, True)
+    cache.early_initialization(2, 2 if kind != "gpt2" else 4, 8, torch.float32, "cpu")
+    expected = in_steps(stock, new_cache(stock, True), inputs, stops)
+    assert_close(in_steps(compiled, cache, inputs, stops), expected)
+
+
+@pytest.mark.parametrize(
+    "kind", ["llama", *(pytest.param(x, marks=slow) for x in ("gemma2", "gpt2"))]
+)
+def test_generate_batch(kind):
+    model, stock = twins(kind)
+    prompts = [[5, 6, 7], [8] * 9, [9, 10]]
+    settings = transformers.GenerationConfig(max_new_tokens=3, do_sample=False, eos_token_id=-1)
+    sizes = transformers.ContinuousBatchingConfig(page_size=4, num_blocks=16, max_batch_tokens=8)
+    with nkt.profile() as launches:
+        results = model.generate_batch(prompts, settings, sizes, progress_bar=False)
+    assert launched(launches)["varlen_attention"]
+    for prompt, result in zip(prompts, results.values(), strict=True):
+        expected = generate(stock, {"input_ids": torch.tensor([prompt])}, count=3).argmax(-1)
+        assert result.generated_tokens == expected.flatten().tolist()

@@ -1,0 +1,188 @@
+"""The known families run their layers in four launches, and give what stock gives."""
+
+import copy
+import io
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
+
+import nki_kernels.torch as nkt
+from tests.models.helpers import (
+    assert_same_training_step,
+    batch,
+    generate,
+    labelled,
+    launched,
+    stock_model,
+    twins,
+)
+from tests.torch.helpers import assert_close
+
+slow = pytest.mark.slow
+FAMILIES = ["llama", "qwen3", "gemma2", "qwen3_moe"]
+OTHERS = ["mistral", "qwen2", "gemma", "gemma3_text", "mixtral", "qwen2_moe", "gpt_oss"]
+ALL = FAMILIES + [pytest.param(kind, marks=slow) for kind in (*OTHERS, "deepseek_v3")]
+
+
+@pytest.mark.parametrize("kind", ALL)
+def test_a_training_step(kind):
+    model, stock = twins(kind)
+    with nkt.profile() as launches:
+        assert_same_training_step(model, stock, labelled(padding=3))
+    fused = {"linear_cross_entropy"} | ({"moe"} if kind == "deepseek_v3" else {"qkv_projection"})
+    assert fused <= launched(launches).keys()
+
+
+@pytest.mark.parametrize("kind", ALL)
+def test_generation(kind):
+    assert_close(*(generate(each, batch(), count=2) for each in twins(kind)))
+
+
+def layer_profile(model, trains):
+    """Of the one layer alone, on a chip's terms."""
+    x = torch.empty(2, 6, 32, device="meta", requires_grad=trains)
+    inner = model.to("meta").model
+    angles = inner.rotary_emb(x, torch.zeros(1, 6, device="meta"))
+    with nkt.profile() as launches, torch.set_grad_enabled(trains):
+        out = inner.layers[0](x, position_embeddings=angles)
+        if trains:
+            torch.autograd.grad(out, [x, *inner.layers[0].parameters()], torch.empty_like(out))
+    return launches
+
+
+@pytest.mark.parametrize("kind", ["llama", "qwen2", "qwen3"])
+def test_a_layer_is_four_launches_and_nothing_else(kind):
+    launches = layer_profile(twins(kind)[0], trains=False)
+    assert [row.op for row in launches.rows] == [
+        "qkv_projection",
+        "attention",
+        "matmul",
+        "gated_mlp",
+    ]
+    assert (launches.count, launches.pytorch) == (4, [])
+
+
+@pytest.mark.parametrize("kind", ["llama", "qwen3", pytest.param("qwen3_moe", marks=slow)])
+def test_pytorch_does_no_arithmetic_in_a_layers_backward_pass(kind):
+    launches = layer_profile(twins(kind)[0], trains=True)
+    assert [each for each in launches.pytorch if each.kind == "arithmetic"] == []
+
+
+PARTS = ["input_layernorm", "self_attn", "self_attn.k_proj", "self_attn.q_norm", "self_attn.o_proj"]
+PARTS += ["post_attention_layernorm", "mlp", "mlp.up_proj", "mlp.act_fn", "mlp.down_proj"]
+
+
+@pytest.mark.parametrize("kind", ["qwen3", pytest.param("gemma3_text", marks=slow)])
+@pytest.mark.parametrize("part", PARTS)
+def test_a_hook_sees_and_changes_what_it_does_in_stock(kind, part):
+    models, seen = twins(kind), []
+
+    def hook(module, args, out):
+        seen.append(out[0] if isinstance(out, tuple) else out)
+        return (2 * out[0], None) if isinstance(out, tuple) else 2 * out
+
+    for model in models:
+        model.model.layers[0].get_submodule(part).register_forward_hook(hook)
+    with torch.no_grad():
+        assert_close(*(model(batch(4)["input_ids"]).logits for model in models))
+    assert_close(*seen)
+
+
+def test_a_hook_on_all_modules_sees_every_one():
+    models, seen = twins("llama"), []
+    with nn.modules.module.register_module_forward_hook(lambda module, *_: seen.append(module)):
+        for model in models:
+            model(batch(4)["input_ids"])
+    names = [sorted(n for n, x in model.named_modules() if x in seen) for model in models]
+    assert names[0] == names[1]
+
+
+def test_state_dicts_copies_and_pickles():
+    model, stock = twins("qwen3")
+    assert list(model.state_dict()) == list(stock.state_dict())
+    stored = io.BytesIO()
+    torch.save(nkt.use_kernels(model), stored)
+    stored.seek(0)
+    for each in (copy.deepcopy(model), torch.load(stored, weights_only=False)):
+        with nkt.profile() as launches:
+            assert_close(each(batch(4)["input_ids"]).logits, stock(batch(4)["input_ids"]).logits)
+        assert launched(launches)["gated_mlp"] == 1
+
+
+def test_saving_gives_a_stock_checkpoint(tmp_path):
+    model, stock = twins("llama")
+    model.save_pretrained(tmp_path)
+    loaded = type(stock).from_pretrained(tmp_path)
+    assert loaded.config.architectures == ["LlamaForCausalLM"]
+    assert_close(loaded(**batch(padding=0)).logits, stock(**batch(padding=0)).logits)
+
+
+def test_hidden_states_tuples_and_positional_arguments():
+    inputs = batch(4, 0)
+    outs = [
+        each(*inputs.values(), output_hidden_states=True, return_dict=False)
+        for each in twins("llama")
+    ]
+    assert len(outs[0]) == len(outs[1])
+    assert_close(*(torch.stack(out[-1]) for out in outs))
+
+
+def test_eager_attention_can_be_chosen_again():
+    model, stock = twins("llama")
+    model.set_attn_implementation("eager")
+    assert_close(*(x(**batch(4, 0), output_attentions=True).attentions[0] for x in (model, stock)))
+
+
+@pytest.mark.parametrize("reentrant", [False, pytest.param(True, marks=slow)])
+def test_gradient_checkpointing(reentrant):
+    model, stock = (each.train() for each in twins("llama"))
+    model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    with nkt.profile() as launches:
+        assert_same_training_step(model, stock, labelled(6))
+    assert launched(launches)["qkv_projection"] == 2
+
+
+@pytest.mark.parametrize("kind", ["llama", pytest.param("gemma2", marks=slow)])
+def test_autocast_keeps_the_residual_stream_in_float32(kind):
+    with torch.autocast("cpu", torch.bfloat16):
+        outs = [each(**labelled(6), output_hidden_states=True) for each in twins(kind)]
+    assert [x.dtype for x in outs[0].hidden_states] == [x.dtype for x in outs[1].hidden_states]
+    assert_close(outs[0].logits, outs[1].logits, torch.bfloat16)
+    outs[0].loss.backward()
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt2"])
+def test_flops_are_counted_as_in_stock(kind):
+    counts = []
+    for model in twins(kind):
+        with FlopCounterMode(display=False) as counter:
+            model(batch(6)["input_ids"]).logits.sum().backward()
+        counts.append(counter.get_total_flops())
+    # We sum a bias's gradient as a product with ones.
+    biases = sum(x.numel() for n, x in model.named_parameters() if "c_" in n and "bias" in n)
+    assert counts[0] == counts[1] + 2 * 12 * biases
+
+
+def test_explain_names_what_is_left_and_why():
+    model, _ = twins("llama", num_hidden_layers=2)
+    assert [each.modules for each in nkt.explain(model)] == [
+        "model.embed_tokens",
+        "model.rotary_emb",
+    ]
+    for layer in model.model.layers:
+        layer.mlp.up_proj.register_forward_hook(lambda *_: None)
+    model.lm_head = nn.Linear(32, 50)
+    text = str(nkt.explain(model))
+    assert "model.layers.*.mlp (2 x LlamaMLP): up_proj has a hook, so it runs unfused" in text
+    assert "lm_head (Linear): it is PyTorch's, as after adding an adapter" in text
+    assert "so PyTorch computes the loss" in text
+
+
+def test_explain_on_other_models():
+    text = str(nkt.explain(twins("gpt2")[0]))
+    assert "no fused layers" in text
+    assert "transformer.h.*.ln_1 (LayerNorm): there is no kernel" in text
+    assert 'its attention is "eager"' in str(nkt.explain(stock_model("llama")))
+    assert not nkt.explain(nkt.use_kernels(nn.Sequential(nn.Linear(2, 2))))
