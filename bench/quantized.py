@@ -12,6 +12,8 @@ from itertools import product
 from pydoc_data.topics import topics
 from typing import Any
 
+import numpy as np
+
 import nki_kernels as nk
 
 from . import library_mlp
@@ -67,13 +69,30 @@ def _linear(tokens: int, outputs: int, convert: Convert) -> None:
     nk.matmul(_spec(tokens, HIDDEN), convert(_spec(outputs, HIDDEN)), transpose_b=True)
 
 
+def _qkv(convert: Convert) -> None:
+    weights = (convert(_spec(rows, HIDDEN)) for rows in (HIDDEN, HIDDEN // 4, HIDDEN // 4))
+    terms: dict[str, Any] = {
+        "norm_weight": _spec(HIDDEN),
+        "cos": _spec(1, 1, 128),
+        "sin": _spec(1, 1, 128),
+    }
+    nk.qkv_projection(_spec(1, 1, HIDDEN), *weights, head_dim=128, **terms)
+
+
+def _experts(convert: Convert) -> None:
+    weights = convert(_spec(128, 2 * 768, 2048)), convert(_spec(128, 2048, 768))
+    nk.moe(_spec(1, 2048), *weights, np.arange(8, dtype=np.int32)[None], _spec(1, 8))
+
+
 def _workloads() -> dict[str, Callable[[Convert], None]]:
     return {
         f"MLP, {TOKENS} tokens": partial(_mlp, TOKENS),
+        "QKV projection, 1 token": _qkv,
         "Output projection, 1 token": partial(_linear, 1, HIDDEN),
         "Output projection, 128 tokens": partial(_linear, 128, HIDDEN),
         "Output projection, 2048 tokens": partial(_linear, 2048, HIDDEN),
         "Head, 1 token": partial(_linear, 1, VOCABULARY),
+        "Qwen3-30B-A3B's experts, 1 token": _experts,
     }
 
 

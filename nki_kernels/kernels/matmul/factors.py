@@ -153,10 +153,7 @@ class ScaledTokens(Factors):
     def _copy(self, block: int) -> nl.NkiTensor:
         """Those of the next blocks are made too, so that the tensor engine won't wait."""
         tokens = self.tokens.columns(0, span(0, self.tokens.width))
-        self.copies = {
-            each: self.copies[each]
-            if each in self.copies
-            else self.scales.scaled_tokens(tokens, each)
-            for each in range(block, min(block + 3, self.scales.blocks.size))
-        }
+        for each in range(block, min(block + 3, self.scales.blocks.size)):
+            if each not in self.copies:
+                self.copies[each] = self.scales.scaled_tokens(tokens, each)
         return self.copies[block]

@@ -8,6 +8,7 @@ the "weights", or into the "tokens" if those are fewer than a block is wide.
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Callable
 from functools import partial
 
@@ -16,7 +17,7 @@ import nki.language as nl
 
 from .. import tiles
 from ..tiles import TILE, Span, ceil_div, new_block, new_tile, span, spans
-from .schedule import RUN_ELEMENTS, Stream
+from .schedule import RUN_ELEMENTS, Stream, widened_by_vector
 
 
 class Scales:
@@ -119,8 +120,8 @@ def widening(
     buffer: nl.NkiTensor, codes: nl.NkiTensor, depth: int, width: int
 ) -> list[Callable[[], None]]:
     """The work that converts a chunk. It takes two engines to keep up with the DMA."""
-    eighths = 5 if nisa.get_nc_version() >= nisa.nc_version.gen3 else 4  # The vector engine's.
-    cut = ceil_div(width * eighths, 8 * 4) * 4
+    share = widened_by_vector(on_trn1=nisa.get_nc_version() < nisa.nc_version.gen3)
+    cut = 4 * math.ceil(width * share / 4)
     shares = {"vector": span(0, min(cut, width)), "scalar": span(cut, width)}
 
     def convert(rows: Span, engine: str) -> None:

@@ -22,6 +22,13 @@ RUN_ELEMENTS = 4096
 """Of a partition, in one pass over its codes: enough to hide what an instruction takes to start."""
 HALF = 64
 """The columns of half of the tensor engine's array. The halves can multiply side by side."""
+DEEP_STEP = 1024
+"""From this depth on, a step's matmuls take much longer than emptying their sums from PSUM."""
+
+
+def widened_by_vector(on_trn1: bool) -> float:
+    """The vector engine's share of widening codes, beside the scalar engine."""
+    return 1 / 2 if on_trn1 else 5 / 8
 
 
 @dataclass(frozen=True)
@@ -66,7 +73,7 @@ class Stream:
         is worth it if the step is deep, and the vector engine has no codes to widen.
         """
         is_ready = self.scaled == "tokens" or (self.scaled == "sums" and self.route == "copy")
-        return is_ready & (tokens <= HALF) & (self.depth >= 8 * 2 * HALF)
+        return is_ready & (tokens <= HALF) & (self.depth >= DEEP_STEP)
 
     def scales_on_gpsimd(self, tokens: int) -> bool:
         """Whether GpSimd scales so few tokens, as the other engines are busy widening codes."""

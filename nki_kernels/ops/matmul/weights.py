@@ -1,10 +1,9 @@
 """What an op needs in order to take an `nk.Quantized` where it takes a weight.
 
-w = check_weight("w", w, x)                 in its function
-format_of(w)                                in its problem
-streamed(stream, format, tokens)            in its plan, for the stream of a 16-bit weight
-kernel(x, *stored(w), ...)                  in its launch
-Operand(w, stream, w_scales)                in its kernel, and the main loop does the rest
+- Its function calls `check_weight`, and its description names the operand in `weights`.
+- Its plan passes the stream of a 16-bit weight through `streamed`, and adds `scaling_cost`.
+- Its launch gives the kernel the two arrays of `stored`.
+- Its kernel makes an `Operand(w, stream, w_scales)`, and the main loop does the rest.
 """
 
 from dataclasses import replace
@@ -18,7 +17,13 @@ from nki_kernels.chips import Chip
 from nki_kernels.core import costs
 from nki_kernels.core.costs import Grid, block_bytes
 from nki_kernels.core.quantized import Quantized
-from nki_kernels.kernels.matmul.schedule import RUN_ELEMENTS, Format, Scaled, Stream
+from nki_kernels.kernels.matmul.schedule import (
+    RUN_ELEMENTS,
+    Format,
+    Scaled,
+    Stream,
+    widened_by_vector,
+)
 from nki_kernels.kernels.spans import BANK, TILE, ceil_div
 from nki_kernels.runtime.settings import current
 
@@ -135,11 +140,8 @@ def scaling_cost(
         ScalingCost() if is_stationary else _pieces_cost(chip, stream, tokens, steps),
     ]
     if stream.scaled == "sums":
-        tiles = (
-            blocks
-            * ceil_div(tokens, TILE)
-            * ceil_div(stream.width, TILE if is_stationary else BANK)
-        )
+        across = ceil_div(stream.width, TILE if is_stationary else BANK)
+        tiles = blocks * ceil_div(tokens, TILE) * across
         elements = tiles * (tokens if is_stationary else np.minimum(stream.width, BANK))
         parts.append(ScalingCost(0, costs.vector_ns(chip, elements, tiles), instructions=2 * tiles))
     elif stream.scaled == "tokens":
@@ -161,7 +163,7 @@ def _chunks_cost(chip: Chip, stream: Stream, loads: Grid) -> ScalingCost:
         scalar_ns = costs.scalar_ns(chip, shared * stream.width, shared * across)
         instructions = 3 * (runs + 1) + shared * (across + 1)
     elif stream.route == "widen":
-        share, rate = (5 / 8, 2) if chip.generation >= 3 else (1 / 2, 1)
+        share, rate = widened_by_vector(chip.generation < 3), 1 + (chip.generation >= 3)
         runs = ceil_div(deep * stream.width, RUN_ELEMENTS)
         vector_ns = costs.vector_ns(chip, deep * stream.width * share / rate, runs)
         scalar_ns = costs.scalar_ns(chip, deep * stream.width * (1 - share), runs)
@@ -173,12 +175,11 @@ def _chunks_cost(chip: Chip, stream: Stream, loads: Grid) -> ScalingCost:
 
 def _pieces_cost(chip: Chip, stream: Stream, tokens: Grid, steps: Grid) -> ScalingCost:
     """What multiplying a moving weight in narrower pieces adds. In halves it saves time."""
-    width, deep = TILE if stream.scaled == "tokens" else BANK // 2, ceil_div(stream.depth, TILE)
+    by_blocks, deep = stream.scaled == "tokens", ceil_div(stream.depth, TILE)
+    width = TILE if by_blocks else BANK // 2
     halves = stream.in_halves(tokens) & (stream.width > width)
-    count = (
-        _columns_of_blocks(stream) if stream.scaled == "tokens" else ceil_div(stream.width, width)
-    )
-    pieces = steps * count * (halves | (stream.scaled == "tokens"))
+    count = _columns_of_blocks(stream) if by_blocks else halves * ceil_div(stream.width, width)
+    pieces = steps * count
     narrow_ns, wide_ns = (costs.matmul_ns(chip, "bfloat16", tokens, n) for n in (width, BANK))
     tensor_ns = pieces * deep * (narrow_ns / (1 + halves) - wide_ns * width / BANK)
     vector_ns = costs.vector_ns(chip, pieces * width, pieces)
