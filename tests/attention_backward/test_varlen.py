@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 import nki_kernels as nk
-from nki_kernels.ops.attention import varlen_backward
+from nki_kernels.chips import chip_named
+from nki_kernels.ops.attention import varlen_backward, varlen_checks, varlen_launch
 from nki_kernels.runtime.profiling import launches_of
 from nki_kernels_reference.varlen_attention import varlen_attention
 from tests.attention_backward.helpers import MACHINES, normal
@@ -89,6 +90,40 @@ def test_other_lengths_use_the_same_kernel():
     with nk.using(lnc=1):
         runs = [launches_of(function, cu, cu) for cu in map(bounds, ([120], [3, 100], [1] * 50))]
     assert len({call.key for each in runs for call in each.calls}) == 1
+
+
+@pytest.mark.parametrize("cu", [[7, 2, 900, -5], [0, 300, 300, 300], [-(2**31), 2**31 - 1, 0, 9]])
+def test_lengths_that_nothing_checked_stay_inside_the_tensors(monkeypatch, cu):
+    """As on a device. The simulator stops at any access outside, and any result left unwritten."""
+    monkeypatch.setattr(varlen_checks, "_check_lengths", lambda *_: None)
+    monkeypatch.setattr(varlen_launch, "can_read", lambda *_: False)
+    arrays, cu = arguments(*packed([300], heads=1, dim=4))[:6], np.int32(cu)
+    too_low = {"max_seqlen_q": 64, "max_seqlen_k": 64}
+    with nk.using(lnc=1), nk.rules(error=["unwritten-output", "unwritten-read"]):
+        found = nk.varlen_attention_backward(*arrays, cu, cu[::-1].copy(), causal=True, **too_low)
+    assert [x.shape for x in found[:3]] == [x.shape for x in arrays[:3]]
+
+
+@pytest.mark.slow
+@pytest.mark.simulator_only
+@pytest.mark.parametrize(("target", "lnc"), MACHINES[:2])
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "dim", "dtype"),
+    [
+        (12, 3, 128, "bfloat16"),
+        (8, 8, 64, "float32"),
+        (4, 1, 256, "bfloat16"),
+        (2, 1, 576, "float32"),
+    ],
+)
+def test_turns_fit_the_chip(heads, kv_heads, dim, dtype, target, lnc):
+    q, k = (nk.Spec((3000, count, dim), dtype) for count in (heads, kv_heads))
+    cu, lse = bounds([2400, 100, 250]), nk.Spec((heads, 3000), "float32")
+    arrays = q, k, k, q, lse, q, cu, cu
+    options = {"window": (2200, 0), "softcap": 5.0, "dropout": 0.1, "seed": 0}
+    with nk.using(target=target, lnc=lnc):
+        report = nk.profile(nk.varlen_attention_backward, *arrays, **options)
+    assert report.peak_sbuf_bytes <= chip_named(target).sbuf_bytes
 
 
 def test_more_sequences_than_a_kernel_holds(monkeypatch):

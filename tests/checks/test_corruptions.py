@@ -136,6 +136,14 @@ def packed():
     return {"q": q, "k": k, "v": v} | bounds | {"causal": True, "return_lse": True}
 
 
+def packed_gradients():
+    arguments = packed() | {"sinks": normal(4) + BF16(4)}
+    out, lse = exact("varlen_attention", arguments)
+    del arguments["return_lse"]
+    upstream = {"out": out.astype(BF16), "lse": lse.astype("f4")}
+    return arguments | upstream | {"d_out": normal(700, 4, 64, seed=3)}
+
+
 def softmax_gradient():
     (out,) = exact("softmax", {"x": 3 * normal(2, 5000)})
     return {"out": out.astype(BF16), "d_out": normal(2, 5000, seed=1)}
@@ -280,6 +288,13 @@ CORRUPTIONS = {
     ("attention_backward", "float32", lambda: backward(every_option("float32"))): {
         "dq and dk all zeros": changed(0, 1, times=0),
         "d_out in bfloat16": as_if(d_out=through(BF16)),
+    },
+    ("varlen_attention_backward", "packed", packed_gradients): {
+        "a key of the sequence before": as_if(cu_seqlens_k=lambda cu: cu - [0, 1, 0]),
+        "dk without a sequence's first chunk": as_if(1, d_out=zeroed(np.s_[:88])),
+        "a spare row of dq that isn't zero": changed(0, at=-1, plus=1e-3),
+        "dv of a head times 1.1": changed(2, at=np.s_[:, 1], times=1.1),
+        "dsinks of one sequence": as_if(3, d_out=zeroed(np.s_[:600])),
     },
     ("varlen_attention", "packed", packed): {
         "a key of the sequence before": as_if(cu_seqlens_k=lambda cu: cu - [0, 1, 0]),

@@ -173,13 +173,11 @@ def _entry_instructions(p: AttentionProblem, chip: Chip, lnc: int, plan: Backwar
     stacks = ceil_div(groups, max(plan.stack // p.group, 1)) * ceil_div(p.group, plan.stack)
 
     def transposes(tokens: int) -> int:
-        each = sum(
-            backward_cost.transposing(
-                chip, tokens, dim, ceil_div(dim, 4) * tokens if dim > 1 else 1
-            )
-            for dim in (q, v)
+        """Of a head's two operands, and of its gradients if their sums are transposed."""
+        each = (
+            backward_cost.transposing(chip, tokens, n, 1 if n == 1 else n * tokens) for n in (q, v)
         )
-        return each * (1 + plan.transposed_sums)
+        return sum(each) * (1 + plan.transposed_sums)
 
     step = backward_cost.step_instructions(p, chip, plan) + rows * (2 + plan.transposed_sums)
     of_keys = max(groups, stacks) * (transposes(columns) + 2 * (q + v)) + stacks * (
