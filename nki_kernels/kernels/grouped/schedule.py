@@ -1,6 +1,6 @@
 """What the host decided for a grouped launch. It imports no NKI, so the planners share it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ..matmul.schedule import Stream, Strips
 
@@ -22,6 +22,8 @@ class Pass:
 
     height: int
     unroll: int
+    slack: float = field(default=0.0, kw_only=True)
+    """The share of its blocks that an iteration may lack, where a next pass has the same height."""
 
 
 @dataclass(frozen=True)

@@ -123,7 +123,7 @@ class BlockTable(Generic[AnyPass]):
     def _spare(self, each: AnyPass) -> int:
         """What a pass's last iteration may lack. Only the last pass of a height takes its rest."""
         last = [other for other in self.passes if other.height == each.height][-1]
-        return each.unroll - 1 if each is last else 0
+        return each.unroll - 1 if each is last else int(each.slack * each.unroll)
 
     def _if_even(self, height: int) -> int:
         """For a profile: how many blocks of even groups are full, or need at least this height."""

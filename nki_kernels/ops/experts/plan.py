@@ -37,11 +37,15 @@ from nki_kernels.ops.mlp.arguments import gating_of
 CHUNK_BYTES = (16384, 8192, 4096, 2048)
 """Of each partition, in a chunk of a weight: the choices, best first."""
 TALLEST = 8 * TILE
+WORTH_A_MATRIX = 4 * TILE
+"""So many rows take longer to multiply than their matrix to load, so no more need to share it."""
 MOST_PAIRS = 2**18
 MOST_BYTES = 2**31
 """Of a launch's matrix with a row for each pair, which lies in HBM."""
 MOST_LONE_PAIRS = 32
 """So many pairs may each read their expert, if they are unlikely to share one."""
+GATHERS = {3: 3, 1: 6, 2: 4}
+"""With scatters, for each tile of rows: in the forward pass, and the backward's two products."""
 GATING_BLOCKS = 12
 """The float32 blocks that the gradient of a gating has in SBUF at once."""
 
@@ -138,17 +142,26 @@ def _block_ns(problem: MoeProblem, chip: Chip, lnc: int, matrices: int, height: 
     """For so many matrices of hidden x inner."""
     hidden, inner = problem.experts.hidden, problem.experts.inner
     matmuls = matrices * ceil_div(height, TILE) * ceil_div(hidden, TILE) * inner / BANK
-    rows = min(height, ceil_div(problem.pairs, problem.count))  # Spare ones are not moved.
+    rows = min(
+        ceil_div(problem.pairs, problem.count), max(height - TILE // 2, 0)
+    )  # Spare ones are not moved.
     moved = costs.itemsize(problem.dtype) * hidden * (matrices * inner + 2 * rows)
     multiply_ns = matmuls * costs.matmul_ns(chip, problem.dtype, TILE, BANK)
-    return float(max(multiply_ns, costs.dma_ns(chip, lnc, moved)))
+    gathers = ceil_div(height, TILE) * GATHERS[matrices]
+    issue_ns = costs.gather_issue_ns(chip, gathers, gathers * TILE)
+    return float(max(multiply_ns, issue_ns, costs.dma_ns(chip, lnc, moved)))
 
 
 def _choices(problem: MoeProblem) -> Iterator[tuple[int, int]]:
     """The tallest block and the bytes of a chunk, best first."""
-    heights = grouped.tallest_heights(problem.grouped(1, 1), TALLEST)
+    most = max(WORTH_A_MATRIX, round_up(problem.pairs // problem.count + TILE // 2, TILE))
+    heights = grouped.tallest_heights(problem.grouped(1, 1), min(most, TALLEST))
     yield from itertools.product(heights[:-1] or heights, CHUNK_BYTES[:2])
     yield from itertools.product([TILE], CHUNK_BYTES)
+
+
+def _of_both(loop: Pass, lnc: int, rows: Stream) -> RowsPass:
+    return RowsPass(loop.height, lnc * loop.unroll, rows, slack=loop.slack)
 
 
 def _sorted_price(
@@ -226,9 +239,7 @@ def forward_plan(
     block_ns = partial(_block_ns, problem, chip, lnc, 3)
 
     def priced(loops: Sequence[Pass]) -> Priced:
-        planned = [
-            RowsPass(p.height, lnc * p.unroll, mlp.first.rows(chip, p.height, 2)) for p in loops
-        ]
+        planned = [_of_both(p, lnc, mlp.first.rows(chip, p.height, 2)) for p in loops]
         ns, count = _sorted_price(problem, chip, lnc, loops, block_ns)
         for loop, each in zip(loops, planned, strict=True):
             count += loop.unroll * (
@@ -265,12 +276,16 @@ def _few_tokens_plan(mlp: _Mlp, out_dtype: str, lnc: int, limit: int) -> Priced 
         return Priced(schedule, costs.launch_ns(lnc) + blocks * block_ns, count)
 
     def priced(loops: Sequence[Pass]) -> Priced:
-        planned = tuple(Pass(tokens, lnc * loop.unroll) for loop in loops)
+        planned = tuple(replace(loop, unroll=lnc * loop.unroll) for loop in loops)
         ns = costs.launch_ns(lnc) + blocks * block_ns + (1 + len(loops) / 2) * ITERATION_NS
         count = fixed + sum(40 + loop.unroll * each for loop in loops)
         return Priced(MoeSchedule(mlp.schedule, planned, False, out), ns, count)
 
-    return grouped.within(limit, grouped.ladder(tokens, blocks, block_ns), priced)
+    return grouped.within(
+        limit,
+        grouped.ladder(tokens, min(blocks, grouped.most_unrolled(block_ns)), block_ns),
+        priced,
+    )
 
 
 class _Gathered(NamedTuple):
@@ -352,7 +367,7 @@ def _gathered_passes(
     product, block_ns = found.product, partial(_block_ns, problem, chip, lnc, 1)
 
     def priced(loops: Sequence[Pass]) -> Priced:
-        planned = [RowsPass(p.height, lnc * p.unroll, product.rows(chip, p.height)) for p in loops]
+        planned = [_of_both(p, lnc, product.rows(chip, p.height)) for p in loops]
         ns, count = _sorted_price(problem, chip, lnc, loops, block_ns)
         for loop, each in zip(loops, planned, strict=True):
             count += loop.unroll * product.instructions(chip, each.height, finishing)

@@ -70,14 +70,21 @@ def passes(rows: int, groups: int, tallest: int, block_ns: Callable[[int], float
     return [Pass(height, unroll(height)) for height in heights]
 
 
-def ladder(height: int, blocks: int, block_ns: float) -> list[Pass]:
-    """Loops that halve their unrolling, so that few iterations make up any number of blocks."""
-    most = max(1, min(blocks, TOP_RUNG, int(ITERATIONS_WORTH * ITERATION_NS / block_ns)))
-    unrolls = [2 ** (most.bit_length() - 1)]
-    # Below that, empty blocks cost less than another iteration.
-    while unrolls[-1] > 1 and unrolls[-1] * block_ns > 2 * ITERATION_NS:
-        unrolls.append(unrolls[-1] // 2)
-    return [Pass(height, unroll) for unroll in unrolls]
+def ladder(height: int, blocks: float, spare_ns: float, step: int = 2) -> list[Pass]:
+    """Loops that unroll less and less, so that few iterations make up any number of `blocks`.
+
+    `spare_ns` is what each block that an iteration lacks wastes. An iteration runs if that is less
+    than what the next loops' own would cost.
+    """
+    unrolls = [2 ** int(math.log2(max(1, min(blocks, TOP_RUNG))))]
+    while unrolls[-1] > 1 and unrolls[-1] * spare_ns > step * ITERATION_NS:
+        unrolls.append(ceil_div(unrolls[-1], step))
+    ratio = (step - 1) * ITERATION_NS / spare_ns
+    return [Pass(height, unroll, slack=ratio / (ratio + unroll)) for unroll in unrolls]
+
+
+def most_unrolled(block_ns: float) -> float:
+    return ITERATIONS_WORTH * ITERATION_NS / block_ns
 
 
 def passes_in_turns(
@@ -92,12 +99,14 @@ def passes_in_turns(
         if block_ns(heights[-1]) > TALLER_BY * block_ns(height):
             heights.append(height)
     blocks = max(min(problem.groups, problem.rows), ceil_div(problem.rows, tallest))
-    blocks, loops = ceil_div(blocks, lnc), []
-    for height, shorter in itertools.pairwise(heights):
-        expected = blocks / (2 if shorter <= problem.rows / problem.groups else 16)
-        best = math.sqrt(2 * expected * ITERATION_NS / (block_ns(height) - block_ns(shorter)))
-        loops.append(Pass(height, 2 ** round(math.log2(max(1, min(best, expected))))))
-    return loops + ladder(heights[-1], blocks, block_ns(heights[-1]))
+    loops, mean = [], min(problem.rows / problem.groups, tallest)
+    for height, shorter in itertools.pairwise([*heights, 0]):
+        is_usual = shorter <= mean <= height
+        expected = ceil_div(blocks, lnc) / (8 if not is_usual else 2 if len(heights) > 1 else 1)
+        spare_ns = block_ns(height) - (block_ns(shorter) if shorter else 0)
+        rungs = min(expected, most_unrolled(block_ns(height)))
+        loops += ladder(height, rungs, spare_ns, step=4 if shorter else 2)
+    return loops
 
 
 def rows_stream(chip: Chip, dtype: str, depth: int, height: int, buffers: int) -> Stream:
@@ -142,7 +151,7 @@ def within(limit: int, loops: Sequence[Pass], plan: Callable[[Sequence[Pass]], P
     while (priced := plan(loops)).instructions > limit:
         if any(each.unroll > 1 for each in loops):
             halved = (replace(each, unroll=ceil_div(each.unroll, 2)) for each in loops)
-            loops = list(dict.fromkeys(halved))
+            loops = list({(each.height, each.unroll): each for each in halved}.values())
         elif len(loops) > 1:
             loops = loops[len(loops) > 2 :: 2]
         else:
@@ -212,7 +221,7 @@ class _OuterLayout:
         left, right = (Stream("copy", dtype, dtype, loop.height, w, 2, 1) for w in (down, across))
         tiles = min(ceil_div(down, TILE), 4 * BANK // across)  # Narrow results take taller strips.
         strips = replace(row_strips(tiles * across, out_dtype), rows=tiles * TILE, columns=across)
-        return ProductPass(loop.height, loop.unroll, left, right, strips)
+        return ProductPass(loop.height, loop.unroll, left, right, strips, slack=loop.slack)
 
     def block_ns(self, height: int) -> float:
         k, n, dtype = self.k, self.n, self.problem.dtype
