@@ -69,9 +69,9 @@ def _observed(name: str, function: Callable[..., Any], observer: Observer) -> Ca
 
 
 def traced(call: Launch) -> tuple[Any, Trace]:
-    """Run a launch on shapes alone, without the timing model."""
+    """Run a launch on shapes and lengths alone, without the timing model."""
     function = call.source.function(simulated=True)
-    return launch(function, call.shapes().bound(function), call.chip, call.lnc, values=False)
+    return launch(function, call.recorded().bound(function), call.chip, call.lnc, values=False)
 
 
 def trace_shapes(call: Launch) -> Any:

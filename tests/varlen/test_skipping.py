@@ -54,7 +54,7 @@ def test_declarations_become_masks_where_nothing_can_be_skipped():
 def test_the_host_finds_padding_and_runs_of_ids():
     x, tokens, unread = nk.Spec((1, 32, 4096, 64), BF16), np.arange(4096), nk.Spec((4096,), "i4")
     assert skips(x, x, x, mask=tokens < 500)
-    assert skips(x, x, x, segment_ids=(tokens // 512 + 1) % 8, causal=True)
+    assert skips(x, x, x, segment_ids=(tokens // 500 + 1) % 9, causal=True)
     assert not skips(x, x, x, mask=tokens < 4090)
     assert not skips(x, x, x, segment_ids=tokens % 4)
     assert not skips(x, x, x, segment_ids=unread)

@@ -71,6 +71,12 @@ def test_turns_that_take_some_of_the_heads(monkeypatch):
     attend(*packed([9, 2], heads=8, kv_heads=2, dim=5), dropout=0.5, seed=1)
 
 
+@pytest.mark.usefixtures("table")
+def test_entries_that_do_not_fill_a_turn(monkeypatch):
+    monkeypatch.setattr(varlen_plan, "TURN_TILES", 16)
+    attend(*packed([200, 256, 130], dim=4), causal=True, plan={"query_block": 256, "buckets": 1})
+
+
 def test_large_scores_are_computed_again():
     q, *others = packed([130, 20])
     attend(q * BF16(100), *others, causal=True, plan={"exact": False})

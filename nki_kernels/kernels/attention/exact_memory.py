@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from dataclasses import replace
 
 import nki.isa as nisa
@@ -26,7 +27,7 @@ class Memory:
         self.hbm, self.launch, self.group, launch = hbm, hbm.launch, hbm.group, hbm.launch
         self.q_blocks = [step.queries for step in steps if step.opens_queries]
         self.kv_blocks = [step.keys for step in steps if step.opens_keys]
-        self.options = Options(hbm)
+        self.options, self.pieces = Options(hbm), itertools.count()
         self.has_data_options = hbm.key_masks > 0 or any(
             option is not None for option in (hbm.bias, hbm.mask, hbm.q_ids)
         )

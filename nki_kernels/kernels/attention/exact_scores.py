@@ -53,7 +53,9 @@ def score_piece(memory: Memory, step: Step, strip: Strip, piece: int, keys: Span
     if hbm.q_ids is not None:
         q_ids, k_ids = memory.options.ids(step.queries, step.keys, keys_down=False)
         mask.segment_ids = q_ids[0 : rows.size, strip.tile], k_ids[0 : rows.size, held.slice]
-    make_scores(scores, products_psum, scoring, bias, mask, row_max)
+    # Beside exp, the scalar engine has time to scale two thirds of the scores.
+    is_spared = next(memory.pieces) % 3 == 0 and hbm.q_ids is None
+    make_scores(scores, products_psum, scoring, bias, mask, row_max, on_vector=is_spared)
 
 
 def finish_scores(memory: Memory, step: Step) -> None:

@@ -100,14 +100,14 @@ class Tensors:
         nisa.memset(dst=v[:, :, :, self.v_dim], value=1.0, engine=nisa.engine.gpsimd)
         self.load_keys(k_t, block)
         self.load_values(v, block)
-        size = block.tokens.size
-        for head in range(block.heads.size if self.key_masks else 0):
-            if head < self.key_masks:
-                kept, keep = self.kept_keys(block, head), down(self._mask_row(block, head), v.dtype)
-                keep = keep.broadcast(2, v.shape[3])
-            fill_where_zero(k_t[:, head, 0, 0:size], kept[0 : self.dim], 0.0)
-            for some, factor in zip(occupied(v[:, head], size), occupied(keep, size), strict=True):
-                nisa.tensor_tensor(some, some, factor, nl.multiply, engine=nisa.engine.gpsimd)
+        size, heads = block.tokens.size, block.heads.size
+        for some in spans(0, heads, 1 if self.key_masks > 1 else heads) if self.key_masks else ():
+            kept = self.kept_keys(block, some.start)[0 : self.dim].expand_dim(1)
+            fill_where_zero(k_t[:, some.slice, 0, 0:size], kept.broadcast(1, some.size), 0.0)
+            keep = down(self._mask_row(block, some.start), v.dtype).expand_dim(1)
+            factors = occupied(keep.broadcast(1, some.size).broadcast(3, v.shape[3]), size)
+            for values, factor in zip(occupied(v[:, some.slice], size), factors, strict=True):
+                nisa.tensor_tensor(values, values, factor, nl.multiply, engine=nisa.engine.gpsimd)
 
     def kept_keys(self, block: Block, head: int) -> nl.NkiTensor:
         return across(self._mask_row(block, head), nl.uint8)

@@ -28,6 +28,7 @@ def make_scores(
     mask: Mask | None = None,
     row_max: nl.NkiTensor | None = None,
     tanh: nl.NkiTensor | None = None,
+    on_vector: bool = False,
 ) -> None:
     """dst = mask(softcap(scale * products) + bias). `products` may be in PSUM.
 
@@ -42,6 +43,8 @@ def make_scores(
         nisa.scalar_tensor_tensor(
             dst=dst, data=source, op0=nl.multiply, operand0=factor, op1=nl.add, operand1=bias
         )
+    elif on_vector and not scales_last:
+        nisa.tensor_scalar(dst, source, nl.multiply, factor, engine=nisa.engine.vector)
     elif not scales_last:
         nisa.activation(dst=dst, op=nl.copy, data=source, scale=factor)
     mask_finds_max = mask is not None and mask.is_data and not scales_last

@@ -17,6 +17,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
+from typing import TypeAlias
 
 import nki
 import nki.isa as nisa
@@ -35,6 +36,8 @@ from .varlen_records import Turns, VarlenLaunch
 from .varlen_rows import Rows
 from .varlen_table import build_table
 from .varlen_tensors import Operands, Turn
+
+Work: TypeAlias = Callable[[Turn], None]
 
 
 @nki.jit
@@ -81,24 +84,34 @@ def varlen_kernel(
 def _attend_buckets(hbm: Operands, table: nl.NkiTensor, counts: nl.NkiTensor) -> None:
     buckets = hbm.launch.buckets
 
-    def each_turn(index: int, turns: Turns, work: Callable[[Turn], None]) -> None:
+    def loop(index: int, turns: Turns, work: Work, first: int, count: int) -> None:
+        """Over so many entries from the `first`. Both may be scalars."""
         parts = hbm.launch.heads // turns.heads
 
         def turn(number: int) -> None:
-            entries = table[index][nl.ds(number // parts * turns.entries, turns.entries)]
+            entries = table[index][nl.ds(number // parts * turns.entries + first, turns.entries)]
             work(Turn(hbm, buckets[index], turns, entries, number % parts * turns.heads))
 
-        count = nisa.scalar_load(counts[:, nl.ds(index, 1)])
         nl.fori_loop(0, (count + (turns.entries - 1)) // turns.entries * parts, turn)
+
+    def each_turn(index: int, turns: Turns, work: Work, rest: Turns | None = None) -> None:
+        count = nisa.scalar_load(counts[:, nl.ds(index, 1)])
+        whole = count // turns.entries * turns.entries if rest else count
+        loop(index, turns, work, 0, whole)
+        if rest:
+            loop(index, rest, work, whole, count - whole)
 
     again = {index: bucket.again for index, bucket in enumerate(buckets) if bucket.again}
     for index, bucket in enumerate(buckets):
         if index not in again:
-            each_turn(index, bucket.usual, _attend_exactly if bucket.keys else _store_empty_rows)
+            work = _attend_exactly if bucket.keys else _store_empty_rows
+            each_turn(index, bucket.usual, work, bucket.rest)
     if again:
         guard = Guard(len(again), max(bucket.keys for bucket in buckets))
         for part, index in enumerate(again):
-            each_turn(index, buckets[index].usual, partial(_attend, guard, part))
+            each_turn(
+                index, buckets[index].usual, partial(_attend, guard, part), buckets[index].rest
+            )
         guard.recompute([partial(each_turn, *each, _attend_exactly) for each in again.items()])
 
 

@@ -85,7 +85,7 @@ class Lengths(NamedTuple):
         tiles = self.locate(reader, number, batch)
         if self.q_ids is not None:
             tiles = _within_segments(reader, tiles, buckets[-1].queries, self.q_ids, self.k_ids)
-        return _entries(reader, tiles, batch, buckets)
+        return entries_of(reader, tiles, batch, buckets)
 
 
 def _packed(
@@ -154,7 +154,7 @@ def _within_segments(
     )
 
 
-def _entries(
+def entries_of(
     reader: Reader, tiles: Candidates, batch: Batch, buckets: tuple[Bucket, ...]
 ) -> tuple[Values, dict[Field, Values]]:
     first, block = tiles.first, buckets[-1].queries

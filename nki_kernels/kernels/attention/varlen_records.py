@@ -44,6 +44,8 @@ class Bucket:
     queries: int
     keys: int
     usual: Turns
+    rest: Turns | None = None
+    """Shorter ones, for the entries that don't fill a usual turn. Without, it is filled up."""
     again: Turns | None = None
     """On the exact path, if the usual turns have a guard."""
 

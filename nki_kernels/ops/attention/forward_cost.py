@@ -56,7 +56,9 @@ def parts(problem: AttentionProblem, chip: Chip, lnc: int, plan: ForwardBlocking
     if plan.exact:
         return 1
     blocks = math.ceil(exact_cost.work_of(problem, lnc, plan).q_blocks)
-    return max(min(int(_usual_ns(problem, chip, lnc, plan) / PART_NS), blocks, MAX_PARTS), 1)
+    # Options that are data slow the exact path down, which leaves less time to start parts.
+    least_ns = PART_NS * (2.5 if problem.option_loads or problem.has_segments else 1)
+    return max(min(int(_usual_ns(problem, chip, lnc, plan) / least_ns), blocks, MAX_PARTS), 1)
 
 
 def sbuf_bytes(problem: AttentionProblem, chip: Chip, plan: ForwardBlocking) -> int:

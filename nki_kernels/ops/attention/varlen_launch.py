@@ -66,7 +66,8 @@ def can_read(*arrays: Array | None) -> bool:
 
 
 def capacity_for(lengths: Lengths, batch: Batch) -> int:
-    return round_up(lengths.candidates(batch), TILE)
+    """Ids get room for the host to start a tile with each segment."""
+    return round_up(lengths.candidates(batch) * (1 if lengths.q_ids is None else 2), TILE)
 
 
 def launch(

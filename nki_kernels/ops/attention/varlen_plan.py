@@ -26,7 +26,7 @@ from nki_kernels.runtime.settings import current
 
 BLOCK = 4 * TILE
 TURN_TILES = 1200
-"""A core's tiles of scores in a turn of blocks. The last turn of a bucket wastes half as many."""
+"""A core's tiles of scores in a turn of blocks."""
 QUERY_TILES = 3
 """Finishing a tile of queries takes about as long as this many of scores."""
 MOST_ENTRIES = 16
@@ -81,13 +81,13 @@ class _Turns(NamedTuple):
 
 
 class Buckets(NamedTuple):
-    """(queries, keys) of each, with its usual turns and those of the exact path."""
+    """(queries, keys) of each, with its turns: the usual ones, the rest and those again."""
 
-    turns: dict[tuple[int, int], tuple[_Turns, _Turns | None]]
+    turns: dict[tuple[int, int], tuple[_Turns, _Turns | None, _Turns | None]]
 
     @property
     def instructions(self) -> int:
-        return sum(each.instructions for pair in self.turns.values() for each in pair if each)
+        return sum(each.instructions for some in self.turns.values() for each in some if each)
 
     def records(self, out_dtype: str, statistics: str | None) -> tuple[Bucket, ...]:
         def record(turns: _Turns) -> Turns:
@@ -95,17 +95,22 @@ class Buckets(NamedTuple):
             return Turns(turns.problem.batch, turns.problem.heads, launch)
 
         return tuple(
-            Bucket(*shape, record(usual), again and record(again))
-            for shape, (usual, again) in self.turns.items()
+            Bucket(*shape, record(usual), rest and record(rest), again and record(again))
+            for shape, (usual, rest, again) in self.turns.items()
         )
 
     def ns(self, counts: np.ndarray, heads: int) -> float:
         """The time of the turns that so many entries in each bucket take."""
-        pairs = zip(self.turns.values(), counts.ravel().tolist(), strict=True)
-        return sum(
-            usual.ns * ceil_div(count, usual.problem.batch) * (heads // usual.problem.heads)
-            for (usual, _), count in pairs
-        )
+        total = 0.0
+        for (usual, rest, _), count in zip(
+            self.turns.values(), counts.ravel().tolist(), strict=True
+        ):
+            odd = count % usual.problem.batch if rest else 0
+            for turns, entries in ((usual, count - odd), (rest or usual, odd)):
+                total += (
+                    turns.ns * ceil_div(entries, turns.problem.batch) * heads / turns.problem.heads
+                )
+        return total
 
 
 def plans(problem: VarlenProblem, chip: Chip, lnc: int, pins: VarlenPlan) -> Iterator[Priced]:
@@ -138,18 +143,26 @@ def plans(problem: VarlenProblem, chip: Chip, lnc: int, pins: VarlenPlan) -> Ite
 @functools.lru_cache(maxsize=256)
 def buckets_of(problem: VarlenProblem, chip: Chip, lnc: int, plan: VarlenPlan) -> Buckets:
     """Lone tiles are the smaller part of the work, so they get fewer buckets and shorter turns."""
-    block, count, exact = plan.query_block or TILE, plan.buckets or 1, bool(plan.exact)
-    turns: dict = {(block, 0): (_empty_turns(problem, block), None)}
+    block, count = plan.query_block or TILE, plan.buckets or 1
+    turns: dict = {(block, 0): (_empty_turns(problem, block), None, None)}
     for queries in sorted({TILE, block}):
-        share = 1 if queries == block else 4
         for keys in _key_counts(problem, queries, count if queries == block else 1):
-            shaped = functools.partial(_turns, problem, chip, lnc, queries, keys)
-            usual = shaped(TURN_TILES // share, exact)
-            if count == MOST_BUCKETS and usual.problem.heads < problem.longest.heads:
-                usual = shaped(2 * TURN_TILES // share, exact)
-            again = None if usual.plan.exact else shaped(TURN_TILES // 6, True)
-            turns[queries, keys] = usual, again
+            turns[queries, keys] = _bucket(problem, chip, lnc, plan, _entry(problem, queries, keys))
     return Buckets(turns)
+
+
+def _bucket(
+    problem: VarlenProblem, chip: Chip, lnc: int, plan: VarlenPlan, entry: AttentionProblem
+) -> tuple[_Turns, _Turns | None, _Turns | None]:
+    planned = functools.partial(_planned, problem, chip, lnc)
+    tiles = TURN_TILES if entry.queries == plan.query_block else TURN_TILES // 4
+    turn, exact, rest = _shaped(problem, lnc, entry, tiles), bool(plan.exact), None
+    if plan.buckets == MOST_BUCKETS and turn.heads < entry.heads:
+        turn = _shaped(problem, lnc, entry, 2 * tiles)
+    if entry.queries > TILE and turn.batch > 1:
+        rest = planned(replace(turn, batch=ceil_div(turn.batch, 4)), exact)
+    usual, short = planned(turn, exact), _shaped(problem, lnc, entry, TURN_TILES // 6)
+    return usual, rest, None if usual.plan.exact else planned(short, True)
 
 
 def _key_counts(problem: VarlenProblem, queries: int, in_a_doubling: int) -> Iterator[int]:
@@ -175,12 +188,11 @@ def _entry(problem: VarlenProblem, queries: int, keys: int) -> AttentionProblem:
     return replace(problem.longest, **sizes, mask_shape=(1, 1, 1, keys), has_segments=has_segments)
 
 
-@functools.lru_cache(maxsize=4096)
-def _turns(
-    problem: VarlenProblem, chip: Chip, lnc: int, queries: int, keys: int, tiles: int, exact: bool
-) -> _Turns:
-    """Those whose size is nearest to so many tiles a core."""
-    entry = _entry(problem, queries, keys)
+def _shaped(
+    problem: VarlenProblem, lnc: int, entry: AttentionProblem, tiles: int
+) -> AttentionProblem:
+    """The turn whose size is nearest to so many tiles a core."""
+    queries = entry.queries
     each = entry.visible_pairs / TILE**2 + QUERY_TILES * queries // TILE
     most = min(problem.tokens // (queries if queries > TILE else TILE // 2), MOST_ENTRIES)
     shapes = [(1, heads) for heads in _head_counts(entry)]
@@ -191,7 +203,15 @@ def _turns(
         idles = lnc * ceil_div(heads, lnc) / heads
         return idles**4 * max(ratio := each * heads / lnc / tiles, 1 / ratio)
 
-    turn = _with_shape(entry, *min(shapes, key=misfit))
+    return _with_shape(entry, *min(shapes, key=misfit))
+
+
+@functools.lru_cache(maxsize=4096)
+def _planned(
+    problem: VarlenProblem, chip: Chip, lnc: int, turn: AttentionProblem, exact: bool
+) -> _Turns:
+    """The dense planner's cheapest blocks that leave room for the gathers."""
+    queries, keys = turn.queries, turn.keys
     # A block of keys hides the gathers of the next, so none should be short.
     level = round_up(ceil_div(keys, ceil_div(keys, MAX_KEY_BLOCK)), TILE)
     pins = (

@@ -2,8 +2,9 @@
 
 import numpy as np
 
-from nki_kernels.kernels.attention.varlen_entries import Lengths
+from nki_kernels.kernels.attention.varlen_entries import Candidates, Lengths, entries_of
 from nki_kernels.kernels.attention.varlen_records import Batch, Bucket, Field
+from nki_kernels.kernels.spans import TILE
 
 
 class ArrayReader:
@@ -41,11 +42,31 @@ def build_table(
     lengths: Lengths, batch: Batch, buckets: tuple[Bucket, ...], capacity: int
 ) -> tuple[np.ndarray, np.ndarray]:
     """(buckets, capacity, fields), and a row with the count of each bucket's entries."""
-    number = np.arange(lengths.candidates(batch))
-    bucket, fields = lengths.entries(ArrayReader(), number, batch, buckets)
+    count = lengths.candidates(batch)
+    tiles = None if lengths.q_ids is None else _by_segment(lengths, batch)
+    if tiles is not None and len(tiles.first) <= 3 * count // 2:
+        bucket, fields = entries_of(ArrayReader(), tiles, batch, buckets)
+    else:  # Short segments are better off sharing tiles.
+        bucket, fields = lengths.entries(ArrayReader(), np.arange(count), batch, buckets)
     rows = np.stack([fields[field] for field in Field], axis=1)
     table = np.zeros((len(buckets), capacity, len(Field)), np.int32)
     counts = np.bincount(bucket[bucket >= 0], minlength=len(buckets))
     for index, count in enumerate(counts):
         table[index, :count] = rows[bucket == index]
     return table, counts[None].astype(np.int32)
+
+
+def _by_segment(lengths: Lengths, batch: Batch) -> Candidates:
+    """Tiles that start where the segments do, so that their blocks are whole and pad no keys."""
+    reader, ids = ArrayReader(), np.broadcast_to(lengths.q_ids, (batch.rows, batch.queries))
+    starts = np.flatnonzero(np.diff(ids, prepend=ids[:, :1] - 1))
+    sizes = np.diff(starts, append=ids.size)
+    counts = -(-sizes // TILE)
+    segment = np.repeat(np.arange(len(starts)), counts)
+    row, start = np.divmod(starts[segment], batch.queries)
+    first = start + TILE * (np.arange(len(segment)) - (counts.cumsum() - counts)[segment])
+    own = reader.read(ids, row, start)
+    k_start, k_end = reader.run(lengths.k_ids, row, own, own)
+    rows = lengths.locate(reader, row * (lengths.candidates(batch) // batch.rows), batch)
+    keys = k_start.clip(min=rows.k_start), k_end.clip(max=rows.k_end)
+    return Candidates(first, row, start, start + sizes[segment], *keys, rows.shift)
