@@ -3,6 +3,7 @@
 import contextlib
 from dataclasses import replace
 
+import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
@@ -16,7 +17,7 @@ codes, blocks = one("fp8", "int8", "float8_e5m2"), one(None, 128)
 starts = st.tuples(one(0, 0, 64, 101), one(0, 0, 64, 101))
 
 
-@given(matmuls(effort=2), one("bfloat16", "float16"), codes, blocks, starts)
+@given(matmuls(), one("bfloat16", "float16"), codes, blocks, starts)
 def test_any_product_is_within_its_bound(case, dtype, codes, block, start):
     arguments = dict(case.arguments, compute_dtype=None)
     assume(len(arguments["b"].shape) > 1 and arguments.get("out_dtype") != "int32")
@@ -27,6 +28,7 @@ def test_any_product_is_within_its_bound(case, dtype, codes, block, start):
         replace(case, arguments=arguments).run()
 
 
+@pytest.mark.slow
 @given(
     st.tuples(one(1, 8, 33, 64, 100, 200, 300), st.integers(1, 3000), st.integers(1, 1500)),
     codes, blocks, starts, st.booleans(), one(*MACHINES), MATMUL_PINS,

@@ -135,3 +135,83 @@ def test_nothing_dequantizes_silently():
         nkt.linear(w, torch.ones(8, 8, dtype=BF16))
     with pytest.raises(TypeError, match="can't be copied"):
         w.copy_(torch.ones(8, 8))
+
+
+def projected(x, *weights, **options):
+    return nkt.qkv_projection(x[None], *weights, head_dim=64, **options)[0]
+
+
+def cached(x, *weights):
+    """It gives what was written to the cache, through which no gradient passes."""
+    k, v = (x.new_zeros(1, 1, 8, 64) for _ in "kv")
+    positions = torch.zeros(1, dtype=torch.int32, device=x.device)
+    projected(x.detach(), *weights, k_cache=k, v_cache=v, positions=positions)
+    return k[0, 0, :4] + x[:, :64]
+
+
+def routed(x, *weights):
+    ids = torch.tensor([[0, 1]] * 4, dtype=torch.int32, device=x.device)
+    return nkt.moe(x, *weights, ids, x.new_ones(4, 2))
+
+
+def grouped(x, w):
+    return nkt.grouped_matmul(x, w, torch.tensor([1, 3], device=x.device), transpose_b=True)
+
+
+def loss(x, w):
+    return nkt.linear_cross_entropy(x, w, torch.arange(4, device=x.device), reduction="none")
+
+
+PROJECTIONS = [(192, 140), (64, 140), (64, 140)]
+LAYERS = [
+    (nkt.gated_mlp, [(130, 140), (130, 140), (140, 130)]),
+    (projected, PROJECTIONS),
+    (cached, PROJECTIONS),
+    (routed, [(2, 2 * 72, 140), (2, 140, 72)]),
+    (grouped, [(2, 130, 140)]),
+    (loss, [(200, 140)]),
+]
+
+
+@pytest.mark.parametrize(("layer", "shapes"), LAYERS)
+@pytest.mark.parametrize(
+    ("dtype", "block", "compiled"),
+    [("fp8", 128, False), pytest.param("int8", None, True, marks=pytest.mark.slow)],
+)
+def test_every_layer_takes_them(layer, shapes, dtype, block, compiled):
+    x, *floats = random_tensors((4, 140), *shapes, dtype=BF16)
+    weights = [nkt.quantize(w / 8, dtype, block=block) for w in floats]
+    ours = torch.compile(layer, backend="aot_eager", fullgraph=True) if compiled else layer
+    found = value_and_gradients(lambda x: ours(x, *weights), [x])
+    expected = value_and_gradients(lambda x: layer(x, *(w.dequantize() for w in weights)), [x])
+    for each, plain in zip(found, expected, strict=True):
+        assert_close(each, plain, BF16)
+
+
+@pytest.mark.parametrize(("layer", "shapes"), LAYERS)
+def test_no_layer_copies_their_codes(layer, shapes):
+    x, *floats = (torch.empty(shape, dtype=BF16, device="meta") for shape in [(4, 140), *shapes])
+    weights = [nkt.quantize(w, "fp8", block=128) for w in floats]
+    with nkt.profile() as seen:
+        layer(x.requires_grad_(), *weights).sum().backward()
+    moved = [each.nbytes for each in seen.pytorch if each.kind == "indices"]
+    assert sum(moved) < min(w.numel() for w in weights)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["llama"])
+def test_a_model_of_transformers_gives_the_logits_of_its_values(kind):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"vocab_size": 200, "hidden_size": 136, "intermediate_size": 144, "head_dim": 32}
+    sizes |= {"num_hidden_layers": 1, "num_attention_heads": 4, "num_key_value_heads": 2}
+    sizes |= {"num_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 72}
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(kind, **sizes, initializer_range=0.1)
+    stock = transformers.AutoModelForCausalLM.from_config(config, dtype=BF16).eval()
+    ours = nkt.quantize_linears(nkt.use_kernels(copy.deepcopy(stock)), "fp8", block=128)
+    weights = {name: w for name, w in ours.named_parameters() if isinstance(w, nkt.Quantized)}
+    assert any("down_proj" in name for name in weights)
+    stock.load_state_dict({name: w.dequantize() for name, w in weights.items()}, strict=False)
+    tokens = torch.arange(6)[None]
+    with torch.no_grad():
+        assert_close(ours(tokens).logits, stock.float()(tokens).logits, BF16)
