@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import nki_kernels as nk
-from nki_kernels.ops.attention.backward import _call, _renormalized
+from nki_kernels.ops.attention.backward import _call, _row_sums
 from tests.attention_backward.helpers import arguments, check, normal, operands, specs
 
 
@@ -46,7 +46,7 @@ def test_one_huge_row_starts_the_first_pass(row, filler, is_run, lnc):
         given = dict(
             zip(("q", "k", "v", "out", "lse", "d_out"), arguments(*arrays, bias=bias), strict=True)
         )
-        row_sums = _renormalized(_call(given | {"bias": bias}), None, None).row_sums
+        row_sums = _row_sums(_call(given | {"bias": bias}), None, None)["row_sums"]
     assert row_sums.any() == is_run
 
 
