@@ -52,7 +52,7 @@ _HUGGING_FACE = "nki_kernels.torch.huggingface"
 
 
 def register_attention() -> None:
-    """Make `attn_implementation="nki"` known to Hugging Face transformers."""
+    """Make "nki" known to transformers, as `attn_implementation` and `experts_implementation`."""
     importlib.import_module(_HUGGING_FACE)
 
 
@@ -90,7 +90,9 @@ def multiplying_in_pytorch(model: nn.Module) -> dict[str, nn.Module]:
         if isinstance(module, tuple(replacements.values())) or module in read:
             return False
         if type(module).__name__.endswith(("Experts", "Router")):  # as transformers names them
-            return any(weight.ndim > 1 for weight in module.parameters(recurse=False))
+            chosen = getattr(getattr(module, "config", None), "_experts_implementation", None)
+            is_ours = chosen == "nki" or hasattr(module, "nki_role")
+            return not is_ours and any(x.ndim > 1 for x in module.parameters(recurse=False))
         return isinstance(module, tuple(replacements))
 
     return {name: module for name, module in model.named_modules() if is_left(module)}

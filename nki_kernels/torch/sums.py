@@ -71,3 +71,25 @@ add.register_autograd(lambda ctx, d_out: (d_out, d_out, None))
 def broadcast_add(x: Tensor, y: Tensor, out_dtype: torch.dtype) -> Tensor:
     shape = torch.broadcast_shapes(x.shape, y.shape)
     return add(broadcast(x, shape), broadcast(y, shape), out_dtype)
+
+
+def plus(x: Tensor, y: Tensor | None) -> Tensor:
+    """`x + y` for one shape, or x alone."""
+    return x if y is None else add(x, y, torch.promote_types(x.dtype, y.dtype))
+
+
+def forked(x: Tensor) -> tuple[Tensor, Tensor]:
+    """`x` for two readers, whose gradients a kernel adds."""
+    return _Fork.apply(x) if x.requires_grad and torch.is_grad_enabled() else (x, x)
+
+
+class _Fork(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> tuple[Tensor, Tensor]:
+        note_settings(ctx)
+        return x.view_as(x), x.view_as(x)
+
+    @staticmethod
+    @as_in_forward
+    def backward(ctx: Any, first: Tensor, second: Tensor) -> Tensor:
+        return plus(first, second)

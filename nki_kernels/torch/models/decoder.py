@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from nki_kernels.torch.experts import sparse_block
 from nki_kernels.torch.functional import linear, rms_norm, rope
 from nki_kernels.torch.library import autocast_dtype
 from nki_kernels.torch.mlp_ops import gated_activation, gated_mlp
@@ -16,16 +17,9 @@ from nki_kernels.torch.models import caches, paged, parallel
 from nki_kernels.torch.models.attention import NAME, attention_forward
 from nki_kernels.torch.models.buckets import CACHE_NAMES, cache_among
 from nki_kernels.torch.models.parallel import local, split_of
-from nki_kernels.torch.models.plain import is_plain, is_plain_linear, obstacle
+from nki_kernels.torch.models.plain import activation_of, is_plain, is_plain_linear
 from nki_kernels.torch.qkv_ops import qkv_projection
-from nki_kernels.torch.sums import add
-
-ACTIVATIONS = {
-    **dict.fromkeys(("SiLU", "SiLUActivation"), "silu"),
-    **dict.fromkeys(("GELUTanh", "NewGELUActivation", "FastGELUActivation"), "gelu_tanh"),
-    **{"GELUActivation": "gelu", "ReLU": "relu", "Sigmoid": "sigmoid", "Tanh": "tanh"},
-}
-"""Ours, by the name of transformers' class."""
+from nki_kernels.torch.sums import forked, plus
 
 
 def layer_forward(layer: Any, hidden_states: Tensor, *args: Any, **options: Any) -> Tensor:
@@ -61,18 +55,12 @@ def _eps(norm: Any) -> float:
     return norm.eps if hasattr(norm, "eps") else norm.variance_epsilon
 
 
-def _sum(out: Tensor, residual: Tensor | None) -> Tensor:
-    if residual is None:
-        return out
-    return add(out, residual, torch.promote_types(out.dtype, residual.dtype))
-
-
 def _normed(norm: nn.Module | None, x: Tensor, residual: Tensor | None = None) -> Tensor:
     if norm is None:
         return x
     if is_plain(norm, "norm") and (residual is None or residual.dtype == x.dtype):
         return norm_forward(norm, x, residual)
-    return _sum(norm(x), residual)
+    return plus(norm(x), residual)
 
 
 def _before(first: nn.Module, x: Tensor, norm: Any) -> tuple[Tensor, dict[str, Any]]:
@@ -90,15 +78,18 @@ def _after(last: Any, sums: Tensor, residual: Tensor | None) -> Tensor:
     """Finish a result whose last linear layer has its rows shared by the ranks."""
     out = parallel.summed(sums, last)
     if last.bias is not None:
-        out = _sum(out, parallel.broadcast_bias(last, out))
-    return _sum(out, residual)
+        out = plus(out, parallel.broadcast_bias(last, out))
+    return plus(out, residual)
 
 
 def _fed_forward(mlp: Any, x: Tensor, norm: nn.Module, adds: bool) -> Tensor:
     if is_plain(mlp, "mlp"):
         return _mlp(mlp, x, norm, adds)
+    if is_plain(mlp, "sparse") and adds:
+        x, residual = forked(x)
+        return sparse_block(mlp, _normed(norm, x), residual)[0]
     out = mlp(_normed(norm, x))
-    return _sum(out[0] if isinstance(out, tuple) else out, x if adds else None)
+    return plus(out[0] if isinstance(out, tuple) else out, x if adds else None)
 
 
 def mlp_fuses(mlp: Any) -> bool:
@@ -106,10 +97,6 @@ def mlp_fuses(mlp: Any) -> bool:
     splits = [split_of(each) for each in linears]
     alike = splits in ([None] * 3, ["columns", "columns", "rows"])
     return alike and all(is_plain_linear(each) for each in linears) and bool(activation_of(mlp))
-
-
-def activation_of(mlp: Any) -> str | None:
-    return None if obstacle(mlp.act_fn) else ACTIVATIONS.get(type(mlp.act_fn).__name__)
 
 
 def _mlp(mlp: Any, x: Tensor, norm: nn.Module | None, adds: bool) -> Tensor:
@@ -132,7 +119,7 @@ def _mlp(mlp: Any, x: Tensor, norm: nn.Module | None, adds: bool) -> Tensor:
 def _projected(last: Any, x: Tensor, residual: Tensor | None) -> Tensor:
     if is_plain_linear(last) and split_of(last) is None:
         return linear(x, last.weight, last.bias, residual=residual)
-    return _sum(last(x), residual)
+    return plus(last(x), residual)
 
 
 def _attended(
@@ -142,7 +129,7 @@ def _attended(
     if is_plain(module, "attention") and module.config._attn_implementation == NAME:
         return _self_attention(module, x, norm, options, adds)
     out = module(hidden_states=_normed(norm, x), **options)[0]
-    return _sum(out, x if adds else None), x
+    return plus(out, x if adds else None), x
 
 
 def _self_attention(

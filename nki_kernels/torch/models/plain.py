@@ -1,10 +1,18 @@
 """Whether a fused kernel may stand in for a module, whose own `forward` is then never called."""
 
+from typing import Any
+
 from torch import nn
 from torch.nn.modules import module as modules
 
 from nki_kernels.torch.layers import Linear
 
+ACTIVATIONS = {
+    **dict.fromkeys(("SiLU", "SiLUActivation"), "silu"),
+    **dict.fromkeys(("GELUTanh", "NewGELUActivation", "FastGELUActivation"), "gelu_tanh"),
+    **{"GELUActivation": "gelu", "ReLU": "relu", "Sigmoid": "sigmoid", "Tanh": "tanh"},
+}
+"""Ours, by the name of transformers' class."""
 _HOOKS = ("forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks")
 
 
@@ -30,3 +38,7 @@ def is_plain(module: nn.Module, role: str) -> bool:
 
 def is_plain_linear(module: nn.Module) -> bool:
     return type(module) is Linear and module.activation is None and obstacle(module) is None
+
+
+def activation_of(mlp: Any) -> str | None:
+    return None if obstacle(mlp.act_fn) else ACTIVATIONS.get(type(mlp.act_fn).__name__)

@@ -8,10 +8,12 @@ from typing import Any
 from torch import nn
 from transformers import GenerationMixin, PreTrainedModel
 
+from nki_kernels.torch import experts
 from nki_kernels.torch.models import buckets, caches, decoder, loss, parallel
 from nki_kernels.torch.wrappers import switch_class
 
-_ROLES = {"RMSNorm": "norm", "MLP": "mlp", "Attention": "attention", "DecoderLayer": "layer"}
+_ROLES = dict.fromkeys(("MoeBlock", "MoE", "GptOssMLP"), "sparse") | {"Router": "router"}
+_ROLES |= {"RMSNorm": "norm", "MLP": "mlp", "Attention": "attention", "DecoderLayer": "layer"}
 _ROLES |= {"ForCausalLM": "language model"}
 _GEMMA = {"nki_offset": 1.0, "nki_caps_logits": True}
 _LLAMA = {"nki_offset": 0.0, "nki_caps_logits": False}
@@ -24,10 +26,11 @@ FAMILIES: dict[str, dict[str, Any]] = {
     "gemma3": _LLAMA | _GEMMA,
 }
 """How each differs. The rest shows in the parts that its modules have."""
-_UNLIKE = {"DeepseekV3Attention", "GptOssMLP"}
+_UNLIKE = {"DeepseekV3Attention"}
 
 
 def switch_modules(model: nn.Module, pad_prompts: bool, keep_logits: bool) -> None:
+    experts.switch_experts(model)
     module: Any
     for module in model.modules():
         parallel.note_split(module)
@@ -63,6 +66,8 @@ def _subclass(stock: Any) -> type[nn.Module]:
         "mlp": decoder.mlp_forward,
         "attention": decoder.attention_module_forward,
         "layer": decoder.layer_forward,
+        "router": experts.router_forward,
+        "sparse": experts.sparse_forward,
     }.get(role) or _language_model_forward(stock)
     members = {"forward": forward, "nki_role": role, "nki_stock": stock, "__reduce_ex__": _reduced}
     names = {name: getattr(stock, name) for name in ("__module__", "__qualname__", "__doc__")}
