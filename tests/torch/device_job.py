@@ -32,6 +32,7 @@ def layers(x, weight, bias, noise, keep, lengths):
         OPS.decode_attention_backward(
             q, k, v, lengths, lengths[:, None] * 0, None, out, lse, v, None, 3, None, None
         )[:3],
+        nkt.append_kv(k.contiguous(), v.contiguous(), q[:, :, :1], v[:, :, :1], lengths - 1),
         nkt.rms_norm(hidden, bias),
         OPS.rms_norm_backward(hidden, bias, hidden),
         nkt.rope(q, noise[:, :4], noise[:, 4:8]),
@@ -66,6 +67,19 @@ def assert_runs_on(device, function):
     for tensor, wanted in zip(found, expected, strict=True):
         assert (tensor.device, tensor.dtype) == (torch.device(device), wanted.dtype)
         assert_close(tensor.held, wanted)
+
+
+def in_place():
+    """Keys and values share their pages, and the host reads what it is given on the CPU."""
+    pool, k = torch.zeros(3, 2, 2, 4, 8), torch.ones(1, 2, 1, 8)
+    caches, new = DeviceTensor(pool, "neuron:0").unbind(1), [DeviceTensor(x, "neuron:0") for x in (k, 2 * k)]
+    nkt.append_kv(*caches, *new, [5], block_table=[[0, 2]])
+    assert pool[2, :, 0, 1, 0].tolist() == [1, 2]
+    assert pool.sum() == 3 * k.sum()
+    out = nkt.decode_attention(new[0], *caches, [6], starts=[5], block_table=[[0, 2]])
+    assert (out.held == 2).all()
+    with pytest.raises(ValueError, match="full at 8 slots"):
+        nkt.append_kv(*caches, *new, [8], block_table=[[0, 2]])
 
 
 def without_the_packages():
@@ -108,3 +122,4 @@ if __name__ == "__main__":
         inlined()
     else:
         assert_runs_on("neuron:0", Layers())
+        in_place()

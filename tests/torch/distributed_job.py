@@ -10,7 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.tensor import Partial, Replicate, Shard, distribute_tensor, init_device_mesh
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor, init_device_mesh
 from torch.distributed.tensor.debug import CommDebugMode
 
 import nki_kernels.torch as nkt
@@ -169,6 +169,15 @@ def decode():
     pool = [tensors[0], tensors[1][:1], tensors[2][:1]]
     placements = [[Shard(0)], [WHOLE], [WHOLE]]
     check(mesh, on_one_page, lambda *x: plain_attention(*x, keep)[0], pool, placements, [Shard(0)])
+
+    new, scales = torch.ones(4, 4, 1, 8), {"k_scale": 0.5, "v_scale": [1.0, 2.0, 4.0, 0.5]}
+    for place in (Shard(0), Shard(1)):
+        blank = torch.zeros(2, 4, 4, 32, 8, dtype=torch.float8_e5m2)
+        caches = [DTensor.from_local(x.chunk(mesh.size(), place.dim)[0].clone(), mesh, [place]) for x in blank]
+        q = distribute_tensor(new, mesh, [place])
+        nkt.append_kv(*caches, q, q, lengths - 1, **scales)
+        out = nkt.decode_attention(q, *caches, lengths, starts=lengths - 1, **scales)
+        assert torch.equal(out.full_tensor(), new)
 
 
 def softmax():

@@ -22,6 +22,7 @@ ACTIVATIONS = {
     "tanh": torch.tanh,
 }
 MOVES = {"cat", "clone", "_unsafe_view", "index", "index_put", "scatter", "constant_pad_nd"}
+MOVES |= {"copy", "full_like"}
 MOVES |= {"stack", "_to_copy", "zeros_like", "new_zeros", "new_ones", "new_full", "new_empty"}
 
 

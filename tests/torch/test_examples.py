@@ -12,6 +12,7 @@ pytestmark = pytest.mark.slow
     [
         "generate_text.py openai-community/gpt2",
         "generate_text.py HuggingFaceTB/SmolLM2-135M-Instruct",
+        "serve.py --new-tokens 4",
         "classify_image.py",
         "train_llama.py",
         "gemma_gradients.py",

@@ -108,15 +108,16 @@ def _on_a_diagonal(q: nl.NkiTensor, pack: int) -> list[nl.NkiTensor]:
 
 
 def _in_packs(k: nl.NkiTensor, pack: int) -> list[nl.NkiTensor]:
-    (partitions, heads, run, dim), words = k.shape, k.view(nl.uint16)
+    """The scalar engine copies through float32, which keeps every bit only of integers."""
+    (partitions, heads, run, dim), words = k.shape, k.view(nl.bfloat16)
     packs = [words[:, head, keys.slice] for head in range(heads) for keys in spans(0, run, pack)]
     k_t = new_tile((pack * dim // 2, len(packs), partitions), nl.uint16)
     for some in spans(0, len(packs), 2 * BANK // TILE):
-        bank_psum = nl.ndarray((k_t.shape[0], some.size, TILE), nl.uint16, buffer=nl.psum)[
+        bank_psum = nl.ndarray((k_t.shape[0], some.size, TILE), words.dtype, buffer=nl.psum)[
             :, :, 0:partitions
         ]
         for index, data in enumerate(packs[some.slice]):
             nisa.nc_transpose(dst=bank_psum[:, index], data=data, engine=nisa.engine.tensor)
-        copy_tile(k_t[:, some.slice], bank_psum, "scalar")
+        copy_tile(k_t[:, some.slice], bank_psum.view(nl.uint16), "scalar")
     by_parity = k_t.view(k.dtype).reshape((k_t.shape[0], heads, run // pack, partitions, 2))
     return [by_parity[:, :, :, :, parity] for parity in range(2)]

@@ -107,7 +107,7 @@ class Walk:
         later = combined(own[:, COUNT], nl.subtract, place)
         source = as_integers(own[0:1, SEQUENCE], nl.int32)
         target = add_multiple(
-            mapped(later[0:1], nl.not_equal, 1), -TILE, own[0:1, SEQUENCE], nl.int32
+            mapped(later[0:1], nl.equal, 1, nl.subtract, 1), TILE, own[0:1, SEQUENCE], nl.int32
         )
         steps: list[Step] = []
         for block, state in zip(self.blocks, self.states, strict=True):

@@ -147,6 +147,7 @@ VARLEN_BACKWARD = {
     "dropout": _varlen_backward((2, 2), (100, 20), (100, 20), 64, dropout=0.1, seed=1),
     "mixed-lengths": _varlen_backward((4, 2), (2100, 20, 700), (2100, 20, 700), 128, causal=True),
 }
+_FP8_POOL = Spec((128, 16, 2, 128), "float8_e4m3")
 DECODE = {
     "contiguous": _decode((4, 2), 2, (3, 700), 64, quick=True),
     "paged": _decode((4, 2), 1, (512, 77), 128, page=64, quick=True),
@@ -154,5 +155,13 @@ DECODE = {
     "paged-window": _decode((2, 1), 2, (1024, 9), 192, page=16, window=300),
     "mesh-keys": _decode((2, 1), 1, (512, 300), 64, mesh=Mesh(keys=2)),
     "four-splits": _decode((2, 2), 1, (2048, 3, 0), 64, dtype="float32", splits=4),
+    "ragged": _decode((32, 8), 1, (4096, *[100] * 14, 0), 128, page=16),
+    "fp8-nhd": _decode(
+        (4, 2), 2, (1024, 9), 128, page=16, k_cache=_FP8_POOL, v_cache=_FP8_POOL,
+        cache_layout="NHD", k_scale=0.25, v_scale=0.5,
+    ),
+    "drafts-mask": _decode(
+        (8, 2), 16, (512, 300), 64, starts=np.array([0, 200], "i4"), mask=Spec((2, 512), "bool")
+    ),
     "llama-8192-keys": _decode((32, 8), 1, (8192,) * 4, 128),
 }
