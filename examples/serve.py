@@ -48,7 +48,9 @@ class Server:
     def __init__(self, model: Any, pages: int) -> None:
         self.model, self.config, self.free = model, model.config, list(range(1, pages))
         shape = (pages, self.config.num_key_value_heads, PAGE_SIZE, self.config.head_dim)
-        self.pools = [[model.lm_head.weight.new_empty(shape) for _ in "kv"] for _ in model.model.layers]
+        self.pools = [
+            [model.lm_head.weight.new_empty(shape) for _ in "kv"] for _ in model.model.layers
+        ]
 
     def serve(self, requests: list[Request], end: int | None = None) -> None:
         """Extend each request greedily, until it is full or has the token `end`."""
@@ -56,7 +58,11 @@ class Server:
             raise ValueError("a request is longer than the whole cache: give the server more pages")
         waiting, running = deque(requests), list[Request]()
         while waiting or running:
-            while waiting and len(running) < MOST_RUNNING and waiting[0].pages_needed <= len(self.free):
+            while (
+                waiting
+                and len(running) < MOST_RUNNING
+                and waiting[0].pages_needed <= len(self.free)
+            ):
                 running.append(new := waiting.popleft())
                 new.pages = [self.free.pop() for _ in range(new.pages_needed)]
             for request in self._step(running):
@@ -106,7 +112,9 @@ class Server:
                 x, mlp.gate_proj.weight, mlp.up_proj.weight, mlp.down_proj.weight,
                 norm_weight=layer.post_attention_layernorm.weight, eps=eps, residual=x,
             )  # fmt: skip
-        return nkt.linear(nkt.rms_norm(x[:, 0], base.norm.weight, eps=eps), self.model.lm_head.weight)
+        return nkt.linear(
+            nkt.rms_norm(x[:, 0], base.norm.weight, eps=eps), self.model.lm_head.weight
+        )
 
 
 def _attend(
@@ -119,7 +127,9 @@ def _attend(
         lengths, table = lengths + [0] * spare, table + table[:1] * spare
         return nkt.decode_attention(q, k_pool, v_pool, lengths, block_table=table)
     cu_seqlens = ([0, *accumulate(each)] for each in (counts, lengths))
-    return nkt.varlen_attention(q[:, :, 0], k_pool, v_pool, *cu_seqlens, block_table=table, causal=True)
+    return nkt.varlen_attention(
+        q[:, :, 0], k_pool, v_pool, *cu_seqlens, block_table=table, causal=True
+    )
 
 
 @torch.no_grad()
@@ -134,11 +144,15 @@ def compare(model: Any, prompts: list[list[int]], new_tokens: int) -> list[list[
     with OnlyKernels():
         server.serve(requests, end)
     stock = [
-        model.generate(torch.tensor([prompt]), do_sample=False, max_length=request.most, pad_token_id=end)
+        model.generate(
+            torch.tensor([prompt]), do_sample=False, max_length=request.most, pad_token_id=end
+        )
         for prompt, request in zip(prompts, requests, strict=True)
     ]
     served = [request.tokens for request in requests]
-    require(served == [each[0].tolist() for each in stock], "the tokens are those of stock generation")
+    require(
+        served == [each[0].tolist() for each in stock], "the tokens are those of stock generation"
+    )
     require(sorted(server.free) == list(range(1, pages)), "every page is free again")
     return served
 

@@ -90,6 +90,7 @@ PROBES = (
     Probe("uint8-load", ("converting_load", "bfloat16"), dtype="uint8"),
     Probe("int8-vector-copy", ("converting_copy", "vector"), dtype="int8"),
     Probe("int8-scalar-copy", ("converting_copy", "scalar"), dtype="int8"),
+    Probe("copied-words", ("copied_words",)),
     Probe("tfloat32-matmul", ("tfloat32_matmul",), lambda x: x.T @ x),
     Probe("tfloat32-copies", ("tfloat32_copies",), np.transpose),
     Probe("transpose", ("exact_transpose",), np.transpose, "bfloat16"),

@@ -43,6 +43,10 @@ def converting_copy(x: nl.NkiTensor, engine: str) -> nl.NkiTensor:
     return _copied(load_tile(x), nl.bfloat16, engine)
 
 
+def copied_words(x: nl.NkiTensor) -> nl.NkiTensor:
+    return _copied(load_tile(x).view(nl.uint16), nl.uint16, "scalar").view(x.dtype)
+
+
 def tfloat32_matmul(x: nl.NkiTensor) -> nl.NkiTensor:
     tile, product_psum = load_tile(x, nl.tfloat32), new_accumulator(*x.shape)
     nisa.nc_matmul(dst=product_psum, stationary=tile, moving=tile)

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 import nki_kernels as nk
 from nki_kernels.arrays import as_dtype
 from nki_kernels.ops.attention import cache, decode_plan, decode_walk
-from nki_kernels.runtime.launches import recording
+from nki_kernels.runtime.launches import intercepting, recording
 from nki_kernels.tuning.lookup import choosing
 from tests.attention.helpers import TARGETS
 from tests.checks.cases import RefusedError
@@ -139,6 +139,23 @@ def test_slices_are_read_in_place_by_few_kernels(layout):
             assert_matches_reference((q, k[cut], v[cut], [stop - first, 3]), **options)
     assert len({call.key for call in record.calls}) == 2
     assert np.shares_memory(cache.as_rows(k[cut], layout)[0], k)
+
+
+@pytest.mark.parametrize("walks", [False, True])
+def test_a_share_of_the_pages_ends_where_the_next_begins(monkeypatch, walks):
+    monkeypatch.setattr(decode_plan, "_walk_is_better", lambda *_: walks)
+    arrays, table = step([90, 33], 96, dim=8, page_size=16)
+    assert_matches_reference(arrays, **table, mesh=nk.Mesh(keys=3))
+
+
+def test_batches_of_like_work_share_a_kernel():
+    q, pool = nk.Spec((64, 32, 1, 128), "bfloat16"), nk.Spec((9, 8, 16, 128), "bfloat16")
+    kernels = set()
+    with intercepting(lambda call: kernels.add(call.key) or call.arguments["q"]):
+        for lengths in ([8000, 8000, 3000], [4000] + [300] * 30, [1000] * 17):
+            table = np.zeros((len(lengths), max(lengths) // 16 + 1), int)
+            nk.decode_attention(q[: len(lengths)], pool, pool, lengths, block_table=table)
+    assert len(kernels) == 1
 
 
 def test_values_that_are_part_of_the_keys():

@@ -72,7 +72,10 @@ def assert_runs_on(device, function):
 def in_place():
     """Keys and values share their pages, and the host reads what it is given on the CPU."""
     pool, k = torch.zeros(3, 2, 2, 4, 8), torch.ones(1, 2, 1, 8)
-    caches, new = DeviceTensor(pool, "neuron:0").unbind(1), [DeviceTensor(x, "neuron:0") for x in (k, 2 * k)]
+    caches, new = (
+        DeviceTensor(pool, "neuron:0").unbind(1),
+        [DeviceTensor(x, "neuron:0") for x in (k, 2 * k)],
+    )
     nkt.append_kv(*caches, *new, [5], block_table=[[0, 2]])
     assert pool[2, :, 0, 1, 0].tolist() == [1, 2]
     assert pool.sum() == 3 * k.sum()

@@ -10,7 +10,14 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor, init_device_mesh
+from torch.distributed.tensor import (
+    DTensor,
+    Partial,
+    Replicate,
+    Shard,
+    distribute_tensor,
+    init_device_mesh,
+)
 from torch.distributed.tensor.debug import CommDebugMode
 
 import nki_kernels.torch as nkt
@@ -173,7 +180,10 @@ def decode():
     new, scales = torch.ones(4, 4, 1, 8), {"k_scale": 0.5, "v_scale": [1.0, 2.0, 4.0, 0.5]}
     for place in (Shard(0), Shard(1)):
         blank = torch.zeros(2, 4, 4, 32, 8, dtype=torch.float8_e5m2)
-        caches = [DTensor.from_local(x.chunk(mesh.size(), place.dim)[0].clone(), mesh, [place]) for x in blank]
+        caches = [
+            DTensor.from_local(x.chunk(mesh.size(), place.dim)[0].clone(), mesh, [place])
+            for x in blank
+        ]
         q = distribute_tensor(new, mesh, [place])
         nkt.append_kv(*caches, q, q, lengths - 1, **scales)
         out = nkt.decode_attention(q, *caches, lengths, starts=lengths - 1, **scales)

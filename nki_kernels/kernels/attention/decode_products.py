@@ -113,9 +113,8 @@ def _in_packs(k: nl.NkiTensor, pack: int) -> list[nl.NkiTensor]:
     packs = [words[:, head, keys.slice] for head in range(heads) for keys in spans(0, run, pack)]
     k_t = new_tile((pack * dim // 2, len(packs), partitions), nl.uint16)
     for some in spans(0, len(packs), 2 * BANK // TILE):
-        bank_psum = nl.ndarray((k_t.shape[0], some.size, TILE), words.dtype, buffer=nl.psum)[
-            :, :, 0:partitions
-        ]
+        whole_psum = nl.ndarray((k_t.shape[0], some.size, TILE), words.dtype, buffer=nl.psum)
+        bank_psum = whole_psum[:, :, 0:partitions]
         for index, data in enumerate(packs[some.slice]):
             nisa.nc_transpose(dst=bank_psum[:, index], data=data, engine=nisa.engine.tensor)
         copy_tile(k_t[:, some.slice], bank_psum.view(nl.uint16), "scalar")

@@ -38,24 +38,13 @@ class Walk:
         self.is_backward = nl.program_id(0) == 1
         self.ones = _filled((self.batch, TILE), 1.0)
         self.fields, self.is_real = self._list_sequences(lengths)
-        total = self._column_sums(self.fields[:, COUNT : COUNT + 1])
-        self.longer_share = floor_divide(
-            mapped(total, nl.add, nl.num_programs(0) - 1), nl.num_programs(0)
-        )
-        share = (
-            combined(total, nl.subtract, self.longer_share)
-            if self.is_backward
-            else self.longer_share
-        )
+        total, cores = self._column_sums(self.fields[:, COUNT : COUNT + 1]), nl.num_programs(0)
+        share = self.longer_share = floor_divide(mapped(total, nl.add, cores - 1), cores)
+        if self.is_backward:
+            share = combined(total, nl.subtract, share)
         self.share = share[0 : self.batch]
-        v_dim, self.blocks = launch.cache.v.dim, list(query_blocks(1, rows, launch))
-        self.states = [
-            State(
-                _filled((each.rows.size, 1), -softmax.LOWEST),
-                _filled((each.rows.size, v_dim + 1), 0.0),
-            )
-            for each in self.blocks
-        ]
+        self.blocks = list(query_blocks(1, rows, launch))
+        self.states = [_blank_state(each.rows.size, launch.cache.v.dim) for each in self.blocks]
 
     def run(self, pipeline: Callable[[list[Step]], None], results: Results) -> None:
         def turn(size: int, firsts: nl.NkiTensor, index: object) -> None:
@@ -100,26 +89,20 @@ class Walk:
         slot = add_multiple(place, -keys if self.is_backward else keys, own[:, FIRST_SLOT])
         # The last piece of a cache reaches back, and hides what the piece before it has.
         origin = clamp(slot, self.launch.cache.capacity - keys)
-        ranges = KeyRanges(
-            own[:, STOP], combined(own[:, START], nl.maximum, slot), origin, self.launch
-        )
+        start = combined(own[:, START], nl.maximum, slot)
+        ranges = KeyRanges(own[:, STOP], start, origin, self.launch)
         continues = mapped(place, nl.greater, 0, dtype=nl.uint8)
-        later = combined(own[:, COUNT], nl.subtract, place)
         source = as_integers(own[0:1, SEQUENCE], nl.int32)
-        target = add_multiple(
-            mapped(later[0:1], nl.equal, 1, nl.subtract, 1), TILE, own[0:1, SEQUENCE], nl.int32
-        )
+        remaining = combined(own[0:1, COUNT], nl.subtract, place[0:1])
+        unless_last = mapped(remaining, nl.equal, 1, nl.subtract, 1)
+        target = add_multiple(unless_last, TILE, own[0:1, SEQUENCE], nl.int32)
         steps: list[Step] = []
         for block, state in zip(self.blocks, self.states, strict=True):
             for each in spans(0, size, 1):
-                step = Step(
-                    queries=block, keys=self.piece, ranges=ranges, columns=each, stores=True
-                )
-                step.previous = steps[-1] if each.start else state
-                step.sequence, step.continues = (
-                    own[:, SEQUENCE, each.slice],
-                    continues[:, each.slice],
-                )
+                step = Step(queries=block, keys=self.piece, ranges=ranges, columns=each)
+                step.previous, step.stores = steps[-1] if each.start else state, True
+                step.sequence = own[:, SEQUENCE, each.slice]
+                step.continues = continues[:, each.slice]
                 step.source, step.target = source[:, each.slice], target[:, each.slice]
                 steps.append(step)
             steps[-1].carried = state
@@ -191,6 +174,10 @@ class Walk:
         sums = new_tile(sums_psum.shape)
         copy_tile(sums, sums_psum)
         return sums
+
+
+def _blank_state(rows: int, v_dim: int) -> State:
+    return State(_filled((rows, 1), -softmax.LOWEST), _filled((rows, v_dim + 1), 0.0))
 
 
 def _filled(shape: tuple[int, int], value: float) -> nl.NkiTensor:

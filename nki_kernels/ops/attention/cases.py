@@ -157,8 +157,16 @@ DECODE = {
     "four-splits": _decode((2, 2), 1, (2048, 3, 0), 64, dtype="float32", splits=4),
     "ragged": _decode((32, 8), 1, (4096, *[100] * 14, 0), 128, page=16),
     "fp8-nhd": _decode(
-        (4, 2), 2, (1024, 9), 128, page=16, k_cache=_FP8_POOL, v_cache=_FP8_POOL,
-        cache_layout="NHD", k_scale=0.25, v_scale=0.5,
+        (4, 2),
+        2,
+        (1024, 9),
+        128,
+        page=16,
+        k_cache=_FP8_POOL,
+        v_cache=_FP8_POOL,
+        cache_layout="NHD",
+        k_scale=0.25,
+        v_scale=0.5,
     ),
     "drafts-mask": _decode(
         (8, 2), 16, (512, 300), 64, starts=np.array([0, 200], "i4"), mask=Spec((2, 512), "bool")

@@ -208,8 +208,12 @@ def _seen_by_all(call: Call) -> int:
 
 
 def _has_elastic_table(call: Call) -> bool:
-    """The host cuts or pads its own table to a bucket, unless a mask has the table's width."""
-    return isinstance(call.block_table, np.ndarray) and call.mask is None
+    """The host cuts or pads its own table to a bucket, unless a mask has the table's width.
+
+    Nor does it pad a part of the keys that a sequence goes beyond: its tokens would see that.
+    """
+    is_own = isinstance(call.block_table, np.ndarray) and call.mask is None
+    return is_own and longest(call) <= slots_of(call)
 
 
 def _widest(call: Call) -> int:
