@@ -1,4 +1,4 @@
-"""`python -m bench [NAME ...]` runs benchmarks; `--write` puts them in docs/performance.md."""
+"""`python -m bench [NAME ...]` runs benchmarks; `--write` keeps them in bench/results."""
 
 import argparse
 import sys
@@ -18,7 +18,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(known))
     parser.add_argument("--peers", type=Path, help=f"folder of checkouts (default: ${VARIABLE})")
-    parser.add_argument("--write", action="store_true", help="update the page and its plots")
+    parser.add_argument("--write", action="store_true", help="update the results and the manual")
     parser.add_argument("--jobs", type=int, default=1, help="how many to run at once (default: 1)")
     options = parser.parse_args()
     if options.jobs < 1:

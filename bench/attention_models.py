@@ -74,7 +74,8 @@ def run(peers: Peers) -> Section:
             f"Each model reads the first {TOKENS} tokens of the chapter on the execution model in "
             "Python's reference. Every layer's q, k and v are rounded to bfloat16 and given to "
             "`nk.attention` in the simulator, on trn2 at LNC 1. At this length a layer is one "
-            "[part](attention.md#the-guard). The heads of a part that failed were then run alone."
+            "[part](../../docs/attention.md#the-guard). The heads of a part that failed were "
+            "then run alone."
         ),
         tables=[
             Table(

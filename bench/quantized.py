@@ -50,7 +50,8 @@ def run(peers: Peers) -> Section:
         f"({', '.join(CHAPTERS)}, from `pydoc_data` of Python {platform.python_version()}), which "
         "it may have been trained on. Every linear layer is quantized, the head too. PyTorch then "
         "runs the model in float32 on the weights' values, so this is the cost of the weights' "
-        "rounding alone: the kernels are held to [their own bounds](quantization.md#accuracy)."
+        "rounding alone: the kernels are held to "
+        "[their own bounds](../../docs/quantization.md#accuracy)."
     )
     return Section("8-bit weights", method, [speed, _perplexities()], targets=targets)
 

@@ -15,12 +15,14 @@ from .matmul_workloads import cube, hand_tuned, tutorial
 from .peers import Peers
 
 METHOD = f"""
-The sources leave {len(RANGES)} of the [model's constants](timing-model.md#open-constants) open.
+The sources leave {len(RANGES)} of the
+[model's constants](../../docs/timing-model.md#open-constants) open.
 Both kernels of a comparison are timed again with each constant in turn at either end of its range.
 *All at once* then puts every constant at the end that hurt the speed-up, or that helped it. Such a
 machine would not fit the published times, so read it as a bound. The ranges leave out whatever the
-model [lacks altogether](timing-model.md#where-it-errs). {LIBRARY} The tutorial's matmul is from
-aws-neuron-sdk at 81ce03a, and the hand-tuned one from nki-autotune at d57bcc3.
+model [lacks altogether](../../docs/timing-model.md#where-it-errs). {LIBRARY}
+The tutorial's matmul is from aws-neuron-sdk at 81ce03a, and the hand-tuned one from
+nki-autotune at d57bcc3.
 """
 DECODES = (decode.LLAMA, decode.PAGED, decode.Shape(batch=1))
 

@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from bench import page as performance
+
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -33,7 +35,9 @@ def test_the_examples_run(page, tmp_path):
     assert done.returncode == 0, done.stderr
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [*PAGES, *sorted(performance.RESULTS.glob("*.md"))], ids=lambda page: page.name
+)
 def test_the_links_lead_somewhere(page):
     text = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text(encoding="utf-8"), flags=re.S)
     links = re.findall(r"\]\((?!https?:)([^)#]+)[^)]*\)", text)
@@ -43,3 +47,9 @@ def test_the_links_lead_somewhere(page):
 def test_the_readme_lists_every_page():
     readme = PAGES[0].read_text(encoding="utf-8")
     assert [page.name for page in PAGES[1:] if f"docs/{page.name}" not in readme] == []
+
+
+def test_the_performance_page_quotes_the_benchmarks_results():
+    text = performance.PAGE.read_text(encoding="utf-8")
+    assert performance.requoted(text) == text
+    assert performance.requoted(text.replace("x |", "0x |")) == text
