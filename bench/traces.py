@@ -29,6 +29,7 @@ from nki_kernels.sim.api import MODULES
 from nki_kernels.sim.core import running
 from nki_kernels.sim.launch import launch
 from nki_kernels.sim.tensor import NkiTensor
+from nki_kernels.sim.indices import Register
 from nki_kernels.sim.trace import Trace
 
 MACHINES = ("trn1/1", "trn2/1", "trn2/2", "trn3/1", "trn3/2")
@@ -109,7 +110,8 @@ def listing(function: Callable[..., Any], arguments: dict[str, Any]) -> list[str
 
 
 def _text(value: Any, tiles: dict[Any, int]) -> str:
-    value = getattr(value, "tile", value)  # That of a register.
+    if isinstance(value, Register):
+        return f"{type(value).__name__}{_text(value.tiles, tiles)}"
     if isinstance(value, NkiTensor):
         return _tensor_text(value, tiles)
     if isinstance(value, tuple | list):
@@ -127,7 +129,7 @@ def _tensor_text(view: NkiTensor, tiles: dict[Any, int]) -> str:
     if tile.address:
         text += f"@{tile.address}"
     if view.indirection:
-        text += f"+{view.indirection.stride}*{_tensor_text(view.indirection.offsets, tiles)}"
+        text += f"+{view.indirection.stride}*{_text(view.indirection.offsets, tiles)}"
     return text
 
 
