@@ -27,9 +27,9 @@ from nki_kernels.runtime.call import Launch
 from nki_kernels.runtime.launches import intercepting
 from nki_kernels.sim.api import MODULES
 from nki_kernels.sim.core import running
+from nki_kernels.sim.indices import Register
 from nki_kernels.sim.launch import launch
 from nki_kernels.sim.tensor import NkiTensor
-from nki_kernels.sim.indices import Register
 from nki_kernels.sim.trace import Trace
 
 MACHINES = ("trn1/1", "trn2/1", "trn2/2", "trn3/1", "trn3/2")

@@ -48,3 +48,21 @@ def share(count: int, parts: int, index: int) -> Span:
     """Part `index` of `count` things cut into `parts`. Earlier parts get the odd ones."""
     size, odd = divmod(count, parts)
     return span(index * size + min(index, odd), (index + 1) * size + min(index + 1, odd))
+
+
+def whole_tiles(size: int, parts: int, index: int, tile: int = TILE) -> Span:
+    """`share` of an axis that is cut only between tiles."""
+    tiles = share(ceil_div(size, tile), parts, index)
+    return span(min(size, tiles.start * tile), min(size, tiles.stop * tile))
+
+
+def even_spans(whole: Span, most: int, tile: int = TILE) -> list[Span]:
+    """The fewest parts of up to `most`, about equal, and cut only between tiles."""
+    count = ceil_div(whole.size, most)
+    return [whole_tiles(whole.size, count, i, tile).shifted(whole.start) for i in range(count)]
+
+
+def tile_runs(start: int, stop: int, step: int) -> list[Span]:
+    """`spans` of whole tiles, and then any short last tile alone."""
+    whole = max(stop // TILE * TILE, start)
+    return [*spans(start, whole, step), *spans(whole, stop, TILE)]

@@ -19,6 +19,7 @@ import nki
 import nki.isa as nisa
 import nki.language as nl
 
+from ..spans import whole_tiles
 from ..tiles import TILE, Span, ceil_div, core_share, new_ring, slot, span, spans
 from .epilogue import FUNCTIONS, Epilogue
 from .main_loop import Product, ProductStep, main_loop
@@ -62,8 +63,7 @@ def chain_kernel(
     hidden = span(0, h)
     sink: Sink = Writer(out, schedule.out, Epilogue())
     if schedule.divide_hidden:
-        tiles = core_share(ceil_div(h, TILE))
-        hidden = span(tiles.start * TILE, min(h, tiles.stop * TILE))
+        hidden = whole_tiles(h, nl.num_programs(0), nl.program_id(0))
         sink = Exchange(sink, schedule.a.width, schedule.b1.width, nl.float32)
     rows_of_a = Operand(a, schedule.a)
     weights0, weights1 = Operand(b0, schedule.b0), Operand(b1, schedule.b1)

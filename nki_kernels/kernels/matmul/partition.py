@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import nki.language as nl
 
-from ..tiles import BANK, TILE, Span, ceil_div, share, span, spans
+from ..spans import BANK, TILE, Span, share, span, spans, whole_tiles
 from .schedule import Schedule
 
 
@@ -93,12 +93,8 @@ def core_chunks(depth: int, schedule: Schedule) -> list[Span]:
     parts = schedule.split_k
     if schedule.divide == "k":
         parts = share(parts, 2, nl.program_id(0)).size
-    chunks = []
-    for index in range(parts):
-        tiles = share(ceil_div(mine.size, TILE), parts, index)
-        start, stop = mine.start + tiles.start * TILE, mine.start + tiles.stop * TILE
-        chunks += spans(start, min(stop, mine.stop), schedule.a.depth)
-    return chunks
+    own = (whole_tiles(mine.size, parts, index).shifted(mine.start) for index in range(parts))
+    return [chunk for part in own for chunk in spans(part.start, part.stop, schedule.a.depth)]
 
 
 def _core_spans(size: int, axis: str, step: int, schedule: Schedule) -> list[Span]:

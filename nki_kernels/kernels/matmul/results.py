@@ -124,13 +124,8 @@ class Exchange:
         width, other = self.block.columns.size, 1 - nl.program_id(0)
         half = span(0, ceil_div(width, 2))
         for rows in spans(0, self.block.rows.size, TILE):
-            nisa.sendrecv(
-                src=Tile(0, rows, half.shifted(other * (width - half.size))).of(self.sums),
-                dst=Tile(0, rows, half).of(self.inbox),
-                send_to_rank=other,
-                recv_from_rank=other,
-                pipe_id=0,
-            )
+            sent = Tile(0, rows, half.shifted(other * (width - half.size)))
+            tiles.swap_tiles(Tile(0, rows, half).of(self.inbox), sent.of(self.sums))
         if self.own.columns.size > 0:
             mine = self.sums[:, :, self.own.columns.start - self.block.columns.start :]
             theirs = self.inbox[:, :, half.size - self.own.columns.size :]

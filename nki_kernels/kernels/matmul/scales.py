@@ -16,7 +16,8 @@ import nki.isa as nisa
 import nki.language as nl
 
 from .. import tiles
-from ..tiles import TILE, Span, ceil_div, new_block, new_tile, span, spans
+from ..spans import tile_runs
+from ..tiles import TILE, Span, ceil_div, new_block, new_tile, run_of, span, spans
 from .schedule import RUN_ELEMENTS, Stream, widened_by_vector
 
 
@@ -87,7 +88,7 @@ class Scales:
 
     def scale_tile(self, dst: nl.NkiTensor, codes: nl.NkiTensor, rows: Span) -> None:
         """The same for one whole tile of rows on the scalar engine, which goes block by block."""
-        target, source, scales = (_rows(x, rows)[:, 0] for x in (dst, codes, self.sbuf))
+        target, source, scales = (run_of(x, rows)[:, 0] for x in (dst, codes, self.sbuf))
         for columns, block in self.pieces(span(0, self.across.size)):
             scale = scales[:, block : block + 1]
             nisa.activation(
@@ -110,9 +111,8 @@ class Scales:
             is_shared = depth.size == 3 * TILE and self.width in (0, TILE)
             own = span(depth.start, depth.stop - is_shared * TILE)
             work.append(partial(self.scale_weights, buffer, codes, own, columns))
-            work += [
-                partial(self.scale_tile, buffer, codes, span(own.stop, depth.stop))
-            ] * is_shared
+            if is_shared:
+                work.append(partial(self.scale_tile, buffer, codes, span(own.stop, depth.stop)))
         return work
 
 
@@ -125,33 +125,20 @@ def widening(
     shares = {"vector": span(0, min(cut, width)), "scalar": span(cut, width)}
 
     def convert(rows: Span, engine: str) -> None:
-        dst, src = (_rows(block, rows)[:, :, shares[engine].slice] for block in (buffer, codes))
+        dst, src = (run_of(block, rows)[:, :, shares[engine].slice] for block in (buffer, codes))
         tiles.copy_tile(dst, src, engine)
 
     engines = [engine for engine, columns in shares.items() if columns.size > 0]
-    return [partial(convert, *each) for each in itertools.product(_runs(depth, width), engines)]
+    runs = tile_runs(0, depth, ceil_div(RUN_ELEMENTS, width) * TILE)
+    return [partial(convert, *each) for each in itertools.product(runs, engines)]
 
 
 def _multiply(
     dst: nl.NkiTensor, values: nl.NkiTensor, scales: nl.NkiTensor, depth: Span, engine: str
 ) -> None:
-    for rows in _whole_then_short(depth, depth.size):
-        operands = (_rows(block, rows) for block in (dst, values, scales))
+    for rows in tile_runs(depth.start, depth.stop, depth.size):
+        operands = (run_of(block, rows) for block in (dst, values, scales))
         nisa.tensor_tensor(*operands, op=nl.multiply, engine=getattr(nisa.engine, engine))
-
-
-def _runs(depth: int, width: int) -> list[Span]:
-    return _whole_then_short(span(0, depth), ceil_div(RUN_ELEMENTS, width) * TILE)
-
-
-def _whole_then_short(depth: Span, step: int) -> list[Span]:
-    whole = depth.stop // TILE * TILE
-    return [*spans(depth.start, whole, step), *spans(max(whole, depth.start), depth.stop, TILE)]
-
-
-def _rows(block: nl.NkiTensor, rows: Span) -> nl.NkiTensor:
-    """Some whole tiles of a block, or its short last one."""
-    return block[0 : min(rows.size, TILE), rows.start // TILE : _tiles(rows.stop)]
 
 
 def _tiles(rows: int) -> int:

@@ -9,8 +9,9 @@ from typing import NamedTuple
 import nki.language as nl
 
 from ..matmul.main_loop import ProductStep, main_loop, meanwhile
+from ..matmul.norm import Norm
 from ..matmul.partition import Block
-from ..matmul.tokens import Norm, TokenBlock, Tokens
+from ..matmul.tokens import TokenBlock, Tokens
 from ..tiles import Span, spans
 from .schedule import Blocking
 

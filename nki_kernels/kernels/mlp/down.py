@@ -18,10 +18,10 @@ from ..matmul.partition import Block
 from ..matmul.results import Exchange, Sink, Writer
 from ..matmul.schedule import Strips
 from ..matmul.tokens import TokenBlock
-from ..spans import round_up
-from ..tiles import TILE, Span, ceil_div, new_block, new_tile, span, spans
+from ..spans import round_up, whole_tiles
+from ..tiles import TILE, Span, ceil_div, new_block, new_tile, span, spans, swap_tiles
 from .blocks import own_inner
-from .schedule import MlpSchedule, whole_tiles
+from .schedule import MlpSchedule
 
 
 class Down:
@@ -74,14 +74,7 @@ class _SwappedMiddle(Middle):
 
     def close(self) -> None:
         if self.completes:
-            other = 1 - nl.program_id(0)
-            nisa.sendrecv(
-                src=self.buffer.flatten_dims(1, 2),
-                dst=self.received.buffer.flatten_dims(1, 2),
-                send_to_rank=other,
-                recv_from_rank=other,
-                pipe_id=0,
-            )
+            swap_tiles(self.received.buffer.flatten_dims(1, 2), self.buffer.flatten_dims(1, 2))
 
     def chunk(self, block: Block, depth: Span, across: Span) -> Chunk:
         if self.hidden.start <= depth.start < self.hidden.stop:

@@ -19,10 +19,11 @@ import nki.language as nl
 from ..matmul.epilogue import Epilogue
 from ..matmul.gated import gated_sinks
 from ..matmul.main_loop import Product, ProductStep
+from ..matmul.norm import Norm
 from ..matmul.operands import Operand
 from ..matmul.results import Sink, Tee, Writer
 from ..matmul.schedule import Strips
-from ..matmul.tokens import Norm, TokenBlock
+from ..matmul.tokens import TokenBlock
 from ..tiles import TILE, ceil_div, spans
 from .blocks import BlockSteps, for_each_block, own_inner, panels
 from .down import Down

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from ..matmul.gating import Gating
 from ..matmul.schedule import Stream
-from ..spans import TILE, Span, ceil_div, share, span
+from ..spans import TILE, Span, even_spans, span, whole_tiles
 
 
 @dataclass(frozen=True)
@@ -29,8 +29,7 @@ class Blocking:
     def blocks_of(self, tokens: int, core: int, cores: int) -> list[Span]:
         """They are about equal, since a short one would wait for its weights."""
         own = span(0, tokens) if self.divide_inner else whole_tiles(tokens, cores, core)
-        count, unit = ceil_div(own.size, self.block_m), min(self.block_m, TILE)
-        return [whole_tiles(own.size, count, i, unit).shifted(own.start) for i in range(count)]
+        return even_spans(own, self.block_m, min(self.block_m, TILE))
 
 
 @dataclass(frozen=True)
@@ -55,9 +54,3 @@ class BackwardSchedule:
     down: Stream
     gating: Gating
     save: bool
-
-
-def whole_tiles(size: int, parts: int, index: int, tile: int = TILE) -> Span:
-    """Share `index` of an axis that is cut only between tiles."""
-    tiles = share(ceil_div(size, tile), parts, index)
-    return span(min(size, tiles.start * tile), min(size, tiles.stop * tile))

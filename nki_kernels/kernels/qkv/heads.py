@@ -92,9 +92,8 @@ class Heads:
         if tile.columns.start == 0:
             is_final = self.terms.is_plain and self.norm_weight is None and not self.angles
             self.sums = new_tile((tile.rows.size, width), self.dtype if is_final else nl.float32)
-        sums, factor = self.sums[:, tile.columns.slice], 1.0
-        if self.inverses:
-            factor = self.inverses[index]
+        sums = self.sums[:, tile.columns.slice]
+        factor = self.inverses[index] if self.inverses else 1.0
         if tile.rows.size < TILE // 2:  # The vector engine has time, and the next step is its own.
             nisa.tensor_scalar(sums, partial, nl.multiply, factor, engine=nisa.engine.vector)
         else:
@@ -113,10 +112,8 @@ class Heads:
         for store in self.unnormed_stores:
             store(x, tokens, heads)
         if self.norm_weight_sbuf is not None:
-            inverse, normed = (
-                inverse_rms(sum_squares(x), self.dim, self.plan.eps),
-                new_tile(x.shape),
-            )
+            inverse = inverse_rms(sum_squares(x), self.dim, self.plan.eps)
+            normed = new_tile(x.shape)
             scale_rows(normed, x, inverse, self.norm_weight_sbuf[0 : tokens.size])
             x = normed
         result = self._rotated(x, tile.rows.start // TILE)

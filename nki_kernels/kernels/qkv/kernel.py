@@ -24,9 +24,9 @@ from ..attention.cache import CacheWriter
 from ..layouts import new_heads
 from ..matmul.epilogue import Epilogue
 from ..matmul.main_loop import Product, ProductStep, main_loop
+from ..matmul.norm import Norm
 from ..matmul.operands import Operand
 from ..matmul.partition import Block
-from ..matmul.tokens import Norm
 from ..spans import TILE, Span, round_up, span, spans
 from .heads import Angles, Heads, NewKeys, Store, store_heads
 from .normed import WeightedTokens
@@ -103,9 +103,8 @@ class Weight(Operand):
         load = super().loader(target, block, depth, across)
 
         def in_parts(rows: Span, columns: Span) -> None:
-            for part in spans(
-                rows.start, rows.stop, round_up(rows.size - rows.size // 4, 2 * TILE)
-            ):
+            most = round_up(rows.size - rows.size // 4, 2 * TILE)
+            for part in spans(rows.start, rows.stop, most):
                 load(part, columns)
 
         return in_parts if (block, depth) == self.last else load

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from ..attention.cache_records import CacheLayout
 from ..matmul.schedule import Stream
-from ..spans import TILE, Span, ceil_div, share, span
+from ..spans import Span, even_spans, share, span, whole_tiles
 
 
 @dataclass(frozen=True)
@@ -26,11 +26,8 @@ class QkvPlan:
 
     def token_blocks(self, tokens: int, cores: int, core: int) -> list[Span]:
         """A core's tokens, in blocks of whole tiles and of about one size."""
-        mine = span(0, ceil_div(tokens, TILE))
-        if self.divide_tokens:
-            mine = share(mine.size, cores, core)
-        blocks = _evenly(mine, ceil_div(self.x.width, TILE))
-        return [span(tiles.start * TILE, min(tiles.stop * TILE, tokens)) for tiles in blocks]
+        mine = whole_tiles(tokens, cores, core) if self.divide_tokens else span(0, tokens)
+        return even_spans(mine, self.x.width)
 
     def panels(self, heads: list[int], cores: int, core: int) -> list[tuple[int, Span]]:
         """A core's share of the `heads` of q, k and v, as (which of those, some of its heads)."""
@@ -38,13 +35,7 @@ class QkvPlan:
         panels = []
         for which, count in enumerate(heads):
             own = span(max(mine.start, 0), min(mine.stop, count))
-            panels += [
-                (which, some) for some in _evenly(own, self.weights[which].width // self.head_dim)
-            ]
+            most = self.weights[which].width // self.head_dim
+            panels += [(which, some) for some in even_spans(own, most, tile=1)]
             mine = mine.shifted(-count)
         return panels
-
-
-def _evenly(whole: Span, most: int) -> list[Span]:
-    count = ceil_div(whole.size, most)
-    return [share(whole.size, count, index).shifted(whole.start) for index in range(count)]

@@ -22,6 +22,7 @@ import nki.language as nl
 
 from ..pieces import Piece, pieces
 from ..pipeline import run_pipeline
+from ..spans import tile_runs
 from ..tiles import (
     BANK,
     TILE,
@@ -32,6 +33,7 @@ from ..tiles import (
     new_accumulator,
     new_tile,
     spans,
+    swap_tiles,
 )
 from ..tiles.norm import (
     dot,
@@ -88,8 +90,7 @@ class Weight:
 
     def add_to_gradient(self, columns: Span, p: nl.NkiTensor, r: nl.NkiTensor) -> None:
         """p.T @ r, as only a matmul sums across partitions."""
-        whole = columns.size // TILE * TILE
-        for run in (*spans(0, whole, whole or 1), *spans(whole, columns.size, TILE)):
+        for run in tile_runs(0, columns.size, columns.size):
             tiles = spans(run.start, run.stop, TILE)
             sums_psum = new_accumulator(tiles[0].size, len(tiles))
             for index, tile in enumerate(tiles):
@@ -182,8 +183,8 @@ class Rows:
 
 
 def _sum_of_cores(tile: nl.NkiTensor) -> nl.NkiTensor:
-    mine, theirs, other = new_tile(tile.shape), new_tile(tile.shape), 1 - nl.program_id(0)
+    mine, theirs = new_tile(tile.shape), new_tile(tile.shape)
     nisa.tensor_copy(dst=mine, src=tile)  # The two ends of a swap must have one layout.
-    nisa.sendrecv(src=mine, dst=theirs, send_to_rank=other, recv_from_rank=other, pipe_id=0)
+    swap_tiles(theirs, mine)
     nisa.tensor_tensor(dst=mine, data1=mine, data2=theirs, op=nl.add)
     return mine

@@ -10,18 +10,18 @@ Where sequences outnumber their tokens, as in decoding, the two change places.
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cache, partial
 
 import nki
-import nki.isa as nisa
 import nki.language as nl
 
 from ..layouts import for_each_sequence, heads_first, new_heads
 from ..pieces import Piece, pieces
-from ..pipeline import run_pipeline
 from ..spans import TILE, span, spans
 from ..tiles import core_share, load_tile
 from ..tiles.rotary import rotate, rotate_back
 from .records import RopePlan
+from .stacks import Step, run_steps
 
 
 @nki.jit
@@ -44,12 +44,12 @@ def rope_kernel(
     steps = []
     for index in range(count):
         for piece in pieces(own_rows.start, own_rows.stop, plan.run):
-            angles = Angles(piece.of(cos[index]), piece.of(sin[index]))
+            angles = cache(partial(_load_angles, piece.of(cos[index]), piece.of(sin[index])))
             together = max(1, plan.step // (piece.run * dim))
             for group in spans(own_heads.start, own_heads.stop, together):
                 target, source = (_by_partition(t[index, group.slice], piece) for t in (result, x))
-                steps.append(Heads(target, source, angles, plan))
-    run_pipeline(steps, (-2, Heads.load), (0, Heads.finish))
+                steps.append(Heads(out=target, x=source, shared=angles, plan=plan))
+    run_steps(steps, (0, Heads.rotate))
     return out
 
 
@@ -59,34 +59,20 @@ def _by_partition(heads_hbm: nl.NkiTensor, piece: Piece) -> nl.NkiTensor:
     return runs_hbm.permute((1, 0, 2, 3))
 
 
-class Angles:
-    """A piece of cos and sin, which the first step that needs it loads."""
-
-    def __init__(self, cos: nl.NkiTensor, sin: nl.NkiTensor) -> None:
-        self.in_hbm = cos, sin
-        self.tiles: list[nl.NkiTensor] = []
-
-    def load(self) -> None:
-        self.tiles = self.tiles or [load_tile(table) for table in self.in_hbm]
+def _load_angles(*tables_hbm: nl.NkiTensor) -> list[nl.NkiTensor]:
+    return [load_tile(table) for table in tables_hbm]
 
 
-@dataclass
-class Heads:
-    """A step's part of `out` and `x` in HBM, and the stages that it goes through."""
+@dataclass(kw_only=True)
+class Heads(Step):
+    """Its tile is (partitions, heads, run, dim), and it shares a piece of cos and sin."""
 
-    out: nl.NkiTensor
-    x: nl.NkiTensor
-    angles: Angles
     plan: RopePlan
 
-    def load(self) -> None:
-        self.tile = load_tile(self.x)
-        self.angles.load()
-
-    def finish(self) -> None:
+    def rotate(self) -> None:
         heads = self.tile.shape[1]
-        cos, sin = (table.expand_dim(1).broadcast(1, heads) for table in self.angles.tiles)
+        cos, sin = (table.expand_dim(1).broadcast(1, heads) for table in self.shared())
         part = self.tile[:, :, :, 0 : cos.shape[3]]
         turn = rotate_back if self.plan.backward else rotate
         turn(part, part, cos, sin, self.plan.interleaved)
-        nisa.dma_copy(dst=self.out, src=self.tile)
+        self.store(self.tile)

@@ -12,11 +12,10 @@ import nki
 import nki.isa as nisa
 import nki.language as nl
 
-from ..pipeline import run_pipeline
 from ..spans import spans
 from ..tiles import core_share, new_tile, softmax
 from .records import WIDE_ROW, SoftmaxPlan
-from .stacks import load_rows, stacks_of, store_rows, sum_of_partitions
+from .stacks import Step, run_steps, stacks_of, sum_of_partitions
 
 
 @nki.jit
@@ -28,18 +27,18 @@ def softmax_kernel(x: nl.NkiTensor, plan: SoftmaxPlan) -> nl.NkiTensor:
         for row in spans(mine.start, mine.stop, 1):
             _long_row(out[row.slice], x[row.slice], plan)
         return out
-    parts = stacks_of(mine, plan.stack, plan.folded)
-    steps = [RowStack(out[rows], x[rows], stack, plan, i) for i, (rows, stack) in enumerate(parts)]
-    run_pipeline(
-        steps, (-2, RowStack.load), (0, RowStack.exp), (1, RowStack.finish), (-1, RowStack.find_max)
-    )
+    steps = [
+        RowStack(out=part(out), x=part(x), folded=plan.folded, plan=plan, index=index)
+        for index, part in enumerate(stacks_of(mine, plan.stack, plan.folded))
+    ]
+    run_steps(steps, (0, RowStack.exp), (1, RowStack.finish), (-1, RowStack.find_max))
     return out
 
 
 def _long_row(out: nl.NkiTensor, x: nl.NkiTensor, plan: SoftmaxPlan) -> None:
     """Each partition keeps a maximum and a sum of its own, until the first pass ends."""
-    chunks = spans(0, x.shape[1], plan.chunk)
-    steps = [RowStack(out[:, chunk.slice], x[:, chunk.slice], 1, plan) for chunk in chunks]
+    chunks = [chunk.slice for chunk in spans(0, x.shape[1], plan.chunk)]
+    steps = [RowStack(out=out[:, each], x=x[:, each], folded=True, plan=plan) for each in chunks]
     for before, step in zip([None, *steps], steps, strict=False):
         step.load()
         step.neg_max = softmax.negated_max(step.tile)
@@ -57,25 +56,18 @@ def _long_row(out: nl.NkiTensor, x: nl.NkiTensor, plan: SoftmaxPlan) -> None:
         step.load()
         step.neg_max = neg_max
         step.exp()
-        step.store(inverse)
+        step.normalize(inverse)
 
 
-@dataclass
-class RowStack:
-    """A step's part of `out` and `x` in HBM, and the stages that it goes through."""
-
-    out: nl.NkiTensor
-    x: nl.NkiTensor
-    stack: int
+@dataclass(kw_only=True)
+class RowStack(Step):
     plan: SoftmaxPlan
     index: int = 0
-
-    def load(self) -> None:
-        self.tile = load_rows(self.x, self.stack, self.plan.folded, softmax.HIDDEN)
+    padding = softmax.HIDDEN
 
     def find_max(self) -> None:
         neg_max = softmax.negated_max(self.tile)
-        self.neg_max = _least_of_partitions(neg_max) if self.plan.folded else neg_max
+        self.neg_max = _least_of_partitions(neg_max) if self.folded else neg_max
 
     def exp(self) -> None:
         self.p = new_tile(self.tile.shape)
@@ -89,16 +81,16 @@ class RowStack:
             softmax.exp_with_sum(self.p[:, row], self.tile[:, row], neg_max, row_sum)
 
     def finish(self) -> None:
-        row_sum = sum_of_partitions(self.row_sum) if self.plan.folded else self.row_sum
-        self.store(softmax.inverse_sum(row_sum))
+        row_sum = sum_of_partitions(self.row_sum) if self.folded else self.row_sum
+        self.normalize(softmax.inverse_sum(row_sum))
 
-    def store(self, inverse: nl.NkiTensor) -> None:
+    def normalize(self, inverse: nl.NkiTensor) -> None:
         result = new_tile(self.p.shape, self.x.dtype)
         if self._is_narrow:
             nisa.tensor_tensor(result, self.p, self._along_rows(inverse), op=nl.multiply)
         else:
             self._normalize_wide_rows(result, inverse)
-        store_rows(self.out, result, self.plan.folded)
+        self.store(result)
 
     def _normalize_wide_rows(self, result: nl.NkiTensor, inverse: nl.NkiTensor) -> None:
         """p * inverse. Two engines share the rows, as neither alone keeps up with the DMA."""
@@ -108,6 +100,10 @@ class RowStack:
                 nisa.activation(dst=dst, op=nl.copy, data=p, scale=factor)
             else:
                 nisa.tensor_scalar(dst, p, nl.multiply, factor, engine=nisa.engine.vector)
+
+    @property
+    def stack(self) -> int:
+        return self.tile.shape[1]
 
     @property
     def _is_narrow(self) -> bool:

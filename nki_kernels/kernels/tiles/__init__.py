@@ -22,9 +22,11 @@ from .blocks import (
     new_stack,
     new_tile,
     occupied,
+    run_of,
     slot,
     store_block,
     store_stack,
+    swap_tiles,
     tile_of,
 )
 from .multiply import block_matmul, new_accumulator
@@ -66,6 +68,7 @@ __all__ = [
     "new_stack",
     "new_tile",
     "occupied",
+    "run_of",
     "share",
     "slot",
     "softmax",
@@ -73,6 +76,7 @@ __all__ = [
     "spans",
     "store_block",
     "store_stack",
+    "swap_tiles",
     "tile_of",
     "transpose",
     "transpose_block",

@@ -5,7 +5,7 @@ from __future__ import annotations
 import nki.isa as nisa
 import nki.language as nl
 
-from ..spans import TILE, ceil_div, round_up
+from ..spans import TILE, Span, ceil_div, round_up
 
 # A transposing DMA needs the address and the row step of its target to be multiples of this.
 ROW_ALIGNMENT_BYTES = 32
@@ -52,6 +52,11 @@ def slot(ring: list[nl.NkiTensor], turn: int) -> nl.NkiTensor:
 def tile_of(block: nl.NkiTensor, index: int, rows: int) -> nl.NkiTensor:
     """Tile `index`, as (rows, columns), of a block that holds a matrix of `rows` rows."""
     return block[0 : min(TILE, rows - index * TILE), index, :]
+
+
+def run_of(block: nl.NkiTensor, rows: Span) -> nl.NkiTensor:
+    """Some whole tiles of a block, or its short last one."""
+    return block[0 : min(rows.size, TILE), rows.start // TILE : ceil_div(rows.stop, TILE)]
 
 
 def occupied(tiles: nl.NkiTensor, rows: int) -> list[nl.NkiTensor]:
@@ -116,6 +121,12 @@ def copy_block(
     targets, sources = (occupied(first_columns(tiles, columns), rows) for tiles in (dst, src))
     for target, source in zip(targets, sources, strict=True):
         copy_tile(target, source, engine)
+
+
+def swap_tiles(theirs: nl.NkiTensor, ours: nl.NkiTensor) -> None:
+    """Send a tile to the other core of a pair, and receive that core's. They have one layout."""
+    other = 1 - nl.program_id(0)
+    nisa.sendrecv(src=ours, dst=theirs, send_to_rank=other, recv_from_rank=other, pipe_id=0)
 
 
 def oob_mode(skips: bool) -> nisa.oob_mode:

@@ -11,8 +11,8 @@ from nki_kernels.chips import Chip
 from nki_kernels.core import costs
 from nki_kernels.core.op import Call, Priced
 from nki_kernels.kernels.matmul.schedule import ENGINES, Format, Route, Stream
-from nki_kernels.kernels.mlp.schedule import Blocking, whole_tiles
-from nki_kernels.kernels.spans import BANK, TILE, ceil_div
+from nki_kernels.kernels.mlp.schedule import Blocking
+from nki_kernels.kernels.spans import BANK, TILE, ceil_div, whole_tiles
 from nki_kernels.ops.matmul.layout import stream_bytes
 from nki_kernels.ops.matmul.weights import ScalingCost, format_of, scaling_cost, streamed
 from nki_kernels.ops.mlp.arguments import WEIGHTS
