@@ -37,7 +37,11 @@ def _ids(tokens: int) -> dict[str, Any]:
 
 
 def _padded(count: int) -> Inputs:
-    return lambda _: _ids(LONG) | {"attention_mask": _ints(torch.arange(LONG)[None] >= count)}
+    def inputs(model: Any) -> dict[str, Any]:
+        real = _ints(torch.arange(LONG)[None] >= count)
+        return _ids(LONG) | {"attention_mask": real, "use_cache": False}
+
+    return inputs
 
 
 def _packed(declared: bool) -> Inputs:
