@@ -6,12 +6,14 @@ from typing import Any
 import numpy as np
 
 from .gating import Gating
-from .quantized import scaling_error, values
+from .quantized import product_errors, values
 from .rms_norm import rms_norm, rms_norm_tolerance
-from .rounding import ROUNDOFF, sum_error, with_rounding
+from .rounding import ROUNDOFF, once_rounded, overflowed, sum_error, wide, with_rounding
 
 AT_ONCE = 2**20
 """Elements of the middle or of a weight, which are taken a panel at a time."""
+Inexact = tuple[np.ndarray, Any]
+"""A value, and how far from it a kernel's may be."""
 
 
 def gated_mlp(
@@ -19,7 +21,7 @@ def gated_mlp(
 ) -> Any:
     """`gating(h @ w_gate.T, h @ w_up.T) @ w_down.T + residual`, where h is x or its RMSNorm.
 
-    It takes the options of `nk.gated_mlp`, and rounds nothing.
+    It takes the options of `nk.gated_mlp`, and rounds nothing. h and the middle may overflow.
     """
     mlp = _Mlp(x, w_gate, w_up, w_down, options)
     out = sum(mlp.added)
@@ -28,7 +30,7 @@ def gated_mlp(
     with np.errstate(all="ignore"):
         for panel in mlp.panels():
             gate, up = mlp.projection("gate", panel), mlp.projection("up", panel)
-            out = out + mlp.gating(gate, up) @ mlp.weight("down", panel).T
+            out = out + overflowed(mlp.gating(gate, up), x.dtype) @ mlp.weight("down", panel).T
             if mlp.saves:
                 gates, ups = [*gates, gate], [*ups, up]
     return mlp.results(out, gates, ups)
@@ -40,29 +42,39 @@ def gated_mlp_tolerance(
     w_up: np.ndarray,
     w_down: np.ndarray,
     *,
+    expected: Any = None,
     chip_errors: bool = True,
     **options: Any,
 ) -> Any:
-    """The errors of h, the first two sums and the middle, each carried on, and of the last sum."""
+    """How far the formula moves if h and the middle are rounded, and what a kernel adds to that.
+
+    Those roundings are known, but for the few values that float32's errors may take past a tie.
+    So their worst cases don't multiply, as they would if each were taken to go either way.
+    """
     mlp, terms = _Mlp(x, w_gate, w_up, w_down, options), w_gate.shape[0] + 1
-    h_error = 0.0 if mlp.norm is None else rms_norm_tolerance(**mlp.norm, chip_errors=chip_errors)
     out = error = np.zeros(())
     gates, ups = [], []
     with np.errstate(all="ignore"):
+        h = mlp.rounded_h(chip_errors)
         for panel in mlp.panels():
-            gate, gate_error = mlp.projection_and_error("gate", panel, h_error)
-            up, up_error = mlp.projection_and_error("up", panel, h_error)
-            middle, down = mlp.gating(gate, up), mlp.weight("down", panel)
-            off = mlp.gating.error(gate, gate_error, up, up_error, chip_errors)
-            off = with_rounding(off, middle, x.dtype)
+            gate, up = (mlp.inexact_projection(name, panel, h) for name in ("gate", "up"))
+            off = mlp.gating.error(*gate, *up, chip_errors)
+            middle, off = once_rounded(mlp.gating(gate[0], up[0]), off, x.dtype)
+            down = mlp.weight("down", panel)
             out = out + middle @ down.T
-            error = error + _spread(middle, off, terms, w_down) @ np.abs(down).T
+            error = error + product_errors(middle, off, terms, w_down) @ np.abs(down).T
             if mlp.saves:
-                gates.append(with_rounding(gate_error, gate, x.dtype))
-                ups.append(with_rounding(up_error, up, x.dtype))
+                gates.append(_around(mlp.projection("gate", panel), *gate, x.dtype))
+                ups.append(_around(mlp.projection("up", panel), *up, x.dtype))
         error = error + sum_error(terms, 0, out) + 4 * ROUNDOFF * sum(map(abs, [out, *mlp.added]))
-        error = with_rounding(error, out + sum(mlp.added), options.get("out_dtype") or x.dtype)
-    return mlp.results(error, gates, ups)
+        expected = gated_mlp(x, w_gate, w_up, w_down, **options) if expected is None else expected
+        exact, dtype = expected[0] if mlp.saves else expected, options.get("out_dtype") or x.dtype
+        return mlp.results(_around(exact, out + sum(mlp.added), error, dtype), gates, ups)
+
+
+def _around(exact: np.ndarray, value: np.ndarray, error: np.ndarray, dtype: Any) -> np.ndarray:
+    """The bound on a result that is within `error` of `value` before it is rounded."""
+    return with_rounding(np.abs(value - exact) + error, exact, dtype)
 
 
 class _Mlp:
@@ -82,10 +94,11 @@ class _Mlp:
         self.weights = {"gate": w_gate, "up": w_up, "down": w_down}
         self.biases, self.saves = chosen(gate="gate_bias", up="up_bias"), options.get("save")
         self.gating = Gating(**chosen(**{name: name for name in Gating.__annotations__}))
-        self.added = [_wide(term) for term in chosen(b="down_bias", r="residual").values()]
+        self.added = [wide(term) for term in chosen(b="down_bias", r="residual").values()]
         norm = chosen(weight="norm_weight", eps="eps", offset="norm_offset")
         self.norm = {"x": x, **norm} if "weight" in norm else None
-        self.h = _wide(x) if self.norm is None else rms_norm(**self.norm)
+        with np.errstate(over="ignore"):
+            self.h = wide(x) if self.norm is None else overflowed(rms_norm(**self.norm), x.dtype)
 
     def panels(self) -> Iterator[slice]:
         """Of the inner dimension."""
@@ -96,19 +109,24 @@ class _Mlp:
 
     def weight(self, name: str, panel: slice) -> np.ndarray:
         weight = self.weights[name]
-        return _wide(values(weight[:, panel] if name == "down" else weight[panel]))
+        return wide(values(weight[:, panel] if name == "down" else weight[panel]))
 
     def projection(self, name: str, panel: slice) -> np.ndarray:
         return self.h @ self.weight(name, panel).T + self._bias(name, panel)
 
-    def projection_and_error(
-        self, name: str, panel: slice, h_error: Any
-    ) -> tuple[np.ndarray, np.ndarray]:
-        value, bias = self.projection(name, panel), self._bias(name, panel)
-        terms, weight = self.h.shape[-1] + 1, np.abs(self.weight(name, panel))
-        error = _spread(self.h, h_error, terms, self.weights[name]) @ weight.T
-        error += sum_error(terms, 0, value - bias)
-        return value, error + 2 * ROUNDOFF * (np.abs(value) + np.abs(bias))
+    def rounded_h(self, chip_errors: bool) -> Inexact:
+        if self.norm is None:
+            return self.h, 0.0
+        x = self.norm["x"]
+        error = rms_norm_tolerance(**self.norm | {"x": x.astype("f4")}, chip_errors=chip_errors)
+        return once_rounded(self.h, error, x.dtype)
+
+    def inexact_projection(self, name: str, panel: slice, h: Inexact) -> Inexact:
+        weight, bias, terms = self.weight(name, panel), self._bias(name, panel), h[0].shape[-1] + 1
+        sums = h[0] @ weight.T
+        error = product_errors(*h, terms, self.weights[name]) @ np.abs(weight).T
+        error += sum_error(terms, 0, sums) + 2 * ROUNDOFF * (np.abs(sums + bias) + np.abs(bias))
+        return sums + bias, error
 
     def results(self, out: Any, gates: list[np.ndarray], ups: list[np.ndarray]) -> Any:
         if not self.saves:
@@ -116,14 +134,4 @@ class _Mlp:
         return out, *(np.moveaxis(np.concatenate(each, -1), -1, 0) for each in (gates, ups))
 
     def _bias(self, name: str, panel: slice) -> Any:
-        return _wide(self.biases[name][panel]) if name in self.biases else 0.0
-
-
-def _spread(factor: np.ndarray, error: Any, terms: int, weight: Any) -> np.ndarray:
-    """What each product of `factor` adds to a sum's error, for each unit of the weight."""
-    most = np.abs(factor) + error
-    return error + sum_error(terms, most, 0) + scaling_error(weight) * most
-
-
-def _wide(array: np.ndarray) -> np.ndarray:
-    return np.asarray(array).astype(np.float64)
+        return wide(self.biases[name][panel]) if name in self.biases else 0.0

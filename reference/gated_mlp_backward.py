@@ -11,8 +11,8 @@ from .gated_activation_backward import (
     gated_activation_backward_tolerance,
 )
 from .gating import Gating
-from .quantized import is_quantized, scaling_error, values
-from .rounding import ROUNDOFF, sum_error, with_rounding
+from .quantized import is_quantized, product_errors, values
+from .rounding import ROUNDOFF, overflowed, sum_error, with_rounding
 
 _OPERANDS = ("x", "w_gate", "w_up", "w_down", "gate", "up", "d_out")
 
@@ -24,8 +24,7 @@ class _Inexact(NamedTuple):
     def times(self, other: Any) -> "_Inexact":
         """A matmul with an exact array or a weight, summed in float32."""
         exact, terms = values(other).astype(np.float64), other.shape[0] + 1
-        value, most = self.value @ exact, np.abs(self.value) + self.error
-        spread = self.error + sum_error(terms, most, 0) + scaling_error(other, True) * most
+        value, spread = self.value @ exact, product_errors(*self, terms, other, over_rows=True)
         error = spread @ np.abs(exact) + sum_error(terms, 0, value) + 2 * ROUNDOFF * np.abs(value)
         return _Inexact(value, error)
 
@@ -86,7 +85,10 @@ def _through_the_gating(
     exact = (*gradients, gated_activation(gate, up, **gating))
     errors = gated_activation_backward_tolerance(gate, up, d_middle, d_out_error=off, **inexact)
     errors += (gated_activation_tolerance(gate, up, **inexact),)
-    return [_Inexact(*each) for each in zip(exact, errors, strict=True)]
+    return [
+        _Inexact(overflowed(value, gate.dtype), error)
+        for value, error in zip(exact, errors, strict=True)
+    ]
 
 
 def _is_wanted(source: Any, flag: bool) -> bool:

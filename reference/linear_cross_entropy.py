@@ -14,6 +14,7 @@ from .rounding import (
     online_exp_error,
     sum_error,
     underflow,
+    wide,
 )
 
 BLOCK_LOGITS = 2**20
@@ -52,10 +53,6 @@ def logits_of(
             own = (function_error(bool(chip_errors)) + 4 * ROUNDOFF) * np.abs(exact)
             error = slope * error + own + softcap * underflow("float32")
         yield Logits(rows, exact, error)
-
-
-def wide(array: Any) -> np.ndarray:
-    return np.asarray(array).astype(np.float64, copy=False)
 
 
 def inverse(divisor: Any) -> np.ndarray:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from .linear_cross_entropy import inverse, logits_of, wide
+from .linear_cross_entropy import inverse, logits_of
 from .quantized import is_quantized, scaling_error, values
 from .rounding import (
     ROUNDOFF,
@@ -15,6 +15,7 @@ from .rounding import (
     rounding_error,
     sum_error,
     underflow,
+    wide,
     with_rounding,
 )
 

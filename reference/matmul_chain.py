@@ -8,7 +8,7 @@ import numpy as np
 
 from .matmul import SUMMATION_ERROR as SUMMATION_ERROR
 from .matmul import matmul, matmul_tolerance
-from .rounding import sum_error, with_rounding
+from .rounding import overflowed, sum_error, with_rounding
 
 MIDDLE_AT_ONCE = 2**19
 """Elements of `a @ b0`, which may be far larger than the operands and the result."""
@@ -22,10 +22,12 @@ def matmul_chain(
     activation: str | None = None,
     mesh: Any = None,
 ) -> np.ndarray:
-    """Neither the middle nor the result is rounded. A mesh changes nothing."""
+    """Neither the middle nor the result is rounded, but the middle may overflow."""
     rows, out = np.atleast_2d(a), np.zeros(())
     for first, second in _panels(rows, b0, b1):
-        out = out + matmul(matmul(rows, first, activation=activation), second)
+        with np.errstate(all="ignore"):
+            middle = overflowed(matmul(rows, first, activation=activation), a.dtype)
+            out = out + matmul(middle, second)
     return out[..., 0, :] if a.ndim == 1 else out
 
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .matmul import matmul
-from .quantized import scaling_error, values
+from .quantized import product_errors, values
 from .rms_norm import inverse_rms, inverse_rms_error
 from .rope import for_heads, in_layout, quarter_turn, rope
 from .rounding import ROUNDOFF, roundoff, sum_error, underflow, with_rounding
@@ -84,10 +84,9 @@ def _rounded(h: Value, x: np.ndarray, eps: float) -> Value:
 
 def _projected(h: Value, weight: np.ndarray, bias: np.ndarray | None, dim: int) -> Value:
     """As (batch, tokens, heads, dim)."""
-    terms, rounded, weight = h.exact.shape[2] + 1, scaling_error(weight), values(weight)
+    terms = h.exact.shape[2] + 1
+    each, weight = product_errors(*h, terms, weight), values(weight)
     product = matmul(h.exact, weight, transpose_b=True)
-    size = np.abs(h.exact) + h.error
-    each = h.error + sum_error(terms, size, 0) + rounded * size
     error = matmul(each, np.abs(weight), transpose_b=True) + sum_error(terms, 0, product)
     exact = product if bias is None else product + bias.astype(np.float64)
     error += 2 * ROUNDOFF * (np.abs(product) + np.abs(exact)) + terms * underflow(np.float32)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from .rounding import ROUNDOFF, as_dtype, roundoff
+from .rounding import ROUNDOFF, as_dtype, roundoff, sum_error
 
 
 def is_quantized(weight: Any) -> bool:
@@ -37,3 +37,11 @@ def scaling_error(weight: Any, over_rows: bool = False) -> float:
     if not is_quantized(weight):
         return 0.0
     return 2 * ROUNDOFF + roundoff("bfloat16") * bool(over_rows or weight.format.block[1])
+
+
+def product_errors(
+    factor: np.ndarray, error: Any, terms: int, weight: Any, over_rows: bool = False
+) -> np.ndarray:
+    """What each product of an inexact `factor` adds to a sum's error, for a unit of the weight."""
+    most = np.abs(factor) + error
+    return error + sum_error(terms, most, 0) + scaling_error(weight, over_rows) * most

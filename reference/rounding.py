@@ -28,6 +28,10 @@ def as_dtype(dtype: Any) -> np.dtype:
     return np.dtype(getattr(ml_dtypes, dtype, dtype) if isinstance(dtype, str) else dtype)
 
 
+def wide(array: Any) -> np.ndarray:
+    return np.asarray(array).astype(np.float64, copy=False)
+
+
 def roundoff(dtype: Any) -> float:
     """The relative error of rounding a normal number to `dtype`."""
     return float(ml_dtypes.finfo(as_dtype(dtype)).eps) / 2
@@ -49,6 +53,24 @@ def rounding_error(magnitude: np.ndarray, dtype: Any) -> np.ndarray:
 def with_rounding(error: np.ndarray, exact: np.ndarray, dtype: Any) -> np.ndarray:
     """`error`, and then the one rounding of the result. Where that is not finite, it is exact."""
     return np.where(np.isfinite(exact), error + rounding_error(np.abs(exact) + error, dtype), 0)
+
+
+def overflowed(value: np.ndarray, dtype: Any) -> np.ndarray:
+    """An intermediate value that a kernel keeps in `dtype`: exact, but infinite past its range."""
+    kept = wide(value.astype(as_dtype(dtype)))
+    return np.where(np.isinf(kept), kept, value)
+
+
+def once_rounded(value: np.ndarray, error: Any, dtype: Any) -> tuple[np.ndarray, np.ndarray]:
+    """The same pair for a float32 within `error` of `value`, after its rounding to `dtype`.
+
+    Rounding keeps order, so most such ranges become one number. Past the range nothing is known.
+    """
+    ends = (value - error, value + error)
+    low, high = (wide(np.asarray(end, np.float32).astype(as_dtype(dtype))) for end in ends)
+    fits = np.isfinite(high - low)
+    error = np.where(fits, (high - low) / 2 + underflow(np.float32), np.inf)
+    return np.where(fits, (low + high) / 2, value), error
 
 
 def sum_error(terms: int, magnitudes: Any, total: Any) -> Any:

@@ -122,3 +122,8 @@ def test_nan_and_infinity_stay_in_their_row(target, bad, dtype):
     with nk.using(target=target):
         got = nk.matmul_chain(a, weights, weights)
     np.testing.assert_array_equal(got.astype(np.float64), expected)
+
+
+def test_a_middle_past_float16_is_infinite():
+    a, b0, b1 = (np.full((1, 1), value, np.float16) for value in (300, 300, 0.01))
+    assert np.isinf(checked(nk.matmul_chain, a, b0, b1))

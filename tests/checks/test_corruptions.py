@@ -209,6 +209,12 @@ def mlp(dtype="bfloat16", **terms):
     return {name: x / x.dtype.type(4) if "w_" in name else x for name, x in made.items()}
 
 
+def wide_mlp():
+    shapes = {"w_gate": (1024, 512), "w_up": (1024, 512), "w_down": (512, 1024)}
+    arguments = mlp(x=(9, 512), norm_weight=(512,), **shapes)
+    return arguments | {name: arguments[name] / BF16(8) for name in shapes}
+
+
 def mlp_gradient():
     return mlp(gate=(40, 9), up=(40, 9), d_out=(9, 32), up_bias=(40,)) | {"limit": 1.0}
 
@@ -341,6 +347,12 @@ CORRUPTIONS = {
         "no bias": as_if(down_bias=None),
         "an offset in the norm": as_if(norm_offset=0.1),
         "another activation": as_if(activation="gelu"),
+    },
+    ("gated_mlp", "a wide layer", wide_mlp): {
+        "a token times 1.03": changed(0, at=LAST_ROW, times=1.03),
+        "a column of the middle missing": as_if(w_up=zeroed(-1)),
+        "a column of x missing from the gate": as_if(w_gate=zeroed(np.s_[:, -1])),
+        "an offset in the norm": as_if(norm_offset=0.02),
     },
     ("gated_mlp", "float32", lambda: mlp("float32") | {"activation": "gelu", "save": True}): {
         "x in float16": as_if(0, x=through(np.float16)),
