@@ -51,9 +51,14 @@ def _fields(records: Iterable[Any], with_defaults: bool) -> dict[str, Any]:
         for field in dataclasses.fields(record):
             value = getattr(record, field.name)
             if value is not None and (with_defaults or value != field.default):
-                nested = dataclasses.is_dataclass(value)
-                found[field.name] = _fields([value], with_defaults) if nested else value
+                found[field.name] = _plain(value, with_defaults)
     return found
+
+
+def _plain(value: Any, with_defaults: bool) -> Any:
+    if isinstance(value, tuple):
+        return [_plain(each, with_defaults) for each in value]
+    return _fields([value], with_defaults) if dataclasses.is_dataclass(value) else value
 
 
 @functools.lru_cache(maxsize=16)

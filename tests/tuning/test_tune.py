@@ -9,7 +9,9 @@ import pytest
 
 import nki_kernels as nk
 from nki_kernels.cli.main import main
+from nki_kernels.core.op import Planner
 from nki_kernels.ops.matmul import matmul_plan
+from nki_kernels.ops.registry import OPS
 from nki_kernels.tuning import cache
 from nki_kernels.tuning import tune as tune_module
 from nki_kernels.tuning.lookup import Choice, tuned
@@ -152,18 +154,21 @@ def test_the_command_tunes_what_the_op_then_looks_up(capsys):
         matmul_plan(A, B.transpose(), transpose_b=True, bias=nk.Spec((600,), "float32"))
 
 
-@pytest.mark.parametrize(
-    "line",
-    [
-        "attention --shape 1x2x256x64 --kv-heads 1 --causal",
-        "attention-backward --shape 1x2x256x64 --kv-heads 1 --causal",
-        "decode-attention --shape 2x2x1x64 --kv-heads 1 --keys 512",
-        "matmul-chain --shape 64x64x256x64 --activation relu --mesh m=2",
-        "softmax --shape 100x100",
-    ],
-)
-def test_the_command_tunes_every_op(line, capsys):
-    status, out, _ = run(capsys, f"{line} --trials 2")
+OPTIONS = {
+    "matmul": "--shape 8x256x256 --transpose-b --quantize int8",
+    "attention": "--shape 1x2x256x64 --kv-heads 1 --causal",
+    "attention_backward": "--shape 1x2x256x64 --kv-heads 1 --causal",
+    "varlen_attention": "--shape 2x2x100x64 --kv-heads 1 --causal",
+    "decode_attention": "--shape 2x2x1x64 --kv-heads 1 --keys 512",
+    "matmul_chain": "--shape 64x64x256x64 --activation relu --mesh m=2",
+    "gated_mlp": "--shape 8x64x300 --norm --residual bf16 --quantize fp8 --block 128",
+    "softmax": "--shape 100x100",
+}
+
+
+@pytest.mark.parametrize("op", [name for name, op in OPS.items() if isinstance(op.plans, Planner)])
+def test_the_command_tunes_every_op_that_has_choices(op, capsys):
+    status, out, _ = run(capsys, f"{op.replace('_', '-')} {OPTIONS[op]} --trials 2")
     assert status == 0
     assert "us modelled" in out
 
@@ -173,6 +178,9 @@ def test_the_command_tunes_every_op(line, capsys):
     [
         ("--shape 8x8", "MxKxN"),
         ("--shape 8x8x8 --causal", "--causal is not an option of matmul"),
+        ("rms-norm --shape 8x8", "rms-norm is planned by a rule of thumb"),
+        ("softmax --shape 8x8 --quantize fp8", "--quantize is not an option of softmax"),
+        ("gated-mlp --shape 8x8x8 --block 128", "add --quantize"),
         ("conv --shape 8x8x8", "op 'conv' is unknown"),
     ],
 )

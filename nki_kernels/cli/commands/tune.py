@@ -4,6 +4,7 @@ import inspect
 import itertools
 from typing import Annotated, Any
 
+import numpy as np
 import typer
 
 from nki_kernels.arrays import Spec
@@ -12,6 +13,7 @@ from nki_kernels.cli.commands import attention as attention_command
 from nki_kernels.cli.commands import matmul as matmul_command
 from nki_kernels.cli.operands import RANDOM
 from nki_kernels.cli.progress import Stages, showing_progress
+from nki_kernels.ops.matmul.quantize import quantize
 from nki_kernels.ops.registry import OPS
 from nki_kernels.runtime.settings import using
 from nki_kernels.tuning.search import Progress
@@ -19,10 +21,13 @@ from nki_kernels.tuning.tune import DEFAULT_TRIALS, tune
 
 Arguments = dict[str, Any]
 _SHAPE = (
-    "MxKxN or BATCHxMxKxN; for the chain MxKxHxN; for softmax ROWSxCOLUMNS; "
-    "for attention BATCHxHEADSxLENGTHxDIM. May be repeated."
+    "MxKxN or BATCHxMxKxN; for the chain MxKxHxN; for the MLP TOKENSxHIDDENxINNER; "
+    "for softmax ROWSxCOLUMNS; for attention BATCHxHEADSxLENGTHxDIM. May be repeated."
 )
-_NAMES = "matmul, matmul-chain, softmax, attention, attention-backward or decode-attention"
+_NAMES = (
+    "matmul, matmul-chain, gated-mlp, softmax, attention, attention-backward, varlen-attention "
+    "or decode-attention"
+)
 
 
 def _option(text: str, *names: str) -> Any:
@@ -37,7 +42,10 @@ def command(
     transpose_b: Annotated[bool, _option("Matmul: B is stored (N, K).", "--transpose-b")] = False,
     scale: Annotated[float | None, _option("With this number as the scale.")] = None,
     bias: Annotated[str | None, _option("Matmul: with a bias (N,) of this dtype.")] = None,
-    residual: Annotated[str | None, _option("Matmul: with a residual of this dtype.")] = None,
+    residual: Annotated[str | None, _option("Matmul, MLP: with a residual of this dtype.")] = None,
+    norm: Annotated[bool, _option("MLP: with its RMSNorm.", "--norm")] = False,
+    quantize: Annotated[str | None, _option("Matmul, MLP: weights in fp8 or int8.")] = None,
+    block: Annotated[int | None, _option("With --quantize: 128 for scales of blocks.")] = None,
     activation: options.Activation = None,
     out_dtype: options.OutDtype = None,
     compute_dtype: Annotated[str | None, _option("Matmul: multiply float32 as this.")] = None,
@@ -58,6 +66,8 @@ def command(
 ) -> None:
     """Time the legal plans of a problem, and keep the fastest in the tuning cache."""
     name, dtype = op.replace("-", "_"), options.parse_dtype(dtype)
+    if name in OPS and name not in _OPERANDS:
+        raise ValueError(f"{op} is planned by a rule of thumb, with no choices: tune {_NAMES}")
     if name not in _OPERANDS:
         raise ValueError(f"op {op!r} is unknown: use one of {_NAMES}")
     given = options.chosen(
@@ -66,6 +76,9 @@ def command(
         scale=scale,
         bias=bias,
         residual=residual,
+        norm=norm,
+        quantize=quantize,
+        block=block,
         activation=activation,
         out_dtype=out_dtype and options.parse_dtype(out_dtype),
         compute_dtype=compute_dtype and options.parse_dtype(compute_dtype),
@@ -79,7 +92,8 @@ def command(
         mesh=options.parse_mesh(mesh),
     )
     function = OPS[name].function
-    calls = {text: _OPERANDS[name](text, dtype, dict(given)) for text in shape}
+    with using(mode, target, lnc):  # The chip decides which fp8 a weight has.
+        calls = {text: _OPERANDS[name](text, dtype, dict(given)) for text in shape}
     for option, value in calls[shape[0]].items():
         names_a_dtype = option in ("bias", "residual") and isinstance(value, str)
         if names_a_dtype or option not in inspect.signature(function).parameters:
@@ -102,11 +116,37 @@ def _matmul(text: str, dtype: str, given: Arguments) -> Arguments:
     (*batch, m, _), (*_, n) = matmul_command.stored_shapes(text, False, False)
     for name, shape in (("bias", (n,)), ("residual", (*batch, m, n))):
         if name in given:
-            # The matmul command's random terms are float32.
-            term_dtype = "float32" if given[name] == RANDOM else options.parse_dtype(given[name])
-            given[name] = Spec(shape, term_dtype)
+            given[name] = _term(given[name], shape)
     a, b = matmul_command.stored_shapes(text, "transpose_a" in given, "transpose_b" in given)
-    return given | {"a": Spec(a, dtype), "b": Spec(b, dtype)}
+    weights = _weights(given, dtype, b=b)
+    return given | {"a": Spec(a, dtype)} | weights
+
+
+def _mlp(text: str, dtype: str, given: Arguments) -> Arguments:
+    tokens, hidden, inner = options.parse_shape(text, "TOKENSxHIDDENxINNER")
+    if "residual" in given:
+        given["residual"] = _term(given["residual"], (tokens, hidden))
+    if given.pop("norm", False):
+        given["norm_weight"] = Spec((hidden,), dtype)
+    first, last = (inner, hidden), (hidden, inner)
+    weights = _weights(given, dtype, w_gate=first, w_up=first, w_down=last)
+    return given | {"x": Spec((tokens, hidden), dtype)} | weights
+
+
+def _term(dtype: str, shape: tuple[int, ...]) -> Spec:
+    """The matmul command's random terms are float32."""
+    return Spec(shape, "float32" if dtype == RANDOM else options.parse_dtype(dtype))
+
+
+def _weights(given: Arguments, dtype: str, **shapes: tuple[int, ...]) -> Arguments:
+    """It takes the options of weights in 8 bits out of those `given`."""
+    codes, block = given.pop("quantize", None), given.pop("block", None)
+    if block is not None and codes is None:
+        raise ValueError("--block is for weights in 8 bits: add --quantize fp8, or leave it out")
+    specs = {name: Spec(shape, dtype) for name, shape in shapes.items()}
+    return (
+        specs if codes is None else {n: quantize(w, codes, block=block) for n, w in specs.items()}
+    )
 
 
 def _chain(text: str, dtype: str, given: Arguments) -> Arguments:
@@ -126,6 +166,17 @@ def _backward(text: str, dtype: str, given: Arguments) -> Arguments:
     return given | {"out": q, "lse": Spec(q.shape[:3], "float32"), "d_out": q}
 
 
+def _varlen(text: str, dtype: str, given: Arguments) -> Arguments:
+    """So many sequences of one length."""
+    given = _attention(text, dtype, given)
+    for name in "qkv":
+        batch, heads, length, dim = given[name].shape
+        given[name] = Spec((batch * length, heads, dim), dtype)
+        if name != "v":
+            given[f"cu_seqlens_{name}"] = np.arange(batch + 1) * length
+    return given
+
+
 def _decode(text: str, dtype: str, given: Arguments) -> Arguments:
     given = _attention(text, dtype, given)
     caches = {f"{name}_cache": given.pop(name) for name in "kv"}
@@ -135,9 +186,11 @@ def _decode(text: str, dtype: str, given: Arguments) -> Arguments:
 _OPERANDS = {
     "matmul": _matmul,
     "matmul_chain": _chain,
+    "gated_mlp": _mlp,
     "softmax": lambda text, dtype, given: given | {"x": Spec(options.parse_shape(text), dtype)},
     "attention": _attention,
     "attention_backward": _backward,
+    "varlen_attention": _varlen,
     "decode_attention": _decode,
 }
 
