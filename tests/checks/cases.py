@@ -2,7 +2,7 @@
 
 import contextlib
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import ml_dtypes
 import numpy as np
@@ -21,10 +21,11 @@ from tests.decode.helpers import restyled, step
 
 DOCUMENTED_REFUSALS = re.compile(
     "which the chip can't multiply|float8_e4m3fn, which trn. lacks|casts float32 inputs, but"
-    "|gives fractions|logical cores at LNC|can't be cut into launches within"
-    r"|launches of \d+ instructions"
+    "|gives fractions|logical cores at LNC"
 )
 """What independent draws may run into. Any other error is a fault, unless a plan is pinned."""
+TOO_FEW_INSTRUCTIONS = re.compile(r"can't be cut into launches within|launches of \d+ instructions")
+"""What a drawn limit may cause. The call must then run under the usual one."""
 
 
 class RefusedError(Exception):
@@ -146,6 +147,21 @@ class Case:
 
     def run(self):
         """Check the call, and give the largest share of a tolerance that any element uses."""
+        return self.within_limits(Case._checked)
+
+    def within_limits(self, function):
+        """`function(case)`, without the drawn limit on instructions if that is too tight."""
+        try:
+            return function(self)
+        except ValueError as error:
+            if "max_instructions" not in self.settings or not TOO_FEW_INSTRUCTIONS.search(
+                str(error)
+            ):
+                raise
+        settings = {name: x for name, x in self.settings.items() if name != "max_instructions"}
+        return function(replace(self, settings=settings))
+
+    def _checked(self):
         arguments = self.values()
         written = {name: arguments.get(name) for name in CACHES if "positions" in arguments}
         copies = {name: x.copy(order="K") for name, x in written.items() if x is not None}

@@ -54,13 +54,16 @@ def test_no_tokens_write_nothing(shape, positions):
 @pytest.mark.slow
 @given(projections().filter(lambda case: "positions" in case.arguments))
 def test_any_call(case):
-    with nk.using(**case.settings):
-        try:
+    def appends(case):
+        with nk.using(**case.settings):
             assert_appends(case.values())
-        except (TypeError, ValueError) as error:
-            if not DOCUMENTED_REFUSALS.search(str(error)):
-                raise
-            reject()
+
+    try:
+        case.within_limits(appends)
+    except (TypeError, ValueError) as error:
+        if not DOCUMENTED_REFUSALS.search(str(error)):
+            raise
+        reject()
 
 
 @pytest.mark.parametrize(
