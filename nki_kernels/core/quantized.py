@@ -103,7 +103,10 @@ class Quantized:
         codes, format, scales = self.codes.reshape(*shape), self.format, self.scales
         if codes.ndim < 2 or codes.shape[-1] != self.shape[-1]:
             raise ValueError(f"{self} can't take shape {codes.shape}: keep its last axis")
-        if codes.shape[-2] != self.shape[-2]:
+        if not math.prod(codes.shape[:-1]):  # With no rows, no scale matters.
+            format = replace(format, offset=(0, format.offset[1]))
+            scales = np.zeros_like(scales, shape=scales_shape(codes.shape, format))
+        elif codes.shape[-2] != self.shape[-2]:
             height = math.gcd(format.block[0], format.offset[0], self.shape[-2], codes.shape[-2])
             scales = _repeated_rows(scales, format.block[0] // height)
             first = format.offset[0] // height

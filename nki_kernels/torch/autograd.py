@@ -27,6 +27,7 @@ def differentiate(op: Op, gradients: Gradients, reads: Collection[str]) -> None:
         values = arguments | dict(zip(ctx.results, outputs, strict=True))
         save(ctx, arguments.keys(), {name: x for name, x in values.items() if name in reads})
         ctx.set_materialize_grads("out" not in reads and "lse" not in reads)
+        ctx.mark_non_differentiable(*(values[name] for name in op.saved))
 
     @as_in_forward
     def backward(ctx: Any, *upstream: Tensor | None) -> tuple[Tensor | None, ...]:
@@ -34,6 +35,24 @@ def differentiate(op: Op, gradients: Gradients, reads: Collection[str]) -> None:
         return input_gradients(ctx, gradients, dict(zip(names, upstream, strict=True)))
 
     DESCRIBED[op].register_autograd(backward, setup_context=setup_context)
+
+
+def differentiate_saving(op: Op, gradients: Gradients) -> None:
+    """The same for an op with `saved` results. If a call saved none, its backward runs it again."""
+    names = list(parameters(op.schema))
+
+    def with_saved(saved: Arguments, wanted: Collection[str]) -> dict[str, Tensor]:
+        if not saved["save"]:
+            again = DESCRIBED[op](**{name: saved.get(name) for name in names} | {"save": True})
+            saved = saved | dict(zip(op.saved, again[-len(op.saved) :], strict=True))
+        return gradients(saved, wanted)
+
+    differentiate(op, with_saved, {*names, *op.saved} - {"residual"})
+
+
+def learns(*tensors: Tensor | None) -> bool:
+    """Whether autograd follows any of them."""
+    return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
 
 
 def save(ctx: Any, inputs: Collection[str], values: Arguments) -> None:

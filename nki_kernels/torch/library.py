@@ -49,6 +49,8 @@ def custom_op(
         if not op.results(arguments):  # It only updates, and returns what it was given.
             return run(_for_effect(op.function), **arguments)
         made = body(arguments) if body else run(op.function, **arguments)
+        if not body and op.saved and not arguments["save"]:
+            made = *([made] if isinstance(made, Tensor) else made), *[None] * len(op.saved)
         return made if isinstance(made, Tensor) else _filled(arguments, made)
 
     fake = functools.partial(_fake, op)
@@ -206,7 +208,7 @@ def autocast_input(value: Any) -> Any:
 def _refuse_derivative(name: str, ctx: Any, *gradients: Any) -> None:
     raise NotImplementedError(
         f"the kernels have no derivative of {name}, and so no second derivative of attention, "
-        "softmax or a fused activation: compute that part with PyTorch's own functions"
+        "softmax or a fused layer: compute that part with PyTorch's own functions"
     )
 
 

@@ -11,9 +11,14 @@ from nki_kernels.ops.mlp.arguments import GATING, WEIGHTS, check_gating, check_s
 from nki_kernels.ops.mlp.backward import GATED_MLP_BACKWARD
 from nki_kernels.ops.mlp.forward import GATED_MLP, TERMS
 from nki_kernels.torch.arguments import check_numbers, check_optional, check_rank
-from nki_kernels.torch.autograd import as_in_forward, input_gradients, save
-from nki_kernels.torch.launch import run
-from nki_kernels.torch.library import Arguments, autocast_input, custom_op
+from nki_kernels.torch.autograd import (
+    as_in_forward,
+    differentiate_saving,
+    input_gradients,
+    learns,
+    save,
+)
+from nki_kernels.torch.library import Arguments, autocast_dtype, autocast_input, custom_op
 from nki_kernels.torch.matmul_ops import (
     beside,
     check_one_dtype,
@@ -23,7 +28,7 @@ from nki_kernels.torch.matmul_ops import (
     sharded_on,
     summed,
 )
-from nki_kernels.torch.sums import add
+from nki_kernels.torch.normed import norm_gradients, normed_again
 from nki_kernels.torch.tensors import check_floats
 
 _TENSORS = ("x", *WEIGHTS, *TERMS)
@@ -61,15 +66,13 @@ def gated_mlp(
     options |= {"limit": limit, "alpha": alpha, "up_offset": up_offset}
     check_numbers(**options)
     options["activation"] = activation
-    x, w_gate, w_up, w_down = (autocast_input(each) for each in (x, w_gate, w_up, w_down))
-    tensors = {"x": x, "w_gate": w_gate, "w_up": w_up, "w_down": w_down} | terms
+    weights = dict(zip(WEIGHTS, map(autocast_input, (w_gate, w_up, w_down)), strict=True))
+    tensors = {"x": x} | weights | terms
     check_shapes(tensors)
-    learns = any(each is not None and each.requires_grad for each in tensors.values())
-    if not (learns and torch.is_grad_enabled()):
-        return _forward(tensors | options, save=False)[0]
-    options["adds_x"] = residual is x
+    if not learns(*tensors.values()):
+        return _forward(tensors | options | {"x": autocast_input(x)}, save=False)[0]
     tensors["residual"] = None if residual is x else residual
-    return _GatedMlp.apply(*tensors.values(), options)
+    return _GatedMlp.apply(*tensors.values(), options, autocast_dtype(x), residual is x)
 
 
 def gated_activation(
@@ -89,12 +92,8 @@ def gated_activation(
 
 def _check_mlp(arguments: Arguments) -> None:
     check_one_dtype(*(arguments[name] for name in ("x", *WEIGHTS)))
+    check_shapes(arguments)
     check_gating(arguments)
-
-
-def _three_results(arguments: Arguments) -> tuple[Tensor | None, ...]:
-    made = run(GATED_MLP.function, **arguments)
-    return made if arguments["save"] else (made, None, None)
 
 
 def _check_activation(arguments: Arguments) -> None:
@@ -103,7 +102,7 @@ def _check_activation(arguments: Arguments) -> None:
     check_gating(arguments)
 
 
-_mlp = custom_op(GATED_MLP, _three_results, _check_mlp)
+_mlp = custom_op(GATED_MLP, check=_check_mlp)
 _mlp_backward = custom_op(GATED_MLP_BACKWARD)
 custom_op(GATED_ACTIVATION, check=_check_activation)
 
@@ -120,20 +119,12 @@ def _forward(arguments: Arguments, save: bool) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def _gradients(saved: Arguments, wanted: Collection[str]) -> dict[str, Tensor]:
-    x, norm_weight, d_out = saved["x"], saved["norm_weight"], summed(saved["d_out"], saved["x"])
-    norm = (saved["eps"], saved["norm_offset"])
-    normed = x
-    if norm_weight is not None and ("w_gate" in wanted or "w_up" in wanted):
-        normed = _OPS.rms_norm(x, norm_weight, *norm)
+    x, d_out = saved["x"], summed(saved["d_out"], saved["x"])
+    normed = normed_again(saved) if "w_gate" in wanted or "w_up" in wanted else x
     needs_normed = "x" in wanted or "norm_weight" in wanted
     found = _product_gradients(saved, normed, d_out.to(x.dtype), wanted, needs_normed)
     if needs_normed:
-        d_normed, around = summed(found["x"], like=x), d_out if saved["adds_x"] else None
-        if norm_weight is not None:
-            both = _OPS.rms_norm_backward(x, norm_weight, d_normed, *norm, around)
-            found["x"], found["norm_weight"] = both
-        elif around is not None:
-            found["x"] = add(d_normed, around, x.dtype)
+        found |= norm_gradients(saved, found["x"], d_out if saved.get("adds_x") else None)
     if "down_bias" in wanted:
         rows = beside(saved["w_down"], 1, d_out)[None].flatten(0, -2)
         found["down_bias"] = column_sums(rows, saved["down_bias"].dtype).flatten()
@@ -156,18 +147,20 @@ def _product_gradients(
     return dict(zip(("x", *WEIGHTS, *biases), made, strict=True))
 
 
+differentiate_saving(GATED_MLP, _gradients)
+
+
 class _GatedMlp(torch.autograd.Function):
     """It keeps x, gate and up. The backward pass norms and gates again, but repeats no product."""
 
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> Tensor:
-        tensors, options = dict(zip(_TENSORS, inputs, strict=False)), inputs[-1]
-        arguments = tensors | options
-        if arguments.pop("adds_x"):
-            arguments["residual"] = arguments["x"]
-        out, gate, up = _forward(arguments, save=True)
-        kept = {"gate": gate, "up": up, "residual": None}
-        save(ctx, (*_TENSORS, "options"), tensors | options | kept)
+        *tensors, options, dtype, adds_x = inputs
+        x = tensors[0]  # It is lowered here, so that its two gradients meet in its own dtype.
+        arguments = dict(zip(_TENSORS, tensors, strict=True)) | options | {"x": x.to(dtype)}
+        out, gate, up = _forward(arguments | {"residual": x} if adds_x else arguments, save=True)
+        kept = {"gate": gate, "up": up, "residual": None, "adds_x": adds_x}
+        save(ctx, (*_TENSORS, "options", "dtype", "adds_x"), arguments | kept)
         return out
 
     @staticmethod

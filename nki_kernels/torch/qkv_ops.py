@@ -11,12 +11,17 @@ from nki_kernels.ops.qkv.arguments import VECTORS, WEIGHTS, check_shapes, has_ca
 from nki_kernels.ops.qkv.input_gradient import QKV_INPUT_GRADIENT
 from nki_kernels.ops.qkv.projection import QKV_PROJECTION, QKV_PROJECTION_CACHED
 from nki_kernels.torch.arguments import check_numbers, check_optional, check_rank, check_tables
-from nki_kernels.torch.autograd import as_in_forward, input_gradients, save
+from nki_kernels.torch.autograd import (
+    as_in_forward,
+    differentiate_saving,
+    input_gradients,
+    learns,
+    save,
+)
 from nki_kernels.torch.cache import Indices, Scale, as_indices, cache_options, local_shares
-from nki_kernels.torch.launch import run
-from nki_kernels.torch.library import Arguments, autocast_input, custom_op
+from nki_kernels.torch.library import Arguments, autocast_dtype, autocast_input, custom_op
 from nki_kernels.torch.matmul_ops import beside, check_one_dtype, column_sums, matmul, summed
-from nki_kernels.torch.sums import add
+from nki_kernels.torch.normed import norm_gradients, normed_again
 
 _TENSORS = ("x", *WEIGHTS, *VECTORS, "cos", "sin")
 _OPS = torch.ops.nki_kernels
@@ -57,12 +62,8 @@ def qkv_projection(
     """
     check_rank(0, x=x, wq=wq, wk=wk, wv=wv)
     terms = {"norm_weight": norm_weight, "q_bias": q_bias, "k_bias": k_bias, "v_bias": v_bias}
-    terms |= {
-        "q_norm_weight": q_norm_weight,
-        "k_norm_weight": k_norm_weight,
-        "cos": cos,
-        "sin": sin,
-    }
+    terms |= {"q_norm_weight": q_norm_weight, "k_norm_weight": k_norm_weight}
+    terms |= {"cos": cos, "sin": sin}
     check_optional(**terms)
     check_tables(cos, sin)
     check_numbers(eps=eps, norm_offset=norm_offset)
@@ -70,37 +71,28 @@ def qkv_projection(
     options["head_dim"] = checks.integer("head_dim", head_dim)
     options["interleaved"] = checks.flag("interleaved", interleaved)
     options["out_layout"] = checks.choice("out_layout", out_layout, checks.LAYOUTS)
-    lowered = [autocast_input(each) for each in (x, wq, wk, wv)]
-    tensors = dict(zip(_TENSORS, lowered, strict=False)) | terms
+    tensors = {"x": x} | dict(zip(WEIGHTS, map(autocast_input, (wq, wk, wv)), strict=True)) | terms
     check_shapes(tensors | options)
-    learns = any(each is not None and each.requires_grad for each in tensors.values())
-    passes_x = checks.flag("return_x", return_x) and tensors["x"] is x and x.requires_grad
-    cache: Arguments = {
-        "k_cache": k_cache,
-        "v_cache": v_cache,
-        "positions": as_indices("positions", positions),
-    }
+    passes_x = checks.flag("return_x", return_x) and x.requires_grad
+    cache: Arguments = {"k_cache": k_cache, "v_cache": v_cache}
+    cache["positions"] = as_indices("positions", positions)
     cache |= cache_options(block_table, k_scale, v_scale, cache_layout)
     if has_cache(cache):
-        made = _into_cache(tensors | options | cache, learns)
-    elif learns and torch.is_grad_enabled():
-        made = _QkvProjection.apply(*tensors.values(), options, passes_x)
+        made = _into_cache(tensors | options | cache | {"x": autocast_input(x)})
+    elif learns(*tensors.values()):
+        made = _QkvProjection.apply(*tensors.values(), options, autocast_dtype(x), passes_x)
     else:
-        made = _forward(tensors | options, save=False)[:3]
+        made = _forward(tensors | options | {"x": autocast_input(x)}, save=False)[:3]
     return (*made, x) if return_x and len(made) == 3 else made
-
-
-def _five_results(arguments: Arguments) -> tuple[Tensor | None, ...]:
-    made = run(QKV_PROJECTION.function, **arguments)
-    return made if arguments["save"] else (*made, None, None)
 
 
 def _check(arguments: Arguments) -> None:
     check_one_dtype(*(arguments[name] for name in ("x", *WEIGHTS)))
+    check_shapes(arguments)
 
 
-_projection = custom_op(QKV_PROJECTION, _five_results, _check)
-_cached = custom_op(QKV_PROJECTION_CACHED, _five_results, _check)
+_projection = custom_op(QKV_PROJECTION, check=_check)
+_cached = custom_op(QKV_PROJECTION_CACHED, check=_check)
 _input_gradient = custom_op(QKV_INPUT_GRADIENT)
 
 
@@ -108,11 +100,11 @@ def _forward(arguments: Arguments, save: bool) -> tuple[Tensor, ...]:
     return _projection(**arguments | {"x": beside(arguments["wq"], 0, arguments["x"])}, save=save)
 
 
-def _into_cache(arguments: Arguments, learns: bool) -> tuple[Tensor, ...]:
+def _into_cache(arguments: Arguments) -> tuple[Tensor, ...]:
     """With a cache of DTensors, each device works on its own share, and so makes that of q."""
     k_cache, v_cache = arguments["k_cache"], arguments["v_cache"]
     check_rank(4, k_cache=k_cache, v_cache=v_cache)
-    if torch.is_grad_enabled() and (learns or k_cache.requires_grad or v_cache.requires_grad):
+    if learns(k_cache, v_cache, *(arguments[name] for name in _TENSORS)):
         raise ValueError(
             "writing to a cache has no gradient, but an argument requires one: "
             "call qkv_projection under torch.no_grad(), or without the cache"
@@ -129,7 +121,7 @@ def _into_cache(arguments: Arguments, learns: bool) -> tuple[Tensor, ...]:
 
 
 def _gradients(saved: Arguments, wanted: Collection[str]) -> dict[str, Tensor]:
-    x, norm_weight, norm = saved["x"], saved["norm_weight"], (saved["eps"], saved["norm_offset"])
+    x, norm = saved["x"], (saved["eps"], saved["norm_offset"])
     found, d_sums = {}, []
     for name in "qkv":
         d_heads = _before_rope(saved, name)
@@ -140,13 +132,9 @@ def _gradients(saved: Arguments, wanted: Collection[str]) -> dict[str, Tensor]:
     found |= _weight_gradients(saved, d_sums, wanted)
     if "x" in wanted or "norm_weight" in wanted:
         weights = (saved[name] for name in WEIGHTS)
-        d_normed = summed(_input_gradient(*d_sums, *weights, saved["head_dim"], x.dtype), like=x)
-        around = None if saved["d_x"] is None else summed(saved["d_x"], like=x)
-        if norm_weight is not None:
-            both = _OPS.rms_norm_backward(x, norm_weight, d_normed, *norm, around)
-            found["x"], found["norm_weight"] = both
-        else:
-            found["x"] = d_normed if around is None else add(d_normed, around, x.dtype)
+        d_normed = _input_gradient(*d_sums, *weights, saved["head_dim"], x.dtype)
+        around = None if saved.get("d_x") is None else summed(saved["d_x"], like=x)
+        found |= norm_gradients(saved, d_normed, around)
     return found
 
 
@@ -165,9 +153,7 @@ def _weight_gradients(
     """And those of the biases."""
     normed, found = saved["x"], {}
     if any(name in wanted for name in WEIGHTS):
-        if saved["norm_weight"] is not None:
-            normed = _OPS.rms_norm(normed, saved["norm_weight"], saved["eps"], saved["norm_offset"])
-        normed = beside(saved["wq"], 0, normed).flatten(0, 1)
+        normed = beside(saved["wq"], 0, normed_again(saved)).flatten(0, 1)
     for name, d_sum in zip("qkv", d_sums, strict=True):
         rows, weight, bias = d_sum.flatten(0, 1), f"w{name}", f"{name}_bias"
         if weight in wanted:
@@ -177,18 +163,22 @@ def _weight_gradients(
     return found
 
 
+differentiate_saving(QKV_PROJECTION, _gradients)
+
+
 class _QkvProjection(torch.autograd.Function):
     """It keeps x, and what comes to a head's norm. The backward pass repeats only x's norm."""
 
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, ...]:
-        *tensors, options, passes_x = inputs
-        arguments = dict(zip(_TENSORS, tensors, strict=True)) | options
+        *tensors, options, dtype, passes_x = inputs
+        x = tensors[0]  # It is lowered here, so that its two gradients meet in its own dtype.
+        arguments = dict(zip(_TENSORS, tensors, strict=True)) | options | {"x": x.to(dtype)}
         has_norms = arguments["q_norm_weight"] is not None or arguments["k_norm_weight"] is not None
         q, k, v, q_unnormed, k_unnormed = _forward(arguments, save=has_norms)
         kept = {"q_unnormed": q_unnormed, "k_unnormed": k_unnormed}
-        save(ctx, (*_TENSORS, "options", "passes_x"), arguments | kept)
-        return (q, k, v, tensors[0].view_as(tensors[0])) if passes_x else (q, k, v)
+        save(ctx, (*_TENSORS, "options", "dtype", "passes_x"), arguments | kept)
+        return (q, k, v, x.view_as(x)) if passes_x else (q, k, v)
 
     @staticmethod
     @as_in_forward

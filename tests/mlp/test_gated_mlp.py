@@ -8,8 +8,10 @@ from hypothesis import strategies as st
 import nki_kernels as nk
 from nki_kernels.arrays import as_dtype
 from nki_kernels.chips import CHIPS
+from nki_kernels.core.split import typical_launch
 from nki_kernels.kernels.mlp.schedule import Blocking
 from nki_kernels.ops.mlp.plan import MlpPlan
+from nki_kernels.runtime.settings import current
 from nki_kernels.sharding.run import call_of
 from nki_kernels.tuning.lookup import choosing
 from tests.checks.cases import Random
@@ -41,6 +43,14 @@ def test_squares_that_overflow_float16_are_normed_to_ones():
     x, eye = np.full((2, 130), 8000, np.float16), np.eye(130, dtype=np.float16)
     norm = {"norm_weight": np.zeros(130, np.float16), "norm_offset": 1}
     assert (nk.gated_mlp(x, eye, eye, eye, activation="relu", **norm) == 1).all()
+
+
+def test_a_middle_past_float16_is_infinite_and_spoils_only_its_token():
+    x, ones = np.array([[300], [1]], np.float16), np.ones((2, 1), np.float16)
+    w_down = np.array([[0.01, 0.01], [0.01, -0.01]], np.float16)
+    out, gate, up = checked(nk.gated_mlp, x, ones, ones, w_down, save=True)
+    assert np.isfinite(out).tolist() == [[False, False], [True, True]]
+    checked(nk.gated_mlp_backward, x, ones, ones, w_down, gate, up, np.full_like(out, 2e4))
 
 
 @pytest.mark.parametrize(
@@ -117,6 +127,14 @@ def test_bad_arguments_are_named(change, error, message):
     arguments = dict(zip(("x", "w_gate", "w_up", "w_down"), operands(3, 5, 7), strict=True))
     with pytest.raises(error, match=message):
         nk.gated_mlp(**arguments | change)
+
+
+@pytest.mark.parametrize(("target", "lnc"), [("trn1", 1), ("trn3", 2)])
+def test_the_largest_published_layers_are_cut_into_launches(target, lnc):
+    """Llama 3.1 405B's, on its whole context."""
+    with nk.using(target=target, lnc=lnc):
+        _, launches = typical_launch(call_of(nk.gated_mlp, *specs(2**17, 16384, 53248)))
+        assert 1 < launches <= current().max_launches
 
 
 def test_too_many_launches_are_refused():

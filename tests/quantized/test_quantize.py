@@ -64,6 +64,11 @@ def test_slices_and_reshapes_keep_their_values(shape, block, data):
         assert np.array_equal(values(weight), whole)
 
 
+def test_a_slice_of_no_rows_within_a_block_can_be_reshaped():
+    weight = nk.quantize(random((5, 7)), "int8", block=128)[3:3].reshape(2, 0, 7)
+    assert weight.dequantize().shape == (2, 0, 7)
+
+
 @pytest.mark.parametrize("tokens", [2, 130])
 def test_blocks_that_a_reshape_has_cut_still_multiply(tokens):
     heads = nk.quantize(random((384, 200)), "fp8", block=128).reshape(4, 96, 200)

@@ -75,6 +75,32 @@ def test_autocast_keeps_a_float32_residual_stream():
     assert lowered(nkt.linear)(x, weight, residual=x).dtype == torch.float32
 
 
+@pytest.mark.parametrize("terms", [(), ("norm_weight",)])
+def test_under_autocast_a_kernel_adds_the_gradients_of_x_in_float32(terms):
+    lowered = torch.autocast("cpu", torch.bfloat16)(with_terms(nkt.gated_mlp, *terms, adds_x=True))
+    x, *others = mlp_tensors((3, 8), 12, *terms)
+    assert_only_kernels(lowered, [x, *others])
+    out = lowered(x.requires_grad_(), *map(torch.zeros_like, others))
+    assert torch.equal(torch.autograd.grad(out, x, x)[0], x)
+
+
+@pytest.mark.parametrize("save", [False, True])
+def test_the_custom_op_has_gradients_too(save):
+    def ours(*tensors):
+        out, gate, up = torch.ops.nki_kernels.gated_mlp(*tensors, save=save)
+        assert (gate.requires_grad, up.requires_grad) == (False, False)
+        return out
+
+    assert_same_function(ours, plain_mlp, mlp_tensors((2, 3, 8), 12, *EVERY_TERM))
+
+
+@pytest.mark.slow
+def test_opcheck():
+    tensors = tuple(x.requires_grad_() for x in mlp_tensors((3, 8), 12, "norm_weight"))
+    checks = torch.library.opcheck(torch.ops.nki_kernels.gated_mlp.default, tensors)
+    assert set(checks.values()) == {"SUCCESS"}
+
+
 def three_ops(x, w_gate, w_up, w_down, norm_weight):
     x = nkt.gated_mlp(x, w_gate, w_up, w_down, norm_weight=norm_weight, residual=x)
     middle = nkt.gated_activation(nkt.linear(x, w_gate), nkt.linear(x, w_up), limit=1.0)

@@ -72,6 +72,26 @@ def test_autocast_lowers_the_products_and_leaves_the_residual():
     assert_close(torch.autograd.grad(q.sum(), x)[0], expected[0], torch.bfloat16)
 
 
+def test_under_autocast_a_kernel_adds_the_gradients_of_x_in_float32():
+    projection = joined(nkt.qkv_projection, "norm_weight", return_x=True)
+    x, *others = qkv_tensors((2, 5, 12), 4, 2, 8, "norm_weight")
+    assert_only_kernels(torch.autocast("cpu", torch.bfloat16)(projection), [x, *others])
+    with torch.autocast("cpu", torch.bfloat16):
+        *_, residual = nkt.qkv_projection(
+            x.requires_grad_(), *others[:3], head_dim=8, return_x=True
+        )
+    assert torch.equal(torch.autograd.grad(residual, x, x)[0], x)
+
+
+def test_the_custom_op_has_gradients_too():
+    def ours(*tensors):
+        made = torch.ops.nki_kernels.qkv_projection(*tensors, COS, SIN, 8)
+        return torch.cat([result.flatten() for result in made])
+
+    stock = joined(plain_qkv, *EVERY_TERM, **TABLES)
+    assert_same_function(ours, stock, qkv_tensors((2, 5, 12), 4, 2, 8, *EVERY_TERM))
+
+
 @pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_k_and_v_go_to_the_cache(compiled):
     tensors = qkv_tensors((2, 5, 12), 4, 2, 8)

@@ -41,13 +41,9 @@ class LossProblem:
     @classmethod
     def of(cls, call: Call) -> Self:
         gradients = [x for x in call.dtypes.items() if call.op.source_of(x[0], call.arguments)]
-        sizes, bias = (call.sizes[axis] for axis in "mkn"), call.bias
-        tokens, hidden, classes = sizes
-        dtypes = (
-            call.x.dtype.name,
-            format_of(call.weight),
-            None if bias is None else bias.dtype.name,
-        )
+        tokens, hidden, classes = (call.sizes[axis] for axis in "mkn")
+        bias_dtype = None if call.bias is None else call.bias.dtype.name
+        dtypes = call.x.dtype.name, format_of(call.weight), bias_dtype
         return cls(tokens, hidden, classes, *dtypes, tuple(gradients))
 
 

@@ -10,6 +10,7 @@ from nki_kernels.chips import PARTITIONS, PSUM_BANK_COLUMNS
 from nki_kernels.core.axes import Axes, batch_axes
 from nki_kernels.core.op import Arrays, Call, Op, Planner, Reduction, Work
 from nki_kernels.core.plans import plan_for
+from nki_kernels.core.run import run
 from nki_kernels.core.split import typical_launch
 from nki_kernels.ops.matmul import cases, schedule
 from nki_kernels.ops.matmul.arguments import TERMS, check_matmul
@@ -60,6 +61,13 @@ def matmul(
     """
     arguments, dtype, pins, shape = check_matmul(current().chip, locals())
     return run_on(mesh, Call(MATMUL, arguments, {"out": dtype}, pins))["out"].reshape(shape)
+
+
+def product(a: Array, b: Array, out_dtype: str, **options: Any) -> Array:
+    """A matmul within an op that has already counted its work."""
+    given = {"a": a, "b": b, "out_dtype": out_dtype} | options
+    arguments, dtype, pins, _ = check_matmul(current().chip, given)
+    return run(Call(MATMUL, arguments, {"out": dtype}, pins))["out"]
 
 
 def matmul_plan(a: Array, b: Array, **options: Any) -> MatmulPlan | None:

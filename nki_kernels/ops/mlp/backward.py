@@ -11,6 +11,7 @@ from nki_kernels.arrays import Array
 from nki_kernels.chips import PARTITIONS
 from nki_kernels.core.axes import Axes
 from nki_kernels.core.op import Arrays, Call, Op, Priced, Work
+from nki_kernels.ops.matmul.product import product
 from nki_kernels.ops.matmul.weights import format_of
 from nki_kernels.ops.mlp import cases
 from nki_kernels.ops.mlp.arguments import (
@@ -21,7 +22,7 @@ from nki_kernels.ops.mlp.arguments import (
     check_gating,
     gating_of,
 )
-from nki_kernels.ops.mlp.launch import product, run_tokens
+from nki_kernels.ops.mlp.launch import run_tokens
 from nki_kernels.ops.mlp.middle_backward import middle_backward
 from nki_kernels.ops.rows.sums import SUM
 from nki_kernels.runtime.settings import current

@@ -76,9 +76,8 @@ def gated_mlp(
 
 def _checked(given: Mapping[str, Any]) -> dict[str, Any]:
     arrays = check_arrays(given, (), TERMS)
-    options = {name: checks.number(name, given[name]) for name in ("eps", "norm_offset")}
-    if options["eps"] < 0:
-        raise ValueError(f"eps={given['eps']} is negative: pass a small number, such as 1e-6")
+    options = {"eps": checks.eps(given["eps"])}
+    options["norm_offset"] = checks.number("norm_offset", given["norm_offset"])
     return arrays | options | check_gating(given) | {"save": checks.flag("save", given["save"])}
 
 

@@ -4,10 +4,8 @@ from typing import Any
 
 from nki_kernels.arrays import Array
 from nki_kernels.core.op import Arrays, Call
-from nki_kernels.core.run import run
 from nki_kernels.kernels.mlp.schedule import MlpSchedule
-from nki_kernels.ops.matmul.arguments import check_matmul
-from nki_kernels.ops.matmul.product import MATMUL
+from nki_kernels.ops.matmul.product import product
 from nki_kernels.ops.matmul.weights import stored
 from nki_kernels.ops.mlp.arguments import gating_of
 from nki_kernels.ops.mlp.plan import MlpPlan, streams
@@ -51,13 +49,6 @@ def launch(call: Call, plan: MlpPlan) -> Arrays:
         last |= {"bias": call.down_bias, "residual": call.residual}
         results["out"] = product(results["out"], call.w_down, problem.out_dtype, **last)
     return {name: results[name] for name in call.dtypes}
-
-
-def product(a: Array, b: Array, out_dtype: str, **options: Any) -> Array:
-    """A matmul within an op that has already counted its work."""
-    given = {"a": a, "b": b, "out_dtype": out_dtype} | options
-    arguments, dtype, pins, _ = check_matmul(current().chip, given)
-    return run(Call(MATMUL, arguments, {"out": dtype}, pins))["out"]
 
 
 def _reshaped(array: Array | None, *shape: int) -> Array | None:

@@ -83,10 +83,8 @@ def _cache(given: Mapping[str, Any], arguments: Mapping[str, Any]) -> dict[str, 
     if not has_cache(given):
         return {}
     (batch, tokens, _), dim = arguments["x"].shape, arguments["head_dim"]
-    checked, kv_heads = (
-        cache.check_cache(given, batch, arguments["x"].dtype),
-        arguments["wk"].shape[0] // dim,
-    )
+    checked = cache.check_cache(given, batch, arguments["x"].dtype)
+    kv_heads = arguments["wk"].shape[0] // dim
     for name in cache.CACHES:
         if cache.by_head(checked[name].shape, checked["cache_layout"])[1::2] != (kv_heads, dim):
             raise ValueError(

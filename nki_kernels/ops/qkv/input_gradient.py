@@ -6,7 +6,7 @@ from typing import Any
 from nki_kernels.arrays import Array, as_dtype
 from nki_kernels.core.axes import Axes
 from nki_kernels.core.op import Arrays, Call, Op, Priced, Work
-from nki_kernels.ops.mlp.launch import product
+from nki_kernels.ops.matmul.product import product
 from nki_kernels.ops.qkv.arguments import WEIGHTS
 from nki_kernels.ops.qkv.projection import head_axes
 from nki_kernels.ops.rows.sums import SUM
