@@ -8,7 +8,8 @@ import nki.isa as nisa
 import nki.language as nl
 
 from ..spans import TILE
-from ..tiles import copy_tile, core_share, load_tile, new_stack, new_tile
+from ..tiles import copy_tile, core_share, load_tile, new_stack, new_tile, transpose
+from ..tiles.transposes import transpose_runs
 from .backward_blocks import BackwardInputs, flat_tiles, in_hbm, zeroed
 from .backward_results import by_rows
 from .numbers import Numbers
@@ -122,9 +123,18 @@ class RaggedStores:
 
 
 def _as_in(rows: Rows, block: Gathered, sums: nl.NkiTensor, is_transposed: bool) -> nl.NkiTensor:
-    """A block's sums in the layout and the dtype of a tensor."""
-    shape = block.heads.size, block.tokens.size, rows.layout.dim
-    return by_rows(sums, shape, rows.hbm.dtype, is_transposed)
+    """A block's sums in the layout and the dtype of a tensor.
+
+    The DMA is the busiest part of a turn, so the tensor engine transposes what stays float32.
+    """
+    heads, tokens, dim = shape = block.heads.size, block.tokens.size, rows.layout.dim
+    if not (is_transposed and rows.hbm.dtype == nl.float32):
+        return by_rows(sums, shape, rows.hbm.dtype, is_transposed)
+    result = stack_by_token(heads, tokens, dim, nl.float32)
+    for head in range(heads):
+        for run in transpose_runs(result[:, head], sums[:, head], dim, tokens):
+            transpose(*run, "tensor", "scalar", finite=True)
+    return result
 
 
 def _like(rows: Rows, dtype: str = nl.float32) -> Rows:

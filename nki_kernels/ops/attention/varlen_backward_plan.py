@@ -177,7 +177,7 @@ def _entry_instructions(p: AttentionProblem, chip: Chip, lnc: int, plan: Backwar
         each = (
             backward_cost.transposing(chip, tokens, n, 1 if n == 1 else n * tokens) for n in (q, v)
         )
-        return sum(each) * (1 + plan.transposed_sums)
+        return sum(each) + plan.transposed_sums * (q + v) * 2 * tokens
 
     step = backward_cost.step_instructions(p, chip, plan) + rows * (2 + plan.transposed_sums)
     of_keys = max(groups, stacks) * (transposes(columns) + 2 * (q + v)) + stacks * (
