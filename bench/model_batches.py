@@ -17,12 +17,15 @@ from .peers import Peers
 from .whole_models import LLAMA, LONG, one_layer
 
 CHUNK, DRAFTS, SAMPLES = 512, 8, 8
+HEADS, KEY_HEADS = LLAMA.num_attention_heads, LLAMA.num_key_value_heads
 RATIO, LENGTHS, KERNELS = 1.15, 500, 60
 METHOD = (
-    "Attention's time in one layer of Llama-3.1-8B through `use_kernels`, on trn2 at LNC 2. The "
-    "direct call is the op on the real tokens alone. Lengths reach the timing model as data, as "
-    "they would reach a chip. A compiled model can't read its mask, so it always takes the kernel "
-    "that follows the data. Static caches have 8,192 slots."
+    "Attention's time in one layer of Llama-3.1-8B through `use_kernels`, on trn2 at LNC 2. Static "
+    "caches have 8,192 slots. *Dense* is the op on the real tokens alone, compiled for their "
+    "number. The *direct call* is the op that one would call by hand. That is the dense one, "
+    "except where one kernel has to serve any lengths: `varlen_attention` for 1,024 pad tokens, "
+    "samples and a chunk in a static cache, and for a draft there, `decode_attention` with its "
+    "length on the device. Lengths reach the timing model as data, as they would reach a chip."
 )
 Inputs = Callable[[Any], dict[str, Any]]
 
@@ -70,26 +73,48 @@ def _cached(static: bool, tokens: int) -> Inputs:
     return inputs
 
 
-def _direct(queries: int, keys: int, batch: int = 1) -> float:
-    q = nk.Spec((batch, LLAMA.num_attention_heads, queries, 128), "bfloat16")
-    k = nk.Spec((batch, LLAMA.num_key_value_heads, keys, 128), "bfloat16")
+def _heads(*shape: int) -> Tensor:
+    return torch.empty(*shape, LLAMA.head_dim, dtype=torch.bfloat16, device="meta")
+
+
+def _dense(queries: int, keys: int, batch: int = 1) -> None:
+    q, k = _heads(batch, HEADS, queries), _heads(batch, KEY_HEADS, keys)
     if queries <= DRAFTS:
-        return nk.profile(nk.decode_attention, q, k, k, [keys]).latency_us
-    return nk.profile(nk.attention, q, k, k, causal=True).latency_us
+        nkt.decode_attention(q, k, k, [keys])
+    else:
+        nkt.attention(q, k, k, causal=True)
 
 
-CASES: dict[str, tuple[Inputs, tuple[int, ...]]] = {
-    "A prompt of 4,096": (lambda _: _ids(LONG) | {"use_cache": False}, (LONG, LONG)),
-    "with 3 pad tokens": (_padded(3), (LONG - 3, LONG - 3)),
-    "with 1,024 pad tokens": (_padded(1024), (LONG - 1024, LONG - 1024)),
-    "into a static cache": (_cached(True, LONG), (LONG, LONG)),
-    "8 samples, by `position_ids`": (_packed(False), (CHUNK, CHUNK, SAMPLES)),
-    "8 samples, by `cu_seq_lens`": (_packed(True), (CHUNK, CHUNK, SAMPLES)),
-    "The last chunk of 512": (_cached(False, CHUNK), (CHUNK, LONG)),
-    "the same, static": (_cached(True, CHUNK), (CHUNK, LONG)),
-    "The last 8 tokens, as a draft": (_cached(False, DRAFTS), (DRAFTS, LONG)),
-    "the same, static ": (_cached(True, DRAFTS), (DRAFTS, LONG)),
+def _ragged(queries: int, keys: int, batch: int = 1) -> None:
+    q, k = _heads(batch * queries, HEADS), _heads(batch * keys, KEY_HEADS)
+    ends = (_ints(torch.arange(batch + 1).int() * length) for length in (queries, keys))
+    nkt.varlen_attention(q, k, k, *ends, max_seqlen_q=queries, max_seqlen_k=keys, causal=True)
+
+
+def _in_static_cache(queries: int, keys: int) -> None:
+    cache = _heads(1, KEY_HEADS, 2 * LONG)
+    nkt.decode_attention(_heads(1, HEADS, queries), cache, cache, _ints([keys]).int())
+
+
+PLAIN = {"use_cache": False}
+CASES: dict[str, tuple[Inputs, Callable[..., None], tuple[int, ...]]] = {
+    "A prompt of 4,096": (lambda _: _ids(LONG) | PLAIN, _dense, (LONG, LONG)),
+    "with 3 pad tokens": (_padded(3), _dense, (LONG - 3, LONG - 3)),
+    "with 1,024 pad tokens": (_padded(1024), _ragged, (LONG - 1024, LONG - 1024)),
+    "into a static cache": (_cached(True, LONG), _dense, (LONG, LONG)),
+    "8 samples, by `position_ids`": (_packed(False), _ragged, (CHUNK, CHUNK, SAMPLES)),
+    "8 samples, by `cu_seq_lens`": (_packed(True), _ragged, (CHUNK, CHUNK, SAMPLES)),
+    "The last chunk of 512": (_cached(False, CHUNK), _dense, (CHUNK, LONG)),
+    "into a static cache ": (_cached(True, CHUNK), _ragged, (CHUNK, LONG)),
+    "The last 8 tokens, as a draft": (_cached(False, DRAFTS), _dense, (DRAFTS, LONG)),
+    "into a static cache  ": (_cached(True, DRAFTS), _in_static_cache, (DRAFTS, LONG)),
 }
+
+
+def _direct(call: Callable[..., None], sizes: tuple[int, ...]) -> float:
+    with nkt.profile() as launches:
+        call(*sizes)
+    return launches.total_us
 
 
 def _through(model: Any, inputs: Inputs, compiled: bool) -> float:
@@ -113,19 +138,21 @@ def run(peers: Peers) -> Section:
     rows, ratios = [], []
     with nk.using(target="trn2", lnc=2):
         model = one_layer()
-        for name, (inputs, sizes) in CASES.items():
-            direct = _direct(*sizes)
-            both = [_through(model, inputs, compiled) / direct for compiled in (False, True)]
-            rows.append((name, f"{direct:,.0f}", *(f"{ratio:.2f}x" for ratio in both)))
-            ratios.append(both)
+        for name, (inputs, call, sizes) in CASES.items():
+            both = [_through(model, inputs, compiled) for compiled in (False, True)]
+            times = _direct(_dense, sizes), _direct(call, sizes), *both
+            rows.append((name.strip(), *(f"{us:,.0f}" for us in times)))
+            ratios.append([us / times[1] for us in both])
         kernels = _kernels_for_prompts()
     targets = [
-        Target(f"The worst case, {how}", max(column), RATIO, "{:.2f}x", at_most=True)
+        Target(
+            f"Against the direct call at worst, {how}", max(column), RATIO, "{:.2f}x", at_most=True
+        )
         for how, column in zip(("eager", "compiled"), zip(*ratios, strict=True), strict=True)
     ]
     what = f"Kernels for {LENGTHS} prompt lengths up to {LONG:,}, with `pad_prompts`"
     targets.append(Target(what, kernels, KERNELS, "{:.0f}", at_most=True))
-    columns = ("Batch", "Direct call (us)", "Through the model", "Compiled")
+    columns = ("Batch", "Dense", "Direct call", "Through the model", "Compiled")
     return Section(
-        "Real batches", METHOD, [Table("Attention (modelled)", columns, rows)], [], targets
+        "Real batches", METHOD, [Table("Attention (modelled, us)", columns, rows)], [], targets
     )

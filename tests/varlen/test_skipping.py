@@ -6,7 +6,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import nki_kernels as nk
-from nki_kernels.ops.attention import forward_plan, skipping
+from nki_kernels.chips import TRN2
+from nki_kernels.core.plans import cheapest
+from nki_kernels.ops.attention import forward_plan, skipping, varlen_plan
+from nki_kernels.ops.attention.varlen_table import ArrayReader
 from nki_kernels.sharding.run import call_of
 from tests.attention.helpers import BF16, DTYPES, TARGETS, assert_matches_reference, operands
 
@@ -34,6 +37,28 @@ def skips(*arrays, **options):
 def test_what_is_declared(options):
     arrays = operands(140, 200, 16, batch=2)
     assert skips(*arrays, **options)
+    assert_matches_reference(*arrays, **options)
+
+
+LONG = 1100
+WHOLE_ROWS = [
+    ((LONG, LONG), {"key_spans": [[3, LONG], [400, LONG], [0, LONG - 9]], "causal": True}, 2),
+    ((LONG, 1500), {"query_offset": [0, 300, 20], "key_spans": [0, 1490], "causal": True}, 2),
+    ((LONG, 700), {"key_spans": [[5, 690], [0, 300], [0, 700]], "mask": np.arange(700) != 50}, 2),
+    ((LONG, LONG), {"segment_ids": np.arange(LONG) // [[LONG], [LONG - 1], [600]]}, 1),
+]
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("always", "table")
+@pytest.mark.parametrize(("lengths", "options", "whole"), WHOLE_ROWS)
+def test_a_row_that_hides_little_is_one_entry(lengths, options, whole):
+    arrays = operands(*lengths, 8, batch=3, heads=1, kv_heads=1)
+    call = call_of(nk.attention, *arrays, **options)
+    plan, batch = cheapest(call).plan, call.problem.batch
+    buckets = varlen_plan.buckets_of(call.problem, TRN2, 2, plan).records("bfloat16", None)
+    found, _ = skipping.lengths_of(call).entries(ArrayReader(), np.arange(40), batch, buckets)
+    assert (buckets[-1].queries, np.count_nonzero(found == len(buckets) - 1)) == (1152, whole)
     assert_matches_reference(*arrays, **options)
 
 

@@ -1,8 +1,9 @@
 """From the lengths of a ragged batch to the entries of its table of work.
 
 Every tile of a sequence's queries is a *candidate*. The tiles of a block that is nearly full make
-one entry together, and the others one each. This module imports no NKI and has no branch on a
-value: the host runs it on numpy arrays, and a kernel on tiles, with a number for each candidate.
+one entry together, and the others one each. So do all the tiles of a padded row that hides little.
+This module imports no NKI and has no branch on a value: the host runs it on numpy arrays, and a
+kernel on tiles, with a number for each candidate.
 """
 
 from itertools import pairwise
@@ -14,6 +15,8 @@ from .varlen_records import Batch, Bucket, Field
 Values: TypeAlias = Any
 """Whole numbers, with numpy's operators and `clip`."""
 MAX_KEYS = 2**22
+BLOCK = 4 * TILE
+"""The most queries of an entry, but for a whole row."""
 
 
 class Reader(Protocol):
@@ -53,6 +56,8 @@ class Candidates(NamedTuple):
     shift: Values
     is_unmixed: Values = 1
     """Whether all the queries of its block have these keys."""
+    is_whole: Values = 0
+    """Whether it stands for all the queries of a padded row."""
 
 
 class Lengths(NamedTuple):
@@ -83,9 +88,27 @@ class Lengths(NamedTuple):
     ) -> tuple[Values, dict[Field, Values]]:
         """For candidates by number: the bucket, or -1 if it starts no entry, and the fields."""
         tiles = self.locate(reader, number, batch)
+        if buckets[-1].queries > BLOCK:
+            is_whole = self._hides_little(reader, tiles, batch, buckets[-1].keys)
+            tiles = _joined(tiles, is_whole, number, batch)
         if self.q_ids is not None:
-            tiles = _within_segments(reader, tiles, buckets[-1].queries, self.q_ids, self.k_ids)
+            block = _of_parts(buckets)[-1].queries
+            tiles = _within_segments(reader, tiles, block, self.q_ids, self.k_ids)
         return entries_of(reader, tiles, batch, buckets)
+
+    def _hides_little(self, reader: Reader, tiles: Candidates, batch: Batch, keys: int) -> Values:
+        """Whether a row fills 7/8 of a frame of so many keys. Skipping would cost it more."""
+        end = tiles.k_end if batch.right is None else tiles.shift + (batch.queries + batch.right)
+        real = end.clip(max=tiles.k_end) - tiles.k_start
+        is_whole = (end - tiles.k_start <= keys) * (real > keys - keys // 8)
+        if self.q_ids is not None:
+            own, *ends = (
+                reader.read(ids, tiles.batch, column)
+                for ids in (self.q_ids, self.k_ids)
+                for column in (0, ids.shape[1] - 1)
+            )
+            is_whole = is_whole * (own >= ends[0]) * (own <= ends[1]) * (own >= ends[2])
+        return is_whole
 
 
 def _packed(
@@ -139,6 +162,16 @@ def _padded(
     return Candidates(first, row, is_late * cut, q_end, k_start, k_end, shift)
 
 
+def _joined(tiles: Candidates, is_whole: Values, number: Values, batch: Batch) -> Candidates:
+    """In a whole row the first candidate takes all the queries, and the others start past them."""
+    later = (number - tiles.batch * _in_a_row(batch, TILE)).clip(max=1) * batch.queries
+    return tiles._replace(
+        first=tiles.first + is_whole * (later - tiles.first),
+        q_end=tiles.q_end.clip(min=is_whole * batch.queries),
+        is_whole=is_whole,
+    )
+
+
 def _within_segments(
     reader: Reader, tiles: Candidates, block: int, q_ids: Any, k_ids: Any
 ) -> Candidates:
@@ -157,10 +190,13 @@ def _within_segments(
 def entries_of(
     reader: Reader, tiles: Candidates, batch: Batch, buckets: tuple[Bucket, ...]
 ) -> tuple[Values, dict[Field, Values]]:
-    first, block = tiles.first, buckets[-1].queries
+    parts = _of_parts(buckets)
+    first, block = tiles.first, parts[-1].queries
     start = _block_start(tiles, block)
     is_block = (tiles.q_end - start > block - TILE) * tiles.is_unmixed * int(block > TILE)
     size = is_block * (block - TILE) + TILE
+    if parts != buckets:
+        size = size.clip(min=tiles.is_whole * buckets[-1].queries)
     end = (first + size).clip(max=tiles.q_end)
     k_start, k_end = tiles.k_start, tiles.k_end
     frame_end = k_end
@@ -174,8 +210,15 @@ def entries_of(
     need = ((frame_end - k_start).clip(max=MAX_KEYS) + is_block * MAX_KEYS) * (k_end > k_start)
     exists = (first < tiles.q_end) * (1 - is_block * (first > start))
     fields = (tiles.batch, first, end, k_start, k_end - 1, frame_end)
-    bucket = exists * (reader.rank(_limits(buckets), need) + 1) - 1
-    return bucket, dict(zip(Field, fields, strict=True))
+    index = reader.rank(_limits(parts), need)
+    if parts != buckets:
+        index = index.clip(min=tiles.is_whole * len(parts))
+    return exists * (index + 1) - 1, dict(zip(Field, fields, strict=True))
+
+
+def _of_parts(buckets: tuple[Bucket, ...]) -> tuple[Bucket, ...]:
+    """All but the one for whole rows."""
+    return tuple(bucket for bucket in buckets if bucket.queries <= BLOCK)
 
 
 def _block_start(tiles: Candidates, block: int) -> Values:

@@ -122,7 +122,8 @@ def lengths_of(call: Call) -> Lengths:
 def problem(call: Call) -> VarlenProblem:
     batch, queries, keys = (call.sizes[axis] for axis in ("batch", "queries", "keys"))
     sides = spans.sides(call.arguments)
-    return varlen_launch.problem_of(call, (batch, queries, keys), (queries, keys), sides)
+    found = varlen_launch.problem_of(call, (batch, queries, keys), (queries, keys), sides)
+    return dataclasses.replace(found, has_whole_rows=True)
 
 
 def with_values(lengths: Lengths, batch: Batch) -> Lengths:

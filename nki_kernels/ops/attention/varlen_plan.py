@@ -17,6 +17,7 @@ from nki_kernels.chips import LOOP_ITERATION_NS, Chip
 from nki_kernels.core import costs
 from nki_kernels.core.op import Priced
 from nki_kernels.kernels.attention.records import ForwardBlocking
+from nki_kernels.kernels.attention.varlen_entries import BLOCK
 from nki_kernels.kernels.attention.varlen_records import Batch, Bucket, Turns
 from nki_kernels.kernels.spans import TILE, ceil_div, round_up
 from nki_kernels.ops.attention import exact_cost, forward_cost, forward_plan
@@ -24,15 +25,17 @@ from nki_kernels.ops.attention.forward_plan import AttentionPlan
 from nki_kernels.ops.attention.problem import AttentionProblem, Band
 from nki_kernels.runtime.settings import current
 
-BLOCK = 4 * TILE
 TURN_TILES = 1200
 """A core's tiles of scores in a turn of blocks."""
+ROW_TILES = 4 * TURN_TILES
+"""The same in a turn of whole rows."""
 QUERY_TILES = 3
 """Finishing a tile of queries takes about as long as this many of scores."""
 MOST_ENTRIES = 16
 MOST_BUCKETS = 8
 """In a doubling of the keys. A plan with room for so many has room for longer turns too."""
 MAX_KEY_BLOCK = 2048
+LONGEST_ROW = 4096
 INDEX_NS = 5_000
 """From the start of a turn to its first gather."""
 
@@ -65,6 +68,8 @@ class VarlenProblem:
     """One sequence of the most queries and keys, with no band."""
     is_staged: bool
     """Whether keys are converted on their way from the cache."""
+    has_whole_rows: bool = False
+    """Whether a padded row that hides little should be one entry."""
 
     @property
     def tokens(self) -> int:
@@ -129,7 +134,7 @@ def plans(problem: VarlenProblem, chip: Chip, lnc: int, pins: VarlenPlan) -> Ite
         least = min(size, least or size)
         if size <= limit:
             counts = np.zeros(len(buckets.turns), int)
-            counts[-1] = ceil_div(problem.tokens, block)
+            counts[-1] = ceil_div(problem.tokens, max(buckets.turns)[0])
             ns = costs.launch_ns(lnc) + buckets.ns(counts, problem.longest.heads)
             yield Priced(plan, ns, size)
     if least and least > limit:
@@ -144,11 +149,26 @@ def plans(problem: VarlenProblem, chip: Chip, lnc: int, pins: VarlenPlan) -> Ite
 def buckets_of(problem: VarlenProblem, chip: Chip, lnc: int, plan: VarlenPlan) -> Buckets:
     """Lone tiles are the smaller part of the work, so they get fewer buckets and shorter turns."""
     block, count = plan.query_block or TILE, plan.buckets or 1
-    turns: dict = {(block, 0): (_empty_turns(problem, block), None, None)}
+    turns: dict = {(block, 0): (*(_empty_turns(problem, block, n) for n in (4, 1)), None)}
     for queries in sorted({TILE, block}):
         for keys in _key_counts(problem, queries, count if queries == block else 1):
             turns[queries, keys] = _bucket(problem, chip, lnc, plan, _entry(problem, queries, keys))
+    if problem.has_whole_rows and block == BLOCK and count > 1 and not plan.exact:
+        turns |= _whole_rows(problem, chip, lnc, plan)
     return Buckets(turns)
+
+
+def _whole_rows(problem: VarlenProblem, chip: Chip, lnc: int, plan: VarlenPlan) -> dict:
+    """Their bucket, if it saves turns, and a head's keys stay on chip for all its queries."""
+    batch = problem.batch
+    queries = round_up(batch.queries, TILE)
+    keys = round_up(batch.keys if batch.right is None else batch.queries + batch.right, TILE)
+    if batch.left is not None or queries <= 2 * BLOCK or max(queries, keys) > LONGEST_ROW:
+        return {}
+    try:
+        return {(queries, keys): _bucket(problem, chip, lnc, plan, _entry(problem, queries, keys))}
+    except ValueError:  # They don't fit SBUF.
+        return {}
 
 
 def _bucket(
@@ -157,7 +177,9 @@ def _bucket(
     planned = functools.partial(_planned, problem, chip, lnc)
     tiles = TURN_TILES if entry.queries == plan.query_block else TURN_TILES // 4
     turn, exact, rest = _shaped(problem, lnc, entry, tiles), bool(plan.exact), None
-    if plan.buckets == MOST_BUCKETS and turn.heads < entry.heads:
+    if entry.queries > BLOCK:
+        turn = _shaped(problem, lnc, entry, ROW_TILES)
+    elif plan.buckets == MOST_BUCKETS and turn.heads < entry.heads:
         turn = _shaped(problem, lnc, entry, 2 * tiles)
     if entry.queries > TILE and turn.batch > 1:
         rest = planned(replace(turn, batch=ceil_div(turn.batch, 4)), exact)
@@ -211,17 +233,19 @@ def _planned(
     problem: VarlenProblem, chip: Chip, lnc: int, turn: AttentionProblem, exact: bool
 ) -> _Turns:
     """The dense planner's cheapest blocks that leave room for the gathers."""
-    queries, keys = turn.queries, turn.keys
+    queries, keys, most = turn.queries, turn.keys, MAX_KEY_BLOCK
     # A block of keys hides the gathers of the next, so none should be short.
-    level = round_up(ceil_div(keys, ceil_div(keys, MAX_KEY_BLOCK)), TILE)
-    pins = (
-        AttentionPlan(None, queries, level, exact=exact),
+    level = round_up(ceil_div(keys, ceil_div(keys, most)), TILE)
+    pins = [
+        AttentionPlan(None, min(queries, BLOCK), level, exact=exact),
         AttentionPlan(None, TILE, exact=exact),
-    )
+    ]
+    if queries > BLOCK and not exact:
+        pins, most = [AttentionPlan(key_block=keys, exact=False)], keys
     for priced in (each for pin in pins for each in _dense_plans(turn, chip, lnc, pin)):
         blocks = ForwardBlocking(**vars(priced.plan))
         room = chip.sbuf_bytes - forward_cost.sbuf_bytes(turn, chip, blocks)
-        if blocks.key_block <= MAX_KEY_BLOCK and _staging_bytes(turn, blocks) <= room:
+        if blocks.key_block <= most and _staging_bytes(turn, blocks) <= room:
             count = priced.instructions + _gather_instructions(problem, turn, chip, lnc, blocks)
             count -= 0 if blocks.exact else exact_cost.instructions(turn, chip, lnc, blocks)
             ns = priced.ns - costs.launch_ns(lnc) + LOOP_ITERATION_NS + INDEX_NS
@@ -238,12 +262,12 @@ def _dense_plans(turn: AttentionProblem, chip: Chip, lnc: int, pins: AttentionPl
         return []
 
 
-def _empty_turns(problem: VarlenProblem, queries: int) -> _Turns:
+def _empty_turns(problem: VarlenProblem, queries: int, entries: int) -> _Turns:
     entry = _entry(problem, queries, queries)
-    turn = _with_shape(entry, 4, entry.heads)
+    turn = _with_shape(entry, entries, entry.heads)
     heads = max(count for count in _head_counts(entry) if count <= 16)
     plan = AttentionPlan(heads, queries, queries, queries, BLOCK, exact=True)
-    stores = 4 * entry.heads // heads * (2 * queries // TILE)
+    stores = entries * entry.heads // heads * (2 * queries // TILE)
     return _Turns(turn, plan, LOOP_ITERATION_NS + INDEX_NS + 400 * stores, 12 * stores)
 
 
@@ -271,7 +295,9 @@ def _gather_instructions(
 ) -> int:
     work = exact_cost.work_of(turn, lnc, blocks)
     entries, key_blocks = ceil_div(turn.batch, lnc), ceil_div(turn.keys, blocks.key_block)
-    total = entries * (40 + 45 * (key_blocks + 1)) + work.q_blocks * 2 * turn.queries / TILE
+    queries = blocks.query_block if turn.queries > BLOCK else turn.queries
+    total = entries * (40 + 45 * (key_blocks + turn.queries // queries))
+    total += work.q_blocks * 2 * queries / TILE
     total += blocks.exact * work.kv_blocks * (3 + blocks.key_block / TILE * (chip.generation < 3))
     if problem.is_staged or turn.dim > TILE or turn.itemsize > 2:
         total += (work.loaded_keys / TILE + work.query_tiles) * ceil_div(turn.dim, TILE) / 2

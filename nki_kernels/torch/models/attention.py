@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from nki_kernels.torch import attention_ops
 from nki_kernels.torch.functional import decode_attention
 from nki_kernels.torch.models import paged
-from nki_kernels.torch.models.buckets import MOST_DRAFT_TOKENS, bucket
+from nki_kernels.torch.models.buckets import MOST_DRAFT_TOKENS, SMALLEST_BUCKET, bucket
 from nki_kernels.torch.models.caches import Place
 from nki_kernels.torch.models.masks import Visibility, with_padding
 from nki_kernels.torch.models.packing import samples_of
@@ -23,6 +23,7 @@ except ImportError:  # a private name, which not every release has
     _COLLECTOR = ContextVar("collector", default=None)  # type: ignore[assignment]
 
 NAME = "nki"
+FIXED_CHUNKS = 16
 
 
 def attention_forward(
@@ -193,10 +194,16 @@ def _prefill(
         own = int(own)
     banded = seen.left is not None or seen.right is not None
     # Each place of the queries among the keys would be a kernel, unless it is passed as data.
-    moves = isinstance(own, Tensor) or (own and not torch.compiler.is_compiling())
-    if banded and moves:
+    if banded and (isinstance(own, Tensor) or not _is_fixed(own, q.shape[2])):
         places = own + torch.zeros(len(q), dtype=torch.int32, device=q.device)
         scoring["query_offset"], own = places, slots - q.shape[2]
     scoring["low"] = None if seen.left is None else own - seen.left
     scoring["high"] = None if seen.right is None else own + seen.right
     return attention_ops.attention(q, k.store, v.store, **terms, **scoring, out_layout="NHD")[0]
+
+
+def _is_fixed(place: int, queries: int) -> bool:
+    """Whether a kernel for this place will serve again, as for the first chunks of every prompt."""
+    if torch.compiler.is_compiling() or not place:
+        return True
+    return queries >= SMALLEST_BUCKET and place % queries == 0 and place < FIXED_CHUNKS * queries

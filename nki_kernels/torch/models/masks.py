@@ -117,7 +117,7 @@ def _described(config: Any, options: Mapping[str, Any]) -> Visibility | None:
         return _padded(Visibility(None, right, first_query - first_key), options)
 
     # torch.compile can't look into a closure, so what was joined is told by who may have joined it.
-    joined = getattr(function, "__qualname__", "").startswith("and_masks.")
+    joined = getattr(function, "__name__", "") == "and_mask"
     chunked = size is not None and size == getattr(config, "attention_chunk_size", None)
     if not joined or chunked or options.get("use_vmap"):
         return None
