@@ -63,7 +63,7 @@ def find_chunks(
 
 def _in_band(chunk: Candidates, launch: VarlenBackwardLaunch) -> Entry:
     """A chunk's queries whose band holds a key, and the keys that it holds for any of them."""
-    _, batch, q_start, q_end, k_start, k_end, shift, _ = chunk
+    _, batch, q_start, q_end, k_start, k_end, shift, *_ = chunk
     left, right = launch.batch.left, launch.batch.right
     if right is not None:
         q_start = q_start.clip(min=k_start - shift - right)

@@ -18,7 +18,7 @@ from nki_kernels.core.plans import cheapest
 from nki_kernels.core.split import estimate
 from nki_kernels.kernels.attention.varlen_entries import MAX_KEYS, Lengths
 from nki_kernels.kernels.attention.varlen_records import Batch
-from nki_kernels.ops.attention import spans, varlen_launch, varlen_plan
+from nki_kernels.ops.attention import cache, spans, varlen_launch, varlen_plan
 from nki_kernels.ops.attention.varlen_launch import Rows
 from nki_kernels.ops.attention.varlen_plan import VarlenPlan, VarlenProblem
 from nki_kernels.ops.attention.varlen_table import ArrayReader, build_table
@@ -57,10 +57,9 @@ def _is_possible(call: Call, mesh: Any) -> bool:
     is_free = all(pin is None for pin in vars(call.pins).values())
     is_whole = not isinstance(mesh, Mesh) or mesh.keys == 1
     is_open = left is None or right is None or left + right >= 0
-    fits = (
-        0 not in sizes.values() and sizes["batch"] * max(sizes["queries"], sizes["keys"]) < MAX_KEYS
-    )
-    return is_plain and is_free and is_whole and is_open and fits
+    length = max(sizes["queries"], sizes["keys"])
+    fits = sizes["batch"] * length < MAX_KEYS and sizes["heads"] * length < cache.MAX_INDEX - 1
+    return is_plain and is_free and is_whole and is_open and fits and 0 not in sizes.values()
 
 
 def _found(given: Mapping[str, Any]) -> dict[str, Any] | None:
@@ -94,7 +93,7 @@ def _in_order(ids: np.ndarray) -> np.ndarray:
 
 def _is_worthwhile(ragged: Call, dense: Call) -> bool:
     lengths, settings = lengths_of(ragged), current()
-    is_read = all(x is None or isinstance(x, np.ndarray) for x in lengths[:-1])
+    is_read = varlen_launch.can_read(*lengths[:-1])
     if ragged.query_offset is None:  # An offset would take a mask as large as the scores.
         if is_read and estimate(dense := masked(dense)).ns < 4 * costs.launch_ns(settings.lnc):
             return False

@@ -296,8 +296,8 @@ def _gather_instructions(
     work = exact_cost.work_of(turn, lnc, blocks)
     entries, key_blocks = ceil_div(turn.batch, lnc), ceil_div(turn.keys, blocks.key_block)
     queries = blocks.query_block if turn.queries > BLOCK else turn.queries
-    total = entries * (40 + 45 * (key_blocks + turn.queries // queries))
-    total += work.q_blocks * 2 * queries / TILE
+    total = work.q_blocks * 2 * queries / TILE
+    total += entries * (40 + 45 * (key_blocks + turn.queries // queries))
     total += blocks.exact * work.kv_blocks * (3 + blocks.key_block / TILE * (chip.generation < 3))
     if problem.is_staged or turn.dim > TILE or turn.itemsize > 2:
         total += (work.loaded_keys / TILE + work.query_tiles) * ceil_div(turn.dim, TILE) / 2
