@@ -25,7 +25,7 @@ class _Found(Exception):
 def run_on(mesh: Any, call: Call) -> Arrays:
     """The results of a call, by name. `mesh` is the caller's argument, still unchecked."""
     check_mesh(mesh, call.op)
-    work = call.op.work(call)
+    work = call.op.work(_as_timed(call))
     if _only_looking.get():
         if work is None:  # A pass that only prepares for the main one.
             return {name: Spec(t.shape, t.dtype) for name, t in call.results.items()}
@@ -37,6 +37,13 @@ def run_on(mesh: Any, call: Call) -> Arrays:
         return run(call)
     call, found = _laid_out(call, mesh)
     return execute(call, found) if len(found.shards) > 1 else run(call)
+
+
+def _as_timed(call: Call) -> Call:
+    """With the lengths that only the timing model sees, so that the work is that of the time."""
+    known = {name: getattr(x, "followed", None) for name, x in call.arguments.items()}
+    known = {name: values for name, values in known.items() if values is not None}
+    return call.given(**known) if known else call
 
 
 def call_of(function: Callable[..., Any], *args: Any, **options: Any) -> Call | None:

@@ -113,6 +113,13 @@ def test_lengths_choose_no_kernel_since_a_device_keeps_them_from_the_host(device
     assert any(call.integers for call in row.record.calls)
 
 
+def test_the_work_is_that_of_the_lengths_that_are_priced():
+    q, cache = torch.zeros(2, 1, 1, 8), torch.zeros(2, 1, 256, 8)
+    with nkt.profile() as launches:
+        nkt.decode_attention(q, cache, cache, torch.tensor([3, 20]))
+    assert launches.rows[0].report.flops == 2 * (3 + 20) * (8 + 8)
+
+
 def test_wrong_lengths_are_refused_under_a_profile_too():
     q, cache = torch.ones(1, 2, 1, 8), torch.ones(1, 1, 4, 8)
     with nkt.profile(), pytest.raises(ValueError, match="lengths"):
