@@ -104,6 +104,8 @@ PROBES = (
     Probe("float-bits", ("float_bits", EXPONENT_BITS, EXPONENT_BITS), _flipped_exponent),
     Probe("float-fields", ("float_fields",), _fields),
     Probe("gpsimd-multiply", ("gpsimd_multiply",), np.square, "bfloat16"),
+    Probe("multiplied-bits", ("multiplied_bits",), lambda x: 2 * x, "uint8"),
+    Probe("paired-bytes", ("paired_bytes",), np.transpose, "uint8"),
     Probe("summed-product", ("summed_product",), lambda x: np.square(x).sum(1, keepdims=True)),
     Probe("regrouped-rows", ("regrouped_rows",), _regrouped),
     Probe("partition-maximum", ("partition_maximum",), lambda x: x.max(0, keepdims=True)),
@@ -113,4 +115,7 @@ PROBES = (
     Probe("offset-transposes", ("offset_transposes",), np.transpose, "bfloat16"),
     Probe("two-banks", ("two_banks", "vector"), lambda x: np.tile(x.T @ x, 32)),
     Probe("two-banks-scalar", ("two_banks", "scalar"), lambda x: np.tile(x.T @ x, 32)),
+    Probe("shared-bank", ("shared_bank",), lambda x: x.T @ x),
+    Probe("nested-loops", ("nested_loops",), lambda x: 2 * x),
+    Probe("empty-loop", ("empty_loop",), lambda x: 2 * x),
 )

@@ -11,6 +11,8 @@ import nki
 import nki.isa as nisa
 import nki.language as nl
 
+from .attention.forward_options import turned_mask, widened
+from .branches import rarely
 from .tiles import (
     BANK,
     can_dma_transpose,
@@ -124,6 +126,21 @@ def gpsimd_multiply(x: nl.NkiTensor) -> nl.NkiTensor:
     return result
 
 
+def multiplied_bits(x: nl.NkiTensor) -> nl.NkiTensor:
+    """Twice x. Its bytes are loaded as 16-bit integers, which GpSimd multiplies."""
+    tile, twos = load_tile(x, nl.uint16), new_tile(x.shape, nl.uint16)
+    nisa.memset(dst=twos, value=2)
+    nisa.tensor_tensor(dst=tile, data1=tile, data2=twos, op=nl.multiply, engine=nisa.engine.gpsimd)
+    return tile
+
+
+def paired_bytes(x: nl.NkiTensor) -> nl.NkiTensor:
+    """x.T, as attention makes it of a mask. It has no need to on trn1."""
+    if not can_dma_transpose(nl.uint16):
+        return load_tile(x.permute((1, 0)))
+    return widened(turned_mask(x))[0 : x.shape[1], 0]
+
+
 def summed_product(x: nl.NkiTensor) -> nl.NkiTensor:
     tile, sums = load_tile(x), new_tile((x.shape[0], 1))
     dot(sums, tile, tile)
@@ -151,6 +168,33 @@ def two_banks(x: nl.NkiTensor, engine: str) -> nl.NkiTensor:
     for bank in spans(0, 2 * BANK, BANK):
         nisa.nc_matmul(dst=banks_psum[:, bank.slice], stationary=tile, moving=moving)
     return _copied(banks_psum, engine=engine)
+
+
+def shared_bank(x: nl.NkiTensor) -> nl.NkiTensor:
+    """x.T @ x, from a matmul for each half of its columns."""
+    tile, bank_psum = load_tile(x), new_accumulator(*x.shape)
+    for half in spans(0, x.shape[1], x.shape[1] // 2):
+        nisa.nc_matmul(dst=bank_psum[:, half.slice], stationary=tile, moving=tile[:, half.slice])
+    return bank_psum
+
+
+def nested_loops(x: nl.NkiTensor) -> nl.NkiTensor:
+    """Twice x: of two run-time loops within a third, one has an iteration."""
+    tile, flags = load_tile(x), (_flag(0), _flag(1))
+
+    def inner_loops() -> None:
+        for flag in flags:
+            rarely(flag, lambda: _double(tile), "the probe doubles")
+
+    rarely(flags[1], inner_loops, "the probe doubles")
+    return tile
+
+
+def empty_loop(x: nl.NkiTensor) -> nl.NkiTensor:
+    """Twice x, in a run-time loop that has no instructions on the second core."""
+    tile = load_tile(x)
+    rarely(_flag(1), lambda: None if nl.program_id(0) else _double(tile), "the probe doubles")
+    return tile
 
 
 def low_halves(x: nl.NkiTensor, filler: float) -> nl.NkiTensor:
@@ -192,10 +236,18 @@ def offset_transposes(x: nl.NkiTensor) -> nl.NkiTensor:
     return tile
 
 
-def _scalar(value: int) -> Any:
+def _flag(value: int) -> nl.NkiTensor:
     tile = new_tile((1, 1), nl.int32)
     nisa.memset(dst=tile, value=value)
-    return nisa.scalar_load(tile)
+    return tile
+
+
+def _scalar(value: int) -> Any:
+    return nisa.scalar_load(_flag(value))
+
+
+def _double(tile: nl.NkiTensor) -> None:
+    nisa.tensor_scalar(dst=tile, data=tile, op0=nl.multiply, operand0=2.0)
 
 
 def _is_negative(tile: nl.NkiTensor) -> nl.NkiTensor:

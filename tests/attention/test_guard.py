@@ -109,10 +109,26 @@ def test_a_masked_row_that_underflows_is_not_taken_for_empty(head):
     assert recomputed(q, column(-200, -201), column(1, 3), scale=1, mask=mask) == 1
 
 
-def test_a_huge_value_alone_costs_nothing():
+@pytest.mark.parametrize("bias", [0, -30])
+def test_a_huge_value_alone_costs_nothing(bias):
     q, k, v = operands(40, 200)
     v[0, 0, 7, 3] = 2.0**40
-    assert recomputed(q, k, v) == 0
+    assert recomputed(q, k, v, bias=np.float32([bias])) == 0
+
+
+@pytest.mark.parametrize("head", [0, 5])
+def test_short_heads_that_are_checked_together_each_count(head):
+    """The weighted values overflow, though the weights and the answer don't."""
+    q, k, v = operands(3, 5, heads=6, kv_heads=6)
+    v[0, head, 4] = 1e33
+    assert recomputed(q, k, v, GUARDED | {"head_block": 6}) == 1
+
+
+@pytest.mark.parametrize(("planes", "queries", "keys"), [(1, 259, 130), (5, 3, 128), (5, 130, 9)])
+def test_a_masks_bytes_travel_in_pairs_of_any_count(planes, queries, keys):
+    mask = np.random.default_rng(0).random((planes, queries, keys)) < 0.3
+    mask[0, 1] = False
+    assert recomputed(*operands(queries, keys, 8, heads=5), mask=mask) == 0
 
 
 @pytest.mark.parametrize("heads", [[0], [5], [1, 2]])

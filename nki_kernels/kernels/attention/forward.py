@@ -21,6 +21,7 @@ flattened into one list of steps, and each stage works on another step, so no en
 from __future__ import annotations
 
 from functools import partial
+from itertools import product
 
 import nki
 import nki.isa as nisa
@@ -75,8 +76,8 @@ def attend(hbm: Tensors, blocks: list[Block], guard: Guard, part_of: dict[Block,
     def finish(step: Step) -> None:
         if step.closes_keys:
             add_to_totals(memory, step)
-        if step.closes_rows:
-            divide(memory, step, guard)
+        if step.finished_heads:
+            divide(memory, step, step.finished_heads, guard)
         if step.closes_queries:
             store(memory, step.queries, guard, part_of[step.queries])
         for values in memory.new_values(step):
@@ -146,7 +147,7 @@ def gather(memory: Memory, step: Step) -> None:
     if step.kept is not step.p:  # The row sums then take a matmul of their own.
         terms = [(step.kept, span(0, v_dim)), (step.p, span(v_dim, v_dim + 1))]
     for keys, rows in step.squares(memory.launch.band):
-        values = v[0 : keys.size, (keys.start - step.keys.tokens.start) // TILE]
+        values = v[0 : keys.size, step.keys.tiles_of(keys).start]
         if rows not in step.sums:
             step.sums[rows] = [(at, new_accumulator(rows.size, at.size)) for _, at in terms]
         for (p, _), (columns, sum_psum) in zip(terms, step.sums[rows], strict=True):
@@ -158,50 +159,45 @@ def add_to_totals(memory: Memory, step: Step) -> None:
     totals = memory.queries(step.queries).totals
     for rows, sums in step.sums.items():
         seen = memory.launch.band.to_visit(rows, memory.hbm.keys)
+        tile = step.queries.tiles_of(rows).start
         for columns, sum_psum in sums:
-            total = totals[
-                0 : rows.size, step.head, _tiles(step.queries, rows).start, columns.slice
-            ]
+            total = totals[0 : rows.size, step.head, tile, columns.slice]
             if seen.start >= step.keys.tokens.start:
-                copy_tile(total, sum_psum, memory.launch.spare_engine)
+                copy_tile(total, sum_psum, memory.launch.copier)
             else:
                 nisa.tensor_tensor(dst=total, data1=total, data2=sum_psum, op=nl.add)
 
 
-def divide(memory: Memory, step: Step, guard: Guard) -> None:
-    """The outputs of rows that have seen all their keys."""
-    held, place = memory.queries(step.queries), (step.head, _tiles(step.queries, step.rows))
-    totals, out = held.totals[:, *place], held.out[:, *place]
-    v_dim = out.shape[2]
-    row_sum, inverse = totals[:, :, v_dim], new_tile(out.shape[:2])
+def divide(memory: Memory, step: Step, heads: Span, guard: Guard) -> None:
+    """The outputs of rows that have seen all their keys, as (rows, heads, tiles, v_dim)."""
+    held, tiles = memory.queries(step.queries), step.queries.tiles_of(step.rows)
+    totals, out, least = (
+        x[:, heads.slice, tiles.slice] for x in (held.totals, held.out, held.least)
+    )
+    v_dim, inverse = memory.hbm.v_dim, new_tile(least.shape)
+    row_sum = totals[:, :, :, v_dim]
     if held.sinks is not None:
-        nisa.tensor_scalar(row_sum, row_sum, nl.add, held.sinks[:, nl.ds(step.head, 1)])
+        sinks = held.sinks[:, heads.slice].expand_dim(2).broadcast(2, tiles.size)
+        nisa.tensor_tensor(dst=row_sum, data1=row_sum, data2=sinks, op=nl.add)
     if held.empty is not None:
-        empty = held.empty[:, step.head % held.empty.shape[1], place[1]]
-        if memory.options.proves_empty(step):
-            nisa.tensor_scalar(dst=empty, data=row_sum, op0=nl.equal, operand0=0.0)
+        empty = memory.options.empty(held.empty[:, :, tiles.slice], heads, row_sum)
         nisa.tensor_tensor(dst=row_sum, data1=row_sum, data2=empty, op=nl.add)
     nisa.reciprocal(dst=inverse, data=row_sum)
     if memory.options.gain != 1:
         nisa.tensor_scalar(inverse, inverse, nl.multiply, memory.options.gain)
-    for tile in range(out.shape[1]):
-        total, factor = totals[:, tile, 0:v_dim], inverse[:, nl.ds(tile, 1)]
-        if memory.launch.spare_engine == "scalar":
-            nisa.activation(dst=out[:, tile], op=nl.copy, data=total, scale=factor)
+    for place in product(range(heads.size), range(tiles.size)):
+        total, factor = totals[:, *place, 0:v_dim], inverse.expand_dim(3)[:, *place]
+        if memory.launch.divider == "scalar":
+            nisa.activation(dst=out[:, *place], op=nl.copy, data=total, scale=factor)
         else:
-            nisa.tensor_scalar(dst=out[:, tile], data=total, op0=nl.multiply, operand0=factor)
-    guard.measure(totals, held.sizes[:, :, *place])
+            nisa.tensor_scalar(dst=out[:, *place], data=total, op0=nl.multiply, operand0=factor)
+    guard.measure(totals, least)
 
 
 def store(memory: Memory, block: Block, guard: Guard, part: int) -> None:
     hbm, held = memory.hbm, memory.queries(block)
     row_sum = held.totals[:, :, :, hbm.v_dim]
     hbm.store_out(block, held.out)
-    guard.judge(part, row_sum, held.sizes)
+    guard.count(part, row_sum, held.least)
     if form := memory.launch.statistics:
         hbm.store_statistics(block, row_statistics(*as_max_and_sum(row_sum, held.empty), form))
-
-
-def _tiles(block: Block, rows: Span) -> slice:
-    first = (rows.start - block.tokens.start) // TILE
-    return slice(first, first + ceil_div(rows.size, TILE))

@@ -1,12 +1,11 @@
 """The guard of the forward pass: which rows went wrong without their maximum, and what then.
 
-A weight is 2 ** 24 * exp(score), and a row's totals are its weighted values and their sum. The row
-is right if nothing overflowed, and underflow took nothing that matters. That holds if
+A weight is 2 ** 24 * exp(score), and a row's totals are its weighted values and their sum. With a
+`bound` on the values' magnitudes, which is at least 1, the row is right if
 
-    the totals' magnitudes add up to at most 2 ** 126, which NaN and infinity don't; and
-    the row sum is at least 1, as it would be with the maximum subtracted,
-    or every total is 2 ** 32 times what all the keys together can lose. A weight that underflows
-    takes its value along, so that only counts if no value is above 2 ** 20.
+    nothing overflowed: row sum * bound is at most 2 ** 126, which NaN and infinity aren't; and
+    underflow took nothing that matters: the row sum is at least 1, as with the maximum subtracted,
+    or every total is far above what the keys can lose, each up to 2 ** -126 * bound.
 
 So a row passes if its largest score is between about -60 and 65. A row with no key doesn't,
 unless it is known to have none.
@@ -29,43 +28,40 @@ from .scores import SMALLEST_NORMAL
 AGAIN = "attention computes blocks again"
 HEADROOM_BITS = 24
 LARGEST = 2.0**126
-LARGEST_VALUE = 2.0**20
+MARGIN = 2.0**16
+"""What a total must be, as a multiple of its greatest loss."""
 MANTISSA_BITS, EXPONENT_BIAS = 23, 127
 
 
 class Guard:
-    """Keeps a verdict for each of a few parts of this core's work: the least of its rows' marks.
-
-    A row has 0 if it fails, 1 if it passes as long as values are small, and else 2 or more.
-    """
+    """Keeps two numbers a partition for each of a few parts of this core's work."""
 
     def __init__(self, parts: int, keys: int) -> None:
-        self.smallest = keys * SMALLEST_NORMAL * 2**32
-        self.marks, self.has_large = new_tile((TILE, parts)), new_tile((TILE, 1))
-        nisa.memset(dst=self.marks, value=2.0, engine=nisa.engine.gpsimd)
-        nisa.memset(dst=self.has_large, value=0.0, engine=nisa.engine.gpsimd)
+        self.keys, self.largest_value = keys, filled((TILE, 1), 1 / TILE)
+        self.row_sums, self.least_total = filled((TILE, parts), 0.0), filled((TILE, parts), 1.0)
 
     def watch(self, values: nl.NkiTensor) -> None:
         largest, magnitudes = new_tile((values.shape[0], 1)), new_tile(values.shape, values.dtype)
         nisa.tensor_scalar_reduce(magnitudes, values, nl.abs, 0.0, nl.maximum, largest)
-        flag = self.has_large[0 : values.shape[0]]
-        nisa.scalar_tensor_tensor(flag, largest, nl.greater, LARGEST_VALUE, nl.maximum, flag)
+        so_far = self.largest_value[0 : values.shape[0]]
+        nisa.tensor_tensor(dst=so_far, data1=so_far, data2=largest, op=nl.maximum)
 
-    def measure(self, totals: nl.NkiTensor, sizes: nl.NkiTensor) -> None:
-        """Note the least magnitude among each row's totals, and the sum of them all."""
+    def measure(self, totals: nl.NkiTensor, least: nl.NkiTensor) -> None:
+        """Note the least magnitude among each row's totals."""
         magnitudes = new_tile(totals.shape)
         nisa.tensor_scalar(magnitudes, totals, nl.abs, 0.0, engine=nisa.engine.vector)
-        nisa.tensor_reduce(dst=sizes[:, 0], op=nl.minimum, data=magnitudes, axis=2)
-        nisa.tensor_reduce(dst=sizes[:, 1], op=nl.add, data=magnitudes, axis=2)
+        nisa.tensor_reduce(dst=least, op=nl.minimum, data=magnitudes, axis=3)
 
-    def judge(self, part: int, row_sum: nl.NkiTensor, sizes: nl.NkiTensor) -> None:
-        good, worst = new_tile(row_sum.shape), new_tile((TILE, 1))
-        nisa.tensor_scalar(good, row_sum, nl.greater_equal, 1.0, op1=nl.multiply, operand1=2.0)
-        nisa.scalar_tensor_tensor(good, sizes[:, 0], nl.greater_equal, self.smallest, nl.add, good)
-        nisa.scalar_tensor_tensor(good, sizes[:, 1], nl.less_equal, LARGEST, nl.multiply, good)
-        nisa.tensor_reduce(dst=worst, op=nl.minimum, data=good, axis=(1, 2))
-        marks = self.marks[:, nl.ds(part, 1)]
-        nisa.tensor_tensor(dst=marks, data1=marks, data2=worst, op=nl.minimum)
+    def count(self, part: int, row_sum: nl.NkiTensor, least: nl.NkiTensor) -> None:
+        """Take in a block's rows. Their sums are added, since a maximum may pass over a NaN."""
+        nisa.scalar_tensor_tensor(least, row_sum, nl.greater_equal, 1.0, nl.maximum, least)
+        for kept, op, rows in (
+            (self.row_sums, nl.add, row_sum),
+            (self.least_total, nl.minimum, least),
+        ):
+            so_far, block = kept[:, nl.ds(part, 1)], new_tile((TILE, 1))
+            nisa.tensor_reduce(dst=block, op=op, data=rows, axis=(1, 2))
+            nisa.tensor_tensor(dst=so_far, data1=so_far, data2=block, op=op)
 
     def recompute(self, parts: Sequence[Callable[[], None]]) -> None:
         """Call each of the parts that failed. Where none did, that takes one branch."""
@@ -84,22 +80,29 @@ class Guard:
 
     def _failed(self) -> nl.NkiTensor:
         """A row with 1 or 0 for each part. The cores of a pair must branch alike, so they agree."""
-        ones, needed = new_tile((TILE, TILE)), new_tile((TILE, 1))
-        nisa.memset(dst=ones, value=1.0, engine=nisa.engine.gpsimd)
-        large_psum, below = new_accumulator(TILE, 1), new_tile(self.marks.shape)
-        nisa.nc_matmul(dst=large_psum, stationary=ones, moving=self.has_large)
-        nisa.tensor_scalar(needed, large_psum, nl.minimum, 1.0, op1=nl.add, operand1=1.0)
-        nisa.tensor_scalar(dst=below, data=self.marks, op0=nl.less, operand0=needed)
+        ones, bound_psum = filled((TILE, TILE), 1.0), new_accumulator(TILE, 1)
+        nisa.nc_matmul(dst=bound_psum, stationary=ones, moving=self.largest_value)
+        bound, needed, good = new_tile((TILE, 1)), new_tile((TILE, 1)), self.row_sums
+        copy_tile(bound, bound_psum)
+        nisa.tensor_scalar(needed, bound, nl.multiply, MARGIN * self.keys * SMALLEST_NORMAL)
+        nisa.tensor_scalar(good, good, nl.multiply, bound, op1=nl.less_equal, operand1=LARGEST)
+        nisa.scalar_tensor_tensor(good, self.least_total, nl.greater, needed, nl.multiply, good)
         if nl.num_programs(0) == 2:
-            other, theirs = 1 - nl.program_id(0), new_tile(below.shape)
-            nisa.sendrecv(below, theirs, send_to_rank=other, recv_from_rank=other, pipe_id=0)
-            nisa.tensor_tensor(dst=theirs, data1=theirs, data2=below, op=nl.maximum)
-            below = theirs
-        count_psum = new_accumulator(1, below.shape[1])
-        nisa.nc_matmul(dst=count_psum, stationary=ones[:, 0:1], moving=below)
+            other, theirs = 1 - nl.program_id(0), new_tile(good.shape)
+            nisa.sendrecv(good, theirs, send_to_rank=other, recv_from_rank=other, pipe_id=0)
+            nisa.tensor_tensor(dst=theirs, data1=theirs, data2=good, op=nl.multiply)
+            good = theirs
+        count_psum = new_accumulator(1, good.shape[1])
+        nisa.nc_matmul(dst=count_psum, stationary=ones[:, 0:1], moving=good)
         failed = new_tile(count_psum.shape, nl.int32)
-        nisa.tensor_scalar(dst=failed, data=count_psum, op0=nl.greater, operand0=0.0)
+        nisa.tensor_scalar(dst=failed, data=count_psum, op0=nl.less, operand0=float(TILE))
         return failed
+
+
+def filled(shape: tuple[int, ...], value: float) -> nl.NkiTensor:
+    tile = new_tile(shape)
+    nisa.memset(dst=tile, value=value, engine=nisa.engine.gpsimd)
+    return tile
 
 
 def as_max_and_sum(

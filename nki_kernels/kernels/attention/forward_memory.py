@@ -9,9 +9,9 @@ from typing import NamedTuple
 import nki.isa as nisa
 import nki.language as nl
 
-from ..spans import TILE, Span, ceil_div, round_up, span, spans
+from ..spans import TILE, ceil_div, round_up, spans
 from ..tiles import new_stack, new_tile, occupied
-from .forward_guard import HEADROOM_BITS
+from .forward_guard import HEADROOM_BITS, filled
 from .forward_options import Options
 from .forward_schedule import Step
 from .forward_tensors import Block, Tensors
@@ -27,8 +27,8 @@ class Queries(NamedTuple):
     """1 for rows that see no key. The guard can't tell those from rows that underflowed."""
     totals: nl.NkiTensor
     """The weighted values, and then the row sum."""
-    sizes: nl.NkiTensor
-    """Two of those layouts, for the guard."""
+    least: nl.NkiTensor
+    """The least magnitude among those, for the guard."""
     out: nl.NkiTensor
 
 
@@ -36,11 +36,10 @@ class Memory:
     def __init__(self, hbm: Tensors, steps: list[Step]) -> None:
         self.hbm, self.launch = hbm, hbm.launch
         self.options = Options(hbm)
-        self.headroom = new_tile((TILE, 1))
-        nisa.memset(self.headroom, HEADROOM_BITS * math.log(2), engine=nisa.engine.gpsimd)
+        self.headroom = filled((TILE, 1), HEADROOM_BITS * math.log(2))
         self._q_blocks = {step.queries.index: step.queries for step in steps}
         self._kv_blocks = {step.keys.index: step.keys for step in steps}
-        self._brought_up: set[tuple[int, int, Span]] = set()
+        self._brought_up: set[Block] = set()
         self._queries: list[Queries] = []
         self._keys: list[tuple[nl.NkiTensor, nl.NkiTensor]] = []
 
@@ -77,13 +76,15 @@ class Memory:
 
     def new_values(self, step: Step) -> Iterator[nl.NkiTensor]:
         """Those in and around a step that no earlier step has brought up, in short runs."""
-        block, head = step.keys, step.keys.heads.start + step.head // self.hbm.group
+        block, values = step.keys, self._keys[step.keys.index][1][:, :, :, 0 : self.hbm.v_dim]
+        together = max(WATCHED_KEYS // round_up(block.tokens.size, TILE), 1)
+        heads = spans(0, block.heads.size, together)[step.head // self.hbm.group // together]
         for keys in spans(block.tokens.start, block.tokens.stop, WATCHED_KEYS):
+            run = Block(block.batch, heads.shifted(block.heads.start), keys, block.index)
             is_seen = keys.start < step.seen.stop and step.seen.start < keys.stop
-            if is_seen and (block.batch, head, keys) not in self._brought_up:
-                self._brought_up.add((block.batch, head, keys))
-                first = (keys.start - block.tokens.start) // TILE
-                yield from occupied(self.v(step)[:, first:, 0 : self.hbm.v_dim], keys.size)
+            if is_seen and run not in self._brought_up:
+                self._brought_up.add(run)
+                yield from occupied(values[:, heads.slice, block.tiles_of(keys).slice], keys.size)
 
     def _load_queries(self, block: Block) -> Queries:
         hbm, heads, v_dim = self.hbm, block.heads.size, self.hbm.v_dim
@@ -103,7 +104,7 @@ class Memory:
             empty = new_tile((TILE, heads if self.options.differs_by_head else 1, rows[1]))
         else:
             empty = hbm.empty_rows(block) if sinks is None else None
-        return Queries(q_t, sinks, empty, totals, new_tile((TILE, 2, *rows)), out)
+        return Queries(q_t, sinks, empty, totals, new_tile((TILE, *rows)), out)
 
     def _load_keys(self, block: Block) -> tuple[nl.NkiTensor, nl.NkiTensor]:
         hbm, heads, v_dim = self.hbm, block.heads.size, self.hbm.v_dim
@@ -115,6 +116,6 @@ class Memory:
         # Nothing hides the first load, so it comes in parts, and work starts on the first.
         for part in spans(0, size, size if block.index else FIRST_LOAD):
             keys = Block(block.batch, block.heads, part.shifted(block.tokens.start), block.index)
-            values = v[:, :, span(part.start // TILE, ceil_div(part.stop, TILE)).slice]
+            values = v[:, :, block.tiles_of(keys.tokens).slice]
             hbm.load_masked(k_t[:, :, :, part.slice], values, keys)
         return k_t, v

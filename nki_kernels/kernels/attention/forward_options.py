@@ -13,7 +13,7 @@ import nki.isa as nisa
 import nki.language as nl
 
 from ..spans import BANK, TILE, Span, ceil_div, round_up, spans
-from ..tiles import load_block, load_block_transposed, new_block, new_tile
+from ..tiles import load_block_transposed, new_block, new_tile
 from .forward_schedule import Step
 from .forward_tensors import Block, Tensors, across, down, padded_block
 from .scores import part_of
@@ -37,6 +37,13 @@ class Options:
         That is dearer than masking alone, so one head does it for all that share its masks.
         """
         return self.finds_empty and (step.head == 0 or self.differs_by_head)
+
+    def empty(self, flags: nl.NkiTensor, heads: Span, row_sum: nl.NkiTensor) -> nl.NkiTensor:
+        """The `flags` of empty rows for these heads' sums, after noting any that those prove."""
+        own = flags[:, heads.slice] if flags.shape[1] > 1 else flags
+        if self.finds_empty and (heads.start == 0 or self.differs_by_head):
+            nisa.tensor_scalar(own, row_sum[:, 0 : own.shape[1]], nl.equal, 0.0)
+        return own if own.shape == row_sum.shape else own.broadcast(1, heads.size)
 
     def prefetch(self, step: Step) -> None:
         self.bias(step)
@@ -88,7 +95,11 @@ class Options:
         return self._once(("kept", keys.index, head), self.hbm.kept_keys, keys, head)
 
     def _mask(self, step: Step) -> nl.NkiTensor | None:
-        return self._turned("mask", self.hbm.mask, step)
+        mask = self._turned("mask", self.hbm.mask, step)
+        is_shared = step.queries.heads.size > 1 and not _is_by_head(self.hbm.mask)
+        if mask is not None and mask.dtype == nl.uint8 and is_shared:
+            return self._once(("wide", *_place(self.hbm.mask, step)), widened, mask)
+        return mask
 
     def _ids(self, step: Step) -> tuple[nl.NkiTensor, nl.NkiTensor] | None:
         """The queries' in every row, and the keys' as columns."""
@@ -96,9 +107,8 @@ class Options:
         if hbm.q_ids is None:
             return None
         q_ids, k_ids = self.ids(queries, keys, keys_down=True)
-        first = (step.seen.start - keys.tokens.start) // TILE
         rows = step.rows.shifted(-queries.tokens.start)
-        return q_ids[:, rows.slice], k_ids[:, nl.ds(first, ceil_div(step.seen.size, TILE))]
+        return q_ids[:, rows.slice], k_ids[:, keys.tiles_of(step.seen).slice]
 
     def _codes(
         self, queries: Block, keys: Block, head: int, rows: Span, seen: Span
@@ -140,23 +150,34 @@ def _turned(part: nl.NkiTensor, rows: Span, keys: Span) -> nl.NkiTensor:
     if part.shape[0] == 1:
         return down(part, dtype).broadcast(2, rows.size)
     if part.dtype == nl.uint8:
-        return _turned_mask(part)
+        return turned_mask(part)
     block = padded_block(keys.size, rows.size, dtype)
     load_block_transposed(block, part)
     return block
 
 
-def _turned_mask(part: nl.NkiTensor) -> nl.NkiTensor:
-    """The DMA can't transpose bytes, so it widens them as it loads, and transposes on chip."""
-    (rows, keys), padded = part.shape, round_up(part.shape[1], TILE)
-    stored, block = new_block(rows, padded, nl.bfloat16), new_block(padded, rows, nl.bfloat16)
-    if keys < padded:
-        nisa.memset(dst=stored[:, :, keys:padded], value=0.0, engine=nisa.engine.gpsimd)
-    load_block(stored, part)
-    for tile, some in enumerate(spans(0, rows, TILE)):
-        tiles = stored[0 : some.size, tile].reshape_dim(1, (-1, TILE))
-        nisa.dma_transpose(dst=block[:, :, some.slice], src=tiles)
-    return block
+def turned_mask(part: nl.NkiTensor) -> nl.NkiTensor:
+    """The DMA can't transpose bytes, so those of two queries travel side by side, as 16 bits."""
+    rows, keys = part.shape
+    pairs, padded, even = ceil_div(rows, 2), round_up(keys, TILE), rows - rows % 2
+    stored, paired = new_tile((pairs, 2, padded), nl.uint8), new_tile((pairs, padded), nl.uint16)
+    if (even, keys) != (rows, padded):
+        nisa.memset(dst=stored, value=0, engine=nisa.engine.gpsimd)
+    nisa.dma_copy(dst=stored[0 : even // 2, :, 0:keys], src=part[0:even].reshape_dim(0, (-1, 2)))
+    if even < rows:
+        nisa.dma_copy(dst=stored[pairs - 1 : pairs, 0, 0:keys], src=part[even:rows])
+    by_key = paired.view(nl.uint8).reshape_dim(1, (padded, 2))
+    nisa.tensor_copy(dst=by_key, src=stored.permute((0, 2, 1)), engine=nisa.engine.gpsimd)
+    block = new_block(padded, pairs, nl.uint16)
+    nisa.dma_transpose(dst=block, src=paired.reshape_dim(1, (-1, TILE)))
+    return block.view(nl.uint8)[:, :, 0:rows]
+
+
+def widened(mask: nl.NkiTensor) -> nl.NkiTensor:
+    """bfloat16 multiplies twice as fast as bytes, which pays if heads share them."""
+    wide = new_tile(mask.shape, nl.bfloat16)
+    nisa.tensor_copy(dst=wide, src=mask, engine=nisa.engine.gpsimd)
+    return wide
 
 
 def _same_segment(

@@ -9,7 +9,7 @@ import nki.language as nl
 
 from ..spans import TILE, Span, ceil_div, share, span, spans
 from .forward_tensors import Block, Tensors
-from .records import STEP_ROWS, Diagonals
+from .records import DIVIDED_HEADS, STEP_ROWS, Diagonals
 
 
 @dataclass(eq=False)
@@ -22,9 +22,9 @@ class Step:
     rows: Span
     seen: Span
     sums: dict[Span, list[tuple[Span, nl.NkiTensor]]]  # in PSUM, for each tile of the rows
-    closes_keys: bool  # Whether it is these rows' last in this block of keys,
-    closes_rows: bool  # or their last of all,
-    closes_queries: bool = False  # or their block's.
+    closes_keys: bool  # Whether it is these rows' last in this block of keys.
+    finished_heads: Span | None = None  # Those whose rows are to be divided after it.
+    closes_queries: bool = False
     products: nl.NkiTensor = None  # From here on, what the stages leave for each other.
     p: nl.NkiTensor = None
     kept: nl.NkiTensor = None
@@ -46,17 +46,21 @@ class Step:
 
 def schedule(hbm: Tensors, blocks: list[Block]) -> list[Step]:
     """The steps of these blocks. Heads take turns on the same rows, so they can share a mask."""
-    band, steps = hbm.launch.band, []
+    band, steps = hbm.launch.band, list[Step]()
     for queries, keys in visits(hbm, blocks):
         for rows in spans(queries.tokens.start, queries.tokens.stop, STEP_ROWS):
             whole = band.to_visit(rows, hbm.keys)
             seen = span(max(whole.start, keys.tokens.start), min(whole.stop, keys.tokens.stop))
             widest = hbm.launch.squares // ceil_div(rows.size, TILE) * TILE
-            for head in range(queries.heads.size if seen.size > 0 else 0):
-                sums: dict = {}
-                for part in _level_spans(seen, widest):
-                    closes = part.stop == seen.stop, part.stop == whole.stop
-                    steps.append(Step(queries, keys, head, rows, part, sums, *closes))
+            together = DIVIDED_HEADS if rows.size <= TILE else 1
+            for heads in spans(0, queries.heads.size if seen.size > 0 else 0, together):
+                for head in range(heads.start, heads.stop):
+                    sums: dict = {}
+                    steps += (
+                        Step(queries, keys, head, rows, part, sums, part.stop == seen.stop)
+                        for part in _level_spans(seen, widest)
+                    )
+                steps[-1].finished_heads = heads if seen.stop == whole.stop else None
     for step in {step.queries: step for step in steps}.values():
         step.closes_queries = True
     return steps

@@ -12,7 +12,7 @@ import nki.isa as nisa
 import nki.language as nl
 
 from ..layouts import new_heads
-from ..spans import BANK, TILE, Span, ceil_div, round_up, spans
+from ..spans import BANK, TILE, Span, ceil_div, round_up, span, spans
 from ..tiles import (
     broadcast_row,
     load_block,
@@ -25,8 +25,7 @@ from ..tiles import (
 )
 from ..tiles.softmax import new_statistics
 from .dropout import Dropout
-from .records import ForwardLaunch
-from .scores import fill_where_zero
+from .records import ForwardLaunch, key_masks
 
 
 @dataclass(frozen=True)
@@ -40,6 +39,10 @@ class Block:
 
     def of(self, hbm: nl.NkiTensor) -> nl.NkiTensor:
         return hbm[self.batch, self.heads.slice, self.tokens.slice, :]
+
+    def tiles_of(self, tokens: Span) -> Span:
+        own = tokens.shifted(-self.tokens.start)
+        return span(own.start // TILE, ceil_div(own.stop, TILE))
 
     def row_of(self, hbm: nl.NkiTensor) -> nl.NkiTensor:
         """(1, tokens), of a tensor that is (batch or 1, length)."""
@@ -75,11 +78,10 @@ class Tensors:
             (*rows, self.v_dim), launch.out_dtype, launch.out_by_token
         )
         self.lse = new_statistics(rows, launch.statistics) if launch.statistics else None
-        is_of_keys = mask is not None and mask.shape[2] == 1 < mask.shape[3]
-        self.key_masks = mask.shape[1] if is_of_keys and 1 in (mask.shape[1], self.group) else 0
-        """How many masks of keys there are: none, one, or one for each head."""
+        self.key_masks = key_masks(None if mask is None else mask.shape, self.group)
         self.key_mask: nl.NkiTensor = mask[:, :, 0] if self.key_masks else None
         self.mask = None if self.key_masks else mask
+        self._factors = functools.lru_cache(1)(self._load_factors)
         self._first_kept = functools.cache(lambda entry: _first_kept(self.key_mask[entry]))
 
     def load_queries(self, q_t: nl.NkiTensor, block: Block) -> None:
@@ -102,18 +104,23 @@ class Tensors:
         self.load_values(v, block)
         size, heads = block.tokens.size, block.heads.size
         for some in spans(0, heads, 1 if self.key_masks > 1 else heads) if self.key_masks else ():
-            kept = self.kept_keys(block, some.start)[0 : self.dim].expand_dim(1)
-            fill_where_zero(k_t[:, some.slice, 0, 0:size], kept.broadcast(1, some.size), 0.0)
-            keep = down(self._mask_row(block, some.start), v.dtype).expand_dim(1)
-            factors = occupied(keep.broadcast(1, some.size).broadcast(3, v.shape[3]), size)
-            for values, factor in zip(occupied(v[:, some.slice], size), factors, strict=True):
-                nisa.tensor_tensor(values, values, factor, nl.multiply, engine=nisa.engine.gpsimd)
+            row, column = self._factors(*self._mask_of(block, some.start), block.tokens)
+            # As an integer, even a NaN gives 0.
+            bits = k_t[:, some.slice, 0, 0:size].view(nl.uint16)
+            _multiply(bits, row[0 : self.dim].expand_dim(1).broadcast(1, some.size))
+            factors = column.expand_dim(1).broadcast(1, some.size).broadcast(3, v.shape[3])
+            for pair in zip(occupied(v[:, some.slice], size), occupied(factors, size), strict=True):
+                _multiply(*pair)
 
     def kept_keys(self, block: Block, head: int) -> nl.NkiTensor:
-        return across(self._mask_row(block, head), nl.uint8)
+        return across(block.row_of(self.key_mask[:, self._mask_of(block, head)[1]]), nl.uint8)
 
-    def _mask_row(self, block: Block, head: int) -> nl.NkiTensor:
-        return block.row_of(self.key_mask[:, (block.heads.start + head) % self.key_masks])
+    def _mask_of(self, block: Block, head: int) -> tuple[int, int]:
+        return block.batch % self.key_mask.shape[0], (block.heads.start + head) % self.key_masks
+
+    def _load_factors(self, entry: int, head: int, keys: Span) -> tuple[nl.NkiTensor, nl.NkiTensor]:
+        row = self.key_mask[entry, head, keys.slice].expand_dim(0)
+        return across(row, nl.uint16), down(row, self.dtype)
 
     def ids(self, block: Block, of_keys: bool, is_across: bool) -> nl.NkiTensor:
         row = block.row_of(self.k_ids if of_keys else self.q_ids)
@@ -178,6 +185,10 @@ def padded_block(rows: int, columns: int, dtype: str) -> nl.NkiTensor:
     if rows % TILE:
         nisa.memset(dst=block[:, tiles - 1], value=0.0, engine=nisa.engine.gpsimd)
     return block
+
+
+def _multiply(tile: nl.NkiTensor, factors: nl.NkiTensor) -> None:
+    nisa.tensor_tensor(tile, tile, factors, nl.multiply, engine=nisa.engine.gpsimd)
 
 
 def _first_kept(mask_hbm: nl.NkiTensor) -> nl.NkiTensor:

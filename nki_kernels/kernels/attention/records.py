@@ -7,12 +7,19 @@ from .cache_records import CacheLayout, PoolLayout
 
 STEP_ROWS = 2 * TILE
 """Queries in a step of the forward pass. Each tile of them takes a bank of PSUM for its sums."""
+DIVIDED_HEADS = 4
+"""Heads whose sums are divided together, where a step has only one tile of queries."""
 FIRST_LOAD = 1536
 """Keys in each part of its first load."""
 WATCHED_KEYS = 1024
 """Keys whose values its guard looks at in one instruction."""
 EXP_COLUMNS = 2048
 """The most in one exp of the exact path, which holds up the outputs that queue behind it."""
+
+
+def key_masks(shape: tuple[int, ...] | None, group: int) -> int:
+    """If a mask of this shape is one of keys: 1, or the heads if each has its own keys and mask."""
+    return shape[1] if shape and shape[2] == 1 < shape[3] and 1 in (shape[1], group) else 0
 
 
 @dataclass(frozen=True)
@@ -88,8 +95,9 @@ class ForwardLaunch(ForwardBlocking):
     """On the exact path, steps between scores and their product with the values."""
     squares: int
     """On the other, the most tiles of scores in a step."""
-    spare_engine: str
-    """Which of "vector" and "scalar" has time to take the sums out of PSUM, and divide them."""
+    copier: str
+    divider: str
+    """Which of "vector" and "scalar" has time to take the sums out of PSUM, and to divide them."""
     parts: int
     """What the guard divides a core's blocks into. A part is computed again as a whole."""
     scoring: Scoring

@@ -12,11 +12,13 @@ import numpy as np
 from nki_kernels.chips import Chip
 from nki_kernels.core import costs
 from nki_kernels.kernels.attention.records import (
+    DIVIDED_HEADS,
     FIRST_LOAD,
     STEP_ROWS,
     WATCHED_KEYS,
     Diagonals,
     ForwardBlocking,
+    key_masks,
 )
 from nki_kernels.kernels.spans import BANK, TILE, ceil_div, round_up, span
 from nki_kernels.ops.attention import exact_cost
@@ -27,7 +29,16 @@ PART_NS = 60_000
 MAX_PARTS = 16
 RUN_STALL_NS = 40
 """Fitted: what the engines lose when the sums in PSUM change, or the block of queries."""
-ENGINES = ("vector", "scalar")
+
+
+class Spare(NamedTuple):
+    """The engines that take the sums out of PSUM, and that divide them."""
+
+    copier: str
+    divider: str
+
+
+SPARES = (Spare("vector", "vector"), Spare("scalar", "vector"), Spare("scalar", "scalar"))
 
 
 class Steps(NamedTuple):
@@ -116,8 +127,8 @@ def price_ns(problem: AttentionProblem, chip: Chip, lnc: int, plan: ForwardBlock
     return exact if plan.exact else 0.99 * _usual_ns(problem, chip, lnc, plan) + 0.01 * exact
 
 
-def spare_engine(problem: AttentionProblem, chip: Chip, lnc: int, plan: ForwardBlocking) -> str:
-    return min(ENGINES, key=lambda engine: _busy_ns(problem, chip, lnc, plan, engine))
+def spare_engines(problem: AttentionProblem, chip: Chip, lnc: int, plan: ForwardBlocking) -> Spare:
+    return min(SPARES, key=lambda spare: _busy_ns(problem, chip, lnc, plan, spare))
 
 
 def _usual_ns(problem: AttentionProblem, chip: Chip, lnc: int, plan: ForwardBlocking) -> float:
@@ -128,30 +139,31 @@ def _usual_ns(problem: AttentionProblem, chip: Chip, lnc: int, plan: ForwardBloc
         first_keys *= 2 * ceil_div(plan.key_block, FIRST_LOAD)  # A window starts on the last keys.
     ramps = (plan.head_block * plan.query_block + first_keys / 2) * token_ns
     ramps += 2 * costs.DMA_LATENCY_NS + 1500 + 1500 * (lnc - 1)
-    busy = min(_busy_ns(problem, chip, lnc, plan, engine) for engine in ENGINES)
+    busy = min(_busy_ns(problem, chip, lnc, plan, spare) for spare in SPARES)
     changes = _steps(problem, lnc, plan).runs + exact_cost.work_of(problem, lnc, plan).q_blocks
     return costs.launch_ns(lnc) + ramps + busy + RUN_STALL_NS * changes
 
 
 def _busy_ns(
-    problem: AttentionProblem, chip: Chip, lnc: int, plan: ForwardBlocking, spare: str
+    problem: AttentionProblem, chip: Chip, lnc: int, plan: ForwardBlocking, spare: Spare
 ) -> float:
     """Engines never overlap perfectly, least of all when several are nearly as busy."""
     work, steps = exact_cost.work_of(problem, lnc, plan), _steps(problem, lnc, plan)
     scalar, tensor, vector = _scores_ns(problem, chip, plan, work, steps)
-    columns, count = problem.v_dim + 1, work.strips + work.query_tiles
-    vector += costs.vector_ns(chip, work.query_tiles * (2.5 * columns + 6), 4 * steps.rows)
-    vector += costs.vector_ns(chip, 0, 6 * work.q_blocks)
-    heads = math.ceil(problem.batch * problem.kv_heads / lnc)
-    watched = heads * ceil_div(problem.keys, min(plan.key_block, WATCHED_KEYS))
-    vector += costs.vector_ns(chip, heads * ceil_div(problem.keys, TILE) * columns, 3 * watched)
-    if spare == "scalar":  # It can't add to the totals of an earlier block of keys.
-        scalar += costs.scalar_ns(chip, 2 * work.query_tiles * columns, 2 * work.query_tiles)
-        count -= 2 * work.query_tiles
-        vector += costs.vector_ns(chip, count * columns, count)
-    else:
-        vector += costs.vector_ns(chip, (count - work.query_tiles / 2) * columns, count)
-    busy = (scalar, tensor, vector, *_dma_ns(problem, chip, lnc, plan))
+    columns, tiles = problem.v_dim + 1, work.query_tiles
+    divisions = steps.rows / (min(plan.head_block, DIVIDED_HEADS) if problem.queries <= TILE else 1)
+    vector += costs.vector_ns(chip, tiles * (1.5 * columns + 6), 3 * divisions + 6 * work.q_blocks)
+    key_tiles = math.ceil(problem.batch * problem.kv_heads / lnc) * ceil_div(problem.keys, TILE)
+    on_chip = ceil_div(plan.head_block, problem.group) * plan.key_block
+    watched = key_tiles * TILE / min(on_chip, WATCHED_KEYS)
+    vector += costs.vector_ns(chip, key_tiles * columns, 3 * watched)
+    # The scalar engine can't add to the totals of an earlier block of keys.
+    copied, divided = (tiles * (engine == "scalar") for engine in spare)
+    scalar += costs.scalar_ns(chip, (copied + divided) * columns, copied + divided)
+    vector += costs.vector_ns(chip, (work.strips - copied) * columns, work.strips - copied)
+    vector += costs.vector_ns(chip, (tiles - divided) * columns / 2, tiles - divided)
+    gpsimd = _pairing_ns(problem, chip, plan, steps)
+    busy = (scalar, tensor, vector, gpsimd, *_dma_ns(problem, chip, lnc, plan))
     return float(math.hypot(*(ns**12 for ns in busy)) ** (1 / 12))
 
 
@@ -170,15 +182,27 @@ def _scores_ns(
     scores_ns = steps.key_tiles * _matmul_ns(chip, width)
     tensor = scores_ns + tiles * _matmul_ns(chip, problem.v_dim + 1)
     passes = (problem.bias_shape is not None) + (_has_keep(problem) or problem.has_segments) / 2
+    if _has_keep(problem):  # The first head that takes a mask is slower than the others.
+        passes += 0.5 / _sharing(problem.mask_shape, plan)
     vector = passes * costs.vector_ns(chip, steps.columns, steps.steps)
     if problem.has_segments:
         vector += costs.vector_ns(chip, steps.columns / 2, steps.key_tiles) / plan.head_block
-    if problem.mask_shape is not None and not _has_keep(problem):
-        vector += costs.vector_ns(chip, work.loaded_keys, work.loaded_keys / plan.key_block)
     if problem.drops:
         tensor += scores_ns + tiles * _matmul_ns(chip, 1)
         vector += costs.vector_ns(chip, steps.columns, steps.key_tiles)
     return scalar, tensor, vector
+
+
+def _pairing_ns(
+    problem: AttentionProblem, chip: Chip, plan: ForwardBlocking, steps: Steps
+) -> float:
+    """What GpSimd takes to pair a mask's bytes for the DMA, however few the queries of a step."""
+    shape = problem.mask_shape
+    if shape is None or min(shape[2:]) == 1:
+        return 0.0
+    sharing = _sharing(shape, plan)
+    elements = 2 * TILE * steps.key_tiles + steps.columns * (sharing > 1)
+    return costs.gpsimd_ns(chip, elements, steps.steps) / sharing
 
 
 @functools.lru_cache(maxsize=256)
@@ -193,26 +217,29 @@ def _dma_ns(
     work, steps = exact_cost.work_of(problem, lnc, plan), _steps(problem, lnc, plan)
     moving = (work.loaded_keys + work.query_tiles * TILE) * exact_cost.token_ns(problem, chip, lnc)
     issued = 2.0 * (work.q_blocks + work.kv_blocks)
-    bias = problem.bias_shape, costs.itemsize(problem.bias_dtype or "uint8"), False
-    for shape, size, is_mask in (bias, (problem.mask_shape, 2, True)):
-        if shape is None:
-            continue
-        if is_mask and not _has_keep(problem):
-            issued += 2 * work.kv_blocks
-            continue
-        sharing = plan.head_block if shape[1] == 1 else 1
-        issued += steps.steps / sharing * (2 if is_mask else 1)
-        if min(shape[2:]) > 1:
-            nbytes = steps.columns * TILE * size / sharing
-            moving += costs.dma_transpose_ns(chip, lnc, nbytes)
-            moving += is_mask * costs.dma_transpose_ns(chip, lnc, nbytes, on_chip=True)
+    scores = steps.columns * TILE
+    if shape := problem.bias_shape:
+        issued += steps.steps / _sharing(shape, plan)
+        nbytes = scores * costs.itemsize(problem.bias_dtype or "") / _sharing(shape, plan)
+        moving += (min(shape[2:]) > 1) * costs.dma_transpose_ns(chip, lnc, nbytes)
+    if (shape := problem.mask_shape) and _has_keep(problem):
+        issued += steps.steps / _sharing(shape, plan)
+        nbytes = (min(shape[2:]) > 1) * scores / _sharing(shape, plan)
+        moving += costs.dma_ns(chip, lnc, nbytes)
+        moving += costs.dma_transpose_ns(chip, lnc, nbytes, on_chip=True)
+    elif shape and (shape[1] > 1 or problem.keys > plan.key_block):
+        issued += 2 * work.kv_blocks
     return moving, costs.issue_ns(chip, issued)
+
+
+def _sharing(shape: tuple[int, ...] | None, plan: ForwardBlocking) -> int:
+    """The heads that one load of a bias or mask serves."""
+    return plan.head_block if shape and shape[1] == 1 else 1
 
 
 def _has_keep(problem: AttentionProblem) -> bool:
     """Whether the mask takes a pass over the weights, as one of keys doesn't."""
-    shape = problem.mask_shape
-    return shape is not None and not (shape[2] == 1 and 1 in (shape[1], problem.group))
+    return problem.mask_shape is not None and not key_masks(problem.mask_shape, problem.group)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -88,7 +88,7 @@ def record(
         **vars(blocking),
         lag=pipeline_lag(problem, chip, blocking),
         squares=forward_cost.squares(problem),
-        spare_engine=forward_cost.spare_engine(problem, chip, lnc, blocking),
+        **forward_cost.spare_engines(problem, chip, lnc, blocking)._asdict(),
         parts=forward_cost.parts(problem, chip, lnc, blocking),
         scoring=problem.scoring,
         band=problem.band,
