@@ -52,7 +52,7 @@ def main(arguments: list[str]) -> int:
     if not arguments:
         sys.exit(__doc__)
     if arguments[0] not in TASKS:
-        install(CORE)
+        install(DEVELOPMENT if arguments[0] == "model" else CORE)
         return subprocess.call([PYTHON, "-m", "nki_kernels", *arguments])
     install(DEVELOPMENT)
     steps = [[PYTHON, "-m", *step, *arguments[1:]] for step in TASKS[arguments[0]]]

@@ -61,13 +61,19 @@ def _section() -> Section:
 
     step = _training_step_of_a_layer()
     arithmetic = sum(x.count for x in step.launches.pytorch if x.kind == "arithmetic")
-    what = f"a layer's training step at {LONG} tokens ({step.us / 1e3:.1f} ms)"
+    what = f"A layer's training step at {LONG} tokens"
     share = _useful_flops() / step.us * 1e6 / (2 * TRN2.peak_flops())
     targets.append(Target(f"{what}: share of peak", share, TRAINING_SHARE, "{:.1%}"))
     targets.append(Target("PyTorch's arithmetic ops in that step", arithmetic, 0, "{:.0f}", True))
     columns = ("Step", "Llama-3.1-8B, ours (modelled)", "NxD Inference (measured)")
     more = ("Hand-built (measured)", "Qwen3-30B-A3B split 4 ways, ours (modelled)")
-    return Section("Whole models", METHOD, [Table("Times (ms)", columns + more, rows)], [], targets)
+    training = Table(
+        "A layer's training step (modelled)",
+        ("Time (ms)", "Of peak", "Launches", "PyTorch's arithmetic ops"),
+        [(f"{step.us / 1e3:.1f}", f"{share:.0%}", step.launches.count, arithmetic)],
+    )
+    tables = [Table("Times (ms)", columns + more, rows), training]
+    return Section("Whole models", METHOD, tables, [], targets)
 
 
 def one_layer(**options: Any) -> Any:
