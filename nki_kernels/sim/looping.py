@@ -53,7 +53,7 @@ def sampled(at: Place, indices: range) -> Iterator[int]:
 
 def rare_iterations(at: Place, reason: str) -> int:
     """The count of a loop that runs once or, as its kernel says is usual, not at all."""
-    usual = f"no iterations, as the kernel says is usual; with one, {reason} (see nk.worst_case)"
+    usual = f"the usual case, not the rare one in which {reason} (see nk.worst_case)"
     running().machine.assumptions[at[1]] = f"1 iteration: {reason}" if WORST_CASE.get() else usual
     return int(WORST_CASE.get())
 

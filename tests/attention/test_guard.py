@@ -151,7 +151,7 @@ def test_a_profile_says_what_it_assumes():
     usual, exact = (nk.profile(nk.attention, x, x, x, plan={"exact": e}) for e in (False, True))
     with nk.worst_case():
         worst = nk.profile(nk.attention, x, x, x, plan=GUARDED)
-    assert "no iterations" in usual.assumptions[0]
+    assert "the usual case" in usual.assumptions[0]
     assert "assumed" in str(usual)
     assert (usual.iterations, worst.iterations, exact.assumptions) == (0, 1, ())
     assert worst.latency_us > usual.latency_us + 10

@@ -38,6 +38,11 @@ def test_the_text_says_what_is_modelled_and_what_is_left_out(tmp_path):
         assert part in text
 
 
+def test_a_checkpoint_in_fp8_is_modelled_in_fp8(tmp_path):
+    config = folder(tmp_path, quantization_config={"quant_method": "fp8"})
+    assert run("model --prompt 1 --json", config).json["weights"] == "float8_e4m3"
+
+
 @pytest.mark.parametrize(
     ("options", "changes", "message"),
     [
@@ -50,6 +55,13 @@ def test_the_text_says_what_is_modelled_and_what_is_left_out(tmp_path):
         ("--tensor-parallel 3", {}, "can't be split 3 ways"),
         ("--prompt 5000", {}, "has 2048 positions"),
         ("--weights int16", {}, "use bf16"),
+        ("--weights int4", {}, "use bf16"),
+        ("", {"model_type": None}, "has no model_type"),
+        ("", {"num_attention_heads": 0}, "num_attention_heads=0"),
+        ("", {"num_key_value_heads": 3}, "no multiple of its num_key_value_heads=3"),
+        ("", {"hidden_act": "zorp"}, "it knows no 'zorp'"),
+        ("", {"model_type": "bloom"}, "attention in code of its own"),
+        ("", {"quantization_config": {"quant_method": "awq"}}, "quantized by 'awq'"),
     ],
 )
 def test_refusals(tmp_path, options, changes, message):

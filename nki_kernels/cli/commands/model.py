@@ -1,6 +1,8 @@
 """`nki-kernels model`"""
 
+import contextlib
 import importlib
+import re
 from typing import Annotated, Any
 
 import typer
@@ -34,17 +36,19 @@ def command(
     ] = None,
     ways: Annotated[int, _count("--tensor-parallel", "Logical cores that share the model.")] = 1,
     weights: Annotated[
-        str,
-        typer.Option("--weights", help="bf16, fp16, fp32, or with bf16 activations fp8 or int8."),
-    ] = "bf16",
+        str | None,
+        typer.Option(
+            "--weights",
+            help="bf16, fp16, fp32, or with bf16 activations fp8 or int8. "
+            "Default: bf16, or fp8 if the config says so.",
+        ),
+    ] = None,
     target: options.Target = None,
     lnc: options.Lnc = None,
     as_json: options.Json = False,
 ) -> None:
     """Model a language model's prefill, decode and training, from its config alone."""
-    dtype = options.parse_dtype(weights)
-    if dtype not in WEIGHTS:
-        raise ValueError(f"--weights is {weights}: use bf16, fp16, fp32, fp8 or int8")
+    dtype = None if weights is None else _weights(weights)
     with using("simulator", target, lnc):
         chip, degree = current().chip, current().lnc
         if ways > (most := chip.cores_per_host // degree):
@@ -52,6 +56,7 @@ def command(
         estimates = _imported()
         config = estimates.read_config(name)
         prompt, context = _lengths(config, prompt, context)
+        dtype = dtype or _stored_weights(config)
         model = estimates.Estimate(config, dtype, ways)
         room = chip.hbm_bytes(degree)
         _check_fit(model.weight_bytes, 0, room)
@@ -71,6 +76,25 @@ def command(
         print(options.to_json(found))
     else:
         _show(found)
+
+
+def _weights(text: str) -> str:
+    with contextlib.suppress(ValueError):
+        if (dtype := options.parse_dtype(text)) in WEIGHTS:
+            return dtype
+    raise ValueError(f"--weights is {text!r}: use bf16, fp16, fp32, fp8 or int8")
+
+
+def _stored_weights(config: Any) -> str:
+    stored = getattr(config, "quantization_config", None)
+    if not isinstance(stored, dict):
+        return "bfloat16"
+    if (method := stored.get("quant_method")) in ("fp8", "fbgemm_fp8"):
+        return "float8_e4m3"
+    raise ValueError(
+        f"the config's weights are quantized by {method!r}, which the kernels don't read: "
+        "say with --weights what you would convert them to"
+    )
 
 
 def _imported() -> Any:
@@ -151,12 +175,14 @@ def _show(found: dict[str, Any]) -> None:
         "Times are modelled, and leave out the host and what PyTorch computes.\n",
         soft_wrap=True,
     )
-    times = _table("", "length", "ms", "tokens/s", "of peak", "GiB a core", "PyTorch ops", "on MB")
+    times = _table(
+        "", "length", "ms", "tokens/s", "of peak", "GiB a core", "PyTorch's ops", "its MB"
+    )
     for name, step in steps.items():
         times.add_row(
             *(name, f"{step['length']:,}", f"{step['ms']:,.2f}"),
             *(f"{step['tokens_per_second']:,.0f}", f"{step['peak_share']:.0%}"),
-            *(f"{step['memory_bytes'] / GIB:,.1f}", f"{step['pytorch_operations']:,}"),
+            *(f"{step['memory_bytes'] / GIB:,.2f}", f"{step['pytorch_operations']:,}"),
             f"{step['pytorch_bytes'] / 1e6:,.0f}",
         )
     kernels = _table("ms (launches)", *steps)
@@ -173,15 +199,16 @@ def _show(found: dict[str, Any]) -> None:
 def _notes(found: dict[str, Any]) -> list[str]:
     room, training = found["hbm_bytes"] / GIB, found["steps"].get("training")
     notes = [
-        f"Memory is {found['weight_bytes'] / GIB:,.1f} GiB of weights and the cache, of {room:.0f}."
+        f"A logical core has {room:.0f} GiB. The weights take {found['weight_bytes'] / GIB:,.2f}, "
+        "and the rest of a step's memory is the cache."
     ]
     if training is None:
         notes.append("Weights in 8 bits are frozen, so training is not modelled.")
     else:
-        notes.append("Training holds gradients, Adam's state and saved activations for the cache.")
+        notes.append("In training the rest is gradients, Adam's state and saved activations.")
     if training and not training["fits"]:
         notes.append(
             "Training doesn't fit: shard its state, as FSDP does, or split the model more."
         )
-    assumed = {text for step in found["steps"].values() for text in step["assumptions"]}
-    return notes + [f"Assumed: {text}" for text in sorted(assumed)]
+    assumed = (text for step in found["steps"].values() for text in step["assumptions"])
+    return notes + sorted({re.sub(r"^\S+:\d+: ", "Assumed: ", text) for text in assumed})

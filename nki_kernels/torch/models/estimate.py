@@ -31,6 +31,8 @@ MOST_LAYERS = 1024
 FLOATS = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 ADAM_BYTES = 8
 """Its two moments in float32, for each weight."""
+_SIZES = ["hidden_size", "intermediate_size", "vocab_size", "head_dim"]
+_SIZES += ["num_attention_heads", "num_key_value_heads"]
 _SHARED = ("intermediate_size", "moe_intermediate_size", "shared_expert_intermediate_size")
 _SPLITS = dict.fromkeys(("q_proj", "k_proj", "v_proj", "gate_proj", "up_proj"), "columns")
 _SPLITS |= {"o_proj": "rows", "down_proj": "rows"}
@@ -81,7 +83,22 @@ def read_config(name: str) -> Any:
         raise ValueError(f"{name} is a {config.model_type} model: give a causal language model")
     if not 0 < text.num_hidden_layers <= MOST_LAYERS:
         raise ValueError(f"{name} has {text.num_hidden_layers} layers: give 1 to {MOST_LAYERS}")
+    _check_sizes(name, text.to_dict())
+    if stored := getattr(config, "quantization_config", None):
+        text.quantization_config = stored
     return text
+
+
+def _check_sizes(name: Any, fields: dict[str, Any]) -> None:
+    for field in _SIZES:
+        if isinstance(size := fields.get(field), int) and size < 1:
+            raise ValueError(f"{name} has {field}={size}: it must be at least 1")
+    heads, key_heads = (fields.get(f"num_{kind}_heads") for kind in ("attention", "key_value"))
+    if isinstance(heads, int) and isinstance(key_heads, int) and heads % key_heads:
+        raise ValueError(
+            f"{name} has num_attention_heads={heads}, which is no multiple of its "
+            f"num_key_value_heads={key_heads}"
+        )
 
 
 def _parsed(path: Path) -> Any:
@@ -90,6 +107,9 @@ def _parsed(path: Path) -> Any:
     except ValueError as error:
         raise ValueError(f"{path} is not JSON: {error}") from None
     kind = fields.get("model_type") if isinstance(fields, dict) else None
+    if kind is None:
+        raise ValueError(f"{path} has no model_type: give the config.json of a model")
+    _check_sizes(path, fields)
     if not isinstance(kind, str) or kind not in CONFIG_MAPPING:
         raise ValueError(f"{path} has the model_type {kind!r}, which transformers doesn't know")
     try:
@@ -106,8 +126,7 @@ class Estimate:
         dtype = FLOATS.get(weights, torch.bfloat16)
         with torch.device("meta"), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "these layers have code of their own")
-            model = AutoModelForCausalLM.from_config(_part_of(config, ways), dtype=dtype)
-            self.model: Any = use_kernels(model)
+            self.model: Any = _switched(_part_of(config, ways), dtype)
         if not self.trains:
             quantize_linears(self.model, weights)
         for name, module in self.model.named_modules() if ways > 1 else ():
@@ -190,10 +209,25 @@ class Estimate:
         return 2 * config.num_hidden_layers * each
 
 
+def _switched(config: Any, dtype: torch.dtype) -> Any:
+    try:
+        model = AutoModelForCausalLM.from_config(config, dtype=dtype)
+    except Exception as error:  # Whatever a model's own code makes of a wrong field.
+        why = f"it knows no {error}" if isinstance(error, KeyError) else str(error)
+        raise ValueError(f"transformers can't build this {config.model_type}: {why}") from None
+    if not model._can_set_attn_implementation():
+        raise ValueError(
+            f"a {config.model_type} model computes attention in code of its own, "
+            "which doesn't run on the kernels"
+        )
+    return use_kernels(model)
+
+
 def _part_of(config: Any, ways: int) -> Any:
     """The config of one core's heads, inner columns and words."""
     part = copy.deepcopy(config)
     part.pad_token_id = None
+    vars(part).pop("quantization_config", None)
     if ways == 1:
         return part
     if config.model_type.removesuffix("_text") not in FAMILIES:
