@@ -106,6 +106,8 @@ PROBES = (
     Probe("gpsimd-multiply", ("gpsimd_multiply",), np.square, "bfloat16"),
     Probe("multiplied-bits", ("multiplied_bits",), lambda x: 2 * x, "uint8"),
     Probe("paired-bytes", ("paired_bytes",), np.transpose, "uint8"),
+    Probe("gpsimd-int8", ("gpsimd_multiply",), np.square, "int8"),
+    Probe("gpsimd-fp8", ("gpsimd_multiply",), np.square, "float8_e4m3"),
     Probe("summed-product", ("summed_product",), lambda x: np.square(x).sum(1, keepdims=True)),
     Probe("regrouped-rows", ("regrouped_rows",), _regrouped),
     Probe("partition-maximum", ("partition_maximum",), lambda x: x.max(0, keepdims=True)),

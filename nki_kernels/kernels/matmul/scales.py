@@ -2,7 +2,7 @@
 
 A scale for each channel comes out of the sum, so it multiplies the finished float32 "sums". One
 for each block varies along K, and has to go into a factor, which is then rounded to bfloat16: into
-the "weights", or into the "tokens" if those are fewer than a block is wide.
+the "weights", or into the "tokens" if those are few.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ import nki.language as nl
 from .. import tiles
 from ..spans import tile_runs
 from ..tiles import TILE, Span, ceil_div, new_block, new_tile, run_of, span, spans
-from .schedule import RUN_ELEMENTS, Stream, widened_by_vector
+from .schedule import RUN_ELEMENTS, SCALED_TILES, Stream, scaled_elsewhere, widened_by_vector
 
 
 class Scales:
@@ -74,7 +74,12 @@ class Scales:
         return [(piece, (start + piece.start) // self.width) for piece in pieces]
 
     def scale_weights(
-        self, dst: nl.NkiTensor, codes: nl.NkiTensor, depth: Span, columns: Span
+        self,
+        dst: nl.NkiTensor,
+        codes: nl.NkiTensor,
+        depth: Span,
+        columns: Span,
+        engine: str = "vector",
     ) -> None:
         """Fill `dst` from its first column with some rows and columns of the chunk, scaled."""
         for size, alike in itertools.groupby(self.pieces(columns), lambda each: each[0].size):
@@ -84,7 +89,7 @@ class Scales:
             target = dst[:, :, part.shifted(-columns.start).slice].reshape_dim(2, (count, size))
             source = codes[:, :, part.slice].reshape_dim(2, (count, size))
             scales = self.sbuf[:, :, block : block + count].expand_dim(3).broadcast(3, size)
-            _multiply(target, source, scales, depth, "vector")
+            _multiply(target, source, scales, depth, engine)
 
     def scale_tile(self, dst: nl.NkiTensor, codes: nl.NkiTensor, rows: Span) -> None:
         """The same for one whole tile of rows on the scalar engine, which goes block by block."""
@@ -99,28 +104,32 @@ class Scales:
         """The other operand's chunk, times the scales of a column of blocks."""
         scaled = new_block(self.depth.size, tokens.shape[2], nl.bfloat16)
         scales = self.sbuf[:, :, block : block + 1].broadcast(2, tokens.shape[2])
-        engine = "gpsimd" if self.stream.scales_on_gpsimd(tokens.shape[2]) else "vector"
+        engine = "gpsimd" if block % 2 < self.stream.copies_on_gpsimd(_on_trn1()) else "vector"
         _multiply(scaled, tokens, scales, span(0, self.depth.size), engine)
         return scaled
 
     def finishing(self, buffer: nl.NkiTensor, codes: nl.NkiTensor) -> list[Callable[[], None]]:
-        """The work that scales the whole chunk. The scalar engine takes every third tile."""
-        columns = span(0, self.across.size)
-        work: list[Callable[[], None]] = []
-        for depth in spans(0, self.depth.size, 3 * TILE):
-            is_shared = depth.size == 3 * TILE and self.width in (0, TILE)
-            own = span(depth.start, depth.stop - is_shared * TILE)
-            work.append(partial(self.scale_weights, buffer, codes, own, columns))
-            if is_shared:
-                work.append(partial(self.scale_tile, buffer, codes, span(own.stop, depth.stop)))
-        return work
+        """The work that scales the whole chunk. It takes three engines to keep up with the DMA."""
+        scalar, gpsimd = scaled_elsewhere(self.depth.size // TILE, _on_trn1())
+        scalar *= self.width in (0, TILE)  # It goes block by block.
+        cuts, columns = (scalar * TILE, (scalar + gpsimd) * TILE), span(0, self.across.size)
+        shares = {"vector": (cuts[1], self.depth.size), "gpsimd": cuts}
+        work: list[list[Callable[[], None]]] = [
+            [
+                partial(self.scale_weights, buffer, codes, rows, columns, engine)
+                for rows in spans(*ends, SCALED_TILES * TILE)
+            ]
+            for engine, ends in shares.items()
+        ]
+        work += [[partial(self.scale_tile, buffer, codes, x) for x in spans(0, cuts[0], TILE)]]
+        return [each for turn in itertools.zip_longest(*work) for each in turn if each]
 
 
 def widening(
     buffer: nl.NkiTensor, codes: nl.NkiTensor, depth: int, width: int
 ) -> list[Callable[[], None]]:
     """The work that converts a chunk. It takes two engines to keep up with the DMA."""
-    share = widened_by_vector(on_trn1=nisa.get_nc_version() < nisa.nc_version.gen3)
+    share = widened_by_vector(_on_trn1())
     cut = 4 * math.ceil(width * share / 4)
     shares = {"vector": span(0, min(cut, width)), "scalar": span(cut, width)}
 
@@ -139,6 +148,10 @@ def _multiply(
     for rows in tile_runs(depth.start, depth.stop, depth.size):
         operands = (run_of(block, rows) for block in (dst, values, scales))
         nisa.tensor_tensor(*operands, op=nl.multiply, engine=getattr(nisa.engine, engine))
+
+
+def _on_trn1() -> bool:
+    return nisa.get_nc_version() < nisa.nc_version.gen3
 
 
 def _tiles(rows: int) -> int:

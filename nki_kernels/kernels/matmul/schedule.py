@@ -20,6 +20,8 @@ Scaled = Literal["sums", "weights", "tokens"]
 """What the scales of a weight in 8 bits multiply: see scales.py."""
 RUN_ELEMENTS = 4096
 """Of a partition, in one pass over its codes: enough to hide what an instruction takes to start."""
+SCALED_TILES = 3
+"""Of a chunk, that one instruction scales."""
 HALF = 64
 """The columns of half of the tensor engine's array. The halves can multiply side by side."""
 DEEP_STEP = 1024
@@ -29,6 +31,14 @@ DEEP_STEP = 1024
 def widened_by_vector(on_trn1: bool) -> float:
     """The vector engine's share of widening codes, beside the scalar engine."""
     return 1 / 2 if on_trn1 else 5 / 8
+
+
+def scaled_elsewhere(tiles: int, on_trn1: bool) -> tuple[int, int]:
+    """Of a chunk's whole tiles, how many the scalar engine scales, and how many GpSimd.
+
+    The vector engine has the others. On trn1, GpSimd would only keep that out of SBUF.
+    """
+    return (tiles // 3, 0) if on_trn1 else (tiles // 4, (3 * tiles + 4) // 8)
 
 
 @dataclass(frozen=True)
@@ -75,9 +85,9 @@ class Stream:
         is_ready = self.scaled == "tokens" or (self.scaled == "sums" and self.route == "copy")
         return is_ready & (tokens <= HALF) & (self.depth >= DEEP_STEP)
 
-    def scales_on_gpsimd(self, tokens: int) -> bool:
-        """Whether GpSimd scales so few tokens, as the other engines are busy widening codes."""
-        return (self.route == "widen") & (tokens <= HALF // 2)
+    def copies_on_gpsimd(self, on_trn1: bool) -> int:
+        """Of every two scaled copies of the tokens. It makes both if others have codes to widen."""
+        return 0 if on_trn1 else 1 + (self.route == "widen")
 
     def sizes(self, shape: tuple[int, ...]) -> tuple[int, int]:
         """K and the size across it, of an operand that is stored in this shape."""

@@ -18,10 +18,13 @@ from nki_kernels.core import costs
 from nki_kernels.core.costs import Grid, block_bytes
 from nki_kernels.core.quantized import Quantized
 from nki_kernels.kernels.matmul.schedule import (
+    HALF,
     RUN_ELEMENTS,
+    SCALED_TILES,
     Format,
     Scaled,
     Stream,
+    scaled_elsewhere,
     widened_by_vector,
 )
 from nki_kernels.kernels.spans import BANK, TILE, ceil_div
@@ -86,10 +89,11 @@ def streamed(stream: AnyStream, format: Format | None, tokens: int) -> AnyStream
 
 
 def _scaled(format: Format, tokens: int) -> Scaled:
-    """Whatever has the fewest elements."""
+    """Whatever takes least. Scaling the weights also widens int8."""
     if not format.in_blocks:
         return "sums"
-    return "tokens" if tokens < TILE and format.block[0] == TILE else "weights"
+    most = HALF // 2 if format.dtype == "int8" else HALF
+    return "tokens" if tokens <= most and format.block[0] == TILE else "weights"
 
 
 def scales_bytes(stream: Stream) -> Grid:
@@ -147,7 +151,7 @@ def scaling_cost(
     elif stream.scaled == "tokens":
         copies, deep = steps * _columns_of_blocks(stream), ceil_div(stream.depth, TILE)
         vector_ns = costs.vector_ns(chip, copies * deep * tokens, copies)
-        vector_ns = np.where(stream.scales_on_gpsimd(tokens), 0, vector_ns)
+        vector_ns *= 1 - stream.copies_on_gpsimd(chip.generation < 3) / 2
         # Each partition gets a short run of scales for each column of blocks.
         loads_ns = costs.dma_ns(chip, 1, copies * TILE * 4 * deep, 4 * deep)
         parts.append(ScalingCost(0, vector_ns, instructions=4 * copies, loads_ns=loads_ns))
@@ -158,10 +162,11 @@ def _chunks_cost(chip: Chip, stream: Stream, loads: Grid) -> ScalingCost:
     """Scaling or widening the codes, which the vector and scalar engines share."""
     deep = ceil_div(stream.depth, TILE)
     if stream.scaled == "weights":
-        runs, shared, across = ceil_div(deep, 3), deep // 3, _columns_of_blocks(stream)
-        vector_ns = costs.vector_ns(chip, (deep - shared) * stream.width, runs)
-        scalar_ns = costs.scalar_ns(chip, shared * stream.width, shared * across)
-        instructions = 3 * (runs + 1) + shared * (across + 1)
+        scalar, gpsimd = scaled_elsewhere(stream.depth // TILE, chip.generation < 3)
+        runs, across = ceil_div(deep, SCALED_TILES), _columns_of_blocks(stream)
+        vector_ns = costs.vector_ns(chip, (deep - scalar - gpsimd) * stream.width, runs / 2)
+        scalar_ns = costs.scalar_ns(chip, scalar * stream.width, scalar * across)
+        instructions = 3 * (runs + 2) + scalar * (across + 1)
     elif stream.route == "widen":
         share, rate = widened_by_vector(chip.generation < 3), 1 + (chip.generation >= 3)
         runs = ceil_div(deep * stream.width, RUN_ELEMENTS)
