@@ -9,7 +9,7 @@ from ..tiles import itemsize, new_block
 from .epilogue import Epilogue
 from .main_loop import Product, main_loop
 from .operands import Operand
-from .partition import broadcast_batch, core_blocks, core_chunks
+from .partition import LastBlock, broadcast_batch, core_blocks, core_chunks
 from .results import Exchange, Sink, StackWriter, Writer
 from .schedule import Schedule
 
@@ -53,7 +53,10 @@ def multiply(
     double_row = itemsize(schedule.a.dtype) == itemsize(schedule.b.dtype) == 1
     operands = Operand(a, schedule.a), Operand(b, schedule.b, b_scales)
     product = Product(*operands, sink, sums, double_row)
-    main_loop(list(product.steps(blocks, chunks)), schedule.a.prefetch)
+    steps = list(product.steps(blocks, chunks))
+    if steps and len(chunks) > 1:
+        steps[-1] = steps[-1]._replace(block=LastBlock(**vars(steps[-1].block)))
+    main_loop(steps, schedule.a.prefetch)
 
 
 def _shape(a: nl.NkiTensor, b: nl.NkiTensor, schedule: Schedule) -> tuple[int, ...]:

@@ -61,6 +61,15 @@ class Block:
         return matrix[:, self.columns.slice] if matrix.shape[1] > 1 else matrix
 
 
+class LastBlock(Block):
+    """No matmul hides the finishing of a product's last tile, so that comes in two halves."""
+
+    def tiles(self, width: int = BANK) -> list[Tile]:
+        *others, last = super().tiles(width)
+        halves = spans(last.columns.start, last.columns.stop, BANK // 2)
+        return [*others, *(last._replace(columns=half) for half in halves)]
+
+
 def as_batch(tensor: nl.NkiTensor) -> nl.NkiTensor:
     """A view with one leading dimension."""
     return tensor.reshape((math.prod(tensor.shape[:-2]), *tensor.shape[-2:]))

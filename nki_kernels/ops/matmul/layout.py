@@ -204,6 +204,8 @@ class Layout:
         per_sum = 2 if problem.is_integer else 1
         finish = len(problem.terms) + 2 * bool(problem.activation) + 1 + 2 * (self.divide == "k")
         total = self.tiles * (self.matmuls_per_tile + per_sum * self.chunks + finish)
+        last_half = ceil_div(self.block_k, TILE) + per_sum + finish + 2 * bool(problem.b_format)
+        total = total + last_half * (self.chunks > 1)
         total = total + 2 * len(problem.terms) * self.term_loads + self.stores
         first_pieces = 2 * (3 + ceil_div(self.block_m, BANK) + ceil_div(self.block_n, BANK))
         for stream in (self.a, self.b):
