@@ -115,6 +115,8 @@ PROBES = (
     Probe("running-sums", ("running_sums",), lambda x: 2 * x.cumsum(1)),
     Probe("scalar-offset", ("scalar_offset",), lambda x: x[SIZE // 2 :]),
     Probe("offset-transposes", ("offset_transposes",), np.transpose, "bfloat16"),
+    Probe("batched-gather", ("batched_gather",), lambda x: x.reshape(128, 8)),
+    Probe("skipped-sums", ("skipped_sums",), lambda x: np.vstack([x[:1], 2 * x[1:] + x[:-1]])),
     Probe("two-banks", ("two_banks", "vector"), lambda x: np.tile(x.T @ x, 32)),
     Probe("two-banks-scalar", ("two_banks", "scalar"), lambda x: np.tile(x.T @ x, 32)),
     Probe("shared-bank", ("shared_bank",), lambda x: x.T @ x),

@@ -236,6 +236,29 @@ def offset_transposes(x: nl.NkiTensor) -> nl.NkiTensor:
     return tile
 
 
+def batched_gather(x: nl.NkiTensor) -> nl.NkiTensor:
+    """x as 256 rows, by an index that counts down its two columns. trn1 doesn't use it."""
+    rows, tile = x.reshape((256, 4)), new_tile((128, 2, 4))
+    if nisa.get_nc_version() < nisa.nc_version.gen3:
+        return load_tile(rows.reshape((128, 8)))
+    ids = new_tile((128, 2), nl.int32)
+    nisa.iota(dst=ids, pattern=[[128, 2]], offset=0, channel_multiplier=1)
+    nisa.dma_copy(dst=tile, src=rows.ap([[4, 256], [1, 4]], vector_offset=ids))
+    return tile.flatten_dims(1, 2)
+
+
+def skipped_sums(x: nl.NkiTensor) -> nl.NkiTensor:
+    """The DMA adds rows to a copy of x, and those to a tile. It leaves the first row out."""
+    tile, ids = load_tile(x), new_tile((x.shape[0], 1), nl.int32)
+    sums = nl.ndarray(x.shape, dtype=x.dtype, buffer=nl.private_hbm)
+    nisa.dma_copy(dst=sums, src=tile)
+    nisa.iota(dst=ids, pattern=[[0, 1]], offset=-1, channel_multiplier=1)
+    rows = sums.ap([[x.shape[1], x.shape[0]], [1, x.shape[1]]], vector_offset=ids)
+    nisa.dma_compute(rows, [rows, tile], nl.add, oob_mode=nisa.oob_mode.skip)
+    nisa.dma_compute(tile, [tile, rows], nl.add, oob_mode=nisa.oob_mode.skip)
+    return tile
+
+
 def _flag(value: int) -> nl.NkiTensor:
     tile = new_tile((1, 1), nl.int32)
     nisa.memset(dst=tile, value=value)

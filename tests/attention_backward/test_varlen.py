@@ -7,8 +7,10 @@ import pytest
 
 import nki_kernels as nk
 from nki_kernels.chips import chip_named
+from nki_kernels.core.split import typical_launch
 from nki_kernels.ops.attention import varlen_backward, varlen_checks, varlen_launch
 from nki_kernels.runtime.profiling import launches_of
+from nki_kernels.sharding.run import call_of
 from nki_kernels_reference.varlen_attention import varlen_attention
 from tests.attention_backward.helpers import MACHINES, normal
 from tests.checks.helpers import checked
@@ -124,6 +126,16 @@ def test_turns_fit_the_chip(heads, kv_heads, dim, dtype, target, lnc):
     with nk.using(target=target, lnc=lnc):
         report = nk.profile(nk.varlen_attention_backward, *arrays, **options)
     assert report.peak_sbuf_bytes <= chip_named(target).sbuf_bytes
+
+
+@pytest.mark.parametrize(("tokens", "heads", "dim"), [(2**18, 48, 128), (2**19, 64, 8)])
+def test_launches_stay_within_what_a_gather_reaches(tokens, heads, dim):
+    """The first has float32 sums of 6 GiB, and the second more rows than float32 counts."""
+    q, k = (nk.Spec((tokens, count, dim), "bfloat16") for count in (heads, 8))
+    arrays = q, k, k, q, nk.Spec((heads, tokens), "float32"), q, [0, 5000], [0, 5000]
+    launch, _ = typical_launch(call_of(nk.varlen_attention_backward, *arrays))
+    assert 4 * launch.q.size < 2**32
+    assert launch.lse.size < 2**24
 
 
 def test_more_sequences_than_a_kernel_holds(monkeypatch):

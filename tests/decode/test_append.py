@@ -116,6 +116,14 @@ def test_refused_with_nothing_written(changes, error, words):
     assert not pool.any()
 
 
+def test_caches_overlap_only_if_the_new_tokens_do():
+    pool, k = normal(1, 2, 8, 16), normal(1, 2, 1, 16)
+    for v_cache in (pool, pool[..., :4]):
+        with pytest.raises(ValueError, match="k_cache and v_cache share memory"):
+            nk.append_kv(pool, v_cache, k, -k[..., : v_cache.shape[3]], [3])
+    append(pool, pool[..., :4], k, k[..., :4], [3])
+
+
 @pytest.mark.parametrize("shape", [(0, 2, 1, 8), (2, 0, 1, 8), (2, 2, 0, 8)])
 def test_no_tokens(shape):
     k_cache = normal(*shape[:2], 4, 8)

@@ -30,6 +30,7 @@ LONG = nk.Spec((2, 2, 2**22 + 1, 8), "float16")
         ({"q": ones(2, 4, 8)}, ValueError, r"reshape it to \(batch, heads, new tokens, dim\)"),
         ({"q": ones(2, 4, 17, 8)}, ValueError, "17 new tokens.*nk.attention"),
         ({"q": ones(2, 3, 1, 8)}, ValueError, "3 heads"),
+        ({"cache_layout": "NHD"}, ValueError, r"k has 32.*\(batch, capacity, kv_heads, dim\)"),
         ({"q": ones(2, 2048, 1, 8)}, ValueError, "at most 1024"),
         ({"q": ones(2, 4, 1, 9)}, ValueError, "same head dim"),
         ({"v_cache": ones(2, 2, 32, 577)}, ValueError, "v_cache has a head dim of 577"),

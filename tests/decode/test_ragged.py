@@ -142,10 +142,17 @@ def test_slices_are_read_in_place_by_few_kernels(layout):
 
 
 @pytest.mark.parametrize("walks", [False, True])
-def test_a_share_of_the_pages_ends_where_the_next_begins(monkeypatch, walks):
+@pytest.mark.parametrize("window", [None, 40])
+def test_a_share_of_the_pages_ends_where_the_next_begins(monkeypatch, walks, window):
     monkeypatch.setattr(decode_plan, "_walk_is_better", lambda *_: walks)
-    arrays, table = step([90, 33], 96, dim=8, page_size=16)
-    assert_matches_reference(arrays, **table, mesh=nk.Mesh(keys=3))
+    arrays, table = step([90, 33], 96, 3, 8, page_size=16)
+    assert_matches_reference(arrays, **table, window=window, mesh=nk.Mesh(keys=3))
+
+
+@pytest.mark.usefixtures("walking")
+def test_padding_the_batch_of_many_queries():
+    arrays, table = step([20, 17, 30], 32, 16, 2, page_size=16, heads=8, v_dim=520)
+    assert_matches_reference(arrays, **table)
 
 
 def test_batches_of_like_work_share_a_kernel():

@@ -16,6 +16,7 @@ ALL, TRN1, BEFORE_TRN3, FROM_TRN2 = TARGETS, TARGETS[:1], TARGETS[:2], TARGETS[1
 BF16, FP8, I32, U32 = "dtype=bfloat16", "dtype=float8_e4m3", "dtype=int32", "dtype=uint32"
 MM, ONES = "nisa.nc_matmul", "sb(8, 8), sb(8, 8)"
 SUM = "nisa.activation(t, nl.tanh, t, reduce_op=nl.add, reduce_cmd=reduce_cmd."
+BATCHED = f"hbm(8, 8).ap([[8, 256], [1, 8]], vector_offset=sb(128, 2, {I32}))"
 GATHER = f"hbm(8, 8).vector_select(0, sb(8, 1, {I32}))"
 
 # fmt: off
@@ -49,6 +50,8 @@ ERRORS = [
     (ALL, "nl.copy(sb(8, 8)[::2])", "consecutive partitions"),
     (ALL, "sb(1, 65_536, dtype=uint8)", "must fit 16 bits"),
     (ALL, "nl.copy(sb(1, 40_000, dtype=uint8)[:, ::32_768])", "must fit 16 bits"),
+    (ALL, f"nisa.dma_copy(sb(128, 2, 8, dtype=bfloat16), {BATCHED})", "can't convert"),
+    (TRN1, f"nisa.dma_copy(sb(128, 2, 8), {BATCHED})", "trn1 takes one column"),
     (ALL, f"sb(8, 8).vector_select(0, sb(8, 1, {I32}))", "in HBM"),
     (ALL, "hbm(8, 8).select(0, sb(1, 1))", "int32 or uint32 in SBUF"),
     (ALL, f"hbm(8, 8).select(0, sb(2, 1, {I32}))", "one element"),

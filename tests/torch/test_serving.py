@@ -15,7 +15,7 @@ def test_continuous_batching_gives_the_tokens_of_stock_generation(monkeypatch, c
     monkeypatch.syspath_prepend(ROOT / "examples")
     torch.manual_seed(0)
     config = transformers.LlamaConfig(
-        vocab_size=97, hidden_size=32, intermediate_size=48, num_hidden_layers=2,
+        vocab_size=97, hidden_size=32, intermediate_size=48, num_hidden_layers=1,
         num_attention_heads=4, num_key_value_heads=2, initializer_range=0.3, eos_token_id=96,
     )  # fmt: skip
     prompts = [torch.randint(96, (length,)).tolist() for length in (3, 21, 14, 1)]

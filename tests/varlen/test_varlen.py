@@ -58,8 +58,8 @@ def test_pages_before_the_window_may_be_gone():
 
 
 def test_a_pool_that_takes_several_gathers(monkeypatch):
-    monkeypatch.setattr(cache, "MAX_INDEX", 280)
-    arrays, pages = paged([5, 130], [100, 150])
+    monkeypatch.setattr(cache, "MAX_INDEX", 384)
+    arrays, pages = paged([5, 130], [100, 150], page_size=64)
     attend(*arrays, **pages, causal=True)
 
 
@@ -137,6 +137,7 @@ def test_batches_share_a_kernel():
         ({"cu_seqlens_k": [0.0, 1.0, 2.0]}, "cu_seqlens_k has dtype float64"),
         ({"max_seqlen_k": 19}, "max_seqlen_k is 19, but sequence 0 has 20"),
         ({"block_table": [[0, 4], [1, 1]]}, r"block_table\[0, 1\] is 4, outside"),
+        ({"cache_layout": "NHD"}, r"\(tokens, heads, dim\).*\(pages, page_size, kv_heads, dim\)"),
         ({"block_table": None}, "or pass a block_table"),
         ({"k_scale": 2.0}, "k_scale is for an fp8 cache"),
         ({"dropout": 0.1}, "dropout is for training"),
@@ -148,6 +149,14 @@ def test_errors(change, message):
     named = dict(zip(("q", "k", "v", "cu_seqlens_q", "cu_seqlens_k"), arrays, strict=True))
     with pytest.raises((TypeError, ValueError), match=message):
         nk.varlen_attention(**named | pages | change)
+
+
+def test_a_table_with_more_entries_than_a_kernel_can_number():
+    q, pool, cu = nk.Spec((9, 1, 8), BF16), nk.Spec((9, 1, 1, 8), BF16), nk.Spec((1025,), "i4")
+    with pytest.raises(ValueError, match="over 16,777,216 entries"):
+        nk.profile(
+            nk.varlen_attention, q, pool, pool, cu, cu, block_table=nk.Spec((1024, 2**15), "i4")
+        )
 
 
 def test_sequences_too_long_for_a_launch_are_refused():

@@ -5,10 +5,14 @@ from __future__ import annotations
 import nki.isa as nisa
 import nki.language as nl
 
+from ..spans import spans
 from ..tiles import new_tile, softmax
 from .decode_steps import Step
 from .indices import as_integers
 from .records import DecodeLaunch
+
+MOST_ZEROS = 4096
+"""Of a sequence in one transfer."""
 
 
 class Results:
@@ -38,12 +42,12 @@ class Results:
         """Write zeros for the sequences in a column. A negative number names none."""
         index = as_integers(sequences, nl.int32)
         for hbm in (self.out, self.statistics) if self.form else (self.out,):
-            zeros = new_tile((sequences.shape[0], hbm.shape[1] * hbm.shape[2]), hbm.dtype)
+            count, size = sequences.shape[0], hbm.shape[1] * hbm.shape[2]
+            zeros = new_tile((count, min(size, MOST_ZEROS)), hbm.dtype)
             nisa.memset(dst=zeros, value=0.0)
-            rows = hbm.ap(
-                [[zeros.shape[1], zeros.shape[0]], [1, zeros.shape[1]]], vector_offset=index
-            )
-            nisa.dma_copy(dst=rows, src=zeros, oob_mode=nisa.oob_mode.skip)
+            for part in spans(0, size, MOST_ZEROS):
+                rows = hbm.ap([[size, count], [1, part.size]], part.start, vector_offset=index)
+                nisa.dma_copy(dst=rows, src=zeros[:, 0 : part.size], oob_mode=nisa.oob_mode.skip)
 
 
 def _store(step: Step, hbm: nl.NkiTensor, tile: nl.NkiTensor) -> None:

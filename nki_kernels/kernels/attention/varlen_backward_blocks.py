@@ -59,7 +59,7 @@ class Gathered(Stack):
         heads, dim, dtype = heads or self.heads, rows.layout.dim, rows.hbm.dtype
         if joined := _joined(rows, heads):
             index = self.places.index(joined, self.own.dealt(), None)
-            block = joined.gather(index, heads.start // heads.size, dtype)
+            block = joined.gather(index, heads.start // heads.size)
             return block.reshape_dim(2, (heads.size, dim)).permute((0, 2, 1, 3))
         stack = stack_by_token(heads.size, self.tokens.size, dim, dtype)
         for tile, place in rows.places(self.places.index(rows, self.own, None), heads):

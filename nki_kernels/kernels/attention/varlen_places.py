@@ -18,7 +18,7 @@ from .indices import mapped
 from .numbers import Numbers, counted
 from .records import Diagonals
 from .varlen_records import Field
-from .varlen_rows import Rows, dealt, gather_numbers
+from .varlen_rows import Rows, dealt, gather_numbers, gathers_columns
 
 
 class Tokens(NamedTuple):
@@ -34,8 +34,8 @@ class Tokens(NamedTuple):
     def tiles(self) -> int:
         return self.span.size // TILE
 
-    def dealt(self, times: int = 1) -> Tokens:
-        return self._replace(deals=self.deals + times) if self.tiles > 1 else self
+    def dealt(self) -> Tokens:
+        return self._replace(deals=self.deals + 1) if self.tiles > 1 and gathers_columns() else self
 
 
 class Shape(Protocol):

@@ -2,7 +2,8 @@
 
 An index is a tile with a column for each 128 tokens. A transposing gather reads it down the
 columns and puts the tokens in that order. A plain gather reads it so too, but fills its target
-along the partitions, so it wants the tokens `dealt`.
+along the partitions, so it wants the tokens `dealt`. It can't convert a dtype, and trn1 has
+neither: there each column takes a gather of its own.
 """
 
 from __future__ import annotations
@@ -19,6 +20,11 @@ from .indices import add_multiple, as_integers
 from .numbers import Numbers
 
 
+def gathers_columns() -> bool:
+    """Whether one gather takes an index of several columns."""
+    return nisa.get_nc_version() >= nisa.nc_version.gen3
+
+
 def dealt(tokens: Numbers) -> Numbers:
     """From the numbers of a block's tokens, those whose gather leaves these in their places."""
     tiles = tokens.shape[1]
@@ -29,10 +35,8 @@ def dealt(tokens: Numbers) -> Numbers:
 
 def gather_numbers(array: nl.NkiTensor, index: Numbers) -> nl.NkiTensor:
     """The elements of a tensor, counted through it, at a dealt index."""
-    tile, column = new_tile(index.shape), array.reshape((array.size, 1))
-    source = column.ap([[1, tile.size], [1, 1]], vector_offset=as_integers(index.tile, nl.int32))
-    nisa.dma_copy(dst=tile, src=source)
-    return tile
+    elements = Rows(array, PoolLayout(1, array.size, 1, 1, 0, 0, 1, 1))
+    return elements.gather([as_integers(index.tile, nl.int32)], 0, nl.float32)[:, :, 0]
 
 
 def turned(columns: nl.NkiTensor) -> nl.NkiTensor:
@@ -75,13 +79,21 @@ class Rows:
                 indices.append(as_integers(((rows + 1) * is_here - 1).tile, nl.int32))
         return indices
 
-    def gather(self, index: list[nl.NkiTensor], head: int, dtype: str) -> nl.NkiTensor:
+    def gather(
+        self, index: list[nl.NkiTensor], head: int, dtype: str | None = None
+    ) -> nl.NkiTensor:
         """A block of (tokens, dim), from a dealt index. `head` counts from the index's."""
-        dim = self.layout.dim
-        block = new_tile((*index[0].shape, dim), dtype)
-        for source in self._views(index, [[dim, index[0].size], [1, dim]], head):
-            nisa.dma_copy(dst=block, src=source, oob_mode=self._oob_mode)
-        return block
+        dim, tiles = self.layout.dim, index[0].shape[1]
+        block = new_tile((TILE, tiles, dim), self.hbm.dtype)
+        for some in spans(0, tiles, tiles if gathers_columns() else 1):
+            columns = [rows[:, some.slice] for rows in index]
+            for source in self._views(columns, [[dim, TILE * some.size], [1, dim]], head):
+                nisa.dma_copy(dst=block[:, some.slice], src=source, oob_mode=self._oob_mode)
+        if dtype in (None, block.dtype):
+            return block
+        converted = new_tile(block.shape, dtype)
+        copy_tile(converted, block)
+        return converted
 
     def gather_transposed(
         self, stack: nl.NkiTensor, index: list[nl.NkiTensor], heads: Span

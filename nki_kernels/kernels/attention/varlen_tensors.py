@@ -85,7 +85,7 @@ class Turn(Tensors):
         index, keep = self.index(self.hbm.v, _keys(block).dealt()), self.keep(_keys(block))
         factor = keep.expand_dim(2).broadcast(2, self.v_dim)
         for head in range(block.heads.size):
-            values = self.hbm.v.gather(index, block.heads.start + head, self.dtype)
+            values = self.hbm.v.gather(index, block.heads.start + head)
             target = v[:, head, 0 : keep.shape[1], 0 : self.v_dim]
             nisa.tensor_tensor(dst=target, data1=values, data2=factor, op=nl.multiply)
 

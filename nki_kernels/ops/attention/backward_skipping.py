@@ -8,7 +8,6 @@ from nki_kernels.core.op import Arrays, Call, Op, Priced, Work
 from nki_kernels.core.split import estimate
 from nki_kernels.ops.attention import (
     backward_launch,
-    cache,
     skipping,
     varlen_backward_launch,
     varlen_backward_plan,
@@ -20,9 +19,7 @@ from nki_kernels.runtime.settings import current
 
 def chosen(call: Call, mesh: Any) -> Call:
     """A checked call, for the ragged kernel or else with masks for the dense one."""
-    batch, heads, *lengths = (call.sizes[axis] for axis in ("batch", "heads", "queries", "keys"))
-    found = skipping.declared(call, mesh)
-    if found is not None and batch * heads * max(lengths) < cache.MAX_INDEX:
+    if (found := skipping.declared(call, mesh)) is not None:
         ragged = Call(_on_the_ragged_kernel(call.op), found, call.dtypes, call.pins)
         if _is_worthwhile(ragged, call):
             return ragged

@@ -100,8 +100,7 @@ def _check_arrays(
             f"{k_name} is float8_e4m3fn, which {current().chip.name} lacks: "
             "use float8_e4m3 or float8_e5m2"
         )
-    outer, slots = ("pages", "page_size") if is_paged else ("batch", "capacity")
-    axes = (outer, slots, "kv_heads") if layout == "NHD" else (outer, "kv_heads", slots)
+    axes = _axis_names(layout, is_paged)
     for name, array in arrays.items():
         checks.rank(name, array, *axes, "dim")
         options.check_dim(name, array.shape[3])
@@ -111,6 +110,18 @@ def _check_arrays(
             f"give them the same {', '.join(axes)}"
         )
     return k, v
+
+
+def _axis_names(layout: str, is_paged: bool) -> tuple[str, str, str]:
+    outer, slots = ("pages", "page_size") if is_paged else ("batch", "capacity")
+    return (outer, slots, "kv_heads") if layout == "NHD" else (outer, "kv_heads", slots)
+
+
+def axes_of(given: Mapping[str, Any]) -> str:
+    """How a cache's shape is read, for errors."""
+    layout = given.get("cache_layout", "HND")
+    names = ", ".join(_axis_names(layout, given.get("block_table") is not None))
+    return f'and for a cache with cache_layout="{layout}", ({names}, dim)'
 
 
 def _check_table(value: Any, batch: int, pages: int) -> Array:
@@ -223,6 +234,10 @@ def check_positions(
     capacity = cache["capacity"]
     for name in CACHES:
         _check_writable(name, given[name])
+    if _overlap(given["k_cache"], given["v_cache"]) and not _overlap(*map(given.get, "kv")):
+        raise ValueError(
+            "k_cache and v_cache share memory, so values would overwrite keys: give each its own"
+        )
     why = (
         f"a sequence is full at {capacity} slots ({room_of(cache)}), and {tokens} new tokens "
         "have to fit, from slot 0 on. Give it more room"
@@ -244,6 +259,16 @@ def _check_writable(name: str, cache: Any) -> None:
     repeats = view and any(n > 1 and not s for n, s in zip(cache.shape, view.strides, strict=True))
     if repeats or (isinstance(cache, np.ndarray) and not cache.flags.writeable):
         raise ValueError(f"{name} is read-only or broadcast, and is written in place: copy it")
+
+
+def _overlap(first: Any, second: Any) -> bool:
+    """As far as the host can tell, and soon."""
+    if not (isinstance(first, np.ndarray) and isinstance(second, np.ndarray)):
+        return False
+    try:
+        return np.shares_memory(first, second, max_work=10_000)  # type: ignore[arg-type]
+    except np.exceptions.TooHardError:
+        return False
 
 
 def _check_apart(table: np.ndarray, keys: np.ndarray, page_size: int) -> None:

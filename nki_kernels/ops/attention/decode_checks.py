@@ -31,7 +31,7 @@ def check_operands(given: Mapping[str, Any]) -> dict[str, Any]:
         raise ValueError(
             f"k_cache has a head dim of {k_dim} and q {dim}: give them the same head dim"
         )
-    options.check_heads(heads, kv_heads)
+    options.check_heads(heads, kv_heads, f"(batch, heads, new tokens, dim), {cache.axes_of(given)}")
     return {"q": q} | arguments
 
 

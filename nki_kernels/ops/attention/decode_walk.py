@@ -9,7 +9,7 @@ from nki_kernels.ops.attention.decode_problem import DecodeProblem, slots_in_use
 
 LONGEST_TURN = 64
 """In steps. An iteration of a run-time loop, with its pipeline's filling, costs about three."""
-FIRST_TURNS = (2, 4, 8, 12, 16, 24, 32, 48, LONGEST_TURN)
+FIRST_TURNS = (2, 4, 6, 8, 12, 16, 20, 24, 32, 40, 48, LONGEST_TURN)
 """The buckets, where the host can count the pieces. A core with more than the last also loops."""
 LOOPS = 4
 MAX_BLOCKS = 16

@@ -82,11 +82,11 @@ def check_dim(name: str, dim: int) -> None:
         raise ValueError(f"{name} has a head dim of {dim}: it must be from 1 to {MAX_DIM}")
 
 
-def check_heads(heads: int, kv_heads: int) -> None:
+def check_heads(heads: int, kv_heads: int, layout: str = "(batch, heads, length, dim)") -> None:
     if heads != kv_heads and (kv_heads == 0 or heads % kv_heads):
         raise ValueError(
             f"q has {heads} heads and k has {kv_heads}: q's must be a multiple of k's. "
-            "The layout is (batch, heads, length, dim)"
+            f"The layout is {layout}"
         )
 
 

@@ -97,7 +97,12 @@ def _simplified(call: Call) -> Call:
         pages, _, page_size, _ = cache.by_head(call.k.shape, call.cache_layout)
         most = max(most, min(FEWEST_PAGED_KEYS, pages * page_size))
         entries = ceil_div(most, page_size)
-    table = cache.padded(table[:, :entries], (call.cu_seqlens_q.shape[0] - 1, entries))
+    if (rows := call.cu_seqlens_q.shape[0] - 1) * entries > cache.MAX_INDEX:
+        raise ValueError(
+            f"block_table, filled up to {rows:,} sequences of {entries:,} pages, has over "
+            f"{cache.MAX_INDEX:,} entries: use larger pages, or pass fewer sequences in a call"
+        )
+    table = cache.padded(table[:, :entries], (rows, entries))
     return call.given(block_table=table, max_seqlen_k=most)
 
 

@@ -11,7 +11,6 @@ from nki_kernels.core.op import Arrays, Call, Op, Priced
 from nki_kernels.core.run import run
 from nki_kernels.ops.attention import (
     backward_launch,
-    cache,
     cases,
     varlen_backward_launch,
     varlen_backward_plan,
@@ -91,11 +90,10 @@ def _call(given: Mapping[str, Any]) -> Call:
     tokens, heads, _ = arguments["q"].shape
     out = {"tokens": tokens, "heads": heads, "v's dim": arguments["v"].shape[2]}
     arguments |= check_upstream(given, arguments, out, {"heads": heads, "tokens": tokens})
-    if max(tokens, arguments["k"].shape[0]) * heads >= cache.MAX_INDEX:
-        raise ValueError(
-            f"q has shape {arguments['q'].shape} and k {arguments['k'].shape}: keep tokens times "
-            f"heads below {cache.MAX_INDEX:,}, by passing fewer of either in a call"
-        )
+    dim = max(arguments[name].shape[2] for name in "qv")
+    count, most = max(tokens, arguments["k"].shape[0]), varlen_backward_plan.most_rows(dim)
+    if count > most:
+        raise ValueError(f"there are {count:,} tokens: at this head dim pass at most {most:,}")
     pins = check_plan(given["plan"], VarlenPlan)
     for name in varlen_backward_plan.foreign_pins(pins):
         raise ValueError(f"plan has {name}, which only attention_backward takes: leave it unpinned")

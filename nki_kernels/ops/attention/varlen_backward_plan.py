@@ -3,6 +3,7 @@
 Finer buckets pad less and longer turns stall less, and both take instructions.
 """
 
+import math
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -12,6 +13,7 @@ import numpy as np
 from nki_kernels.chips import Chip
 from nki_kernels.core import costs
 from nki_kernels.core.op import Priced
+from nki_kernels.core.split import MAX_BYTES
 from nki_kernels.kernels.attention.backward_records import BackwardBlocking, BiasSharing
 from nki_kernels.kernels.attention.varlen_backward_entries import find_chunks
 from nki_kernels.kernels.attention.varlen_backward_records import (
@@ -24,9 +26,11 @@ from nki_kernels.kernels.spans import TILE, ceil_div, round_up
 from nki_kernels.ops.attention import backward_cost, backward_launch, backward_plan
 from nki_kernels.ops.attention.backward_plan import AttentionBackwardPlan
 from nki_kernels.ops.attention.backward_time import Timing
+from nki_kernels.ops.attention.cache import MAX_INDEX
 from nki_kernels.ops.attention.problem import AttentionProblem, Band
 from nki_kernels.ops.attention.varlen_plan import VarlenProblem
 from nki_kernels.ops.attention.varlen_table import ArrayReader
+from nki_kernels.runtime.settings import current
 
 PINS = ("block", "stack", "transposed_sums", "max_instructions")
 """The fields of an `AttentionBackwardPlan` that mean something here."""
@@ -111,11 +115,18 @@ def priced(problem: VarlenProblem, chip: Chip, lnc: int, pins: AttentionBackward
     far = shape(chunk, widest, is_far=True) if reach > widest else None
     entries = ceil_div(problem.tokens, chunk) * max(reach / widest / (1 + follows_band), 1)
     instructions = sum(each.instructions for each in (*buckets, far) if each)
-    return Priced(
-        RaggedPlan(batch, buckets, far, follows_band),
-        costs.launch_ns(lnc) + entries * (buckets[-1].ns + STALL_NS),
-        instructions + _other_instructions(problem, lnc),
-    )
+    instructions += _other_instructions(problem, lnc)
+    rows = batch.rows * max(batch.queries * longest.heads, batch.keys * longest.kv_heads)
+    if (excess := rows / most_rows(max(longest.dim, longest.v_dim))) > 1:
+        # It counts as so many launches' instructions, which has the call cut that small.
+        instructions = max(instructions, math.ceil(excess * current().max_instructions))
+    ns = costs.launch_ns(lnc) + entries * (buckets[-1].ns + STALL_NS)
+    return Priced(RaggedPlan(batch, buckets, far, follows_band), ns, instructions)
+
+
+def most_rows(dim: int) -> int:
+    """The most rows of a float32 tensor, a token of a head each, that a gather can number."""
+    return min(MAX_INDEX - 1, MAX_BYTES // (4 * dim))
 
 
 def _sizes(chunk: int, block: int, widest: int, follows_band: bool) -> list[tuple[int, int]]:
@@ -184,6 +195,8 @@ def _entry_instructions(p: AttentionProblem, chip: Chip, lnc: int, plan: Backwar
         20 + 8 * columns + 8 * rows
     )
     of_queries = heads * (transposes(rows) + 2 * rows + 1) + stacks * (40 + 8 * rows)
+    if chip.generation < 3:  # A gather for each tile of a stack's operands.
+        of_keys, of_queries = of_keys + stacks * 4 * columns, of_queries + stacks * 8 * rows
     return blocks * (heads * step + of_keys + 50) + of_queries + 50
 
 

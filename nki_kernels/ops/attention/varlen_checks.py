@@ -53,7 +53,8 @@ def check_varlen(given: Mapping[str, Any]) -> dict[str, Any]:
     if k.shape[-1] != q.shape[2]:
         raise ValueError(f"k has shape {k.shape} and q {q.shape}: give them the same head dim")
     kv_heads = k.shape[1 if keys["cache_layout"] == "HND" else -2]
-    options.check_heads(q.shape[1], kv_heads)
+    layout = "(tokens, heads, dim)" + f", {cache.axes_of(given)}" * is_paged
+    options.check_heads(q.shape[1], kv_heads, layout)
     if (tokens := max(q.shape[0], room)) >= MAX_KEYS:
         raise ValueError(f"there are {tokens:,} tokens: pass fewer than {MAX_KEYS:,} in a call")
     left, right = options.check_window(given.get("window"))
@@ -117,7 +118,9 @@ def _check_packed(given: Mapping[str, Any], q: Array) -> dict[str, Any]:
     unused = dict.fromkeys(("block_table", "k_scale", "v_scale"))
     for name in unused:
         if given.get(name) is not None:
-            raise ValueError(f"{name} is for an fp8 cache: pass its block_table, or leave it out")
+            raise ValueError(
+                f"{name} is for a paged fp8 cache: pass its block_table, or leave it out"
+            )
     checks.choice("cache_layout", given.get("cache_layout", "HND"), ("HND", "NHD"))
     return {"k": k, "v": v, "cache_layout": "NHD", "capacity": k.shape[0]} | unused
 

@@ -301,6 +301,8 @@ def _gather_instructions(
     total += blocks.exact * work.kv_blocks * (3 + blocks.key_block / TILE * (chip.generation < 3))
     if problem.is_staged or turn.dim > TILE or turn.itemsize > 2:
         total += (work.loaded_keys / TILE + work.query_tiles) * ceil_div(turn.dim, TILE) / 2
+    if chip.generation < 3:  # A gather for each tile: of q, k and v, and of their pages or masks.
+        total += work.query_tiles + 2 * work.loaded_keys / TILE + 4 * entries * turn.keys / TILE
     return int(total + problem.is_staged * (work.strips + work.pieces))
 
 

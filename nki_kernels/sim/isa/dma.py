@@ -207,6 +207,11 @@ def _check_batching(dst: NkiTensor, src: NkiTensor) -> None:
         if offsets.shape[0] != PARTITIONS or not (dst.is_contiguous() and src.is_contiguous()):
             problem = f"several columns of offsets ({offsets}) need {PARTITIONS} partitions"
             breach("batched-gather", f"{problem}, and dst ({dst}) and src ({src}) contiguous")
+        # AWS's docs leave these out. nki-library says the first, and a user of trn1 the second.
+        if dst.dtype != src.dtype:
+            breach("batched-gather", f"several columns of offsets can't convert {src} to {dst}")
+        if running().chip.generation < 3:
+            breach("batched-gather", f"trn1 takes one column of offsets, not {offsets}")
 
 
 def _transfer(
