@@ -17,6 +17,7 @@ def route(
     normalize: bool = True,
     scoring: str = "softmax",
     scale: float = 1.0,
+    mesh: Any = None,
     **ranking: Any,
 ) -> tuple[np.ndarray, np.ndarray]:
     """The weights and the ids. `ranking` is `bias`, `groups` and `top_groups`."""
@@ -33,6 +34,7 @@ def route_tolerance(
     scoring: str = "softmax",
     scale: float = 1.0,
     chip_errors: bool = True,
+    mesh: Any = None,
     **ranking: Any,
 ) -> tuple[np.ndarray, np.ndarray]:
     """Ids are exact, but in a row where a sigmoid's error could change the ranking."""

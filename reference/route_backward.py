@@ -16,6 +16,7 @@ def route_backward(
     normalize: bool = True,
     scoring: str = "softmax",
     scale: float = 1.0,
+    mesh: Any = None,
 ) -> np.ndarray:
     x, ids = np.asarray(logits, np.float64), np.asarray(ids)
     p, d_p = shares(x, ids, normalize, scoring), _by_expert(x, ids, d_weights)
@@ -31,6 +32,7 @@ def route_backward_tolerance(
     normalize: bool = True,
     scoring: str = "softmax",
     scale: float = 1.0,
+    mesh: Any = None,
     chip_errors: bool = True,
 ) -> np.ndarray:
     """The shares' errors count twice: as a factor, and within the sum that is subtracted."""

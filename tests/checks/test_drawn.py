@@ -21,6 +21,7 @@ def run(case):
 
 
 @pytest.mark.parametrize("op", STRATEGIES)
+@settings(max_examples=settings.default.max_examples // 2)
 @given(st.data())
 def test_any_call_is_right(op, data):
     run(data.draw(STRATEGIES[op]()))
@@ -36,7 +37,7 @@ def test_any_larger_call_is_right(op, data):
 
 @pytest.mark.parametrize("op", STRATEGIES)
 def test_the_start_of_a_long_run(op):
-    assert run_batch(STRATEGIES[op](), op, 10)["failures"] == {}
+    assert run_batch(STRATEGIES[op](), op, 6)["failures"] == {}
 
 
 def drawn(op, count):

@@ -82,11 +82,10 @@ def test_a_long_window_visits_each_query_once():
     assert sum(call.problem.queries for call, _ in launched) < 2.1 * 10**7
 
 
-def test_a_pool_is_judged_after_it_is_sharded():
+def test_a_pool_past_4_gib_is_read_in_place_and_sharded_by_heads():
     pool, table = spec(131072, 8, 16, 128), spec(2, 64, dtype="int32")
     arguments = (spec(2, 8, 1, 128), pool, pool, [1000, 3])
-    with pytest.raises(ValueError, match=r"4\.0 GiB on one device"):
-        nk.profile(nk.decode_attention, *arguments, block_table=table)
+    assert nk.profile(nk.decode_attention, *arguments, block_table=table).hbm_bytes < 2**25
     for mesh in (nk.Mesh(heads=8), 8):
         calls = launches_of(nk.decode_attention, *arguments, block_table=table, mesh=mesh).calls
         sizes = [x.nbytes for x in calls[0].arguments.values() if isinstance(x, nk.Spec)]

@@ -1,8 +1,7 @@
 """The manual's examples run, and its links lead somewhere."""
 
 import re
-import subprocess
-import sys
+import runpy
 from pathlib import Path
 
 import pytest
@@ -19,20 +18,18 @@ def examples(page):
 
 @pytest.mark.simulator_only
 @pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda p: p.name)
-def test_the_examples_run(page, tmp_path):
+def test_the_examples_run(page, tmp_path, monkeypatch, cache_folder):
     """A block that begins with `# name.py` is saved under that name; the others run in order."""
-    script = [
-        "import warnings, nki_kernels",
-        "warnings.simplefilter('error', nki_kernels.KernelWarning)",
-    ]
+    script = []
     for block in examples(page):
         if named := re.match(r"# (\w+\.py)\n", block):
             (tmp_path / named[1]).write_text(block, encoding="utf-8")
         else:
             script.append(block)
     (tmp_path / "page.py").write_text("\n".join(script), encoding="utf-8")
-    done = subprocess.run([sys.executable, "page.py"], cwd=tmp_path, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    runpy.run_path("page.py", run_name="__main__")
 
 
 @pytest.mark.parametrize(

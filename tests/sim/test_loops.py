@@ -8,6 +8,7 @@ import pytest
 import nki_kernels as nk
 from nki_kernels.chips import TRN2
 from nki_kernels.sim.launch import launch
+from nki_kernels.sim.looping import every_iteration
 
 pytestmark = pytest.mark.simulator_only
 
@@ -325,7 +326,8 @@ def test_skipped_rows_do_not_count_where_they_are_known(launched):
 
 
 def test_a_kernel_without_such_loops_follows_nothing(launched):
-    _, trace = launched("nl.fori_loop(0, 3, lambda n: nl.load(a[n]))", nk.Spec.of(X), number(1))
+    with every_iteration():
+        _, trace = launched("nl.fori_loop(0, 3, lambda n: nl.load(a[n]))", nk.Spec.of(X), number(1))
     assert (trace.followed, trace.programs[0].loop_marks) == (False, [0, 1, 2, 3])
 
 

@@ -119,12 +119,14 @@ def _(tensors, index):
 
 def add_device():
     _setup_privateuseone_for_python_backend("neuron")
-    for name in ("arange.default", "arange.start", "arange.start_step", "scalar_tensor.default"):
+    ranges = "arange.default", "arange.start", "arange.start_step"
+    for name in (*ranges, "scalar_tensor.default", "empty_strided.default"):
         factory = operator.attrgetter(name)(torch.ops.aten)
         torch.library.impl(factory.name(), "PrivateUse1", functools.partial(_make, factory))
 
 
 def _make(factory, *args, device, **options):
+    assert "empty" not in str(factory) or not options["dtype"].is_floating_point, "floats were sent"
     return DeviceTensor(factory(*args, **options), device)
 
 

@@ -146,9 +146,10 @@ def test_verify_on_a_chip_goes_on_after_a_failure_and_skips_what_needs_more_core
 ):
     double(compile_error=["matmul", "[NCC_X] no"])
     os.environ["NEURON_RT_VISIBLE_CORES"] = "1"
-    line = "verify --quick --only ragged --only matmul/mesh --only softmax/ --report"
+    line = "verify --quick --only matmul/ragged --only matmul/mesh --only softmax/ --report"
     finished = run(line, tmp_path / "report.json")
-    failed, skipped, passed = json.loads((tmp_path / "report.json").read_text())["cases"]
+    cases = json.loads((tmp_path / "report.json").read_text())["cases"]
+    failed, skipped, passed = (x for x in cases if x["name"].startswith(("matmul/", "softmax/")))
     assert finished.status == 1
     assert [each["status"] for each in (failed, skipped, passed)] == ["failed", "skipped", "passed"]
     assert "[NCC_X] no" in failed["reason"]
@@ -174,7 +175,9 @@ def test_compile_builds_for_any_target_without_a_chip_and_shows_the_compilers_me
     double, cache_folder
 ):
     host = double(chips=0, compile_error=["softmax", "[NCC_X] [red]line one\nline two"])
-    finished = run("compile --quick --only softmax/ --only paged --target trn3 --flags=-O1")
+    finished = run(
+        "compile --quick --only softmax/ --only decode_attention/paged --target trn3 --flags=-O1"
+    )
     assert finished.status == 1
     assert re.search(r"\[NCC_X\] \[red\]line one\n +line two", finished.out)
     assert "1 compiled and 1 failed for trn3 at LNC 2" in finished.out
