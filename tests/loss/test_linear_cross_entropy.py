@@ -43,6 +43,14 @@ def test_rows_of_huge_logits_of_either_sign(mesh):
     assert out == pytest.approx([1.313262, 0.313262], abs=1e-4)
 
 
+@pytest.mark.parametrize("mesh", [None, nk.Mesh(n=2)], ids=str)
+@pytest.mark.parametrize("smoothing", [0, 0.5])
+def test_a_common_offset_does_not_lose_the_count_of_classes(mesh, smoothing):
+    options = {"bias": np.full(8, -1e9, "f4"), "label_smoothing": smoothing, "mesh": mesh}
+    out = checked(nk.linear_cross_entropy, np.zeros_like(X), WEIGHT[:8], [7] * 6, **options)
+    assert out == pytest.approx(np.log(8), rel=1e-4)
+
+
 @pytest.mark.parametrize("mesh", [None, nk.Mesh(n=3)], ids=str)
 def test_a_bias_of_minus_infinity_hides_a_class(mesh):
     bias = np.where(np.arange(600) < 513, -np.inf, 0).astype("f4")

@@ -44,13 +44,13 @@ def merge_terms(
     out, lse = softmax.new_statistics((tokens,), form), softmax.new_statistics((tokens,), form)
     mine = core_share(tokens)
     for rows in pieces(mine.start, mine.stop, RUN):
-        _, statistics = merge_weights(row_stats, rows, form)
+        _, statistics = merge_weights(row_stats, rows, "row_stats")
         parts = load_tile(rows.of(targets.permute((1, 0, 2))))
         merged = new_tile((rows.partitions, rows.run, 2))
         for field, op in enumerate((nl.maximum, nl.add)):
             nisa.tensor_reduce(dst=merged[:, :, field], op=op, data=parts[:, :, :, field], axis=2)
         if not as_terms:
-            merged = _losses(statistics[:, :, 0], merged[:, :, 0], merged[:, :, 1], loss)
+            merged, statistics = _losses(statistics, merged, loss)
             zero_ignored(merged, as_floats(load_tile(rows.of(labels[:, 0]))), loss)
             divide(merged, divisor)  # After that, so that a mean over no labels is NaN.
         nisa.dma_copy(dst=rows.of(out if as_terms else out[:, 0]), src=merged)
@@ -59,11 +59,18 @@ def merge_terms(
 
 
 def _losses(
-    lse: nl.NkiTensor, label_logit: nl.NkiTensor, logit_sum: nl.NkiTensor, loss: Loss
-) -> nl.NkiTensor:
-    losses, smoothing = new_tile(lse.shape), loss.label_smoothing
-    nisa.scalar_tensor_tensor(losses, label_logit, nl.multiply, smoothing - 1, nl.add, lse)
+    row_stats: nl.NkiTensor, targets: nl.NkiTensor, loss: Loss
+) -> tuple[nl.NkiTensor, nl.NkiTensor]:
+    """And the lse. The maximum meets the targets first, so that a common offset loses nothing."""
+    row_max, smoothing = row_stats[:, :, 0], loss.label_smoothing
+    zeros, gap, losses, lse = (new_tile(row_max.shape) for _ in range(4))
+    nisa.memset(dst=zeros, value=0.0)
+    log_sum = softmax.log_sum_exp(zeros, row_stats[:, :, 1])
+    nisa.tensor_tensor(dst=lse, data1=row_max, data2=log_sum, op=nl.add)
+    nisa.tensor_tensor(dst=gap, data1=row_max, data2=targets[:, :, 0], op=nl.subtract)
+    nisa.scalar_tensor_tensor(losses, gap, nl.multiply, 1 - smoothing, nl.add, log_sum)
     if smoothing:
-        share = -smoothing / loss.classes
-        nisa.scalar_tensor_tensor(losses, logit_sum, nl.multiply, share, nl.add, losses)
-    return losses
+        share = -1 / loss.classes
+        nisa.scalar_tensor_tensor(gap, targets[:, :, 1], nl.multiply, share, nl.add, row_max)
+        nisa.scalar_tensor_tensor(losses, gap, nl.multiply, smoothing, nl.add, losses)
+    return losses, lse.expand_dim(2)

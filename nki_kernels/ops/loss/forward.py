@@ -39,7 +39,7 @@ def linear_cross_entropy(
         x: (..., hidden), in bfloat16, float16 or float32.
         weight: (classes, hidden), as `nn.Linear` keeps it. It may be an `nk.Quantized`.
         labels: (...), integers: a class for each token, or `ignore_index` for a loss of 0.
-        bias: (classes,). A class with -inf is never predicted.
+        bias: (classes,). Without a softcap, a class with -inf is never predicted.
         softcap: The logits become `softcap * tanh(logits / softcap)`.
         label_smoothing: The share of the target that is spread evenly over all classes.
         divisor: One number that divides every loss, such as a batch's count of labels.
