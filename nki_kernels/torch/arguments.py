@@ -7,12 +7,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from nki_kernels.core.quantized import Quantized
+
 _NUMBERS = (int, float, np.number, torch.SymInt, torch.SymFloat, Tensor)
 
 
 def check_rank(least: int, **tensors: Tensor) -> None:
     """Each must be a dense tensor of at least this many dimensions."""
     for name, tensor in tensors.items():
+        if isinstance(tensor, Quantized):
+            raise TypeError(f"{name} is an nk.Quantized, which holds arrays: use nkt.quantize")
         if not isinstance(tensor, Tensor):
             raise TypeError(f"{name} is a {type(tensor).__name__}: pass a torch.Tensor")
         if tensor.is_nested or tensor.layout != torch.strided:

@@ -16,6 +16,7 @@ from nki_kernels.torch.arguments import shapes_of
 from nki_kernels.torch.autograd import as_in_forward, differentiate, input_gradients, save
 from nki_kernels.torch.launch import run
 from nki_kernels.torch.library import Arguments, autocast_input, custom_op, define, parameters
+from nki_kernels.torch.quantized import Quantized
 from nki_kernels.torch.tensors import check_floats, with_rank
 
 _PARAMETERS = tuple(parameters(MATMUL.schema))
@@ -35,6 +36,11 @@ def _check(arguments: Arguments) -> None:
 
 def check_one_dtype(a: Tensor, *others: Tensor) -> None:
     for other in others:
+        if isinstance(other, Quantized) and not a.dtype == other.dtype != torch.float32:
+            raise TypeError(
+                f"the input has dtype {a.dtype} and a quantized weight {other.dtype}: give both "
+                "bfloat16 or both float16, as model.bfloat16() does, or use torch.autocast"
+            )
         if a.dtype != other.dtype:
             raise TypeError(
                 f"the operands have dtypes {a.dtype} and {other.dtype}: "

@@ -29,6 +29,7 @@ from nki_kernels.torch.matmul_ops import (
     summed,
 )
 from nki_kernels.torch.normed import norm_gradients, normed_again
+from nki_kernels.torch.sums import unshared
 from nki_kernels.torch.tensors import check_floats
 
 _TENSORS = ("x", *WEIGHTS, *TERMS)
@@ -72,7 +73,7 @@ def gated_mlp(
     if not learns(*tensors.values()):
         return _forward(tensors | options | {"x": autocast_input(x)}, save=False)[0]
     tensors["residual"] = None if residual is x else residual
-    return _GatedMlp.apply(*tensors.values(), options, autocast_dtype(x), residual is x)
+    return _GatedMlp.apply(*unshared(*tensors.values()), options, autocast_dtype(x), residual is x)
 
 
 def gated_activation(

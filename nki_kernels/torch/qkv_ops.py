@@ -22,6 +22,7 @@ from nki_kernels.torch.cache import Indices, Scale, as_indices, cache_options, l
 from nki_kernels.torch.library import Arguments, autocast_dtype, autocast_input, custom_op
 from nki_kernels.torch.matmul_ops import beside, check_one_dtype, column_sums, matmul, summed
 from nki_kernels.torch.normed import norm_gradients, normed_again
+from nki_kernels.torch.sums import unshared
 
 _TENSORS = ("x", *WEIGHTS, *VECTORS, "cos", "sin")
 _OPS = torch.ops.nki_kernels
@@ -80,7 +81,8 @@ def qkv_projection(
     if has_cache(cache):
         made = _into_cache(tensors | options | cache | {"x": autocast_input(x)})
     elif learns(*tensors.values()):
-        made = _QkvProjection.apply(*tensors.values(), options, autocast_dtype(x), passes_x)
+        inputs = unshared(*tensors.values())
+        made = _QkvProjection.apply(*inputs, options, autocast_dtype(x), passes_x)
     else:
         made = _forward(tensors | options | {"x": autocast_input(x)}, save=False)[:3]
     return (*made, x) if return_x and len(made) == 3 else made

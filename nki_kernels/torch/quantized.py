@@ -21,6 +21,7 @@ aten = torch.ops.aten
 
 RULES: dict[Any, Callable[..., Any]] = {}
 """What an op does with a `Quantized`, by the op. The custom ops that take one add themselves."""
+_FROZEN = "it is frozen, so resize the model or merge its adapters before you quantize it"
 
 
 class Quantized(Tensor):
@@ -63,6 +64,10 @@ class Quantized(Tensor):
     ) -> None:
         self.codes, self.scales, self.format, self.transposed = codes, scales, format, transposed
 
+    def requires_grad_(self, mode: bool = True) -> Quantized:
+        """It stays frozen, also when all of a model's parameters are told to learn."""
+        return self
+
     def as_arrays(self, as_array: Callable[[Tensor], Array]) -> quantized.Quantized:
         """What the numpy ops take."""
         if self.transposed:
@@ -99,10 +104,7 @@ class Quantized(Tensor):
         if op.overloadpacket not in RULES:
             if (made := op.decompose(*args, **kwargs)) is not NotImplemented:
                 return made
-            raise NotImplementedError(
-                f"{op} can't take a quantized weight: call dequantize() on it first. To shard one, "
-                "quantize the DTensor, or distribute it with src_data_rank=None"
-            )
+            raise NotImplementedError(f"{op} can't take a quantized weight: {_remedy(op)}")
         made = RULES[op.overloadpacket](*args, **kwargs)
         is_view = op.is_view and isinstance(made, Quantized)
         return return_and_correct_aliasing(op, args, kwargs, made) if is_view else made
@@ -111,6 +113,12 @@ class Quantized(Tensor):
         block = f", block={self.format.block}" if self.format.in_blocks else ""
         where = f"dtype={self.dtype}, device='{self.device}'"
         return f"Quantized({tuple(self.shape)}, {self.format.dtype!r}{block}, {where})"
+
+
+def _remedy(op: Any) -> str:
+    if "c10d" in op.namespace:
+        return "quantize the DTensor, or distribute it with src_data_rank=None"
+    return _FROZEN if op._schema.is_mutable else "call dequantize() on it first"
 
 
 torch.serialization.add_safe_globals([Quantized, Format])
@@ -165,7 +173,8 @@ def _copy(w: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
     alike = isinstance(w, Quantized) and isinstance(source, Quantized) and w.shape == source.shape
     if not alike or (w.format, w.transposed) != (source.format, source.transposed):  # type: ignore[attr-defined]
         kinds = (repr(x) if isinstance(x, Quantized) else "a plain tensor" for x in (source, w))
-        raise TypeError("{} can't be copied into {}: quantize the two alike".format(*kinds))
+        remedy = "quantize the two alike" if isinstance(w, Quantized) else _FROZEN
+        raise TypeError("{} can't be copied into {}: {}".format(*kinds, remedy))
     assert isinstance(w, Quantized)
     assert isinstance(source, Quantized)
     w.codes.copy_(source.codes, non_blocking)

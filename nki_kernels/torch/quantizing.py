@@ -80,9 +80,15 @@ def quantize_linears(
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model is a {type(model).__name__}: pass a torch.nn.Module")
-    quantize(torch.empty(1, 1, device="meta"), dtype, block=block)  # It checks the two.
+    format = quantize(torch.empty(1, 1, device="meta"), dtype, block=block).format
     made: dict[Tensor, nn.Parameter] = {}
-    layers = [(module, name) for module in _chosen(model, skip) for name in _weights_of(module)]
+    modules = _chosen(model, skip)
+    layers = [(module, name) for module in modules for name in _weights_of(module)]
+    others = (
+        w for each in modules for w in _quantized_weights(each).values() if w.format != format
+    )
+    if not layers and (other := next(others, None)) is not None:
+        raise ValueError(f"the layers are quantized already, as {other!r}: start from floats")
     for module, name in layers:  # No layer changes until all have been quantized.
         if (weight := getattr(module, name)) not in made:
             made[weight] = nn.Parameter(quantize(weight, dtype, block=block), requires_grad=False)
@@ -134,8 +140,24 @@ def _load_codes(module: nn.Module, state: dict[str, Tensor], prefix: str, *_: An
         if key not in state or isinstance(state[key], Quantized):
             continue
         scales = next((state.pop(key + end) for end in SCALE_SUFFIXES if key + end in state), None)
+        _check_entry(key, state[key], scales, weight)
         try:
             found = quantize(state[key], format.dtype, block=format.block[1] or None, scales=scales)
         except (TypeError, ValueError) as error:
             raise ValueError(f"{key} doesn't load into {weight!r}: {error}") from None
         state[key] = found.to(weight.dtype)
+
+
+def _check_entry(key: str, entry: Tensor, scales: Tensor | None, weight: Quantized) -> None:
+    """In the words of a checkpoint."""
+    if entry.itemsize != 1:
+        return
+    if scales is None:
+        names = " or ".join(key + end for end in SCALE_SUFFIXES)
+        raise ValueError(f"{key} holds codes, but the checkpoint has no {names}: add their scales")
+    dtype, own = str(entry.dtype).removeprefix("torch."), weight.format.dtype
+    if dtype != _SAVED_AS.get(own, own):
+        raise ValueError(
+            f"{key} holds codes in {dtype}, and the model has {weight!r}: "
+            f"pass {dtype!r} to quantize_linears"
+        )

@@ -83,6 +83,17 @@ def forked(x: Tensor) -> tuple[Tensor, Tensor]:
     return _Fork.apply(x) if x.requires_grad and torch.is_grad_enabled() else (x, x)
 
 
+def unshared(*tensors: Any) -> list[Any]:
+    """With a tensor of its own for each repeat, as torch.compile needs for a Function's inputs."""
+    found = list(tensors)
+    for index, tensor in enumerate(tensors):
+        earlier = [before for before in range(index) if tensors[before] is tensor]
+        if earlier and tensor is not None:
+            found[earlier[0]], second = forked(found[earlier[0]])
+            found[index] = second.view_as(second)
+    return found
+
+
 class _Fork(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor) -> tuple[Tensor, Tensor]:

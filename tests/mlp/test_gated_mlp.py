@@ -110,7 +110,7 @@ def test_empty_axes(sizes):
     ("change", "error", "message"),
     [
         ({"w_up": np.ones((6, 5), BF16)}, ValueError, r"w_up has shape \(6, 5\).* \(7, 5\)"),
-        ({"w_down": np.ones((7, 5), BF16)}, ValueError, r"w_down has shape.*as \(out, in\)"),
+        ({"w_down": np.ones((7, 5), BF16)}, ValueError, r"w_down has.*\(5, 7\), as \(out, in\)"),
         ({"w_gate": np.ones((7, 5), "f4")}, TypeError, "w_gate has dtype float32 but x"),
         ({"norm_weight": np.ones(7, BF16)}, ValueError, r"norm_weight has shape \(7,\)"),
         ({"residual": np.ones(5, BF16)}, ValueError, r"residual has shape \(5,\).* \(3, 5\)"),

@@ -90,7 +90,7 @@ def test_it_is_one_launch_within_its_count_of_instructions(case, target, lnc):
         ({"q_norm_weight": np.zeros(32, "f4")}, r"it must be \(8,\)"),
         ({"sin": None}, "only one of cos and sin"),
         (dict.fromkeys(("cos", "sin"), np.zeros((4, 10), "f4")), "rotary dim of 10"),
-        (dict.fromkeys(("cos", "sin"), np.zeros((5, 8), "f4")), r"\(1 or 1, 4, rotary dim\)"),
+        (dict.fromkeys(("cos", "sin"), np.zeros((5, 8), "f4")), r"\(1, 4, rotary dim\)"),
         ({"out_layout": "BSD"}, "use HND or NHD"),
         ({"eps": -1}, "negative"),
     ],

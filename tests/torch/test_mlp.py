@@ -125,6 +125,17 @@ def test_compiling_or_checkpointing_changes_nothing(wrap):
     torch.testing.assert_close(found, value_and_gradients(three_ops, tensors))
 
 
+def test_a_tensor_may_serve_twice():
+    def tied(x, weight, mlp=nkt.gated_mlp):
+        return mlp(x, weight, weight, weight)
+
+    torch.compiler.reset()
+    compiled = torch.compile(tied, fullgraph=True, backend="aot_eager")
+    tensors = random_tensors((3, 8), (8, 8))
+    assert_same_function(compiled, functools.partial(tied, mlp=plain_mlp), tensors)
+    assert_only_kernels(tied, tensors)
+
+
 def test_meta_tensors_give_shapes():
     tensors = [x.to("meta") for x in mlp_tensors((2, 3, 8), 12, "norm_weight")]
     shapes = [x.shape for x in value_and_gradients(three_ops, tensors)]

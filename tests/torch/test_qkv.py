@@ -145,6 +145,16 @@ def test_it_compiles(dynamic):
     torch.testing.assert_close(found, expected, rtol=0, atol=0)
 
 
+@pytest.mark.slow
+def test_it_compiles_when_k_and_v_share_a_weight():
+    def shared(projection):
+        return lambda x, wq, wk: joined(projection, cos=COS, sin=COS)(x, wq, wk, wk)
+
+    torch.compiler.reset()
+    compiled = torch.compile(shared(nkt.qkv_projection), fullgraph=True, backend="aot_eager")
+    assert_same_function(compiled, shared(plain_qkv), qkv_tensors((2, 5, 12), 4, 2, 8)[:3])
+
+
 def layer(x, wq, wk, wv, norm, wo, w_gate, w_up, w_down):
     options = {"head_dim": 8, "norm_weight": norm, "return_x": True}
     q, k, v, x = nkt.qkv_projection(x, wq, wk, wv, **options, **TABLES)

@@ -8,6 +8,7 @@ import safetensors.torch
 import torch
 from torch import nn
 
+import nki_kernels as nk
 import nki_kernels.torch as nkt
 from tests.torch.helpers import assert_close, random_tensors, value_and_gradients
 
@@ -105,8 +106,10 @@ def test_a_published_checkpoint_loads():
     layer.load_state_dict({"weight": codes, "weight_scale_inv": scales})
     each = scales.repeat_interleave(128, 0).repeat_interleave(128, 1)[:130, :140]
     assert torch.equal(layer.weight.dequantize(), codes.float() * each)
-    with pytest.raises(ValueError, match=r"weight doesn't load into .* pass its scales"):
+    with pytest.raises(ValueError, match="the checkpoint has no weight_scale or weight_scale_inv"):
         layer.load_state_dict({"weight": codes})
+    with pytest.raises(ValueError, match="pass 'int8' to quantize_linears"):
+        layer.load_state_dict({"weight": codes.view(torch.int8), "weight_scale_inv": scales})
 
 
 def test_skipped_layers_and_tied_embeddings_keep_their_floats():
@@ -125,6 +128,31 @@ def test_a_model_that_can_not_be_quantized_is_left_as_it_was():
     with pytest.raises(ValueError, match="not finite"):
         nkt.quantize_linears(model, "fp8")
     assert not isinstance(model[0].weight, nkt.Quantized)
+
+
+def test_quantized_layers_stay_as_they_are():
+    model = nkt.quantize_linears(layers(), "int8", skip=["1"])
+    nkt.quantize_linears(model, "fp8").requires_grad_(True)
+    assert [layer.weight.format.dtype for layer in model] == ["int8", "float8_e4m3"]
+    assert [each.requires_grad for each in model.parameters()] == [False, True] * 2
+    with pytest.raises(ValueError, match="quantized already"):
+        nkt.quantize_linears(model, "int8")
+    with pytest.raises(NotImplementedError, match="merge its adapters before"):
+        model[0].weight.data += 1
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, BF16])
+def test_a_float32_model_is_told_to_convert_both(dtype):
+    with pytest.raises(TypeError, match="give both bfloat16"):
+        nkt.linear(torch.ones(2, 8, dtype=dtype), nkt.quantize(torch.ones(8, 8), "int8"))
+
+
+def test_the_two_kinds_of_quantized_weight_are_told_apart():
+    x = torch.ones(8, 8, dtype=torch.float16)
+    with pytest.raises(TypeError, match=r"use nkt\.quantize"):
+        nkt.linear(x, nk.quantize(x.numpy(), "int8"))
+    with pytest.raises(TypeError, match=r"use nk\.quantize"):
+        nk.gated_mlp(x.numpy(), *[nkt.quantize(x, "int8")] * 3)
 
 
 def test_nothing_dequantizes_silently():

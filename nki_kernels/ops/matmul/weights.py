@@ -40,6 +40,8 @@ AnyStream = TypeVar("AnyStream", bound=Stream)
 def check_weight(name: str, value: Any, x: Array, x_name: str = "x") -> Array:
     """A weight that can multiply the checked array `x`: one of its dtype, or a `Quantized`."""
     if not isinstance(value, Quantized):
+        if hasattr(value, "as_arrays"):
+            raise TypeError(f"{name} is an nkt.Quantized, which holds tensors: use nk.quantize")
         weight = checks.array(name, value)
         checks.same_dtype(**{x_name: x, name: weight})
         return weight

@@ -70,7 +70,7 @@ def check_shapes(arrays: Mapping[str, Any]) -> None:
     expected = {
         "w_gate": ((inner, hidden), "x"),
         "w_up": ((inner, hidden), "w_gate"),
-        "w_down": ((columns, inner), "w_gate"),
+        "w_down": ((columns if w_down.shape[1] == inner else hidden, inner), "w_gate"),
         "norm_weight": ((hidden,), "x"),
         "gate_bias": ((inner,), "w_gate"),
         "up_bias": ((inner,), "w_up"),

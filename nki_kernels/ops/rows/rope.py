@@ -94,7 +94,7 @@ def check_angles(cos: Any, sin: Any, batch: int, tokens: int, dim: int, whose: s
     if cos.shape[:-1] not in ((batch, tokens), (1, tokens), (tokens,)):
         raise ValueError(
             f"cos has shape {cos.shape}: for {whose} it must be "
-            f"({batch} or 1, {tokens}, rotary dim)"
+            f"({batch}{' or 1' * (batch != 1)}, {tokens}, rotary dim)"
         )
     if sin.shape != cos.shape:
         raise ValueError(f"sin has shape {sin.shape}: give it the shape of cos, {cos.shape}")
