@@ -10,7 +10,8 @@ from torch import nn
 
 from nki_kernels.torch.modules import check_model, multiplying_in_pytorch
 
-_WITHOUT_WORK = (nn.Identity, nn.ModuleList, nn.ModuleDict, nn.Sequential, nn.Flatten, nn.Unflatten)
+_CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential, nn.ParameterList, nn.ParameterDict)
+_WITHOUT_WORK = (*_CONTAINERS, nn.Identity, nn.Flatten, nn.Unflatten)
 
 
 @dataclass(frozen=True)
@@ -66,7 +67,7 @@ def _why_not_switched(module: nn.Module) -> str:
         type(module) in (nn.Linear, nn.MultiheadAttention) or type(module).__name__ == "Conv1D"
     )
     if is_stock and "forward" not in vars(module):
-        return "it is PyTorch's, as after adding an adapter: call use_kernels on the model again"
+        return "it hasn't been switched: call use_kernels, also after adding an adapter"
     return "it has code of its own, so PyTorch computes its products"
 
 

@@ -28,14 +28,18 @@ def replace_linears(model: Model) -> Model:
     return model
 
 
-def use_kernels(model: Model, *, pad_prompts: bool = False, keep_logits: bool = True) -> Model:
+def use_kernels(
+    model: Model, *, pad_prompts: bool | None = None, keep_logits: bool | None = None
+) -> Model:
     """Run the model on the kernels: fused ones in the families that we know, else plain ones.
 
     With `pad_prompts`, a language model pads its input to one of a few lengths, so that few kernels
-    are compiled. Without `keep_logits`, a call with labels gives the loss and no logits.
+    are compiled. With `keep_logits=False`, a call with labels gives the loss and no logits. An
+    option that is left out stays as an earlier call has set it.
     """
     check_model(model)
-    options = checks.flag("pad_prompts", pad_prompts), checks.flag("keep_logits", keep_logits)
+    given = {"pad_prompts": pad_prompts, "keep_logits": keep_logits}
+    options = [x if x is None else checks.flag(name, x) for name, x in given.items()]
     hub = sys.modules.get("transformers") and importlib.import_module(_HUGGING_FACE)
     if pad_prompts and not (hub and hub.can_pad(model)):
         raise ValueError("pad_prompts=True needs a causal language model of transformers")
@@ -68,9 +72,18 @@ def _linears() -> Replacements:
 
 def _replace(model: nn.Module, replacements: Replacements) -> None:
     for module in model.modules():
-        if type(module) in replacements and not hasattr(module, "activation"):
-            switch_class(module, replacements[type(module)])
+        kind = _replacement(type(module), replacements)
+        if kind and not hasattr(module, "activation"):
+            switch_class(module, kind)
         _leave_fast_path(module)
+
+
+def _replacement(kind: type, replacements: Replacements) -> type[nn.Module] | None:
+    """`fully_shard` gives a module a class of two bases: its own, and the one that was there."""
+    first, last = kind.__bases__[0], kind.__bases__[-1]
+    if first.__module__.startswith("torch.distributed.") and last in replacements:
+        return type(kind.__name__, (first, replacements[last]), dict(vars(kind)))
+    return replacements.get(kind)
 
 
 def _leave_fast_path(module: nn.Module) -> None:

@@ -1,5 +1,7 @@
 """`nn.MultiheadAttention` on the kernels."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -26,7 +28,8 @@ class MultiheadAttention(nn.MultiheadAttention):
             raise RuntimeError("is_causal is a hint about attn_mask: pass that mask too")
         q, k, v = self._heads(query, key, value)
         square = q.shape[2] == k.shape[2] and self.bias_k is None and not self.add_zero_attn
-        causal = is_causal and square and not need_weights
+        # As in PyTorch, the hint replaces the mask where nothing else has to join that.
+        causal = is_causal and not need_weights and (square or key_padding_mask is None)
         masks = self._masks(None if causal else attn_mask, key_padding_mask, q, k)
         k, v, masks = self._with_added_keys(k, v, masks)
         bias, keep = _merged(masks)
@@ -38,7 +41,8 @@ class MultiheadAttention(nn.MultiheadAttention):
             out = matmul(weights.to(v.dtype), v)
             weights = (_mean_of_heads(weights) if average_attn_weights else weights).to(v.dtype)
         else:
-            out = attention(q, k, v, causal=causal, bias=bias, mask=keep, dropout_p=rate)  # type: ignore[assignment]
+            terms: dict[str, Any] = {"bias": bias, "mask": keep, "dropout_p": rate}
+            out = attention(q, k, v, causal=causal, query_offset=0, **terms)  # type: ignore[assignment]
 
         tokens = out.transpose(1, 2) if self.batch_first else out.permute(2, 0, 1, 3)
         out = linear(tokens.flatten(2), self.out_proj.weight, self.out_proj.bias)

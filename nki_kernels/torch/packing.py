@@ -35,13 +35,13 @@ def declared_samples(options: Mapping[str, Any], batch: int, length: int) -> Ten
 
 def restarting_samples(positions: Tensor, batch: int) -> Tensor | None:
     """Each token's sample, if the positions count up by one but for restarts from the first."""
-    if positions.shape[:-1] not in ((1,), (batch,)):
+    if positions.shape[:-1] not in ((1,), (batch,)) or positions.shape[-1] < 2:
         return None
     restarts = positions == positions[:, :1]
-    if not has_values(positions) or not restarts[:, 1:].any():
-        return None
-    counts_up = positions[:, 1:] == positions[:, :-1] + 1
-    return restarts.cumsum(-1).expand(batch, -1) if (counts_up | restarts[:, 1:]).all() else None
+    is_packed = ((positions.diff() == 1) | restarts[:, 1:]).all() & restarts[:, 1:].any()
+    if torch.compiler.is_compiling():  # A graph can't ask, so an unpacked row is one sample.
+        return (restarts.cumsum(-1) * is_packed).expand(batch, -1)
+    return restarts.cumsum(-1).expand(batch, -1) if has_values(positions) and is_packed else None
 
 
 def _require(holds: bool | Tensor, name: str, batch: int, length: int) -> None:

@@ -17,6 +17,13 @@ def captured(function: Any) -> list[Any]:
     return [value for _, value in _cells(function)]
 
 
+def home_of(function: Any) -> list[str]:
+    """The path of the module that it is written in. A wrapper copies the `__module__` it wraps."""
+    function = getattr(function, "func", function)  # of a partial
+    names = getattr(function, "__globals__", {"__name__": type(function).__module__})
+    return names.get("__name__", "").split(".")
+
+
 def _cells(function: Any) -> Iterator[tuple[CellType, Any]]:
     for cell in getattr(function, "__closure__", None) or ():
         with contextlib.suppress(ValueError):  # an empty one

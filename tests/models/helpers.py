@@ -18,6 +18,8 @@ OPTIONS = {
     "gpt2": {**SIZES, "bos_token_id": 0, "eos_token_id": 0},
     "llama": DECODER,
     "qwen2": DECODER,
+    "olmo2": {**DECODER, "eos_token_id": 0},
+    "phimoe": {**DECODER, "num_local_experts": 3, "sliding_window": 5},
     "qwen3": DECODER,
     "gemma": DECODER,
     "gemma3_text": {**DECODER, **ALTERNATING, "final_logit_softcapping": 2.0},
@@ -66,8 +68,12 @@ def stock_model(kind, family=transformers.AutoModelForCausalLM, **changes):
     torch.manual_seed(0)
     options = {"num_hidden_layers": 1, **OPTIONS[kind], **changes}
     config = transformers.AutoConfig.for_model(kind, **options)
-    model = family.from_config(config, attn_implementation="eager").eval()
-    for weight in model.parameters():  # Norms and biases start as ones and zeros.
+    return perturbed(family.from_config(config, attn_implementation="eager").eval())
+
+
+def perturbed(model):
+    """Norms and biases start as ones and zeros, which would hide their absence."""
+    for weight in model.parameters():
         if weight.ndim == 1:
             weight.data += 0.1 * torch.randn_like(weight)
     return model

@@ -7,6 +7,7 @@ import torch.distributed as dist
 import transformers
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor.debug import CommDebugMode
+from torch.nn.parallel import DistributedDataParallel
 from transformers.distributed import DistributedConfig
 
 import nki_kernels.torch as nkt
@@ -61,7 +62,7 @@ def fully_sharded(folder):
         models = twins("llama") if first == "kernels" else [stock_model("llama") for _ in range(2)]
         for model in models:
             for part in (*model.model.layers, model):
-                fully_shard(part, mesh=mesh)
+                fully_shard(part, mesh=mesh, reshard_after_forward=first == "shards" or None)
         nkt.use_kernels(models[0])
         outs = []
         with nkt.profile() as launches:
@@ -77,6 +78,17 @@ def fully_sharded(folder):
         assert_close(outs[0].loss, outs[1].loss)
         assert_close(outs[0].logits, outs[1].logits)
         assert_same_whole_grads(*models)
+
+
+def data_parallel(folder):
+    """The search for unused parameters passes all outputs through an autograd function."""
+    inputs = {name: x[dist.get_rank(), None] for name, x in labelled(6).items()}
+    models = twins("llama")
+    for model in models:
+        wrapped = DistributedDataParallel(model, find_unused_parameters=True)
+        out = wrapped(**inputs)
+        (out.loss + out.logits.square().mean()).backward()
+    assert_same_whole_grads(*models)
 
 
 if __name__ == "__main__":

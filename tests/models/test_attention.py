@@ -174,10 +174,16 @@ def test_packed_samples_in_layers_that_keep_only_the_last_queries(how, kept, sam
 
 
 @pytest.mark.slow
-def test_packed_samples_compile_as_one_graph():
+@pytest.mark.parametrize(
+    ("how", "use_cache"), [("bounds", True), ("positions", True), ("positions", False)]
+)
+def test_packed_samples_compile_as_one_graph(how, use_cache, compile_whole):
     model, stock = twins("llama")
-    compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
-    assert_close(compiled(**packed()).logits, one_by_one(stock))
+    compiled, inputs = compile_whole(model), packed(how) | {"use_cache": use_cache}
+    assert_close(compiled(**inputs).logits, one_by_one(stock))
+    if how == "positions":
+        inputs["position_ids"] = torch.arange(11)[None]
+        assert_close(compiled(**inputs).logits, stock(**inputs).logits)
 
 
 def test_chunked_attention_packs_only_without_a_cache():
@@ -249,9 +255,9 @@ def test_registering_makes_the_name_known(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_whole_model_compiles_as_one_graph():
+def test_a_whole_model_compiles_as_one_graph(compile_whole):
     model, _ = twins("gemma2")
-    compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
+    compiled = compile_whole(model)
     assert_close(compiled(**batch(), use_cache=False).logits, model(**batch()).logits)
 
 

@@ -63,6 +63,20 @@ def test_packed_samples():
     assert_close(*(each(**inputs).logits for each in twins("llama", switch=PADDED)))
 
 
+@pytest.mark.usefixtures("small_buckets")
+def test_a_call_whose_tokens_see_later_ones_is_not_padded():
+    ids = batch(4)["input_ids"]
+    assert_close(*(each(ids, is_causal=False).logits for each in twins("llama", switch=PADDED)))
+
+
+@pytest.mark.usefixtures("small_buckets")
+def test_a_hook_sees_no_padding():
+    model, shapes = twins("llama", switch=PADDED)[0], []
+    model.model.layers[0].register_forward_hook(lambda _, args, out: shapes.append(out.shape))
+    model(batch(4)["input_ids"])
+    assert shapes == [(2, 4, 32)]
+
+
 def test_lengths_of_one_bucket_share_their_kernels():
     model, counts = twins("llama", switch=PADDED)[0].to("meta"), []
     for lengths in ([130], [130, 131, 200, 256]):

@@ -73,7 +73,7 @@ def test_lora(first, targets):
         model = nkt.use_kernels(with_adapters(copy.deepcopy(stock), targets))
     else:
         model = with_adapters(nkt.use_kernels(copy.deepcopy(stock)), targets)
-        assert "call use_kernels on the model again" in str(nkt.explain(model))
+        assert "also after adding an adapter" in str(nkt.explain(model))
     stock, inputs = with_adapters(stock, targets), labelled(6)
     with nkt.profile() as launches:
         assert_same_training_step(model, stock, inputs)

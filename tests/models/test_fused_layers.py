@@ -1,12 +1,14 @@
 """The known families run their layers in four launches, and give what stock gives."""
 
 import copy
+import functools
 import io
 
 import pytest
 import torch
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
+from transformers.models.llama import modeling_llama
 
 import nki_kernels.torch as nkt
 from tests.models.helpers import (
@@ -18,7 +20,7 @@ from tests.models.helpers import (
     stock_model,
     twins,
 )
-from tests.torch.helpers import assert_close
+from tests.torch.helpers import assert_close, random_tensors
 
 slow = pytest.mark.slow
 FAMILIES = ["llama", "qwen3", "gemma2", "qwen3_moe"]
@@ -111,6 +113,40 @@ def test_state_dicts_copies_and_pickles():
         assert launched(launches)["gated_mlp"] == 1
 
 
+@pytest.mark.parametrize("first", ["patch", "kernels"])
+@pytest.mark.parametrize("part", ["mlp", "rope"])
+def test_a_patch_of_transformers_is_called(part, first, monkeypatch):
+    models = twins("llama") if first == "kernels" else None
+    if part == "mlp":
+        stock = modeling_llama.LlamaMLP.forward
+        doubled = functools.wraps(stock)(lambda mlp, x: 2 * stock(mlp, x))
+        monkeypatch.setattr(modeling_llama.LlamaMLP, "forward", doubled)
+    else:
+        monkeypatch.setattr(modeling_llama, "apply_rotary_pos_emb", lambda q, k, *_: (q, k))
+    assert_close(*(each(batch(4)["input_ids"]).logits for each in models or twins("llama")))
+
+
+def test_a_second_switch_keeps_the_options():
+    model = nkt.use_kernels(twins("llama", switch={"keep_logits": False})[0])
+    assert model(**labelled(6)).logits is None
+    assert nkt.use_kernels(model, keep_logits=True)(**labelled(6)).logits is not None
+
+
+@pytest.mark.parametrize("kind", ["llama", "gemma", "gpt_oss"])
+def test_a_norm_with_a_float32_weight_gives_stocks_dtype(kind):
+    (x,) = random_tensors((3, 32), dtype=torch.bfloat16)
+    found, expected = (each.model.norm(x) for each in twins(kind))
+    assert found.dtype == expected.dtype
+    assert_close(found, expected, torch.bfloat16)
+
+
+def test_the_class_of_a_switched_model_builds_another():
+    model, stock = twins("llama")
+    other = type(model)(model.config)
+    other.load_state_dict(stock.state_dict())
+    assert_close(other(**labelled(4)).loss, stock(**labelled(4)).loss)
+
+
 def test_saving_gives_a_stock_checkpoint(tmp_path):
     model, stock = twins("llama")
     model.save_pretrained(tmp_path)
@@ -176,7 +212,7 @@ def test_explain_names_what_is_left_and_why():
     model.lm_head = nn.Linear(32, 50)
     text = str(nkt.explain(model))
     assert "model.layers.*.mlp (2 x LlamaMLP): up_proj has a hook, so it runs unfused" in text
-    assert "lm_head (Linear): it is PyTorch's, as after adding an adapter" in text
+    assert "lm_head (Linear): it hasn't been switched" in text
     assert "so PyTorch computes the loss" in text
 
 
@@ -184,5 +220,10 @@ def test_explain_on_other_models():
     text = str(nkt.explain(twins("gpt2")[0]))
     assert "no fused layers" in text
     assert "transformer.h.*.ln_1 (LayerNorm): there is no kernel" in text
-    assert 'its attention is "eager"' in str(nkt.explain(stock_model("llama")))
+    assert "resid_dropout" in text
+    assert "attn_dropout" not in text
+    assert "act_fn" not in str(nkt.explain(twins("qwen3_moe")[0]))
+    text = str(nkt.explain(stock_model("llama")))
+    assert 'its attention is "eager"' in text
+    assert "model.norm (LlamaRMSNorm): it hasn't been switched" in text
     assert not nkt.explain(nkt.use_kernels(nn.Sequential(nn.Linear(2, 2))))

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch import Tensor
 
 import nki_kernels.torch as nkt
 from tests.models.helpers import (
@@ -46,6 +47,25 @@ def test_logits_are_computed_when_they_are_read_and_have_gradients(kind):
     assert_same_grads(model, stock)
 
 
+class Squared(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x.square()
+
+    @staticmethod
+    def backward(ctx, d_out):
+        return 2 * ctx.saved_tensors[0] * d_out
+
+
+def test_a_custom_autograd_function_of_the_logits_has_its_gradient():
+    models = twins("llama", tie_word_embeddings=True)
+    for model in models:
+        out = model(**labelled(6))
+        (out.loss + Squared.apply(out.logits.float()).mean()).backward()
+    assert_same_grads(*models)
+
+
 def test_logits_that_are_still_held_outlive_an_optimizers_step():
     logits = []
     for model in twins("llama"):
@@ -65,13 +85,18 @@ def test_logits_that_nobody_holds_are_never_computed():
     assert products_with_the_head(launches) == 0
 
 
-def test_logits_whose_weights_were_changed_by_hand_are_refused():
+@pytest.mark.parametrize("view", [Tensor.detach, lambda x: x.data], ids=["detach", "data"])
+def test_logits_whose_weights_were_changed_by_hand_are_refused(view):
     model, _ = twins("llama")
     out = model(**labelled(6))
-    with torch.no_grad():
-        model.lm_head.weight.mul_(2)
+    view(model.lm_head.weight).mul_(2)
     with pytest.raises(RuntimeError, match="has changed since"):
         out.logits.sum()
+
+
+def test_asking_for_the_gradient_of_the_logits_is_warned_of():
+    with pytest.warns(UserWarning, match="get none of its gradient"):
+        twins("llama")[0](**labelled(6)).logits.retain_grad()
 
 
 def test_without_logits_an_evaluation_is_fused_too():
@@ -92,9 +117,9 @@ def test_a_loss_function_of_the_users_own_gets_the_logits():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("keep_logits", [False, True])
-def test_a_compiled_training_step(keep_logits):
+def test_a_compiled_training_step(keep_logits, compile_whole):
     model, stock = twins("llama", switch={"keep_logits": keep_logits})
-    compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
+    compiled = compile_whole(model)
     with nkt.profile() as launches:
         assert_same_training_step(compiled, stock, labelled(6, 2) | {"use_cache": False})
     assert launched(launches)["linear_cross_entropy"] == (not keep_logits)

@@ -7,8 +7,8 @@ from tests.torch.helpers import assert_succeeded, torchrun
 
 @pytest.mark.slow
 @pytest.mark.simulator_only
-@pytest.mark.parametrize("check", ["tensor_parallel", "fully_sharded"])
-def test_every_rank_agrees_with_stock(check, tmp_path):
-    job = torchrun(2, "-m", "tests.models.parallel_job", tmp_path, check)
+def test_every_rank_agrees_with_stock(tmp_path):
+    checks = "tensor_parallel", "fully_sharded", "data_parallel"
+    job = torchrun(2, "-m", "tests.models.parallel_job", tmp_path, *checks)
     assert_succeeded(job)
-    assert job.stdout.count("passed ") == 2
+    assert job.stdout.count("passed ") == 2 * len(checks)

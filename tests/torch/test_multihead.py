@@ -27,6 +27,7 @@ def twins(**options):
     ("options", "shapes", "call"),
     [
         ({}, [(3, 2, 8)], {"attn_mask": HIDDEN, "key_padding_mask": PADDING, "is_causal": True}),
+        ({"add_zero_attn": True}, [(3, 2, 8)], {"attn_mask": HIDDEN, "is_causal": True}),
         ({"bias": False}, [(3, 2, 8)] * 3, {"attn_mask": NOISE, "key_padding_mask": ROW_NOISE}),
         ({"kdim": 4, "vdim": 6}, [(3, 8), (5, 4), (5, 6)], {"average_attn_weights": False}),
         (

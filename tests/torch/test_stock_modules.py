@@ -60,12 +60,16 @@ def one_rank():
     torch.distributed.destroy_process_group()
 
 
-def test_a_fully_sharded_model_trains(one_rank):
+@pytest.mark.parametrize("first", ["kernels", "shards"])
+def test_a_fully_sharded_model_trains(one_rank, first):
     torch.manual_seed(0)
     stock = nn.Sequential(nn.Linear(8, 16), nn.Tanh(), nn.Linear(16, 4))
-    model = nkt.replace_linears(copy.deepcopy(stock))
+    model = copy.deepcopy(stock)
+    if first == "kernels":
+        nkt.replace_linears(model)
     for part in (model[0], model[2], model):
         fully_shard(part, mesh=one_rank)
+    nkt.replace_linears(model)
     (x,) = random_tensors((5, 8))
     with nkt.profile() as profile:
         for each in (model, stock):

@@ -42,12 +42,13 @@ def attention_forward(
     **others: Any,
 ) -> tuple[Tensor, None]:
     """One layer's attention, as (batch, length, heads, dim), by transformers' convention."""
-    _refuse_unsupported(others)
+    _refuse_unsupported(others, position_bias)
     scoring: dict[str, Any] = {"scale": scaling, "softcap": softcap, "sinks": s_aux}
     if paged.is_batched(others):
-        return paged.attend(query, key, value, others, window=sliding_window, **scoring), None
+        window = sliding_window or paged.window_of(module)
+        return paged.attend(query, key, value, others, window=window, **scoring), None
 
-    causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
+    causal = _says_causal(module) if is_causal is None else is_causal
     queries, keys = query.shape[2], key.shape[2]
     query = broadcast(query, (key.shape[0], *query.shape[1:]))  # learned queries have no batch
     seen, bias, mask = _sorted_out(
@@ -56,7 +57,9 @@ def attention_forward(
     seen, mask = _with_samples(module, seen, mask, attention_mask, others, causal, query, key)
     is_full = isinstance(seen.offset, int) and 0 < seen.offset == keys - queries
     grows = causal and is_full and not torch.compiler.is_compiling()
-    k, v = _place(key, grows), _place(value, grows)
+    k, v = _places(key, value, grows)
+    if k.turn and seen.real is not None:  # A ring's one query sees all its slots, but for padding.
+        seen = Visibility(seen.left, seen.right, seen.offset, real=seen.real.roll(k.turn, 1))
 
     plain = bias is None and mask is None and not dropout and seen.samples is None
     few = queries == 1 or (queries <= MOST_DRAFT_TOKENS and queries < keys and seen.right == 0)
@@ -71,7 +74,7 @@ def attention_forward(
     return out, None
 
 
-def _refuse_unsupported(options: dict[str, Any]) -> None:
+def _refuse_unsupported(options: dict[str, Any], position_bias: Tensor | None) -> None:
     # GPT-2 keeps the option from its layers, and only collects what they return.
     collected = _COLLECTOR.get() or ()
     if options.get("output_attentions") or "attentions" in collected:
@@ -85,6 +88,13 @@ def _refuse_unsupported(options: dict[str, Any]) -> None:
                 f"this model passes {name} to its attention, which the kernels don't take: "
                 'use attn_implementation="eager"'
             )
+    if position_bias is not None and paged.is_batched(options):
+        raise ValueError("continuous batching on the kernels takes no position bias: use generate")
+
+
+def _says_causal(module: nn.Module) -> bool:
+    """Those of transformers that don't say are encoders. Any other is causal, as for "sdpa"."""
+    return getattr(module, "is_causal", not type(module).__module__.startswith("transformers."))
 
 
 def _sorted_out(
@@ -130,12 +140,14 @@ def _with_samples(
     return seen, same if mask is None else mask & same
 
 
-def _place(x: Tensor, grows: bool) -> Place:
-    """Our caches say where their keys lie. Any other that grows is copied, to share its kernels."""
-    place = getattr(x, "nki_place", None)
-    if place is not None:
-        return place
-    return Place(_padded(x, 2, 0, bucket(x.shape[2])) if grows else x)
+def _places(k: Tensor, v: Tensor, grows: bool) -> list[Place]:
+    """Our caches say where their keys lie. Any other that grows is copied, to share its kernels.
+
+    So is one of ours whose keys or values the model has worked on since.
+    """
+    if hasattr(k, "nki_place") and hasattr(v, "nki_place"):
+        return [k.nki_place, v.nki_place]
+    return [Place(_padded(x, 2, 0, bucket(x.shape[2])) if grows else x) for x in (k, v)]
 
 
 def _padded(x: Tensor, axis: int, before: int, size: int) -> Tensor:
@@ -143,6 +155,11 @@ def _padded(x: Tensor, axis: int, before: int, size: int) -> Tensor:
     if before == after == 0:
         return x
     return nn.functional.pad(x, (0, 0) * (x.ndim - 1 - axis) + (before, after))
+
+
+def _reaches_before(k: Place, seen: Visibility) -> bool:
+    """Whether the band takes in keys that a cache has dropped, but that still lie in its store."""
+    return bool(k.start and (seen.left is None or seen.left > seen.offset))
 
 
 def _decode(
@@ -154,11 +171,11 @@ def _decode(
         lengths: Any = end.expand(batch)
     else:
         lengths, scoring["max_length"] = [end] * batch, end
-    if seen.starts is not None and not k.turn:
+    if seen.starts is not None:
         scoring["starts"] = seen.starts + k.start
     elif seen.real is not None:
-        scoring["mask"] = _padded(seen.real.roll(k.turn, 1), 1, k.start, k.store.shape[2])
-    elif k.start and seen.left is None:
+        scoring["mask"] = _padded(seen.real, 1, k.start, k.store.shape[2])
+    elif _reaches_before(k, seen):
         scoring["starts"] = [k.start] * batch
     window = None if seen.left is None else seen.left + 1
     out: Any = decode_attention(q, k.store, v.store, lengths, window=window, **scoring)
@@ -177,7 +194,7 @@ def _prefill(
     """`terms` are the bias and the mask that no `Visibility` describes."""
     slots, real = k.store.shape[2], seen.real
     if slots != keys:
-        if real is None and (seen.right != 0 or (k.start and seen.left is None)):
+        if real is None and (seen.right != 0 or _reaches_before(k, seen)):
             real = q.new_ones((1, keys), dtype=torch.bool)
         real = None if real is None else _padded(real, 1, k.start, slots)
         terms = {n: x if x is None else _padded(x, 3, k.start, slots) for n, x in terms.items()}

@@ -8,12 +8,15 @@ import torch
 from torch import Tensor, nn
 from transformers import cache_utils
 
-from nki_kernels.torch.models.deferred import Deferred
+from nki_kernels.torch.models.deferred import Deferred, deferred
+from nki_kernels.torch.wrappers import home_of
 
 SMALLEST_BUCKET = 128
 MOST_DRAFT_TOKENS = 16
 """Steps of up to so many tokens are no prompts. They are what `decode_attention` takes."""
 CACHE_NAMES = ("cache", "past_key_values")
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks")
+_LIBRARIES = ("torch", "transformers", "accelerate", "peft", "nki_kernels")
 
 
 def bucket(length: int) -> int:
@@ -73,11 +76,13 @@ def on_padded(model: Any, forward: Callable[..., Any], arguments: dict[str, Any]
     windows = [x for x in getattr(cache, "layers", ()) if not getattr(x, "record_past", True)]
     for layer in windows:
         layer.record_past = True
-    out = forward(**padded)
-    if cache is not None:
-        cache.crop(-added)
-    for layer in windows:
-        layer.record_past = False
+    try:
+        out = forward(**padded)
+        if cache is not None:
+            cache.crop(-added)
+    finally:
+        for layer in windows:
+            layer.record_past = False
 
     if not isinstance(padded.get("logits_to_keep"), Tensor) and out.get("logits") is not None:
         out["logits"] = _first(out["logits"], length)
@@ -99,7 +104,7 @@ def _added(model: Any, arguments: dict[str, Any], batch: int, length: int) -> in
     if torch.compiler.is_compiling():  # A graph is traced for the length that it is given.
         return 0
     past = 0 if cache is None else int(cache.get_seq_length())
-    if past and length <= MOST_DRAFT_TOKENS:
+    if (past and length <= MOST_DRAFT_TOKENS) or _would_show(model, arguments):
         return 0
     size = min(size, cache.get_max_length() - past) if is_static else size
     own_mask = mask is not None and getattr(mask, "ndim", 0) != 2 and _visibility(mask) is None
@@ -111,6 +116,22 @@ def _added(model: Any, arguments: dict[str, Any], batch: int, length: int) -> in
     return max(size - length, 0) if length else 0
 
 
+def _would_show(model: Any, arguments: dict[str, Any]) -> bool:
+    """Whether padding would reach real tokens, the attention weights or a user's hook."""
+    if _option(model, arguments, "is_causal") is False:
+        return True
+    owners = (vars(part) for child in model.children() for part in child.modules())
+    hooks = (x for own in owners for kind in _HOOKS for x in own[kind].values())
+    is_watched = any(home_of(hook)[0] not in _LIBRARIES for hook in hooks)
+    return is_watched or bool(_option(model, arguments, "output_attentions"))
+
+
+def _option(model: Any, arguments: dict[str, Any], name: str) -> Any:
+    """The call's, or else the config's."""
+    given = arguments.get(name)
+    return getattr(model.config, name, None) if given is None else given
+
+
 def _visibility(mask: Any) -> Any:
     """For a static cache, `generate` makes the masks ahead."""
     mask = mask.get("full_attention") if isinstance(mask, dict) else mask
@@ -120,9 +141,7 @@ def _visibility(mask: Any) -> Any:
 
 def _padded(model: Any, arguments: dict[str, Any], length: int, added: int) -> dict[str, Any]:
     padded, pad = dict(arguments), nn.functional.pad
-    routers = arguments.get(
-        "output_router_logits", getattr(model.config, "output_router_logits", 0)
-    )
+    routers = _option(model, arguments, "output_router_logits")
     like = next(x for x in map(arguments.get, ("input_ids", "inputs_embeds")) if x is not None)
     ignored = arguments.get("ignore_index", -100)
     fills = {"input_ids": 0, "token_type_ids": 0, "labels": ignored, "shift_labels": ignored}
@@ -150,9 +169,8 @@ def _padded(model: Any, arguments: dict[str, Any], length: int, added: int) -> d
     kept = arguments.get("logits_to_keep")
     if isinstance(kept, int) and kept:
         padded["logits_to_keep"] = torch.arange(max(length - kept, 0), length, device=like.device)
-    uses_cache = model.config.use_cache if padded.get("use_cache") is None else padded["use_cache"]
     recomputes = model.training and model.is_gradient_checkpointing
-    if uses_cache and not recomputes and cache_among(padded) is None:
+    if _option(model, arguments, "use_cache") and not recomputes and cache_among(padded) is None:
         padded = {name: x for name, x in padded.items() if name not in CACHE_NAMES}
         padded |= cache_argument(model, cache_utils.DynamicCache(config=model.config))
     return padded
@@ -160,5 +178,5 @@ def _padded(model: Any, arguments: dict[str, Any], length: int, added: int) -> d
 
 def _first(x: Tensor, length: int) -> Tensor:
     if isinstance(x, Deferred):
-        return x.then(lambda whole: _first(whole, length), (len(x), length, x.shape[2]), x.dtype)
+        return deferred(_first, (x, length), (len(x), length, x.shape[2]), x.dtype)
     return x if x is None else x[:, :length].contiguous()

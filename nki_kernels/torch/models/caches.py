@@ -43,8 +43,8 @@ class _Stores:
     keys: Tensor
     values: Tensor
     end: int
-    shown: Tensor | None = None
-    """The layer's `keys` while they are a view of these. transformers may replace them."""
+    shown: tuple[Tensor, ...] = ()
+    """The layer's `keys` and `values` while they are views of these. Anyone may replace them."""
 
 
 class GrowingLayer(cache_utils.DynamicLayer):
@@ -55,11 +55,19 @@ class GrowingLayer(cache_utils.DynamicLayer):
     _stores: _Stores | None = None
 
     def update(self, k: Tensor, v: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:  # type: ignore[override]
-        if not _writes_in_place() or k.dtype not in FLOATS or k.ndim != 4 or not v.numel():
+        if not v.numel() or not self.takes(k, v):
+            self._stores = None
             return super().update(k, v, *args, **kwargs)
         room = self.room(k, v, k.shape[2])
         append_kv(room.keys, room.values, k, v, room.positions)
         return self.advance(k, v)
+
+    def takes(self, k: Tensor, v: Tensor) -> bool:
+        """Whether a kernel can write these. Under autocast, their dtypes may differ."""
+        if not _writes_in_place() or k.ndim != 4 or k.shape[:3] != v.shape[:3]:
+            return False
+        held = (self.keys, self.values) if self.is_initialized else ()
+        return k.dtype in FLOATS and all(x.dtype == k.dtype for x in (v, *held))
 
     def room(self, k: Tensor, v: Tensor, count: int) -> Room:
         """For `count` more tokens, like those of k and v."""
@@ -82,7 +90,10 @@ class GrowingLayer(cache_utils.DynamicLayer):
         self._stores.end += count
         kept, seen = self._counted(held, count)
         self._show(kept)
-        return self._last(seen) if held else (k, v)
+        if not held:
+            return k, v
+        (k, v), start = self._last(seen), self._stores.end - seen
+        return _placed(k, self._stores.keys, start), _placed(v, self._stores.values, start)
 
     def crop(self, *args: Any, **kwargs: Any) -> None:
         stores, before = self._own_stores(), self.get_seq_length()
@@ -90,6 +101,8 @@ class GrowingLayer(cache_utils.DynamicLayer):
         if stores is not None:
             stores.end -= before - self.get_seq_length()
             self._show(self._held)
+            if _is_lent(stores.keys) or _is_lent(stores.values):
+                self._stores = None  # The next tokens would overwrite what somebody still reads.
 
     def reorder_cache(self, beam_idx: Any) -> None:
         stores = self._own_stores()
@@ -113,22 +126,19 @@ class GrowingLayer(cache_utils.DynamicLayer):
 
     def _own_stores(self) -> _Stores | None:
         stores = self._stores
-        if stores is None or stores.shown is not self.keys:
+        if stores is None or list(map(id, stores.shown)) != [id(self.keys), id(self.values)]:
             return None
         frozen = stores.keys.is_inference() and not torch.is_inference_mode_enabled()
-        place = getattr(self.values, "nki_place", None)
-        return None if frozen or place is None or place.store is not stores.values else stores
+        return None if frozen else stores
 
     def _show(self, count: int) -> None:
         assert self._stores is not None
-        self.keys, self.values = self._last(count)
-        self._stores.shown = self.keys
+        self.keys, self.values = self._stores.shown = self._last(count)
 
     def _last(self, count: int) -> tuple[Tensor, Tensor]:
         assert self._stores is not None
         start, end = self._stores.end - count, self._stores.end
-        k, v = self._stores.keys, self._stores.values
-        return _placed(k[:, :, start:end], k, start), _placed(v[:, :, start:end], v, start)
+        return self._stores.keys[:, :, start:end], self._stores.values[:, :, start:end]
 
 
 class GrowingWindowLayer(GrowingLayer, cache_utils.DynamicSlidingWindowLayer):  # type: ignore[misc]
@@ -179,6 +189,11 @@ def _placed(view: Tensor, store: Tensor, start: int = 0, turn: int = 0) -> Tenso
     return view
 
 
+def _is_lent(store: Tensor) -> bool:
+    """Whether it has users beside itself, the layer's view, and the storage that counts them."""
+    return torch._C._storage_Use_Count(store.untyped_storage()._cdata) > 3
+
+
 def _writes_in_place() -> bool:
     """Autograd needs the old tensors as they were, and a graph has its own shapes anyway."""
     return not torch.is_grad_enabled() and not torch.compiler.is_compiling()
@@ -209,7 +224,7 @@ def room_in(cache: Any, index: int, like: Tensor, count: int, may_turn: bool) ->
         cache.layers.append(cache.layer_class_to_replicate())
     layer: Any = cache.layers[index]
     if isinstance(layer, GrowingLayer):
-        return layer.room(like, like, count) if _writes_in_place() else None
+        return layer.room(like, like, count) if layer.takes(like, like) else None
     if type(layer) not in (cache_utils.StaticLayer, RingLayer):
         return None
     if not layer.is_initialized:

@@ -16,7 +16,7 @@ from nki_kernels.torch.mlp_ops import gated_activation, gated_mlp
 from nki_kernels.torch.models import caches, paged, parallel
 from nki_kernels.torch.models.attention import NAME, attention_forward
 from nki_kernels.torch.models.buckets import CACHE_NAMES, cache_among
-from nki_kernels.torch.models.parallel import local, split_of
+from nki_kernels.torch.models.parallel import local, split_of, weight_of
 from nki_kernels.torch.models.plain import activation_of, is_plain, is_plain_linear
 from nki_kernels.torch.qkv_ops import qkv_projection
 from nki_kernels.torch.sums import forked, plus
@@ -48,7 +48,9 @@ def mlp_forward(mlp: Any, x: Tensor) -> Tensor:
 
 
 def norm_forward(norm: Any, x: Tensor, residual: Tensor | None = None) -> Tensor:
-    return rms_norm(x, norm.weight, eps=_eps(norm), offset=norm.nki_offset, residual=residual)
+    if norm.nki_promotes:  # A float32 weight, as QLoRA leaves it, gives a float32 result.
+        x = x.to(torch.promote_types(x.dtype, norm.weight.dtype))
+    return rms_norm(x, weight_of(norm), eps=_eps(norm), offset=norm.nki_offset, residual=residual)
 
 
 def _eps(norm: Any) -> float:
@@ -71,7 +73,7 @@ def _before(first: nn.Module, x: Tensor, norm: Any) -> tuple[Tensor, dict[str, A
     apart = autocast_dtype(x) != x.dtype or (split_of(first) and torch.is_grad_enabled())
     if norm is None or apart or not is_plain(norm, "norm"):
         return parallel.shared(_normed(norm, x), first), {}
-    return x, {"norm_weight": norm.weight, "eps": _eps(norm), "norm_offset": norm.nki_offset}
+    return x, {"norm_weight": weight_of(norm), "eps": _eps(norm), "norm_offset": norm.nki_offset}
 
 
 def _after(last: Any, sums: Tensor, residual: Tensor | None) -> Tensor:
@@ -155,12 +157,10 @@ def _self_attention(
     elif cache is not None and not paged.write_in_place(cache, module.layer_idx, k, v, options):
         caches.adopt(cache)
         k, v = cache.update(k, v, module.layer_idx, kwargs=options)
-    window = getattr(module, "sliding_window", getattr(module.config, "sliding_window", None))
     out, _ = attention_forward(
         *(module, q, k, v, mask),
         dropout=module.attention_dropout if module.training else 0.0,
         scaling=module.scaling,
-        sliding_window=window if module.nki_has_window else None,
         softcap=module.attn_logit_softcapping if module.nki_has_softcap else None,
         s_aux=getattr(module, "sinks", None),
         **options,
@@ -197,12 +197,12 @@ def _fused_projections(
     linears = {"q": module.q_proj, "k": module.k_proj, "v": module.v_proj}
     norms = _head_norms(module)
     if norm is not None and norms and _eps(norm) != _eps(norms[0]):
-        (h, options) = _before(module.q_proj, norm(x), None)
+        h, options = _before(module.q_proj, norm(x), None)
     else:
         h, options = _before(module.q_proj, x, norm)
     options |= {f"{name}_bias": local(each.bias) for name, each in linears.items()}
     if norms:
-        options |= {"q_norm_weight": norms[0].weight, "k_norm_weight": norms[1].weight}
+        options |= {"q_norm_weight": weight_of(norms[0]), "k_norm_weight": weight_of(norms[1])}
         options |= {"eps": _eps(norms[0]), "norm_offset": norms[0].nki_offset}
     if room is not None:
         options |= {"k_cache": room.keys, "v_cache": room.values, "positions": room.positions}

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from transformers.loss.loss_utils import ForCausalLMLoss
 from nki_kernels.torch.functional import linear
 from nki_kernels.torch.library import autocast_dtype
 from nki_kernels.torch.loss_ops import linear_cross_entropy
-from nki_kernels.torch.models.deferred import Deferred
+from nki_kernels.torch.models.deferred import Deferred, deferred
 from nki_kernels.torch.models.parallel import split_of
 from nki_kernels.torch.models.plain import is_plain_linear, obstacle
 
@@ -45,7 +46,7 @@ def with_fused_loss(model: Any, **arguments: Any) -> Any:
     out = model.nki_stock.forward(headless, **arguments)
     if not model.nki_keeps_logits:
         return type(out)(**{name: x for name, x in out.items() if name != "logits"})
-    out["logits"] = _logits(model, headless.hidden, out["loss"])
+    out["logits"] = _logits(model, headless.hidden)
     return out
 
 
@@ -89,26 +90,46 @@ def _softcap(model: Any) -> float | None:
     return model.config.final_logit_softcapping if model.nki_caps_logits else None
 
 
-def _logits(model: Any, hidden: Tensor, loss: Tensor) -> Deferred:
-    weight, bias, cap = model.lm_head.weight, model.lm_head.bias, _softcap(model)
-    version, dtype = weight._version, autocast_dtype(hidden)
+def _logits(model: Any, hidden: Tensor) -> Tensor:
+    head, cap, dtype = model.lm_head, _softcap(model), autocast_dtype(hidden)
+    inputs = hidden, head.weight, head.bias
 
-    def make() -> Tensor:
-        freed = type(weight) is torch.nn.Parameter and not weight.untyped_storage().nbytes()
-        if weight._version != version or freed:
-            raise RuntimeError(
-                "these logits were left for later, but lm_head's weight has changed since: "
-                "read them before it does"
-            )
+    def make(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         with torch.autocast(hidden.device.type, dtype, enabled=dtype != hidden.dtype):
             logits = linear(hidden, weight, bias)
         return logits if cap is None else torch.tanh(logits / cap) * cap
 
-    shape = (*hidden.shape[:-1], len(weight))
-    logits = Deferred(make, shape, dtype, hidden.device, loss.requires_grad)
+    if getattr(head, "_is_fsdp_managed_module", False):  # Its weight is about to be freed.
+        return make(*inputs)
+    is_unchanged = _watched(head.weight)
+
+    def make_later(*inputs: Any) -> Tensor:
+        if not is_unchanged():
+            raise RuntimeError(
+                "these logits were left for later, but lm_head's weight has changed since: "
+                "read them before it does"
+            )
+        return make(*inputs)
+
+    logits = deferred(make_later, inputs, (*hidden.shape[:-1], len(head.weight)), dtype)
     _UNREAD[id(logits)] = logits
     _watch_optimizers()
     return logits
+
+
+def _watched(weight: Tensor) -> Callable[[], bool]:
+    """Tells if it is as it was. A step on `.data` changes no version, but shows in a column."""
+    version = weight._version
+    if not weight.requires_grad or weight.is_meta:
+        return lambda: weight._version == version
+    column = weight.detach()[:, 0].clone()
+
+    def is_unchanged() -> bool:
+        if weight._version != version or not weight.untyped_storage().nbytes():
+            return False
+        return weight.dtype == column.dtype and column.allclose(weight[:, 0], 0, 0, equal_nan=True)
+
+    return is_unchanged
 
 
 @functools.cache

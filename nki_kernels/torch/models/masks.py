@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -79,17 +79,20 @@ def _is_eager_only(config: type) -> bool:
 
     transformers gives our name and masks even to models that never call us. Those are refused.
     """
-    for family in PreTrainedModel.__subclasses__():
-        if family.config_class is config and family.__module__.startswith("transformers."):
-            if not family._can_set_attn_implementation():
-                raise own_attention(config.__name__.removesuffix("Config"))
-            others = (
-                family._supports_sdpa,
-                family._supports_flash_attn,
-                family._supports_flex_attn,
-            )
-            return not any(others)
-    return False
+    family = next((x for x in _families(PreTrainedModel) if x.config_class is config), None)
+    if family is None:
+        return False
+    if not family._can_set_attn_implementation():
+        raise own_attention(config.__name__.removesuffix("Config"))
+    return not (family._supports_sdpa or family._supports_flash_attn or family._supports_flex_attn)
+
+
+def _families(base: Any) -> Iterator[Any]:
+    """transformers' own subclasses, at any depth: a tower of a larger model has its own config."""
+    for kind in base.__subclasses__():
+        if kind.__module__.startswith("transformers."):
+            yield kind
+            yield from _families(kind)
 
 
 def _may_skip(options: Mapping[str, Any]) -> bool:

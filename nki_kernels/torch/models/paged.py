@@ -28,6 +28,13 @@ def is_batched(options: dict[str, Any]) -> bool:
     return options.get("write_index") is not None
 
 
+def window_of(module: Any) -> int | None:
+    """As the paged cache reads it from the config. Not every model passes it to its attention."""
+    kinds = getattr(module.config, "layer_types", None)
+    slides = kinds is None or kinds[module.layer_idx] == "sliding_attention"
+    return getattr(module.config, "sliding_window", None) if slides else None
+
+
 def write_in_place(cache: Any, index: int, k: Tensor, v: Tensor, options: dict[str, Any]) -> bool:
     """As `cache.update`, but note the pages in `options` and gather nothing. False if it can't.
 

@@ -26,6 +26,20 @@ def split_of(linear: nn.Module) -> str | None:
     return getattr(linear, "nki_split", None)
 
 
+def sums_gradient(hook: Any, module: nn.Module) -> bool:
+    """Whether it is transformers' hook on a norm whose weight every rank has whole."""
+    is_norm = getattr(type(module), "nki_role", None) == "norm"
+    return is_norm and getattr(hook, "__name__", "") == "tp_forward_pre_hook"
+
+
+def weight_of(norm: Any) -> Tensor:
+    """For a kernel that stands in for the norm. That hook has the ranks sum its gradient."""
+    for hook in norm._forward_pre_hooks.values():
+        if sums_gradient(hook, norm):
+            hook(norm, ())
+    return norm.weight
+
+
 def local(parameter: Tensor | None) -> Any:
     return parameter.to_local() if hasattr(parameter, "to_local") else parameter  # type: ignore[union-attr]
 

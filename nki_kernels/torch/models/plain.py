@@ -1,11 +1,15 @@
 """Whether a fused kernel may stand in for a module, whose own `forward` is then never called."""
 
+import inspect
 from typing import Any
 
+import torch
 from torch import nn
 from torch.nn.modules import module as modules
 
 from nki_kernels.torch.layers import Linear
+from nki_kernels.torch.models.parallel import sums_gradient
+from nki_kernels.torch.wrappers import home_of
 
 ACTIVATIONS = {
     **dict.fromkeys(("SiLU", "SiLUActivation"), "silu"),
@@ -13,22 +17,46 @@ ACTIVATIONS = {
     **{"GELUActivation": "gelu", "ReLU": "relu", "Sigmoid": "sigmoid", "Tanh": "tanh"},
 }
 """Ours, by the name of transformers' class."""
+_DECORATORS = ("transformers", "kernels")
+"""Hugging Face's libraries. Their wrappers don't change what a function computes."""
 _HOOKS = ("forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks")
 
 
 def obstacle(module: nn.Module) -> str | None:
     """What would be lost if the module were skipped."""
     for kind in _HOOKS:
-        # transformers leaves these behind for good. They collect nothing from what we skip.
-        hooks = getattr(module, f"_{kind}").values()
-        if any(getattr(hook, "__name__", "") != "output_capturing_hook" for hook in hooks):
+        if not all(_may_skip(hook, module) for hook in getattr(module, f"_{kind}").values()):
             return "has a hook"
         if getattr(modules, f"_global_{kind}"):
             return "is under a hook on all modules"
+    if hasattr(type(module), "nki_stock") and is_patched(type(module)):
+        return "has code that was patched in transformers"
     own = module.__dict__.get("forward")
     if own is not None and own is not getattr(module, "nki_split_forward", None):
         return "has a forward of its own"
     return None
+
+
+def stock_forward(kind: type[nn.Module]) -> Any:
+    """That of a class, without transformers' decorators. None if it is someone else's."""
+    forward = inspect.unwrap(kind.forward, stop=lambda each: home_of(each)[0] not in _DECORATORS)
+    return forward if home_of(forward)[:2] == ["transformers", "models"] else None
+
+
+@torch.compiler.assume_constant_result
+def is_patched(kind: Any) -> bool:
+    """Whether a function that this class of ours stands for has been replaced."""
+    forward = stock_forward(kind.nki_stock)
+    if forward is None:
+        return True
+    names = ("apply_rotary_pos_emb", "rotate_half") if kind.nki_role == "attention" else ()
+    homes = [home_of(forward.__globals__.get(name, forward)) for name in names]
+    return any(home != home_of(forward) and home[0] != "kernels" for home in homes)
+
+
+def _may_skip(hook: Any, module: nn.Module) -> bool:
+    """transformers leaves its capturing hooks behind for good. They want nothing that we skip."""
+    return getattr(hook, "__name__", "") == "output_capturing_hook" or sums_gradient(hook, module)
 
 
 def is_plain(module: nn.Module, role: str) -> bool:

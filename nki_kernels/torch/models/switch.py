@@ -10,36 +10,40 @@ from transformers import GenerationMixin, PreTrainedModel
 
 from nki_kernels.torch import experts
 from nki_kernels.torch.models import buckets, caches, decoder, loss, parallel
-from nki_kernels.torch.wrappers import switch_class
+from nki_kernels.torch.models.plain import is_patched, stock_forward
+from nki_kernels.torch.wrappers import home_of, switch_class
 
 _ROLES = dict.fromkeys(("MoeBlock", "MoE", "GptOssMLP"), "sparse") | {"Router": "router"}
 _ROLES |= {"RMSNorm": "norm", "MLP": "mlp", "Attention": "attention", "DecoderLayer": "layer"}
 _ROLES |= {"ForCausalLM": "language model"}
-_GEMMA = {"nki_offset": 1.0, "nki_caps_logits": True}
-_LLAMA = {"nki_offset": 0.0, "nki_caps_logits": False}
-_LLAMA |= {"nki_has_window": True, "nki_has_softcap": False}
+_LLAMA = {"nki_offset": 0.0, "nki_promotes": True}
+_LLAMA |= {"nki_caps_logits": False, "nki_has_softcap": False}
+_GEMMA = _LLAMA | {"nki_offset": 1.0, "nki_promotes": False}
 FAMILIES: dict[str, dict[str, Any]] = {
-    **dict.fromkeys(("llama", "qwen2_moe", "deepseek_v3"), _LLAMA | {"nki_has_window": False}),
-    **dict.fromkeys(("mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe", "gpt_oss"), _LLAMA),
-    "gemma": _LLAMA | {"nki_offset": 1.0, "nki_has_window": False},
-    "gemma2": _LLAMA | _GEMMA | {"nki_has_softcap": True},
-    "gemma3": _LLAMA | _GEMMA,
+    **dict.fromkeys(("llama", "mistral", "qwen2", "qwen3"), _LLAMA),
+    **dict.fromkeys(("mixtral", "qwen2_moe", "qwen3_moe", "deepseek_v3"), _LLAMA),
+    "gpt_oss": _LLAMA | {"nki_promotes": False},
+    "gemma": _GEMMA,
+    "gemma2": _GEMMA | {"nki_caps_logits": True, "nki_has_softcap": True},
+    "gemma3": _GEMMA | {"nki_caps_logits": True},
 }
 """How each differs. The rest shows in the parts that its modules have."""
 _UNLIKE = {"DeepseekV3Attention"}
 
 
-def switch_modules(model: nn.Module, pad_prompts: bool, keep_logits: bool) -> None:
+def switch_modules(model: nn.Module, pad_prompts: bool | None, keep_logits: bool | None) -> None:
     experts.switch_experts(model)
+    options = {"nki_pads_prompts": pad_prompts, "nki_keeps_logits": keep_logits}
     module: Any
     for module in model.modules():
         parallel.note_split(module)
         is_model = isinstance(module, PreTrainedModel)
         generates = isinstance(module, GenerationMixin)
-        if not hasattr(module, "nki_stock") and (_family(module) or (generates and pad_prompts)):
+        is_ours = hasattr(type(module), "nki_stock")
+        if not is_ours and (family_of(type(module)) or (generates and pad_prompts)):
             switch_class(module, _subclass(module.__class__))
         if generates and hasattr(module, "nki_stock"):
-            module.nki_pads_prompts, module.nki_keeps_logits = pad_prompts, keep_logits
+            vars(module).update({name: x for name, x in options.items() if x is not None})
         if is_model and _adopt_cache not in module._forward_pre_hooks.values():
             module.register_forward_pre_hook(_adopt_cache, with_kwargs=True)
 
@@ -48,28 +52,31 @@ def _adopt_cache(model: nn.Module, args: tuple, kwargs: dict[str, Any]) -> None:
     caches.adopt(buckets.cache_among(kwargs))
 
 
-def _family(module: nn.Module | type[nn.Module]) -> tuple[str, str] | None:
-    """Its family and role, by whose `forward` it runs: a subclass may have its own."""
-    forward = inspect.unwrap((module if isinstance(module, type) else type(module)).forward)
-    path, name = forward.__module__.split("."), forward.__qualname__.split(".")[0]
-    if path[:2] != ["transformers", "models"] or path[2] not in FAMILIES or name in _UNLIKE:
+def family_of(kind: type[nn.Module]) -> tuple[str, str] | None:
+    """Its family and role, by whose `forward` it runs: a subclass or a patch may have its own."""
+    if (forward := stock_forward(kind)) is None:
         return None
-    return next(((path[2], role) for end, role in _ROLES.items() if name.endswith(end)), None)
+    family, name = home_of(forward)[2], forward.__qualname__.split(".")[0]
+    if family not in FAMILIES or name in _UNLIKE:
+        return None
+    return next(((family, role) for end, role in _ROLES.items() if name.endswith(end)), None)
 
 
 @functools.cache
 def _subclass(stock: Any) -> type[nn.Module]:
     """It keeps the stock name, by which transformers, PEFT and FSDP know their modules."""
-    family, role = _family(stock) or ("", "other language model")
-    forward = {
+    family, role = family_of(stock) or ("", "other language model")
+    ours: Any = {
         "norm": decoder.norm_forward,
         "mlp": decoder.mlp_forward,
         "attention": decoder.attention_module_forward,
         "layer": decoder.layer_forward,
         "router": experts.router_forward,
         "sparse": experts.sparse_forward,
-    }.get(role) or _language_model_forward(stock)
+    }.get(role)
+    forward = _unless_patched(ours) if ours else _language_model_forward(stock)
     members = {"forward": forward, "nki_role": role, "nki_stock": stock, "__reduce_ex__": _reduced}
+    members |= {"nki_pads_prompts": False, "nki_keeps_logits": True}
     names = {name: getattr(stock, name) for name in ("__module__", "__qualname__", "__doc__")}
     return type(stock.__name__, (stock,), names | members | FAMILIES.get(family, {}))
 
@@ -81,6 +88,14 @@ def _reduced(module: Any, protocol: int) -> tuple:
 
 def _blank(stock: Any) -> nn.Module:
     return object.__new__(_subclass(stock))
+
+
+def _unless_patched(ours: Callable[..., Any]) -> Callable[..., Any]:
+    def forward(module: Any, *args: Any, **kwargs: Any) -> Any:
+        chosen = module.nki_stock.forward if is_patched(type(module)) else ours
+        return chosen(module, *args, **kwargs)
+
+    return forward
 
 
 def _language_model_forward(stock: type[nn.Module]) -> Callable[..., Any]:
@@ -101,7 +116,7 @@ def _language_model_forward(stock: type[nn.Module]) -> Callable[..., Any]:
 
 
 def _run_language_model(model: Any, **arguments: Any) -> Any:
-    if model.nki_role == "language model":
+    if model.nki_role == "language model" and not is_patched(type(model)):
         if arguments.get("position_ids") is None:
             arguments["nki_unpacked"] = True  # which a compiled mask can't tell
         if loss.fuses(model, arguments):
