@@ -46,8 +46,14 @@ def on_device_us(job: Job) -> float:
 def _ragged(peers: Peers) -> tuple[Table, list[Target]]:
     drawn = DRAWS["log-uniform"](np.random.default_rng(0), 32)
     rows, targets = [], []
-    for name, lengths in (("31 x 512 and 1 x 8192", RAGGED), ("32 log-uniform", drawn)):
-        for page_size in (0, PAGE_SIZE):
+    batches = {
+        "31 x 512 and 1 x 8192": RAGGED,
+        "31 x 600 and 1 x 8192": np.maximum(RAGGED, 600),
+        "31 empty and 1 x 8192": RAGGED * (RAGGED > 512),
+        "32 log-uniform": drawn,
+    }
+    for name, lengths in batches.items():
+        for page_size in (0, PAGE_SIZE) if lengths is RAGGED else (PAGE_SIZE,):
             shape = Shape(batch=len(lengths), page_size=page_size)
             job = ours(shape, length=lengths)
             report, hidden_us = job.profile(), on_device_us(job)

@@ -1,8 +1,8 @@
 """Attention on ragged batches, beside the dense kernel and nki-library's `attention_cte`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 from unittest import mock
 
 import numpy as np
@@ -27,6 +27,10 @@ def drawn_mix(tokens: int = 16384, shortest: int = 20, longest: int = 4000) -> l
     return lengths
 
 
+MIX = drawn_mix()
+EVEN_NAME, MIX_NAME = "8 packed sequences of 512", f"A mix of {len(MIX)}, 16K tokens"
+
+
 def bounds(lengths: Sequence[int]) -> np.ndarray:
     return np.cumsum([0, *lengths], dtype=np.int32)
 
@@ -47,6 +51,18 @@ def dense_us(batch: int, queries: int, keys: int, **options: Any) -> float:
 def packed_us(lengths: Sequence[int]) -> float:
     q, kv = (_bf16(sum(lengths), heads, DIM) for heads in (HEADS, KV_HEADS))
     return _us(nk.varlen_attention, q, kv, kv, bounds(lengths), bounds(lengths))
+
+
+def dense_backward_us(batch: int, length: int, **options: Any) -> float:
+    q, kv = (_bf16(batch, heads, length, DIM) for heads in (HEADS, KV_HEADS))
+    lse = nk.Spec(q.shape[:3], "float32")
+    return _us(nk.attention_backward, q, kv, kv, q, lse, q, **options)
+
+
+def packed_backward_us(lengths: Sequence[int]) -> float:
+    q, kv = (_bf16(sum(lengths), heads, DIM) for heads in (HEADS, KV_HEADS))
+    lse, ends = nk.Spec((HEADS, sum(lengths)), "float32"), bounds(lengths)
+    return _us(nk.varlen_attention_backward, q, kv, kv, q, lse, q, ends, ends)
 
 
 def paged_us(dtype: str = "bfloat16") -> float:
@@ -75,84 +91,76 @@ def _peer_packed_us(peers: Peers, tokens: int) -> float:
     return _peer_us(peers, tokens, HEADS // 8, bound_min=bound, bound_max=bound)
 
 
-def run(peers: Peers) -> Section:
-    mix, prior, keys = drawn_mix(), _bf16(KV_HEADS, CACHED, DIM), CACHED + CHUNK
-    alone = sum(dense_us(1, length, length) - launch_ns(2) / 1e3 for length in mix)
-    unpacked, contiguous = dense_us(len(EVEN), EVEN[0], EVEN[0]), dense_us(1, CHUNK, keys)
-    even_peer = _peer_packed_us(peers, sum(EVEN))
-    prefix: dict[str, Any] = {
-        "k_prior": prior,
-        "v_prior": prior,
-        "prior_used_len": nk.Spec((1,), "int32"),
-    }
-    chunk_peer = _peer_us(peers, CHUNK, **prefix)
-    targeted = [
-        ("8 packed sequences of 512", packed_us(EVEN), unpacked, even_peer, 1.25),
-        (
-            f"A mix of {len(mix)}, 16K tokens",
-            packed_us(mix),
-            alone,
-            _peer_packed_us(peers, sum(mix)),
-            1.5,
-        ),
-        ("512 queries after 4,096 paged keys", paged_us(), contiguous, chunk_peer, 1.15),
-    ]
-    ids = np.repeat(np.arange(len(EVEN)), EVEN)
-    others: list[tuple] = [
-        ("The same pages in fp8", paged_us("float8_e4m3"), contiguous, chunk_peer),
-        (
-            "8 of 512 as `segment_ids`",
-            dense_us(1, 4096, 4096, segment_ids=ids),
-            unpacked,
-            even_peer,
-        ),
-    ]
+class Row(NamedTuple):
+    batch: str
+    ours: float
+    dense: float
+    peer: float | None = None
+    most: float | None = None
+    """The target for ours against dense."""
+
+    def cells(self) -> list[str]:
+        times = f"{self.ours:,.0f}", f"{self.dense:,.0f}", f"{self.ours / self.dense:.2f}x"
+        return [self.batch, *times, f"{self.peer:,.0f}" if self.peer else ""]
+
+
+def _alone_us(time_of: Callable[[int], float]) -> float:
+    return sum(time_of(length) - launch_ns(2) / 1e3 for length in MIX)
+
+
+def _packed_rows(peers: Peers) -> list[Row]:
+    unpacked, peer = dense_us(len(EVEN), EVEN[0], EVEN[0]), _peer_packed_us(peers, sum(EVEN))
+    alone = _alone_us(lambda length: dense_us(1, length, length))
+    by_ids = dense_us(1, 4096, 4096, segment_ids=np.repeat(np.arange(len(EVEN)), EVEN))
     with unread():
-        padded = dense_us(1, 4096, 4096, key_spans=[1024, 4096])
-        cached = dense_us(1, CHUNK, 6144, query_offset=[CACHED])
-        others += [
-            ("8 of 512, lengths on the device", packed_us(EVEN), unpacked, even_peer),
-            (
-                "The 512 queries in a cache of 6,144, `query_offset` on the device",
-                cached,
-                contiguous,
-                chunk_peer,
-            ),
-            (
-                "3,072 tokens padded to 4,096, `key_spans` on the device",
-                padded,
-                dense_us(1, 3072, 3072),
-                None,
-            ),
-        ]
-    rows = [
-        (
-            name,
-            f"{ours:,.0f}",
-            f"{dense:,.0f}",
-            f"{ours / dense:.2f}x",
-            f"{peer:,.0f}" if peer else "",
-        )
-        for name, ours, dense, peer in [*(each[:4] for each in targeted), *others]
+        on_device, padded = packed_us(EVEN), dense_us(1, 4096, 4096, key_spans=[1024, 4096])
+    return [
+        Row(EVEN_NAME, packed_us(EVEN), unpacked, peer, 1.25),
+        Row("The same, lengths on the device", on_device, unpacked, peer),
+        Row("The same as `segment_ids`", by_ids, unpacked, peer),
+        Row(MIX_NAME, packed_us(MIX), alone, _peer_packed_us(peers, sum(MIX)), 1.5),
+        Row("3,072 padded to 4,096, `key_spans` on the device", padded, dense_us(1, 3072, 3072)),
     ]
+
+
+def _chunk_rows(peers: Peers) -> list[Row]:
+    prior, used = _bf16(KV_HEADS, CACHED, DIM), nk.Spec((1,), "int32")
+    peer = _peer_us(peers, CHUNK, k_prior=prior, v_prior=prior, prior_used_len=used)
+    dense = dense_us(1, CHUNK, CACHED + CHUNK)
+    with unread():
+        cached = dense_us(1, CHUNK, 6144, query_offset=[CACHED])
+    return [
+        Row("512 queries after 4,096 paged keys", paged_us(), dense, peer, 1.15),
+        Row("The same pages in fp8", paged_us("float8_e4m3"), dense, peer),
+        Row("The same in a cache of 6,144, `query_offset` on the device", cached, dense, peer),
+    ]
+
+
+def _backward_rows() -> list[Row]:
+    unpacked = dense_backward_us(len(EVEN), EVEN[0])
+    alone = _alone_us(partial(dense_backward_us, 1))
+    return [
+        Row(f"Backward: {EVEN_NAME}", packed_backward_us(EVEN), unpacked, most=1.25),
+        Row(f"Backward: {MIX_NAME.replace('A ', 'a ')}", packed_backward_us(MIX), alone, most=1.5),
+    ]
+
+
+def run(peers: Peers) -> Section:
+    rows = [*_packed_rows(peers), *_chunk_rows(peers), *_backward_rows()]
+    columns = ("Batch", "Ours (us)", "Dense (us)", "Against dense", "attention_cte (us)")
     return Section(
-        title="Ragged attention, forward",
+        title="Ragged attention",
         method=(
-            "Causal, 32/8 heads of 128 in bfloat16, on trn2 at LNC 2. *Dense* is `nk.attention` on "
-            "the same tokens with no padding: for the mix, whose lengths are log-uniform from 20 "
-            "to 4,000, the sum of its sequences less their launches. `attention_cte` gets its "
-            "bounds, and is modelled on 4 heads and scaled to 32. For the chunk it gets a "
-            "contiguous prefix. " + LIBRARY
+            "Causal, 32/8 heads of 128 in bfloat16, on trn2 at LNC 2. *Dense* is `nk.attention`, "
+            "or its backward pass, on the same tokens with no padding: for the mix, whose lengths "
+            "are log-uniform from 20 to 4,000, the sum of its sequences less their launches. "
+            "`attention_cte` gets its bounds, and is modelled on 4 heads and scaled to 32. For the "
+            "chunk it gets a contiguous prefix. " + LIBRARY
         ),
-        tables=[
-            Table(
-                "Modelled",
-                ("Batch", "Ours (us)", "Dense (us)", "Against dense", "attention_cte (us)"),
-                rows,
-            )
-        ],
+        tables=[Table("Modelled", columns, [row.cells() for row in rows])],
         targets=[
-            Target(f"{name}, against dense", ours / dense, most, "{:.2f}x", at_most=True)
-            for name, ours, dense, _, most in targeted
+            Target(f"{row.batch}, against dense", row.ours / row.dense, row.most, "{:.2f}x", True)
+            for row in rows
+            if row.most
         ],
     )

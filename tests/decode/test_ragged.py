@@ -9,6 +9,7 @@ import nki_kernels as nk
 from nki_kernels.arrays import as_dtype
 from nki_kernels.ops.attention import cache, decode_plan, decode_walk
 from nki_kernels.runtime.launches import intercepting, recording
+from nki_kernels.runtime.profiling import launches_of
 from nki_kernels.tuning.lookup import choosing
 from tests.attention.helpers import TARGETS
 from tests.checks.cases import RefusedError
@@ -56,7 +57,7 @@ def test_a_walk_through_all_its_loops(page_size, check, target, lnc):
 
 
 @pytest.mark.usefixtures("walking")
-@pytest.mark.parametrize("lengths", [[0], [128, 128], [1, 300], [300, 1], [300]])
+@pytest.mark.parametrize("lengths", [[0], [0, 300, 0], [128, 128], [1, 300], [300, 1], [300]])
 def test_wherever_the_cores_meet(lengths):
     assert_matches_reference(step(lengths, 300, dim=8)[0])
 
@@ -163,6 +164,13 @@ def test_batches_of_like_work_share_a_kernel():
             table = np.zeros((len(lengths), max(lengths) // 16 + 1), int)
             nk.decode_attention(q[: len(lengths)], pool, pool, lengths, block_table=table)
     assert len(kernels) == 1
+
+
+def test_empty_sequences_take_no_steps():
+    q, k = nk.Spec((32, 32, 1, 128), "bfloat16"), nk.Spec((32, 8, 2048, 128), "bfloat16")
+    (call,) = launches_of(nk.decode_attention, q, k, k, [0] * 31 + [2048]).calls
+    launch = call.arguments["launch"]
+    assert 2 * launch.turns.first * launch.plan.keys <= 4096
 
 
 def test_values_that_are_part_of_the_keys():

@@ -84,10 +84,11 @@ def decode_kernel(
             (SWAP_LAG if any(step.swaps for step in steps) else 6, results.finish),
         )
 
+    batch = Lengths(lengths, starts, extent)
     if launch.turns is None:
-        run(even_steps(Lengths(lengths, starts, extent), q.shape[1], launch))
+        run(even_steps(batch, q.shape[1], launch))
     else:
-        Walk(Lengths(lengths, starts, extent), q.shape[1], launch).run(run, results)
+        Walk(batch, q.shape[1], launch, has_sinks=sinks is not None).run(run, results)
     return (results.out, results.statistics) if launch.statistics else results.out
 
 

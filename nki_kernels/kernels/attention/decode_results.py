@@ -6,13 +6,11 @@ import nki.isa as nisa
 import nki.language as nl
 
 from ..spans import spans
-from ..tiles import new_tile, softmax
+from ..tiles import copy_tile, new_tile, softmax
+from .decode_schedule import MOST_ZEROS
 from .decode_steps import Step
-from .indices import as_integers
+from .indices import as_integers, filled
 from .records import DecodeLaunch
-
-MOST_ZEROS = 4096
-"""Of a sequence in one transfer."""
 
 
 class Results:
@@ -38,16 +36,24 @@ class Results:
         if self.form:
             _store(step, self.statistics, softmax.row_statistics(neg_max, row_sum, self.form)[:, 0])
 
-    def clear(self, sequences: nl.NkiTensor) -> None:
-        """Write zeros for the sequences in a column. A negative number names none."""
-        index = as_integers(sequences, nl.int32)
-        for hbm in (self.out, self.statistics) if self.form else (self.out,):
-            count, size = sequences.shape[0], hbm.shape[1] * hbm.shape[2]
-            zeros = new_tile((count, min(size, MOST_ZEROS)), hbm.dtype)
-            nisa.memset(dst=zeros, value=0.0)
-            for part in spans(0, size, MOST_ZEROS):
-                rows = hbm.ap([[size, count], [1, part.size]], part.start, vector_offset=index)
-                nisa.dma_copy(dst=rows, src=zeros[:, 0 : part.size], oob_mode=nisa.oob_mode.skip)
+    def store_empty(self, sequences: nl.NkiTensor) -> None:
+        """The results of no key, for the sequences in a column. A negative number names none."""
+        index, count = as_integers(sequences, nl.int32), sequences.shape[0]
+        zeros = filled((count, min(self.out.size // count, MOST_ZEROS)), 0.0, self.out.dtype)
+        _store_repeated(self.out, zeros, index)
+        if self.form:
+            state = filled((count, 1), -softmax.LOWEST), filled((count, 1), 0.0)
+            row, rows = softmax.row_statistics(*state, self.form), new_tile(self.statistics.shape)
+            copy_tile(rows, row.broadcast(1, rows.shape[1]))
+            _store_repeated(self.statistics, rows.flatten_dims(1, 2), index)
+
+
+def _store_repeated(hbm: nl.NkiTensor, tile: nl.NkiTensor, index: nl.NkiTensor) -> None:
+    """Fill each sequence that the index names with its partition of the tile."""
+    size = hbm.shape[1] * hbm.shape[2]
+    for part in spans(0, size, tile.shape[1]):
+        rows = hbm.ap([[size, tile.shape[0]], [1, part.size]], part.start, vector_offset=index)
+        nisa.dma_copy(dst=rows, src=tile[:, 0 : part.size], oob_mode=nisa.oob_mode.skip)
 
 
 def _store(step: Step, hbm: nl.NkiTensor, tile: nl.NkiTensor) -> None:

@@ -7,6 +7,9 @@ from ..pieces import Piece, pieces
 from ..spans import TILE, Span, ceil_div, span, spans
 from .records import DecodeLaunch, DecodePlan
 
+MOST_ZEROS = 4096
+"""Of an empty sequence's output, in one transfer."""
+
 
 @dataclass(frozen=True)
 class QueryBlock:

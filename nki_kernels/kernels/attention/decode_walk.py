@@ -23,7 +23,16 @@ from ..tiles import copy_tile, new_accumulator, new_tile, softmax
 from .decode_results import Results
 from .decode_schedule import query_blocks
 from .decode_steps import KeyRanges, Lengths, State, Step, first_read
-from .indices import add_multiple, as_integers, clamp, combined, count_from, floor_divide, mapped
+from .indices import (
+    add_multiple,
+    as_integers,
+    clamp,
+    combined,
+    count_from,
+    filled,
+    floor_divide,
+    mapped,
+)
 from .records import DecodeLaunch
 
 SEQUENCE, STOP, START, FIRST_SLOT, BEGIN, COUNT = FIELDS = range(6)
@@ -31,13 +40,13 @@ SEQUENCE, STOP, START, FIRST_SLOT, BEGIN, COUNT = FIELDS = range(6)
 
 
 class Walk:
-    def __init__(self, lengths: Lengths, rows: int, launch: DecodeLaunch) -> None:
+    def __init__(self, lengths: Lengths, rows: int, launch: DecodeLaunch, has_sinks: bool) -> None:
         assert launch.turns is not None
         self.launch, self.turns, self.batch = launch, launch.turns, lengths.lengths.size
         self.piece = Piece(0, launch.plan.keys // launch.plan.run, launch.plan.run)
         self.is_backward = nl.program_id(0) == 1
-        self.ones = _filled((self.batch, TILE), 1.0)
-        self.fields, self.is_real = self._list_sequences(lengths)
+        self.ones = filled((self.batch, TILE), 1.0)
+        self.fields = self._list_sequences(lengths, has_sinks)
         total, cores = self._column_sums(self.fields[:, COUNT : COUNT + 1]), nl.num_programs(0)
         share = self.longer_share = floor_divide(mapped(total, nl.add, cores - 1), cores)
         if self.is_backward:
@@ -54,30 +63,31 @@ class Walk:
 
         steps, loops = self._steps(self.turns.first, 0), self._loops()
         pipeline(steps)
-        if self.turns.is_padded and not self.is_backward:
-            results.clear(mapped(self.is_real, nl.multiply, -TILE, nl.add, self.fields[:, 0:1]))
+        if not self.is_backward:  # A sequence with pieces gets a negative number.
+            count, sequence = (self.fields[:, each : each + 1] for each in (COUNT, SEQUENCE))
+            results.store_empty(mapped(count, nl.multiply, -TILE, nl.add, sequence))
         for size, firsts, count in loops:
             nl.fori_loop(0, nisa.scalar_load(count), partial(turn, size, firsts))
         if nl.num_programs(0) > 1:
             self._meet(steps[self.turns.first - 1 :: self.turns.first], results)
 
-    def _list_sequences(self, lengths: Lengths) -> tuple[nl.NkiTensor, nl.NkiTensor]:
-        """(batch, fields), and which are not padding. Each of those has a piece, to store from."""
+    def _list_sequences(self, lengths: Lengths, has_sinks: bool) -> nl.NkiTensor:
+        """(batch, fields). Padding has no piece, nor has an empty sequence, but for its sinks."""
         keys, capacity = self.launch.plan.keys, self.launch.cache.capacity
         stop, start = lengths.in_slots(as_columns=True)
         sequence, first = count_from(0, self.batch), first_read(stop, start, capacity, self.launch)
         is_real = mapped(sequence, nl.less, lengths.extent[0 : self.batch, 1:2])
         slots = mapped(stop, nl.minimum, capacity, nl.subtract, first)
-        count = floor_divide(mapped(slots, nl.maximum, 1, nl.add, keys - 1), keys)
+        count = floor_divide(mapped(slots, nl.maximum, int(has_sinks), nl.add, keys - 1), keys)
         count = mapped(count, nl.minimum, self.turns.most_pieces, nl.multiply, is_real)
         if self.is_backward:
             first = mapped(add_multiple(count, keys, first), nl.subtract, keys)
         begin = self._sums_of_earlier(count)
-        fields = _filled((self.batch, len(FIELDS)), 0.0)
+        fields = filled((self.batch, len(FIELDS)), 0.0)
         for field, column in enumerate((sequence, stop, start, first, begin, count)):
             if column is not None:
                 copy_tile(fields[:, field : field + 1], column)
-        return fields, is_real
+        return fields
 
     def _steps(self, size: int, first: nl.NkiTensor | int) -> list[Step]:
         """For so many pieces from number `first` on, one block of queries after the other."""
@@ -124,7 +134,7 @@ class Walk:
         sizes, loops = self.turns.later, []
         if not sizes:
             return []
-        done = _filled((TILE, 1), float(self.turns.first))
+        done = filled((TILE, 1), float(self.turns.first))
         most = ceil_div(self.batch * self.turns.most_pieces, nl.num_programs(0)) - self.turns.first
         for size in sizes:
             waiting = mapped(self.longer_share, nl.subtract, done, nl.maximum, 0)
@@ -177,10 +187,4 @@ class Walk:
 
 
 def _blank_state(rows: int, v_dim: int) -> State:
-    return State(_filled((rows, 1), -softmax.LOWEST), _filled((rows, v_dim + 1), 0.0))
-
-
-def _filled(shape: tuple[int, int], value: float) -> nl.NkiTensor:
-    tile = new_tile(shape)
-    nisa.memset(dst=tile, value=value)
-    return tile
+    return State(filled((rows, 1), -softmax.LOWEST), filled((rows, v_dim + 1), 0.0))

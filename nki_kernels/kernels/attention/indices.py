@@ -16,6 +16,12 @@ def load_numbers(row_hbm: nl.NkiTensor) -> nl.NkiTensor:
     return tile
 
 
+def filled(shape: tuple[int, int], value: float, dtype: str = nl.float32) -> nl.NkiTensor:
+    tile = new_tile(shape, dtype)
+    nisa.memset(dst=tile, value=value)
+    return tile
+
+
 def count_from(start: int, partitions: int, step: int = 1) -> nl.NkiTensor:
     """A column of start, start + step, and so on."""
     column = new_tile((partitions, 1))

@@ -134,8 +134,6 @@ class Turns:
     """In an iteration of each run-time loop. Each size is half the one before."""
     most_pieces: int
     """Of one sequence."""
-    is_padded: bool
-    """Whether the last sequences may be padding."""
 
 
 @dataclass(frozen=True)

@@ -193,7 +193,10 @@ def entries_of(
     parts = _of_parts(buckets)
     first, block = tiles.first, parts[-1].queries
     start = _block_start(tiles, block)
-    is_block = (tiles.q_end - start > block - TILE) * tiles.is_unmixed * int(block > TILE)
+    fewest: Values = block - TILE
+    if batch.left is None and block == BLOCK:  # Against many keys, three lone tiles cost more.
+        fewest = fewest - (tiles.k_end - tiles.k_start > 2 * block) * TILE
+    is_block = (tiles.q_end - start > fewest) * tiles.is_unmixed * int(block > TILE)
     size = is_block * (block - TILE) + TILE
     if parts != buckets:
         size = size.clip(min=tiles.is_whole * buckets[-1].queries)

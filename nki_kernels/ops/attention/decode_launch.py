@@ -1,17 +1,11 @@
 """Spelling a plan for decode out for its kernel."""
 
-from dataclasses import replace
-
 import numpy as np
 
 from nki_kernels.core.op import Arrays, Call
 from nki_kernels.kernels.attention.records import DecodeLaunch, DecodePlan, Scoring, Turns
 from nki_kernels.ops.attention import cache, decode_walk
-from nki_kernels.ops.attention.decode_problem import (
-    DecodeProblem,
-    may_be_padded,
-    slots_in_use,
-)
+from nki_kernels.ops.attention.decode_problem import DecodeProblem, slots_in_use
 from nki_kernels.ops.attention.problem import statistics
 from nki_kernels.runtime.kernel import load
 from nki_kernels.runtime.settings import current
@@ -63,5 +57,4 @@ def launch(call: Call, plan: DecodePlan) -> Arrays:
 
 def _turns(call: Call, problem: DecodeProblem, plan: DecodePlan) -> Turns:
     pieces = decode_walk.pieces_of(call, problem, plan) if slots_in_use(call) else None
-    turns = decode_walk.turns_for(problem, plan, current().lnc, pieces)
-    return replace(turns, is_padded=may_be_padded(call))
+    return decode_walk.turns_for(problem, plan, current().lnc, pieces)

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from nki_kernels.chips import LOOP_ITERATION_NS, MAX_INSTRUCTIONS, PARTITIONS, Chip
 from nki_kernels.core import costs
 from nki_kernels.core.op import Call, Priced
-from nki_kernels.kernels.attention.decode_schedule import key_pieces, keys_a_pack
+from nki_kernels.kernels.attention.decode_schedule import MOST_ZEROS, key_pieces, keys_a_pack
 from nki_kernels.kernels.attention.records import DecodePlan
 from nki_kernels.kernels.spans import ceil_div, round_up
 from nki_kernels.ops.attention import decode_walk
@@ -84,7 +84,8 @@ def _priced_walk(problem: DecodeProblem, plan: DecodePlan, chip: Chip, lnc: int)
     pieces = (max(problem.batch * usual, problem.reach) / plan.keys + problem.batch / 2) / lnc
     unrolled = 3 * decode_walk.longest_turn(problem, plan) + 1
     each = sum(shape.instructions * count for shape, count in steps.items())
-    return Priced(plan, _walk_ns(problem, plan, [pieces], chip, lnc), 400 + int(unrolled * each))
+    others = 400 + problem.heads * problem.tokens * problem.v_dim // MOST_ZEROS
+    return Priced(plan, _walk_ns(problem, plan, [pieces], chip, lnc), others + int(unrolled * each))
 
 
 def _walk_ns(problem: DecodeProblem, plan: DecodePlan, turns: list, chip: Chip, lnc: int) -> float:

@@ -48,7 +48,7 @@ def pieces_of(call: Call, problem: DecodeProblem, plan: DecodePlan) -> int:
         return problem.batch * ceil_div(int(share * problem.reach) + 1, plan.keys + 1)
     first, stop = used
     first = first - first % plan.run if problem.page_size else first
-    return int(np.maximum(1, -((first - stop) // plan.keys)).sum())
+    return int(np.maximum(call.sinks is not None, -((first - stop) // plan.keys)).sum())
 
 
 def turns_for(problem: DecodeProblem, plan: DecodePlan, lnc: int, pieces: int | None) -> Turns:
@@ -62,7 +62,7 @@ def turns_for(problem: DecodeProblem, plan: DecodePlan, lnc: int, pieces: int | 
         share = ceil_div(pieces, lnc)
         first = min(longest, next((each for each in FIRST_TURNS if each >= share), longest))
     later = tuple(filter(None, (longest >> loop for loop in range(LOOPS)))) if share > first else ()
-    return Turns(first, later, most, is_padded=False)
+    return Turns(first, later, most)
 
 
 def taken(turns: Turns, share: int) -> list[int]:

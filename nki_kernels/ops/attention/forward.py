@@ -61,7 +61,7 @@ def attention(
             the keys with its own id.
         sorted_segments: promises that the ids never fall along a row, so that the kernel can skip
             what they hide even if the host can't read them.
-        key_spans: integers (batch, 2): each row's first key and its end. The others are skipped.
+        key_spans: integers (batch, 2): each row's first key and its end. The others are hidden.
         query_offset: the first query's own key, if not keys - queries: a number, or one a row.
         sinks: (heads,) scores that join the denominator and have no value.
         dropout: the probability that a weight is zeroed. The others are divided by 1 - dropout.

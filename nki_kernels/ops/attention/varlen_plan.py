@@ -177,9 +177,10 @@ def _bucket(
     planned = functools.partial(_planned, problem, chip, lnc)
     tiles = TURN_TILES if entry.queries == plan.query_block else TURN_TILES // 4
     turn, exact, rest = _shaped(problem, lnc, entry, tiles), bool(plan.exact), None
+    are_few = entry.queries == BLOCK and problem.longest.keys <= 2 * BLOCK  # One or two buckets.
     if entry.queries > BLOCK:
         turn = _shaped(problem, lnc, entry, ROW_TILES)
-    elif plan.buckets == MOST_BUCKETS and turn.heads < entry.heads:
+    elif plan.buckets == MOST_BUCKETS and (turn.heads < entry.heads or are_few):
         turn = _shaped(problem, lnc, entry, 2 * tiles)
     if entry.queries > TILE and turn.batch > 1:
         rest = planned(replace(turn, batch=ceil_div(turn.batch, 4)), exact)
