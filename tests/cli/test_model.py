@@ -38,6 +38,20 @@ def test_the_text_says_what_is_modelled_and_what_is_left_out(tmp_path):
         assert part in text
 
 
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"return_dict": False},
+        {"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}},
+        {"rope_scaling": {"rope_type": "yarn", "factor": 4.0}, "max_position_embeddings": 8},
+    ],
+)
+def test_fields_that_change_no_kernel(tmp_path, changes):
+    line = "model --prompt 8 --context 20 --weights int8 --json"
+    plain = run(line, folder(tmp_path)).json["steps"]["decode"]["ms"]
+    assert run(line, folder(tmp_path, **changes)).json["steps"]["decode"]["ms"] == plain
+
+
 def test_a_checkpoint_in_fp8_is_modelled_in_fp8(tmp_path):
     config = folder(tmp_path, quantization_config={"quant_method": "fp8"})
     assert run("model --prompt 1 --json", config).json["weights"] == "float8_e4m3"
@@ -53,7 +67,7 @@ def test_a_checkpoint_in_fp8_is_modelled_in_fp8(tmp_path):
         ("", {"hidden_size": "wide"}, "is no llama config"),
         ("", {"num_hidden_layers": 10**6}, "give 1 to 1024"),
         ("--tensor-parallel 3", {}, "can't be split 3 ways"),
-        ("--prompt 5000", {}, "has 2048 positions"),
+        ("--prompt 5000", {"model_type": "gpt2"}, "has 1024 positions"),
         ("--weights int16", {}, "use bf16"),
         ("--weights int4", {}, "use bf16"),
         ("", {"model_type": None}, "has no model_type"),

@@ -55,7 +55,7 @@ def command(
             raise ValueError(f"--tensor-parallel is {ways}: a {chip.name} host has {most} cores")
         estimates = _imported()
         config = estimates.read_config(name)
-        prompt, context = _lengths(config, prompt, context)
+        prompt, context = _lengths(config, estimates.most_positions(config), prompt, context)
         dtype = dtype or _stored_weights(config)
         model = estimates.Estimate(config, dtype, ways)
         room = chip.hbm_bytes(degree)
@@ -106,11 +106,13 @@ def _imported() -> Any:
         ) from None
 
 
-def _lengths(config: Any, prompt: int | None, context: int | None) -> tuple[int, int]:
-    longest = getattr(config, "max_position_embeddings", None) or 2**24
-    prompt = prompt or min(USUAL_PROMPT, longest)
+def _lengths(
+    config: Any, longest: int | None, prompt: int | None, context: int | None
+) -> tuple[int, int]:
+    trained = getattr(config, "max_position_embeddings", None) or USUAL_PROMPT
+    prompt = prompt or min(USUAL_PROMPT, trained)
     for option, length in (("--prompt", prompt), ("--context", context or prompt)):
-        if length > longest:
+        if longest and length > longest:
             raise ValueError(f"{option} is {length}, but the model has {longest} positions")
     return prompt, context or prompt
 

@@ -89,6 +89,13 @@ def read_config(name: str) -> Any:
     return text
 
 
+def most_positions(config: Any) -> int | None:
+    """None where nothing ends them: a rotary model may be run past its training, as with YaRN."""
+    if getattr(config, "rope_parameters", None):
+        return None
+    return getattr(config, "max_position_embeddings", None)
+
+
 def _check_sizes(name: Any, fields: dict[str, Any]) -> None:
     for field in _SIZES:
         if isinstance(size := fields.get(field), int) and size < 1:
@@ -220,13 +227,16 @@ def _switched(config: Any, dtype: torch.dtype) -> Any:
             f"a {config.model_type} model computes attention in code of its own, "
             "which doesn't run on the kernels"
         )
+    for module in model.modules():  # Such angles read their positions, and no kernel makes them.
+        if getattr(module, "rope_type", None) in ("dynamic", "longrope"):
+            module.rope_type = "default"
     return use_kernels(model)
 
 
 def _part_of(config: Any, ways: int) -> Any:
     """The config of one core's heads, inner columns and words."""
     part = copy.deepcopy(config)
-    part.pad_token_id = None
+    part.pad_token_id, part.return_dict = None, True
     vars(part).pop("quantization_config", None)
     if ways == 1:
         return part
