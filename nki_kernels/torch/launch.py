@@ -91,7 +91,7 @@ def _launch(device: torch.device, call: Launch) -> Any:
     """Launch AWS's compiled kernel on device tensors, or add it to the graph that is traced."""
     torch_neuronx = _import_torch_neuronx(device)
     kernel = kernel_of(call.source)
-    arguments = tree_map_only(_ARRAYS, functools.partial(_as_operand, device), call.bound(kernel))
+    arguments = tree_map_only(_ARRAYS, functools.partial(_as_tensor, device), call.bound(kernel))
     if device.type == "neuron":  # torch-neuronx for XLA has no wrap_nki, and needs none
         kernel = torch_neuronx.wrap_nki(kernel)
     results = kernel[call.lnc](**{name: as_argument(x) for name, x in arguments.items()})
@@ -108,7 +108,7 @@ def _keep_updates(call: Launch, updated: dict[str, Tensor]) -> None:
 
 def _rehearse(device: torch.device, call: Launch) -> Any:
     """A chip's launch, for a profile. Of meta tensors it computes only tables of indices."""
-    operands = tree_map_only(_ARRAYS, functools.partial(_as_operand, device), call.arguments)
+    operands = tree_map_only(_ARRAYS, functools.partial(_as_tensor, device), call.arguments)
     with _disable_current_modes():
         known = all(values_of(x) is not None for x in _tensors(operands))
         made = None if device.type == "cpu" else outputs_of(call)
@@ -132,11 +132,6 @@ def _check_values(op: Callable[..., Any], args: Any, kwargs: Any) -> None:
 
 def _tensors(values: Any) -> list[Tensor]:
     return [x for x in tree_leaves(values) if isinstance(x, Tensor)]
-
-
-def _as_operand(device: torch.device, array: Any) -> Tensor:
-    tensor = _as_tensor(device, array)
-    return tensor.to(torch.uint8) if tensor.dtype == torch.bool else tensor
 
 
 def _import_torch_neuronx(device: torch.device) -> Any:

@@ -144,6 +144,11 @@ class DeviceArray:
     def reshape(self, *shape: Any) -> "DeviceArray":
         return DeviceArray(self.tensor.reshape(*shape))
 
+    def view(self, dtype: Any) -> "DeviceArray":
+        """Only of booleans as bytes, which a conversion leaves as they are."""
+        assert self.tensor.dtype in (torch.bool, torch.uint8)
+        return DeviceArray(self.tensor.to(torch_dtype(np.dtype(dtype))))
+
     def transpose(self, *axes: Any) -> "DeviceArray":
         return DeviceArray(self.tensor.permute(*(axes or reversed(range(self.ndim)))))
 

@@ -120,6 +120,16 @@ def test_the_work_is_that_of_the_lengths_that_are_priced():
     assert launches.rows[0].report.flops == 2 * (3 + 20) * (8 + 8)
 
 
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+def test_boolean_masks_are_profiled_as_bytes(device):
+    q = torch.zeros(1, 1, 9, 8, device=device, requires_grad=True)
+    mask = torch.ones(9, 9, dtype=torch.bool, device=device)
+    with nkt.profile() as launches:
+        nkt.attention(q, q, q, mask=mask).sum().backward()
+        nkt.decode_attention(q[:, :, :1], q, q, [9], mask=mask[:1])
+    assert all(row.total_us > 0 for row in launches.rows)
+
+
 def test_wrong_lengths_are_refused_under_a_profile_too():
     q, cache = torch.ones(1, 2, 1, 8), torch.ones(1, 1, 4, 8)
     with nkt.profile(), pytest.raises(ValueError, match="lengths"):

@@ -6,7 +6,7 @@ from nki_kernels.core.op import Arrays, Call
 from nki_kernels.kernels.attention.records import DecodeLaunch, DecodePlan, Scoring, Turns
 from nki_kernels.ops.attention import cache, decode_walk
 from nki_kernels.ops.attention.decode_problem import DecodeProblem, slots_in_use
-from nki_kernels.ops.attention.problem import statistics
+from nki_kernels.ops.attention.problem import mask_bytes, statistics
 from nki_kernels.runtime.kernel import load
 from nki_kernels.runtime.settings import current
 
@@ -18,8 +18,8 @@ def launch(call: Call, plan: DecodePlan) -> Arrays:
         entries = problem.capacity // problem.page_size
         table = cache.padded(table[:, :entries], (batch, entries), -1)
     at, mask, mask_layout = cache.stored(call.given(block_table=table)), None, None
-    if call.mask is not None:
-        mask, mask_layout = cache.as_rows(call.mask.reshape(batch, 1, -1, 1), "HND")
+    if (flags := mask_bytes(call.mask)) is not None:
+        mask, mask_layout = cache.as_rows(flags.reshape(batch, 1, -1, 1), "HND")
     record = DecodeLaunch(
         plan,
         _turns(call, problem, plan) if problem.walks else None,

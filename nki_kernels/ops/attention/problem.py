@@ -147,7 +147,7 @@ def mask_bytes(mask: Array | None) -> Array | None:
     """A mask as kernels take it: the same bytes, called uint8."""
     if isinstance(mask, Spec):
         return Spec(mask.shape, "uint8")
-    return mask.view(np.uint8) if isinstance(mask, np.ndarray) else mask
+    return None if mask is None else mask.view(np.uint8)
 
 
 def statistics(call: Call) -> str | None:
