@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 
 from nki_kernels.ops.attention.backward import ATTENTION_BACKWARD
+from nki_kernels.ops.attention.dropout import TERMS, signs_of
 from nki_kernels.ops.attention.forward import ATTENTION
-from nki_kernels.ops.attention.options import TERMS, check_window, signs_of
+from nki_kernels.ops.attention.options import check_window
 from nki_kernels.ops.attention.problem import Band
 from nki_kernels.ops.attention.varlen import VARLEN_ATTENTION
 from nki_kernels.ops.attention.varlen_backward import VARLEN_ATTENTION_BACKWARD

@@ -16,7 +16,7 @@ from .backward_blocks import BackwardInputs, loaded
 from .backward_records import BackwardLaunch
 from .backward_schedule import BackwardStep, Strip
 from .dropout import Dropout
-from .scores import Mask, cap, make_scores, part_of
+from .scores import Mask, cap, in_own_segment, make_scores, part_of
 
 
 @dataclass
@@ -74,12 +74,12 @@ class ScoreStages:
 
     def mask(self, step: BackwardStep, strip: Strip) -> Mask:
         queries = strip.rows.shifted(step.queries.tokens.start)
-        mask = Mask(self.launch.band, queries, strip.keys, strip.keep)
+        keep = strip.keep
         if self.hbm.q_ids is not None:
             query_ids = step.queries.ids[step.q_head][0 : queries.size, 0, strip.tile]
             key_ids = step.keys.ids[step.kv_head][0 : queries.size, 0 : strip.keys.size]
-            mask.segment_ids = query_ids, key_ids
-        return mask
+            keep = in_own_segment(query_ids, key_ids, keep)
+        return Mask(self.launch.band, queries, strip.keys, keep)
 
     def drop(self, step: BackwardStep, strip: Strip, p: nl.NkiTensor, dst: nl.NkiTensor) -> None:
         """dst = p, with zeros for the weights that the forward pass dropped."""

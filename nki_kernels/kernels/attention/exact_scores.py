@@ -14,7 +14,7 @@ from ..tiles import block_matmul, new_accumulator, new_tile, slot
 from ..tiles.softmax import LOWEST, exp_of_many_rows, scale_with_max
 from .exact_memory import Memory
 from .exact_schedule import Step, Strip
-from .scores import SMALLEST_NORMAL, Mask, make_scores, part_of
+from .scores import SMALLEST_NORMAL, Mask, in_own_segment, make_scores, part_of
 
 
 def start_scores(memory: Memory, step: Step) -> None:
@@ -29,10 +29,8 @@ def start_scores(memory: Memory, step: Step) -> None:
 
 def score_piece(memory: Memory, step: Step, strip: Strip, piece: int, keys: Span) -> None:
     hbm, scoring = memory.hbm, memory.launch.scoring
-    rows, held = (
-        strip.queries.shifted(-step.queries.tokens.start),
-        keys.shifted(-step.keys.tokens.start),
-    )
+    rows = strip.queries.shifted(-step.queries.tokens.start)
+    held = keys.shifted(-step.keys.tokens.start)
     q_t = slot(memory.q_t, step.queries.index)[:, strip.head, :, rows.slice]
     k_t = slot(memory.k_t, step.keys.index)[:, strip.head // memory.group, :, held.slice]
     columns = keys.shifted(strip.column - strip.keys.start)
@@ -46,15 +44,12 @@ def score_piece(memory: Memory, step: Step, strip: Strip, piece: int, keys: Span
         _mask_edges(memory, products_psum, strip.queries, keys)
         scale_with_max(scores, products_psum, scoring.scale, row_max)
         return
-    bias, keep = (_load_piece(source, step, strip, keys) for source in (hbm.bias, hbm.mask))
-    if hbm.key_masks:
-        keep = memory.options.kept_keys(step.keys, strip.head)[0 : rows.size, held.slice]
+    bias = _load_piece(hbm.bias, step, strip, keys)
+    place = step.queries, strip.head * memory.options.differs_by_head, rows, keys
+    keep = memory.options.once(place, _keep, memory, step, strip, keys)
     mask = Mask(memory.launch.band, strip.queries, keys, keep)
-    if hbm.q_ids is not None:
-        q_ids, k_ids = memory.options.ids(step.queries, step.keys, keys_down=False)
-        mask.segment_ids = q_ids[0 : rows.size, strip.tile], k_ids[0 : rows.size, held.slice]
     # Beside exp, the scalar engine has time to scale two thirds of the scores.
-    is_spared = next(memory.pieces) % 3 == 0 and hbm.q_ids is None
+    is_spared = next(memory.pieces) % 3 == 0 and (hbm.q_ids is None or strip.head > 0)
     make_scores(scores, products_psum, scoring, bias, mask, row_max, on_vector=is_spared)
 
 
@@ -102,6 +97,18 @@ def _mask_edges(memory: Memory, products_psum: nl.NkiTensor, queries: Span, keys
             part = products_psum[:, edge.shifted(-keys.start).slice]
             term = triangle[0 : queries.size, edge.shifted(-corner).slice]
             nisa.tensor_tensor(dst=part, data1=part, data2=term, op=nl.add)
+
+
+def _keep(memory: Memory, step: Step, strip: Strip, keys: Span) -> nl.NkiTensor | None:
+    """0 where the mask or the segment ids hide a key."""
+    rows, held = slice(0, step.rows), keys.shifted(-step.keys.tokens.start).slice
+    keep = _load_piece(memory.hbm.mask, step, strip, keys)
+    if memory.hbm.key_masks:
+        keep = memory.options.kept_keys(step.keys, strip.head)[rows, held]
+    if memory.hbm.q_ids is None:
+        return keep
+    q_ids, k_ids = memory.options.ids(step.queries, step.keys, keys_down=False)
+    return in_own_segment(q_ids[rows, strip.tile], k_ids[rows, held], keep)
 
 
 def _load_piece(source: nl.NkiTensor, step: Step, strip: Strip, keys: Span) -> nl.NkiTensor | None:

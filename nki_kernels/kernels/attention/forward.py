@@ -16,6 +16,9 @@ matmuls. bfloat16 has float32's range, so this kernel does without, and checks a
 
 Keys lie on the partitions, so p is the second matmul's operand as it stands. The loops are
 flattened into one list of steps, and each stage works on another step, so no engine waits.
+
+This file has the arithmetic. forward_schedule.py lists the steps, forward_memory.py keeps their
+blocks on chip, forward_tensors.py moves those, and forward_options.py has bias, masks and dropout.
 """
 
 from __future__ import annotations
@@ -37,7 +40,7 @@ from .forward_memory import Memory
 from .forward_schedule import Step, query_blocks, schedule
 from .forward_tensors import Block, Tensors
 from .records import Diagonals, ForwardLaunch
-from .scores import SMALLEST_NORMAL, Mask, cap, make_scores
+from .scores import Mask
 
 
 @nki.jit
@@ -108,35 +111,19 @@ def multiply(memory: Memory, step: Step) -> None:
 
 def weigh(memory: Memory, step: Step) -> None:
     """p = exp(scores), times a constant that centres it in float32's range."""
-    scoring, scores = memory.launch.scoring, step.products
-    factor = scoring.factor
-    if (scale := memory.hbm.key_scale(step.queries, step.head)) is not None:
-        if scoring.is_capped:
-            nisa.tensor_scalar(dst=scores, data=scores, op0=nl.multiply, operand0=scale)
-        else:
-            factor = new_tile(scale.shape)
-            nisa.tensor_scalar(dst=factor, data=scale, op0=nl.multiply, operand0=scoring.scale)
-    if (bias := memory.options.bias(step)) is not None:
-        scores, factor = new_tile(scores.shape), 1.0
-        make_scores(scores, step.products, scoring, bias)
-    elif scoring.is_capped:
-        scores = cap(new_tile(scores.shape), scores, scoring)
+    scores, factor = memory.options.scores(step)  # With no cap or bias, the products and the scale.
     step.p = new_tile(scores.shape, nl.bfloat16)
     nisa.activation(dst=step.p, op=nl.exp, data=scores, scale=factor, bias=memory.headroom)
 
 
 def hide(memory: Memory, step: Step) -> None:
     """Zero the weights that masks hide. Those that are dropped still count in the row sums."""
-    band, p = memory.launch.band, step.p
-    keep = memory.options.keep(step)
-    if memory.options.proves_empty(step):
-        nisa.scalar_tensor_tensor(p, p, nl.add, SMALLEST_NORMAL, nl.multiply, keep)
-    elif keep is not None:
-        nisa.tensor_tensor(dst=p, data1=p, data2=keep, op=nl.multiply)
+    band = memory.launch.band
+    memory.options.mask(step)
     if band.cuts(step.rows, step.seen):
         turned = Diagonals(-band.high, -band.low)
         for keys, rows in step.squares(band):
-            Mask(turned, keys, rows).apply(step.square(p, keys, rows), 0.0)
+            Mask(turned, keys, rows).apply(step.square(step.p, keys, rows), 0.0)
     step.kept = memory.options.dropped(step)
 
 

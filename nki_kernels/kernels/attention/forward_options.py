@@ -16,7 +16,8 @@ from ..spans import BANK, TILE, Span, ceil_div, round_up, spans
 from ..tiles import load_block_transposed, new_block, new_tile
 from .forward_schedule import Step
 from .forward_tensors import Block, Tensors, across, down, padded_block
-from .scores import part_of
+from .indices import mapped
+from .scores import SMALLEST_NORMAL, cap, make_scores, part_of
 
 
 class Options:
@@ -31,36 +32,43 @@ class Options:
         self.differs_by_head = hbm.key_masks > 1 or _is_by_head(hbm.mask)
         self._made: dict[Hashable, Any] = {}
 
-    def proves_empty(self, step: Step) -> bool:
-        """Whether its visible weights are kept above 0, so that only an empty row sums to 0.
-
-        That is dearer than masking alone, so one head does it for all that share its masks.
-        """
-        return self.finds_empty and (step.head == 0 or self.differs_by_head)
-
-    def empty(self, flags: nl.NkiTensor, heads: Span, row_sum: nl.NkiTensor) -> nl.NkiTensor:
-        """The `flags` of empty rows for these heads' sums, after noting any that those prove."""
-        own = flags[:, heads.slice] if flags.shape[1] > 1 else flags
-        if self.finds_empty and (heads.start == 0 or self.differs_by_head):
-            nisa.tensor_scalar(own, row_sum[:, 0 : own.shape[1]], nl.equal, 0.0)
-        return own if own.shape == row_sum.shape else own.broadcast(1, heads.size)
-
     def prefetch(self, step: Step) -> None:
-        self.bias(step)
+        self._turned("bias", self.hbm.bias, step)
         self._mask(step)
         self._ids(step)
         if self._dropout:
             self._codes(step.queries, step.keys, step.head, step.rows, step.seen)
 
-    def bias(self, step: Step) -> nl.NkiTensor | None:
-        return self._turned("bias", self.hbm.bias, step)
+    def scores(self, step: Step) -> tuple[nl.NkiTensor, nl.NkiTensor | float]:
+        """The step's scores but for a factor, which exp applies at no cost, and that factor."""
+        scoring, products = self.hbm.launch.scoring, step.products
+        if (scale := self.hbm.key_scale(step.queries, step.head)) is not None:
+            if not scoring.is_capped:
+                return products, mapped(scale, nl.multiply, scoring.scale)
+            nisa.tensor_scalar(dst=products, data=products, op0=nl.multiply, operand0=scale)
+        if (bias := self._turned("bias", self.hbm.bias, step)) is not None:
+            make_scores(scores := new_tile(products.shape), products, scoring, bias)
+            return scores, 1.0
+        if scoring.is_capped:
+            return cap(new_tile(products.shape), products, scoring), scoring.softcap
+        return products, scoring.scale
 
-    def keep(self, step: Step) -> nl.NkiTensor | None:
-        """1 where the mask and the segment ids let a query see a key, and 0 elsewhere."""
-        mask, ids = self._mask(step), self._ids(step)
-        if ids is None:
-            return mask
-        return self._once(("keep", *_place(self.hbm.mask, step)), _same_segment, *ids, mask)
+    def mask(self, step: Step) -> None:
+        """Zero the weights that the mask or the segment ids hide."""
+        keep, ids, p = self._mask(step), self._ids(step), step.p
+        if ids is not None:
+            keep = self.once(("keep", *_place(self.hbm.mask, step)), _same_segment, *ids, keep)
+        if self._proves_empty(step.head):
+            nisa.scalar_tensor_tensor(p, p, nl.add, SMALLEST_NORMAL, nl.multiply, keep)
+        elif keep is not None:
+            nisa.tensor_tensor(dst=p, data1=p, data2=keep, op=nl.multiply)
+
+    def empty(self, flags: nl.NkiTensor, heads: Span, row_sum: nl.NkiTensor) -> nl.NkiTensor:
+        """The `flags` of empty rows for these heads' sums, after noting any that those prove."""
+        own = flags[:, heads.slice] if flags.shape[1] > 1 else flags
+        if self._proves_empty(heads.start):
+            nisa.tensor_scalar(own, row_sum[:, 0 : own.shape[1]], nl.equal, 0.0)
+        return own if own.shape == row_sum.shape else own.broadcast(1, heads.size)
 
     def dropped(self, step: Step) -> nl.NkiTensor:
         """The step's weights after dropout. Their sums are still to be multiplied by `gain`."""
@@ -85,20 +93,32 @@ class Options:
     def ids(self, queries: Block, keys: Block, keys_down: bool) -> tuple[nl.NkiTensor, ...]:
         """Those of both blocks: one's down the partitions, and the other's across them."""
         return (
-            self._once(("q_ids", queries), self.hbm.ids, queries, False, keys_down),
-            self._once(("k_ids", keys.index), self.hbm.ids, keys, True, not keys_down),
+            self.once(("q_ids", queries), self.hbm.ids, queries, False, keys_down),
+            self.once(("k_ids", keys.index), self.hbm.ids, keys, True, not keys_down),
         )
 
     def kept_keys(self, keys: Block, head: int) -> nl.NkiTensor:
         """The mask of keys for one of a block's query heads, on every partition."""
         head %= self.hbm.key_masks
-        return self._once(("kept", keys.index, head), self.hbm.kept_keys, keys, head)
+        return self.once(("kept", keys.index, head), self.hbm.kept_keys, keys, head)
+
+    def once(self, key: Hashable, make: Callable[..., Any], *arguments: Any) -> Any:
+        if key not in self._made:
+            self._made[key] = make(*arguments)
+        return self._made[key]
+
+    def _proves_empty(self, head: int) -> bool:
+        """Whether its visible weights are kept above 0, so that only an empty row sums to 0.
+
+        That is dearer than masking alone, so one head does it for all that share its masks.
+        """
+        return self.finds_empty and (head == 0 or self.differs_by_head)
 
     def _mask(self, step: Step) -> nl.NkiTensor | None:
         mask = self._turned("mask", self.hbm.mask, step)
         is_shared = step.queries.heads.size > 1 and not _is_by_head(self.hbm.mask)
         if mask is not None and mask.dtype == nl.uint8 and is_shared:
-            return self._once(("wide", *_place(self.hbm.mask, step)), widened, mask)
+            return self.once(("wide", *_place(self.hbm.mask, step)), widened, mask)
         return mask
 
     def _ids(self, step: Step) -> tuple[nl.NkiTensor, nl.NkiTensor] | None:
@@ -113,8 +133,8 @@ class Options:
     def _codes(
         self, queries: Block, keys: Block, head: int, rows: Span, seen: Span
     ) -> tuple[nl.NkiTensor, nl.NkiTensor]:
-        q_codes = self._once(("q_codes", queries), self.hbm.query_codes, self._dropout, queries)
-        k_codes = self._once(("k_codes", keys.index), self.hbm.key_codes, self._dropout, keys)
+        q_codes = self.once(("q_codes", queries), self.hbm.query_codes, self._dropout, queries)
+        k_codes = self.once(("k_codes", keys.index), self.hbm.key_codes, self._dropout, keys)
         rows, seen = rows.shifted(-queries.tokens.start), seen.shifted(-keys.tokens.start)
         return q_codes[head][:, rows.slice], k_codes[:, seen.slice]
 
@@ -123,12 +143,7 @@ class Options:
             return None
         head = step.queries.heads.start + step.head
         part = part_of(source, step.queries.batch, head, step.rows, step.seen)
-        return self._once((name, *_place(source, step)), _turned, part, step.rows, step.seen)
-
-    def _once(self, key: Hashable, make: Callable[..., Any], *arguments: Any) -> Any:
-        if key not in self._made:
-            self._made[key] = make(*arguments)
-        return self._made[key]
+        return self.once((name, *_place(source, step)), _turned, part, step.rows, step.seen)
 
 
 def _place(source: nl.NkiTensor | None, step: Step) -> tuple:

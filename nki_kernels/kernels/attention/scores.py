@@ -47,7 +47,7 @@ def make_scores(
         nisa.tensor_scalar(dst, source, nl.multiply, factor, engine=nisa.engine.vector)
     elif not scales_last:
         nisa.activation(dst=dst, op=nl.copy, data=source, scale=factor)
-    mask_finds_max = mask is not None and mask.is_data and not scales_last
+    mask_finds_max = mask is not None and mask.keep is not None and not scales_last
     if mask:
         mask.apply(dst, HIDDEN, row_max if mask_finds_max else None)
     if row_max is not None and not mask_finds_max:
@@ -89,34 +89,31 @@ class Mask:
     keys: Span
     keep: nl.NkiTensor | None = None
     """uint8, and 0 where a key is hidden."""
-    segment_ids: tuple[nl.NkiTensor, nl.NkiTensor] | None = None
-    """A column of the queries', and the keys' in every row."""
-
-    @property
-    def is_data(self) -> bool:
-        return self.keep is not None or self.segment_ids is not None
 
     def apply(self, tile: nl.NkiTensor, fill: float, row_max: nl.NkiTensor | None = None) -> None:
-        """Fill the hidden places of a tile in SBUF. A mask that is data can also find `row_max`."""
+        """Fill the hidden places of a tile in SBUF. A `keep` can also find `row_max`."""
         left, right = self.band.edges(self.queries, self.keys)
         for edge, side, bound in ((left, 1, self.band.low), (right, -1, self.band.high)):
             if edge.size:
                 offset = side * (edge.start - self.queries.start - bound)
                 keep_triangle(tile[:, edge.shifted(-self.keys.start).slice], side, offset, fill)
-        keep = self.keep
-        if self.segment_ids is not None:
-            keep, (query_ids, key_ids) = new_tile(tile.shape, nl.uint8), self.segment_ids
-            if self.keep is None:
-                nisa.tensor_scalar(dst=keep, data=key_ids, op0=nl.equal, operand0=query_ids)
-            else:
-                nisa.scalar_tensor_tensor(
-                    keep, key_ids, nl.equal, query_ids, nl.multiply, self.keep
-                )
         if row_max is not None:
             command = nisa.reduce_cmd.reset_reduce
-            nisa.select_reduce(tile, keep, tile, fill, reduce_res=row_max, reduce_cmd=command)
-        elif keep is not None:
-            fill_where_zero(tile, keep, fill)
+            nisa.select_reduce(tile, self.keep, tile, fill, reduce_res=row_max, reduce_cmd=command)
+        elif self.keep is not None:
+            fill_where_zero(tile, self.keep, fill)
+
+
+def in_own_segment(
+    query_ids: nl.NkiTensor, key_ids: nl.NkiTensor, keep: nl.NkiTensor | None
+) -> nl.NkiTensor:
+    """`keep`, less other segments. The ids are a column, and the keys' in every row."""
+    own = new_tile(key_ids.shape, nl.uint8)
+    if keep is None:
+        nisa.tensor_scalar(dst=own, data=key_ids, op0=nl.equal, operand0=query_ids)
+    else:
+        nisa.scalar_tensor_tensor(own, key_ids, nl.equal, query_ids, nl.multiply, keep)
+    return own
 
 
 def fill_where_zero(tile: nl.NkiTensor, keep: nl.NkiTensor, fill: float) -> None:

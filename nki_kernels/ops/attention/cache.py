@@ -185,7 +185,7 @@ def integers(name: str, value: Any) -> Array:
     """An array of any integers. One whose values the host can't read has to be int32 already."""
     if isinstance(value, list | tuple) and not value:
         return np.zeros(0, np.int32)
-    value = checks.array(name, value, options.INTEGERS)
+    value = checks.array(name, value, checks.INTEGERS)
     return value if isinstance(value, np.ndarray) else checks.array(name, value, ["int32"])
 
 

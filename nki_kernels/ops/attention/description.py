@@ -8,7 +8,7 @@ from nki_kernels.core.axes import Axes, Spans
 from nki_kernels.core.op import Call, Positions
 from nki_kernels.core.partition import split, split_by_work
 from nki_kernels.kernels.spans import span
-from nki_kernels.ops.attention.options import TABLES
+from nki_kernels.ops.attention.dropout import TABLES
 from nki_kernels.ops.attention.problem import AttentionProblem
 
 ROWS = ("batch", "heads", "queries")

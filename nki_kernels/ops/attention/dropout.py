@@ -42,8 +42,8 @@ def check_dropout(given: Mapping[str, Any], q: Array, keys: int) -> dict[str, An
     return {
         "dropout": rate,
         "seed": signs_of(seed, signs_shape),
-        "q_codes": _codes(_QUERIES, q.shape[2].bit_length())[:, : q.shape[2]],
-        "k_codes": _codes(_KEYS, keys.bit_length())[:, :keys],
+        "q_codes": _codes(_QUERIES, (q.shape[2] - 1).bit_length())[:, : q.shape[2]],
+        "k_codes": _codes(_KEYS, (keys - 1).bit_length())[:, :keys],
     }
 
 

@@ -57,6 +57,8 @@ def _sbuf_bytes(problem: AttentionProblem, chip: Chip, plan: ForwardBlocking, la
     total += 3 * plan.piece * problem.option_bytes
     if problem.has_segments:
         total += 2 * 4 * plan.key_block + 3 * plan.piece
+    if problem.has_segments or problem.mask_shape:  # A tile's mask waits for its other heads.
+        total += plan.key_block
     if chip.generation < 3:
         # Operands are loaded as stored before they are transposed.
         longest = max(plan.key_block, plan.query_block)

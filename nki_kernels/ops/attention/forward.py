@@ -10,9 +10,10 @@ from nki_kernels.chips import PARTITIONS
 from nki_kernels.core.op import Call, Op, Planner, Work
 from nki_kernels.ops.attention import cases, description, forward_plan, skipping
 from nki_kernels.ops.attention.backward import ATTENTION_BACKWARD
+from nki_kernels.ops.attention.dropout import TABLES
 from nki_kernels.ops.attention.forward_plan import AttentionPlan
 from nki_kernels.ops.attention.merge import LOG_SUM_EXP, row_results
-from nki_kernels.ops.attention.options import TABLES, check_attention, without_repeats
+from nki_kernels.ops.attention.options import check_attention, without_repeats
 from nki_kernels.ops.attention.problem import AttentionProblem, Band
 from nki_kernels.ops.attention.spans import check_spans
 from nki_kernels.sharding.mesh import Mesh

@@ -15,9 +15,9 @@ from nki_kernels.core.views import View, dense_strides, view_of
 from nki_kernels.kernels.attention.records import ForwardBlocking, ForwardLaunch
 from nki_kernels.kernels.spans import Span, ceil_div, round_up, span
 from nki_kernels.ops.attention import forward_cost
+from nki_kernels.ops.attention.dropout import TABLES
 from nki_kernels.ops.attention.exact_cost import pipeline_lag
 from nki_kernels.ops.attention.forward_cost import instructions, price_ns, sbuf_bytes
-from nki_kernels.ops.attention.options import TABLES
 from nki_kernels.ops.attention.problem import AttentionProblem, mask_bytes, statistics
 from nki_kernels.runtime.kernel import load
 from nki_kernels.runtime.settings import current

@@ -8,16 +8,12 @@ import numpy as np
 
 from nki_kernels import checks
 from nki_kernels.arrays import Array, with_rank
-from nki_kernels.ops.attention.dropout import TABLES as TABLES
-from nki_kernels.ops.attention.dropout import TERMS as TERMS
 from nki_kernels.ops.attention.dropout import check_dropout
-from nki_kernels.ops.attention.dropout import signs_of as signs_of
 from nki_kernels.ops.attention.problem import Band
 
 MAX_DIM = 576
 MAX_EXACT_ID = 2**24
 """Kernels compare segment ids as float32, which holds integers up to this one."""
-INTEGERS = checks.INTEGERS
 _FLOAT32 = np.finfo(np.float32)
 
 
@@ -204,7 +200,7 @@ def check_segments(
 
 
 def _check_ids(value: Any, batch: int, length: int) -> Array:
-    ids = checks.array("segment_ids", value, INTEGERS)
+    ids = checks.array("segment_ids", value, checks.INTEGERS)
     if ids.shape not in ((length,), (1, length), (batch, length)):
         raise ValueError(
             f"segment_ids has shape {ids.shape}: pass one id for each token, "
