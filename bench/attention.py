@@ -53,6 +53,7 @@ SHORT = (
     Shape(12, 12, 512, 64, causal=False),
     Shape(8, 2, 512, 128, causal=True, lnc=2),
 )
+TINY = Shape(192, 192, 32, 64, causal=False, lnc=2)
 TUNED = (*SHORT, ONE_CORE[0], ONE_CORE[2], ONE_CORE[4])
 TRIALS = 12
 WINDOW = 1024
@@ -62,6 +63,8 @@ COSTS = {
     "`segment_ids`": 1.2,
     "full `mask`": 1.4,
     "`bias` in bfloat16": 1.4,
+    "full `mask` for each head": 1.4,
+    "`bias` for each head": 1.4,
 }
 CONST_MAX_US = 3260
 """At `VIDEO`, from the note on `wan_cmax_7854` in measurements.json."""
@@ -114,9 +117,7 @@ def _options() -> tuple[Table, list[Target]]:
     ratio = {name: r.latency_us / reports["none"].latency_us for name, r in reports.items()}
     with nk.worst_case():
         worst = {name: ours(shape, **options).profile() for name, options in variants.items()}
-    again = {
-        n: f"{r.latency_us / reports[n].latency_us:.2f}x" for n, r in worst.items() if r.iterations
-    }
+    again = {n: r.latency_us / reports[n].latency_us for n, r in worst.items() if r.iterations}
     table = Table(
         f"What one change costs at {shape} (modelled)",
         ("Change", "Time (us)", "Against none", "Limiting engine", "All parts again"),
@@ -126,12 +127,15 @@ def _options() -> tuple[Table, list[Target]]:
                 f"{r.latency_us:.0f}",
                 f"{ratio[name]:.2f}x",
                 r.limiting_engine,
-                again.get(name, ""),
+                f"{again[name]:.2f}x" if name in again else "",
             )
             for name, r in reports.items()
         ],
     )
-    return table, [_at_most(f"Cost of {name}", ratio[name], most) for name, most in COSTS.items()]
+    return table, [
+        *(_at_most(f"Cost of {name}", ratio[name], most) for name, most in COSTS.items()),
+        _at_most("With an option and every part computed again, at worst", max(again.values()), 3),
+    ]
 
 
 def _at_most(what: str, ratio: float, most: float) -> Target:
@@ -140,17 +144,21 @@ def _at_most(what: str, ratio: float, most: float) -> Target:
 
 def _paths() -> tuple[Table, list[Target]]:
     """The planner's choice beside the exact path, and beside every part being computed again."""
-    rows, against_exact, again = [], [], []
-    for shape in (*SHORT, *ONE_CORE, TWO_CORES):
+    rows, against_exact, again, masked = [], [], [], []
+    for shape in (TINY, *SHORT, *ONE_CORE, TWO_CORES):
         usual = ours(shape).profile().latency_us
         exact = ours(shape, plan={"exact": True}).profile().latency_us
         with nk.worst_case():
             worst = ours(shape).profile().latency_us
         against_exact.append(usual / exact)
         again.append(worst / usual)
-        rows.append((shape, f"{usual:.0f}", f"{exact:.0f}", f"{worst:.0f}", f"{again[-1]:.2f}x"))
+        keys = nk.Spec((shape.length,), "bool")
+        masked.append(ours(shape, mask=keys).profile().latency_us / usual)
+        times = (f"{us:.0f}" for us in (usual, exact, worst))
+        rows.append((shape, *times, f"{again[-1]:.2f}x", f"{masked[-1]:.2f}x"))
     columns = ("Shape", "Usual (us)", "Exact path (us)", "All parts again (us)", "Against usual")
-    return Table("With the guard and without (modelled)", columns, rows), [
+    return Table("With the guard and without (modelled)", (*columns, "`mask` of keys"), rows), [
+        _at_most("Cost of `mask` of keys, at worst", max(masked), 1.05),
         _at_most("Against the exact path, at worst", max(against_exact), 1),
         _at_most("With every part computed again, at worst", max(again), 3),
     ]

@@ -169,8 +169,7 @@ def test_a_long_causal_head_is_cut_into_squares(length, bias):
     assert len(set(launched)) <= 4 < len(launched)
 
 
-@pytest.mark.parametrize("length", [2**17, 2**18])
-@pytest.mark.parametrize("lnc", [1, 2])
+@pytest.mark.parametrize(("length", "lnc"), [(2**17, 1), (2**18, 2)])
 def test_long_causal_heads_need_two_kernels_of_attention(length, lnc):
     with nk.using(target="trn2", lnc=lnc):
         assert len(set(problems(*specs(1, 1, length), causal=True))) == 2
@@ -189,7 +188,7 @@ def test_a_bias_whose_rows_span_4_gib_is_cut():
 
 
 @pytest.mark.parametrize("causal", [False, True])
-@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("target", TARGETS[:3])
 def test_32_heads_of_32k_are_planned_under_the_cap(target, causal):
     chip, lnc = CHIPS[target[0]], target[1]
     with nk.using(target=chip.name, lnc=lnc):

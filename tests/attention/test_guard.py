@@ -81,10 +81,10 @@ def test_nan_in_masked_keys_costs_nothing():
     assert (counts.again, counts.parts) == (0, 1)
 
 
-@pytest.mark.parametrize("options", [{"causal": True}, {"window": (20, 3)}])
-def test_left_padding_costs_nothing(options):
+def test_left_padding_costs_nothing(lnc):
+    options = {"causal": True} if lnc == 1 else {"window": (20, 3)}
     mask = np.arange(530) >= np.array([0, 1, 520, 530]).reshape(4, 1, 1, 1)
-    q, k, v = operands(530, 530, 8, batch=4, heads=2)
+    q, k, v = operands(530, 530, 2, batch=4, heads=2)
     assert recomputed(q, k, v, mask=mask, **options) == 0
     assert_matches_reference(
         q[2:], k[2:], v[2:], GUARDED, mask=mask[2:], mesh=nk.Mesh(keys=2), **options

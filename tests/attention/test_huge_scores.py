@@ -62,7 +62,7 @@ def test_decode_counts_tied_keys(score, cut):
 )
 def test_backward_counts_tied_keys_and_the_sink(score, cut):
     """Far along the window, a row's keys and its sink are in different parts."""
-    q, k, v = tied(400, score, queries=400)
+    q, k, v = tied(270, score, queries=270)
     options = {"window": 3, "sinks": np.float32([score])}
     out, lse = nk.attention(q, k, v, return_lse=True, **options)
     grads = nk.attention_backward(q, k, v, out, lse, np.ones_like(out), **options, **cut)

@@ -58,6 +58,7 @@ def test_agrees_with_torch(call):
     np.testing.assert_allclose(lse, torch.logsumexp(logits + term, dim=3), atol=1e-12)
 
 
+@pytest.mark.slow  # for its import
 def test_causal_is_torchs_lower_right():
     from torch.nn.attention.bias import causal_lower_right
 

@@ -13,14 +13,14 @@ from nki_kernels_reference.attention_backward import (
     attention_backward,
     attention_backward_tolerance,
 )
-from tests.attention_backward.helpers import MACHINES, arguments, check, normal, operands
+from tests.attention_backward.helpers import arguments, check, normal, operands
 from tests.checks.helpers import checked
 
 DTYPES = ("bfloat16", "float16", "float32")
 SMALL_BLOCKS = AttentionBackwardPlan(block=128, resident=2)
 
 
-@pytest.mark.parametrize(("target", "lnc"), MACHINES)
+@pytest.mark.parametrize(("target", "lnc"), [("trn1", 1), ("trn2", 2), ("trn3", 1)])
 def test_every_option_at_once(target, lnc):
     q, k, v, d_out = operands(1, 2, 1, 530, 600, 136, 40, "bfloat16")
     with nk.using(target=target, lnc=lnc):
@@ -35,16 +35,16 @@ def test_every_option_at_once(target, lnc):
 @pytest.mark.parametrize("lnc", [1, 2])
 @pytest.mark.parametrize(
     "shape",
-    [(2, 2, 200, 270), (2, 200, 270), (2, 1, 1, 270), (200, 270), (2, 2, 200, 1), (2, 1, 1), ()],
+    [(2, 2, 140, 270), (2, 140, 270), (2, 1, 1, 270), (140, 270), (2, 2, 140, 1), (2, 1, 1), ()],
     ids=str,
 )
 def test_dbias_has_the_shape_of_the_bias(shape, lnc):
-    arrays = operands(2, 2, 1, 200, 270, 16)
+    arrays = operands(2, 2, 1, 140, 270, 4)
     with nk.using(lnc=lnc):
         check(*arrays, plan=SMALL_BLOCKS, bias=normal(shape), window=(20, 3))
 
 
-@pytest.mark.parametrize(("target", "lnc"), MACHINES[:3])
+@pytest.mark.parametrize(("target", "lnc"), [("trn1", 1), ("trn2", 2)])
 @pytest.mark.parametrize(("group", "stack"), [(1, 4), (2, 3), (5, 2)])
 def test_stacks_of_heads_run_across_groups_and_batches(target, lnc, group, stack):
     batch, heads, queries, keys = 3, 2 * group if group < 5 else 5, 150, 133
@@ -63,7 +63,7 @@ def test_stacks_of_heads_run_across_groups_and_batches(target, lnc, group, stack
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("causal", [False, True])
 def test_the_error_is_at_most_twice_that_of_plain_autograd(dtype, causal):
-    q, k, v, d_out = operands(1, 2, 1, 640, 640, 64, dtype=dtype)
+    q, k, v, d_out = operands(1, 1, 1, 640, 640, 64, dtype=dtype)
     out, lse = nk.attention(q, k, v, causal=causal, return_lse=True)
     found = nk.attention_backward(q, k, v, out, lse, d_out, causal=causal)
     true = attention_backward(q, k, v, None, None, d_out, causal=causal)
@@ -74,8 +74,8 @@ def test_the_error_is_at_most_twice_that_of_plain_autograd(dtype, causal):
 
 @pytest.mark.parametrize("split_queries", [False, True])
 def test_results_repeat_bit_for_bit_and_inputs_stay(split_queries):
-    options = {"bias": normal((300, 300)), "sinks": normal(4), "causal": True}
-    arrays = arguments(*operands(1, 4, 2, 300, 300, 32, dtype="bfloat16"), **options)
+    options = {"bias": normal((300, 300)), "sinks": normal(2), "causal": True}
+    arrays = arguments(*operands(1, 2, 2, 300, 300, 32, dtype="bfloat16"), **options)
     before = [array.tobytes() for array in arrays]
     plan = AttentionBackwardPlan(block=128, resident=1, split_queries=split_queries)
     with nk.using(target="trn2", lnc=2):

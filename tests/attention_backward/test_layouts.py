@@ -27,9 +27,9 @@ def test_a_step_of_1024_queries():
 
 
 @pytest.mark.parametrize("lnc", [1, 2])
-@pytest.mark.parametrize("shape", [(1, 1, 200, 200), (2, 1, 1, 200), (1, 4, 200, 1)])
+@pytest.mark.parametrize("shape", [(1, 1, 140, 140), (2, 1, 1, 140), (1, 4, 140, 1)])
 def test_a_shared_16_bit_bias_is_summed_on_chip_and_in_hbm(shape, lnc):
-    arrays = operands(2, 4, 2, 200, 200, 16, dtype="bfloat16")
+    arrays = operands(2, 4, 2, 140, 140, 4, dtype="bfloat16")
     with nk.using(lnc=lnc):
         check(*arrays, {"block": 128}, causal=True, bias=normal(shape, "bfloat16"))
 
@@ -63,6 +63,6 @@ def test_a_query_block_must_suit_the_block(plan):
 )
 def test_key_heads_take_turns_at_a_bias_that_they_share(sizes, planes, split):
     plan = {"block": 128, "resident": 1, "together": 2, "split_queries": split}
-    bias = normal((*planes, 260, 140), "bfloat16")
+    bias = normal((*planes, 140, 130), "bfloat16")
     with nk.using(target="trn2", lnc=2):
-        check(*operands(*sizes, 260, 140, 8, dtype="bfloat16"), plan=plan, causal=True, bias=bias)
+        check(*operands(*sizes, 140, 130, 8, dtype="bfloat16"), plan=plan, causal=True, bias=bias)

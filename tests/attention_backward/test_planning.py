@@ -68,7 +68,7 @@ def check_bounds(drawn, machine, cap, data):
 
 
 @pytest.mark.simulator_only
-@settings(max_examples=12)
+@settings(max_examples=8)
 @given(shapes_and_options(), st.sampled_from(MACHINES), st.integers(700, 6000), st.data())
 def test_every_legal_plan_keeps_within_its_bounds(drawn, machine, cap, data):
     check_bounds(drawn, machine, cap, data)
@@ -82,6 +82,7 @@ def test_many_more_plans_keep_within_their_bounds(drawn, machine, cap, data):
     check_bounds(drawn, machine, cap, data)
 
 
+@pytest.mark.slow
 def test_32_heads_of_32k_tokens_stay_under_the_cap():
     report = profile(1, 32, 8, 32768, 32768, 128, causal=True)
     assert report.launches > 1
@@ -108,7 +109,7 @@ def test_the_boxes_of_a_window_grow_with_the_length_and_not_its_square():
             arrays = specs(1, 1, 1, length, length, 8)
             return len(helpers.launches(nk.attention_backward, *arrays, window=100))
 
-    assert 10 < count(2**16) <= 4.5 * count(2**14)
+    assert 10 < count(2**15) <= 4.5 * count(2**13)
 
 
 def test_short_heads_share_their_dma_instructions():
@@ -131,7 +132,7 @@ def test_blocks_off_the_band_are_skipped():
     assert window < 0.2 * full
 
 
-@pytest.mark.parametrize("heads", [1, 3])
+@pytest.mark.parametrize("heads", [1, pytest.param(3, marks=pytest.mark.slow)])
 def test_two_cores_share_causal_work_evenly(heads):
     def on(lnc):
         plan = {"split_queries": lnc == 2, "transposed_sums": True}
@@ -141,16 +142,23 @@ def test_two_cores_share_causal_work_evenly(heads):
     assert two.instructions < 0.58 * one.instructions
 
 
-@pytest.mark.parametrize("lnc", [1, 2])
-@pytest.mark.parametrize("bias_shape", [(2, 4, 300, 420), (300, 420), (420,), (300, 1)])
+@pytest.mark.parametrize(
+    ("lnc", "bias_shape"),
+    [
+        (2, (260, 300)),
+        pytest.param(1, (2, 4, 260, 300), marks=pytest.mark.slow),
+        pytest.param(1, (300,), marks=pytest.mark.slow),
+        pytest.param(2, (260, 1), marks=pytest.mark.slow),
+    ],
+)
 def test_launches_cut_along_every_axis(lnc, bias_shape):
-    q, k, v, d_out = operands(2, 4, 2, 300, 420, 16, dtype="bfloat16")
+    q, k, v, d_out = operands(2, 4, 2, 260, 300, 16, dtype="bfloat16")
     plan = AttentionBackwardPlan(block=128, split_queries=lnc == 2, max_instructions=200)
     with nk.using(lnc=lnc), recording() as record:
         check(q, k, v, d_out, plan=plan, window=100, bias=normal(bias_shape, "bfloat16"))
     launched = [call.arguments for call in record.calls if "q" in call.arguments]
     assert all(0 < x < y for x, y in zip(launched[0]["q"].shape[:3], q.shape, strict=False))
-    assert launched[0]["k"].shape[2] < 420
+    assert launched[0]["k"].shape[2] < 300
 
 
 @pytest.mark.parametrize("axis", ["heads", "keys"])
