@@ -63,7 +63,7 @@ def followed(shape: tuple[Any, ...], names: Names) -> tuple[str | None, ...]:
     """The axes of an array. As in numpy it lines up with the last names, and a 1 broadcasts."""
     pairs = zip(names[len(names) - len(shape) :], shape, strict=True)
     return tuple(
-        None if isinstance(name, int) or (isinstance(size, int) and size == 1) else name
+        name if isinstance(name, str) and not (isinstance(size, int) and size == 1) else None
         for name, size in pairs
     )
 

@@ -16,7 +16,7 @@ from nki_kernels.torch.functional import linear
 from nki_kernels.torch.library import autocast_input
 from nki_kernels.torch.matmul_ops import product
 from nki_kernels.torch.mlp_ops import gated_activation
-from nki_kernels.torch.models.plain import activation_of, obstacle
+from nki_kernels.torch.models.plain import ACTIVATIONS, obstacle
 from nki_kernels.torch.sums import broadcast, forked, plus
 
 NAME = "nki"
@@ -25,7 +25,7 @@ NAME = "nki"
 def switch_experts(model: nn.Module) -> None:
     """Choose our implementation in each transformers model whose experts the kernels all take."""
     found = [module for module in model.modules() if _is_experts(module)]
-    if isinstance(model, PreTrainedModel) and found and all(map(_gating, found)):
+    if isinstance(model, PreTrainedModel) and found and not any(map(_obstacle_to_kernels, found)):
         model.set_experts_implementation(NAME)
     elif found:
         for child in model.children():
@@ -44,16 +44,14 @@ def experts_forward(
     residual: Tensor | None = None,
 ) -> Tensor:
     """A layer of experts, by transformers' convention. It reads the weights as they are stored."""
-    if (gating := _gating(experts)) is None:
-        raise ValueError(
-            f"{type(experts).__name__} is no gated MLP with an activation that the kernels have: "
-            'use experts_implementation="eager"'
-        )
+    if why := _obstacle_to_kernels(experts):
+        raise ValueError(f'{type(experts).__name__} {why}: use experts_implementation="eager"')
+    gating = _gating(experts)
     if experts.has_bias:
         gating |= {"gate_up_bias": experts.gate_up_proj_bias, "down_bias": experts.down_proj_bias}
-    layout = {"transposed": experts.is_transposed, "interleaved": not experts.is_concatenated}
+    gating |= {"transposed": experts.is_transposed, "interleaved": not experts.is_concatenated}
     operands = hidden_states, experts.gate_up_proj, experts.down_proj, top_k_index, top_k_weights
-    return moe(*operands, residual=residual, **layout, **gating)
+    return moe(*operands, residual=residual, **gating)
 
 
 def router_forward(router: Any, hidden_states: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -110,16 +108,28 @@ def _is_experts(module: nn.Module) -> bool:
     return all(hasattr(module, name) for name in ("is_concatenated", "has_gate", "config"))
 
 
-def _gating(experts: Any) -> dict[str, Any] | None:
-    """The arguments of `moe` for its activation, if it is one of ours."""
+def _obstacle_to_kernels(experts: Any) -> str | None:
+    """Hooks on all modules are none: they still see the experts, and only miss the activation."""
+    if not _gating(experts):
+        return "is no gated MLP with an activation that the kernels have"
+    if (dtype := experts.down_proj.dtype).itemsize == 1:
+        return f"keeps {dtype} with scales of its own"
+    act_fn = getattr(experts, "act_fn", None)
+    why = isinstance(act_fn, nn.Module) and obstacle(act_fn, among_all=False)
+    return f"has an activation that {why}, which a kernel would skip" if why else None
+
+
+def _gating(experts: Any) -> dict[str, Any]:
+    """The arguments of `moe` for its activation, or none if that is not one of ours."""
     if not experts.has_gate or getattr(experts, "has_post_expert_norm", False):
-        return None
+        return {}
     function = getattr(experts._apply_gate, "__qualname__", "")
     if function == "GptOssExperts._apply_gate":
         return {"limit": experts.limit, "alpha": experts.alpha, "up_offset": 1.0}
-    if function == "_default_apply_gate" and experts.is_concatenated:
-        return {"activation": name} if (name := activation_of(experts)) else None
-    return None
+    act_fn = getattr(experts, "act_fn", None)
+    name = "silu" if act_fn is nn.functional.silu else ACTIVATIONS.get(type(act_fn).__name__)
+    is_plain = function == "_default_apply_gate" and experts.is_concatenated
+    return {"activation": name} if name and is_plain else {}
 
 
 ExpertsInterface.register(NAME, experts_forward)

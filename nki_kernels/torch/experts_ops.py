@@ -12,10 +12,10 @@ from nki_kernels.ops.experts.forward import MOE
 from nki_kernels.ops.experts.route import ROUTE, ROUTE_BACKWARD, check_choice
 from nki_kernels.ops.mlp.arguments import check_gating
 from nki_kernels.torch.arguments import check_numbers, check_optional, check_rank
-from nki_kernels.torch.autograd import as_in_forward, input_gradients, note_settings, save
-from nki_kernels.torch.launch import run
+from nki_kernels.torch.autograd import as_in_forward, input_gradients, learns, note_settings, save
 from nki_kernels.torch.library import Arguments, autocast_input, custom_op, named, parameters
 from nki_kernels.torch.matmul_ops import check_one_dtype, dtype_with, finished, summed
+from nki_kernels.torch.sums import forked
 from nki_kernels.torch.tensors import check_floats
 
 _TENSORS = ("x", *WEIGHTS, "expert_ids", "expert_weights", "held_ids", *BIASES, "residual")
@@ -62,6 +62,8 @@ def moe(
     DTensors may be sharded by tokens, by experts or along the inner axis. For that one, split the
     gate from the other factor first: `w_gate_up.unflatten(1, (2, -1))`.
     """
+    if residual is x and isinstance(x, Tensor):
+        x, residual = forked(x)
     tensors: Arguments = {"x": x, "w_gate_up": w_gate_up, "w_down": w_down}
     tensors |= {"expert_ids": expert_ids, "expert_weights": expert_weights}
     check_rank(2, **tensors)
@@ -76,8 +78,7 @@ def moe(
     check_shapes(tensors | options)
     if _is_sharded(w_down):
         tensors |= in_halves(tensors | options) | {"held_ids": _held_ids(w_down, held_ids)}
-    learns = any(each is not None and each.requires_grad for each in tensors.values())
-    if learns and torch.is_grad_enabled():
+    if learns(*tensors.values()):
         return _Moe.apply(*tensors.values(), options)
     return _forward(tensors | options, save=False)[0]
 
@@ -96,14 +97,9 @@ def _check_moe(arguments: Arguments) -> None:
     check_gating(arguments)
 
 
-def _three_results(arguments: Arguments) -> tuple[Tensor | None, ...]:
-    made = run(MOE.function, **arguments)
-    return made if arguments["save"] else (made, None, None)
-
-
 _route = custom_op(ROUTE, check=check_choice)
 _route_backward = custom_op(ROUTE_BACKWARD)
-_moe = custom_op(MOE, _three_results, _check_moe)
+_moe = custom_op(MOE, check=_check_moe)
 _moe_backward = custom_op(MOE_BACKWARD, check=_check_moe)
 
 

@@ -47,3 +47,9 @@ def test_the_bias_ranks_and_does_not_weigh():
 def test_mistakes_are_named(options, message):
     with pytest.raises(ValueError, match=message):
         nk.route(np.zeros((2, 6), np.float32), **{"top_k": 2} | options)
+
+
+@pytest.mark.parametrize("stray", [-1, 6])
+def test_the_gradient_takes_only_ids_of_experts(stray):
+    with pytest.raises(ValueError, match=f"ids has {stray}, which is none of the 6"):
+        nk.route_backward(np.zeros((1, 6), "f4"), [[2, stray]], np.ones((1, 2), "f4"))

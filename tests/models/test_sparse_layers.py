@@ -98,6 +98,23 @@ def test_experts_that_the_kernels_lack_are_named():
         model(**batch(5, 0))
 
 
+@torch.no_grad()
+def test_only_a_hook_on_the_activation_itself_is_refused():
+    model, stock = twins("qwen3_moe")
+    ours, theirs = (each.model.layers[0].mlp.experts for each in (model, stock))
+    operands = torch.randn(3, 32), torch.tensor([[0, 1]] * 3), torch.rand(3, 2)
+    with torch.nn.modules.module.register_module_forward_hook(lambda *_: None):
+        assert_close(ours(*operands), theirs(*operands))
+    with (
+        ours.act_fn.register_forward_hook(lambda *_: None),
+        pytest.raises(ValueError, match="hook"),
+    ):
+        ours(*operands)
+    del ours.act_fn
+    ours.act_fn = torch.nn.functional.silu  # as some families have it
+    assert_close(ours(*operands), theirs(*operands))
+
+
 @slow
 @torch.no_grad()
 @pytest.mark.parametrize("block", [None, 128])

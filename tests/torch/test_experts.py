@@ -82,6 +82,18 @@ def test_it_compiles_and_follows_autocast():
     assert all(map(torch.equal, found, expected))
 
 
+@pytest.mark.slow
+def test_it_compiles_for_any_sizes_and_with_x_as_the_residual():
+    def with_residual(x, w_gate_up, w_down, _, logits):
+        weights, ids = nkt.route(logits, 2)
+        return nkt.moe(x, w_gate_up, w_down, ids, weights, residual=x)
+
+    compiled = torch.compile(with_residual, fullgraph=True, dynamic=True, backend="aot_eager")
+    found = value_and_gradients(compiled, layer_tensors((5, 4)))
+    expected = value_and_gradients(lambda x, *rest: routed(x, *rest) + x, layer_tensors((5, 4)))
+    torch.testing.assert_close(found, expected)
+
+
 def test_pytorch_computes_and_copies_nothing():
     assert_only_kernels(layer, layer_tensors())
     leaves = [x.requires_grad_() for x in layer_tensors((5, 4))]

@@ -83,6 +83,11 @@ def route_backward(
         raise ValueError(
             f"ids has shape {ids.shape}: choose 1 to {logits.shape[1]} experts a token"
         )
+    if isinstance(ids, np.ndarray) and (stray := ids[(ids < 0) | (ids >= logits.shape[1])]).size:
+        raise ValueError(
+            f"ids has {stray[0]}, which is none of the {logits.shape[1]} experts: "
+            "pass the ids that `route` gave"
+        )
     arguments |= {"ids": ids, "d_weights": d_weights}
     return run_on(mesh, Call(ROUTE_BACKWARD, arguments, {"dlogits": logits.dtype.name}))["dlogits"]
 

@@ -22,12 +22,12 @@ _DECORATORS = ("transformers", "kernels")
 _HOOKS = ("forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks")
 
 
-def obstacle(module: nn.Module) -> str | None:
-    """What would be lost if the module were skipped."""
+def obstacle(module: nn.Module, among_all: bool = True) -> str | None:
+    """What would be lost if the module were skipped. `among_all` counts hooks on all modules."""
     for kind in _HOOKS:
         if not all(_may_skip(hook, module) for hook in getattr(module, f"_{kind}").values()):
             return "has a hook"
-        if getattr(modules, f"_global_{kind}"):
+        if among_all and getattr(modules, f"_global_{kind}"):
             return "is under a hook on all modules"
     if hasattr(type(module), "nki_stock") and is_patched(type(module)):
         return "has code that was patched in transformers"
