@@ -8,7 +8,7 @@ import numpy as np
 
 from .gating import Gating, product_error
 from .quantized import scaling_error, values
-from .rounding import rounding_error, sum_error, with_rounding
+from .rounding import as_dtype, overflowed, rounding_error, sum_error, with_rounding
 
 
 @dataclass(frozen=True)
@@ -42,8 +42,13 @@ class Estimate:
         return Estimate(value, carried + sum_error(len(other.value) + 2, magnitudes, value))
 
     def rounded(self, dtype: Any) -> "Estimate":
+        """What is kept in `dtype`, and is infinite past its range."""
         off = rounding_error(np.abs(self.value) + self.error, dtype)
-        return Estimate(self.value, self.error + off)
+        return Estimate(overflowed(self.value, dtype), self.error + off)
+
+    def as_term(self, dtype: Any) -> "Estimate":
+        """An expert's term of a result in `dtype`. Those of float16 are kept in float32."""
+        return self.rounded("float32" if as_dtype(dtype) == np.float16 else dtype)
 
     def bound(self, dtype: Any) -> np.ndarray:
         """For a result. One whose terms may have overflowed has no bound."""
@@ -132,7 +137,7 @@ class Layer:
 
 
 def moe(x: Any, *operands: Any, out_dtype: Any = None, save: bool = False, **options: Any) -> Any:
-    """It takes the arguments of `nk.moe`, and rounds nothing."""
+    """It takes the arguments of `nk.moe`, and rounds nothing. The middle may overflow."""
     exact = [each.value for each in _estimates(x, *operands, **options)]
     return tuple(exact) if save else exact[0]
 
@@ -176,7 +181,7 @@ def _estimates(
         both = Estimate.exactly(x[pairs[0]]).times(gate_up, biases[0])
         gate, up = (both[:, half] for half in layer.halves)
         middle = layer.gated(gate, up, chip_errors).rounded(x.dtype)
-        out.add(pairs[0], middle.times(down, biases[1]).rounded(dtype) * weights[pairs][:, None])
+        out.add(pairs[0], middle.times(down, biases[1]).as_term(dtype) * weights[pairs][:, None])
         for whole, rows in zip(saved, (gate, up), strict=True):
             whole.value[pairs], whole.error[pairs] = rows.value, rows.error
     return [out.total, *saved]

@@ -88,7 +88,7 @@ def _of_expert(
     return {
         name: each if layer.transposed else each.transposed for name, each in matrices.items()
     } | {
-        "x": d_both.times(gate_up.transposed).rounded(dtype),
+        "x": d_both.times(gate_up.transposed).as_term(dtype),
         "expert_weights": terms.times(Estimate.exactly(np.ones(terms.value.shape[1]))),
         "gate_up_bias": Estimate.exactly(np.ones(len(x.value))).times(d_both),
         "down_bias": weights.rounded(dtype).times(d_out),

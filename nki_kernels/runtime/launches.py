@@ -29,6 +29,8 @@ class Recording:
     dtype: str | None = None
     transfer_bytes: int = 0
     transfer_us: float = 0.0
+    assumptions: list[str] = field(default_factory=list)
+    """What ops have put in the place of values that they lack."""
 
     @property
     def calls(self) -> list[Launch]:
@@ -88,6 +90,11 @@ def note_work(flops: float, hbm_bytes: float, dtype: str) -> None:
         record.flops += flops
         record.hbm_bytes += hbm_bytes
         record.dtype = record.dtype or dtype
+
+
+def note_assumption(text: str) -> None:
+    for record in _RECORDINGS.get():
+        record.assumptions.append(text)
 
 
 def note_transfer(nbytes: int, microseconds: float) -> None:

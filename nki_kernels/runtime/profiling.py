@@ -135,6 +135,7 @@ def report_of(record: Recording, latencies_us: Sequence[float] | None = None) ->
     critical = [s for call, s in zip(calls, summaries, strict=True) if call.device == slowest]
     flops, least_bytes, dtype = _work(record, summaries)
     count = max(len(devices), 1)
+    assumed = [*record.assumptions, *(each for s in summaries for each in s.assumptions)]
     return Report(
         latency_us=_latency(record, times),
         source="modelled" if latencies_us is None else "measured",
@@ -157,7 +158,7 @@ def report_of(record: Recording, latencies_us: Sequence[float] | None = None) ->
         transfer_bytes=record.transfer_bytes,
         transfer_us=record.transfer_us,
         iterations=sum(summary.iterations for summary in critical),
-        assumptions=tuple(dict.fromkeys(each for s in summaries for each in s.assumptions)),
+        assumptions=tuple(dict.fromkeys(assumed)),
     )
 
 

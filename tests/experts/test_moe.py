@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import nki_kernels as nk
+from nki_kernels.ops.experts import cases, forward_plan
 from nki_kernels.runtime.profiling import launches_of
 from tests.checks.cases import Random, RandomIds
 from tests.checks.helpers import checked
@@ -25,6 +26,59 @@ def with_upstream(arguments):
 
 def test_no_token_is_dropped_when_one_expert_has_them_all():
     checked(nk.moe, **layer(700, "same", count=16))
+
+
+@pytest.fixture
+def in_tracks(monkeypatch):
+    """Also for layers that are too small to gain by them."""
+    monkeypatch.setattr(forward_plan, "tracks_pay", lambda *_: True)
+    forward_plan.forward_plan.cache_clear()
+    yield
+    forward_plan.forward_plan.cache_clear()
+
+
+def tracks_of(arguments):
+    return launches_of(nk.moe, **arguments).calls[0].arguments["schedule"].mlp.tracks
+
+
+@pytest.mark.parametrize(
+    ("routing", "hidden", "inner", "lnc"),
+    [("skewed", 24, 10, 2), ("same", 128, 128, 1), ("stray", 256, 520, 2)],
+)
+def test_experts_that_stay_on_chip(in_tracks, routing, hidden, inner, lnc):
+    arguments = layer(400, routing, hidden=hidden, inner=inner)
+    arguments["gate_up_bias"] = Random((4, 2 * inner), "bfloat16").make(1)
+    arguments["down_bias"] = Random((4, hidden), "bfloat16").make(2)
+    with nk.using(target="trn2", lnc=lnc):
+        checked(nk.moe, **arguments, save=lnc == 1, interleaved=lnc == 1)
+        assert tracks_of(arguments)
+
+
+def test_an_expert_is_read_once_for_each_track():
+    arguments = cases.FORWARD["tracks"].arguments
+    arguments = arguments | {"expert_ids": np.ones_like(arguments["expert_ids"])}
+    (tokens, hidden), one_expert = arguments["x"].shape, 1.5 * arguments["w_gate_up"].nbytes / 5
+    rows = (3 * 4 + 1) * tokens * hidden * 2
+    with nk.using(target="trn2", lnc=1):
+        assert tracks_of(arguments) == 3
+        assert nk.profile(nk.moe, **arguments).hbm_bytes < rows + 3.5 * one_expert
+
+
+@pytest.mark.parametrize("tokens", KERNELS.values(), ids=KERNELS)
+def test_in_float16_the_middle_may_overflow_but_not_a_term(tokens):
+    arguments = {name: np.ones_like(x) for name, x in layer(tokens, dtype="float16").items()}
+    arguments["w_down"] *= 100
+    arguments["expert_weights"] /= 1024
+    assert np.isfinite(checked(nk.moe, **arguments)).all()
+    assert np.isinf(checked(nk.moe, **arguments | {"x": 20 * arguments["x"]})).all()
+
+
+def test_a_profile_takes_unknown_routing_to_be_random():
+    arguments = layer(130, count=16)
+    known = nk.profile(nk.moe, **arguments)
+    unknown = nk.profile(nk.moe, **{name: nk.Spec.of(x) for name, x in arguments.items()})
+    assert unknown.hbm_bytes == pytest.approx(known.hbm_bytes, rel=0.02)
+    assert (len(known.assumptions), len(unknown.assumptions)) == (0, 1)
 
 
 def test_an_idle_expert_has_gradients_of_exactly_zero():
@@ -99,6 +153,7 @@ def test_ids_beyond_int32_are_skipped():
     [
         ({"x": np.ones((1, 3, 24), "bfloat16")}, ValueError, r"reshape it to \(tokens, hidden\)"),
         ({"w_down": np.ones((4, 10, 24), "bfloat16")}, ValueError, "transposed=True"),
+        ({"transposed": True}, ValueError, "needs transposed=False"),
         ({"w_down": np.ones((4, 24, 10), "f4")}, TypeError, "w_down has dtype float32"),
         ({"expert_ids": np.ones((3, 2), "f4")}, TypeError, "expert_ids has dtype"),
         ({"expert_weights": np.ones((3, 1), "f4")}, ValueError, r"must be \(3, 2\)"),

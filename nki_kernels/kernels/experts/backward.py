@@ -23,7 +23,7 @@ from ..matmul.epilogue import Epilogue
 from ..matmul.main_loop import main_loop
 from ..matmul.operands import Operand
 from ..tiles import ceil_div, new_block
-from .combine import combine
+from .combine import Choices, combine
 from .forward import zero_skipped
 from .gradients import Gradients, Kept, Rows
 from .mlp import Weight, panel_steps
@@ -51,15 +51,15 @@ def moe_backward_kernel(
     (pairs, inner), held = gate.shape, HeldExperts(w_down.shape[0], held_ids)
     results = {name: _shared(shape, dtype) for name, shape, dtype in schedule.results}
     made, order = _shared((pairs, 3 * inner + 2), x.dtype), SortedPairs(ids, held, weights)
-    rows = Rows(gate, up, results["dexpert_weights"], made)
+    rows, choices = Rows(gate, up, results["dexpert_weights"], made), Choices(ids, held)
     _middle_gradients(rows, d_out, Weight(w_down, w_down_scales), down_bias, order, schedule)
     zero_skipped(rows.d_weights, order)
     barrier(made)
     if "dx" in results:
-        terms = _shared((pairs, x.shape[1]), results["dx"].dtype)
+        terms = _shared((pairs, x.shape[1]), schedule.terms.dtype)
         gate_up = Weight(w_gate_up, w_gate_up_scales)
         _token_gradients(terms, made[:, 0 : 2 * inner], gate_up, order, schedule)
-        combine(results["dx"], terms, ids, held)
+        combine(results["dx"], terms, choices)
     edges = pairwise((0, 2 * inner, 3 * inner, 3 * inner + 1, 3 * inner + 2))
     d_gate_up, middle, ones, factors = ((made[:, start:stop], OWN_IDS) for start, stop in edges)
     way = -1 if schedule.experts.transposed else 1

@@ -23,11 +23,6 @@ def numbered(rows: int, columns: int, first: int = 0) -> nl.NkiTensor:
     return numbers
 
 
-def tally(counts: nl.NkiTensor, numbers: nl.NkiTensor, ids: nl.NkiTensor) -> None:
-    """In each row, add 1 to the column whose number is that row's one id."""
-    nisa.scalar_tensor_tensor(counts, numbers, nl.equal, ids, nl.add, counts)
-
-
 def spread(
     numbers: nl.NkiTensor, ids: nl.NkiTensor, values: nl.NkiTensor | None = None
 ) -> nl.NkiTensor:
@@ -36,7 +31,7 @@ def spread(
     for index in range(ids.shape[1]):
         one = slice(index, index + 1)
         if values is None:
-            tally(sums, numbers, ids[:, one])
+            nisa.scalar_tensor_tensor(sums, numbers, nl.equal, ids[:, one], nl.add, sums)
         else:
             terms = new_tile(numbers.shape)
             nisa.tensor_scalar(
@@ -52,6 +47,13 @@ def selected(x: nl.NkiTensor, flags: nl.NkiTensor, otherwise: float) -> nl.NkiTe
     copy_tile(predicate, flags)
     nisa.tensor_copy_predicated(dst=result, src=x, predicate=predicate.reshape(x.shape))
     return result
+
+
+def gathered(x: nl.NkiTensor, places: nl.NkiTensor) -> nl.NkiTensor:
+    """Each row's elements at its own uint32 `places`."""
+    found = new_tile(places.shape)
+    nisa.nc_n_gather(dst=found, data=x, indices=places)
+    return found
 
 
 def reduced(x: nl.NkiTensor, op: Any) -> nl.NkiTensor:

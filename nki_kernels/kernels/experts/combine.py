@@ -13,13 +13,23 @@ from typing import NamedTuple
 import nki.isa as nisa
 import nki.language as nl
 
-from ..grouped.groups import computed
+from ..grouped.groups import computed, integers
 from ..grouped.rows import clear, gather
 from ..pipeline import run_pipeline
-from ..tiles import TILE, Span, ceil_div, core_share, load_tile, new_tile, spans
-from .choices import selected
-from .pairs import HeldExperts, barrier, pair_numbers
-from .records import COMBINED_COLUMNS
+from ..tiles import (
+    TILE,
+    Span,
+    ceil_div,
+    core_share,
+    itemsize,
+    load_block,
+    load_tile,
+    new_tile,
+    spans,
+)
+from .choices import filled, selected
+from .pairs import HeldExperts, barrier
+from .records import COMBINED_BYTES
 
 AHEAD = 6
 
@@ -32,28 +42,50 @@ class _Step(NamedTuple):
     total: nl.NkiTensor
 
 
+class Choices:
+    """The `pairs` and any `weights` of this core's tokens, as blocks. Load them early.
+
+    A skipped pair is out of bounds, and has a weight of 0.
+    """
+
+    def __init__(
+        self, ids: nl.NkiTensor, held: HeldExperts, weights: nl.NkiTensor | None = None
+    ) -> None:
+        (tokens, top_k), self.own = ids.shape, core_share(ids.shape[0])
+        self.shape = (TILE, max(1, ceil_div(self.own.size, TILE)), top_k)
+        is_held = computed(held.places(self._loaded(ids, nl.int32)), nl.less, held.count)
+        numbers, pattern = new_tile(self.shape), [[TILE * top_k, self.shape[1]], [1, top_k]]
+        nisa.iota(numbers, pattern, offset=self.own.start * top_k, channel_multiplier=top_k)
+        self.pairs = integers(selected(numbers, is_held, tokens * top_k), nl.uint32)
+        self.weights = None
+        if weights is not None:
+            self.weights = selected(self._loaded(weights, nl.float32), is_held, 0.0)
+
+    def of(self, block: nl.NkiTensor, step: _Step) -> nl.NkiTensor:
+        tile = (step.rows.start - self.own.start) // TILE
+        return block[0 : step.rows.size, tile, step.slot : step.slot + 1]
+
+    def _loaded(self, by_token: nl.NkiTensor, dtype: str) -> nl.NkiTensor:
+        block = filled(self.shape, 0, dtype)
+        if self.own.size:
+            load_block(block, by_token[self.own.slice])
+        return block
+
+
 def combine(
-    out: nl.NkiTensor,
-    terms: nl.NkiTensor,
-    ids: nl.NkiTensor,
-    held: HeldExperts,
-    weights: nl.NkiTensor | None = None,
-    residual: nl.NkiTensor | None = None,
+    out: nl.NkiTensor, terms: nl.NkiTensor, choices: Choices, residual: nl.NkiTensor | None = None
 ) -> None:
-    """All are in HBM. Both cores have written `terms`, which has a row for each pair."""
-    top_k, choices = ids.shape[1], {}
+    """The arrays are in HBM. Both cores have written `terms`, which has a row for each pair."""
+    top_k = choices.shape[2]
 
     def load(step: _Step) -> None:
-        if step.slot == step.columns.start == 0:
-            choices[step.rows] = _load_choices(step.rows, ids, weights, held)
-        pairs = choices[step.rows][0][:, step.slot : step.slot + 1]
         clear(step.landing, "gpsimd")
-        gather(step.landing, terms[:, step.columns.slice], pairs)
+        gather(step.landing, terms[:, step.columns.slice], choices.of(choices.pairs, step))
 
     def add(step: _Step) -> None:
         rows, columns, slot, landing, total = step
-        term, factors = landing[:, 0], choices[rows][1]
-        factor = 1.0 if factors is None else factors[:, slot : slot + 1]
+        term = landing[:, 0]
+        factor = 1.0 if choices.weights is None else choices.of(choices.weights, step)
         result = new_tile(total.shape, out.dtype) if slot == top_k - 1 else total
         if slot == 0 and residual is None:
             nisa.activation(dst=result, op=nl.copy, data=term, scale=factor)
@@ -72,24 +104,10 @@ def combine(
 
 
 def _steps(shape: tuple[int, int], top_k: int, dtype: str) -> Iterator[_Step]:
-    own, width = core_share(shape[0]), ceil_div(shape[1], ceil_div(shape[1], COMBINED_COLUMNS))
+    own, panels = core_share(shape[0]), ceil_div(shape[1] * itemsize(dtype), COMBINED_BYTES)
     for rows in spans(own.start, own.stop, TILE):
-        for columns in spans(0, shape[1], width):
+        for columns in spans(0, shape[1], ceil_div(shape[1], panels)):
             total = new_tile((rows.size, columns.size))
             for slot in range(top_k):
                 landing = new_tile((rows.size, 1, columns.size), dtype)
                 yield _Step(rows, columns, slot, landing, total)
-
-
-def _load_choices(
-    rows: Span, ids: nl.NkiTensor, weights: nl.NkiTensor | None, held: HeldExperts
-) -> tuple[nl.NkiTensor, nl.NkiTensor | None]:
-    """These tokens' pairs and weights. A skipped pair is out of bounds, and has a weight of 0."""
-    tokens, top_k = ids.shape
-    is_held = computed(held.places(load_tile(ids[rows.slice])), nl.less, held.count)
-    numbers = pair_numbers(rows.start * top_k, rows.size, top_k)
-    pairs = new_tile(numbers.shape, nl.uint32)
-    nisa.tensor_copy(dst=pairs, src=selected(numbers, is_held, tokens * top_k))
-    if weights is None:
-        return pairs, None
-    return pairs, selected(load_tile(weights[rows.slice], nl.float32), is_held, 0.0)

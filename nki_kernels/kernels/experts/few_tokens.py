@@ -46,7 +46,7 @@ def few_tokens_kernel(
 ) -> nl.NkiTensor:
     """It takes what `moe_kernel` does."""
     held, rows = HeldExperts(w_down.shape[0], held_ids), span(0, x.shape[0])
-    out = nl.ndarray(x.shape, dtype=schedule.out.dtype, buffer=nl.shared_hbm)
+    out = nl.ndarray(x.shape, dtype=schedule.out_dtype, buffer=nl.shared_hbm)
     experts = held.places(load_tile(ids))
     pairs = [] if schedule.passes else _pair_blocks(ids, experts, held)
     tokens = Tokens(x, rows.size, buffers=1).block(rows)

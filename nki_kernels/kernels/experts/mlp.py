@@ -14,11 +14,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import chain
+from itertools import chain, cycle
 from typing import Any, NamedTuple
 
 import nki.language as nl
 
+from ..grouped.biased import BiasedMatrices, end_in_ones
 from ..grouped.rows import GroupMatrices
 from ..matmul.epilogue import Epilogue
 from ..matmul.gated import gated_sinks
@@ -28,17 +29,20 @@ from ..matmul.partition import Block, Tile
 from ..matmul.results import Sink, Tee
 from ..matmul.scales import Scales
 from ..matmul.schedule import Stream
-from ..tiles import TILE, Span, copy_tile, new_block, span, spans, transpose_block
+from ..tiles import TILE, Span, copy_tile, new_block, new_ring, span, spans, transpose_block
 from .records import Experts, MlpSchedule
 
 
 class Weight(NamedTuple):
-    """A matrix for each expert, in HBM. Codes of 8 bits have `scales`."""
+    """A matrix for each expert, in HBM. Codes of 8 bits have `scales`. A `bias` is a last row."""
 
     matrices: nl.NkiTensor
     scales: nl.NkiTensor | None
+    bias: nl.NkiTensor | None = None
 
     def operand(self, stream: Stream) -> Operand:
+        if self.bias is not None:
+            return BiasedMatrices(self.matrices, stream, self.bias)
         return GroupMatrices(self.matrices, stream, self.scales)
 
 
@@ -77,6 +81,8 @@ def run_experts(
 ) -> None:
     """`savers` make a further sink for each half's product, which is to apply those terms."""
     experts, height = schedule.experts, blocks[0].rows.size
+    hidden = experts.hidden + (w_gate_up.bias is not None)
+    inner = experts.inner + (w_down.bias is not None)
     gate_up, down = w_gate_up.operand(schedule.gate_up), w_down.operand(schedule.down)
     sources = [_HalfOperand(gate_up, half) for half in halves(experts)]
     terms = [_HalfTerms(**vars(gate_up_terms), half=half) for half in halves(experts)]
@@ -85,18 +91,20 @@ def run_experts(
     def first_steps(block: Block, middle: _Middle) -> Iterator[ProductStep]:
         sinks: Sequence[Sink] = gated_sinks(middle, experts.gating, height, schedule.panel, *terms)
         sinks = list(map(Tee, copies, sinks)) if copies else sinks
-        sizes = experts.hidden, schedule.gate_up.depth, experts.inner, schedule.panel
+        sizes = hidden, schedule.gate_up.depth, experts.inner, schedule.panel
         both = [panel_steps(block, x, *each, *sizes) for each in zip(sources, sinks, strict=True)]
         return chain.from_iterable(zip(*both, strict=True))
 
+    middles = new_ring(min(len(blocks), 2), inner, height, schedule.dtype)
+    for buffer in middles if w_down.bias is not None else ():
+        end_in_ones(buffer)
     steps: list[ProductStep] = []
     waiting: list[ProductStep] = []
-    for block in blocks:
-        middle = _Middle(new_block(experts.inner, height, schedule.dtype))
+    for block, middle in zip(blocks, cycle(map(_Middle, middles))):
         steps += [*first_steps(block, middle), *waiting]
-        sizes = experts.inner, schedule.down.depth, experts.hidden, schedule.down.width
+        sizes = inner, schedule.down.depth, experts.hidden, schedule.down.width
         waiting = panel_steps(block, middle, down, sink, *sizes)
-    main_loop(steps + waiting, schedule.gate_up.prefetch)
+    main_loop(steps + waiting, schedule.prefetch)
 
 
 def panel_steps(

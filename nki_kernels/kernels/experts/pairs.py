@@ -2,9 +2,9 @@
 
 A counting sort lists the pairs by expert. Each partition of each core takes a run of them:
 
-    for each place in the runs:     count the expert there
+    count each run's pairs by expert
     sum the counts of the experts, cores and partitions before: where each run's pairs go
-    for each place in the runs:     scatter the pair there, and count on
+    for each place in the runs:     scatter the pair there, after the run's earlier ones
 
 Nothing depends on timing, so the order is the same every time.
 """
@@ -14,7 +14,7 @@ from __future__ import annotations
 import nki.isa as nisa
 import nki.language as nl
 
-from ..grouped.groups import Groups, combined, computed, quotients
+from ..grouped.groups import Groups, combined, computed, integers, quotients
 from ..grouped.rows import gather, scatter
 from ..grouped.table import GroupBlock
 from ..tiles import (
@@ -28,11 +28,14 @@ from ..tiles import (
     new_accumulator,
     new_tile,
     spans,
+    swap_tiles,
 )
-from .choices import filled, numbered, tally
+from .choices import filled, gathered, numbered
 
 PAIR, TOKEN, WEIGHT = range(3)
 """The fields of an entry of the sorted list. The last is the bits of a float32."""
+SCATTERED_TOGETHER = 4
+"""The places whose rows are worked out at once."""
 
 
 class HeldExperts:
@@ -66,23 +69,20 @@ class SortedPairs:
         self._looked_up: dict[int, tuple[nl.NkiTensor, nl.NkiTensor]] = {}
         own = core_share(self.count)
         run = max(1, ceil_div(own.size, TILE))
+        numbers = pair_numbers(own.start, TILE, run)
         experts = held.places(_in_runs(ids, own, run, nl.int32))
-        columns = [
-            experts[0 : ceil_div(own.size - place, run), place : place + 1]
-            for place in range(min(run, own.size))
-        ]
-        numbers, counts = numbered(TILE, held.count + 1), filled((TILE, held.count + 1), 0.0)
-        for column in columns:
-            tally(counts[0 : column.shape[0]], numbers[0 : column.shape[0]], column)
-        before, sizes = _sums(counts)
+        # What fills up the runs comes after even the skipped pairs, and so out of bounds.
+        filling = computed(numbers, nl.greater_equal, own.stop, nl.multiply, held.count + 1)
+        experts = combined(experts, nl.maximum, filling)
+        before, sizes = _sums(_counts(experts, held.count + 2))
         everyone = Groups(sizes, self.count)
         self.groups = everyone.first(held.count)
-        entries = _entries(own.start, run, ids.shape[1])
+        entries = _entries(numbers, ids.shape[1])
         if weights is not None:
             copy_tile(
                 entries.view(nl.float32)[:, :, WEIGHT], _in_runs(weights, own, run, nl.float32)
             )
-        self._scatter(entries, columns, numbers, combined(everyone.starts, nl.add, before))
+        self._scatter(entries, experts, combined(everyone.starts, nl.add, before))
         barrier(self.entries)
 
     def pairs(self, block: GroupBlock) -> nl.NkiTensor:
@@ -109,22 +109,18 @@ class SortedPairs:
             self._looked_up[block.item] = block.row_ids, self.look_up(block.row_ids)
         return self._looked_up[block.item][1]
 
-    def _scatter(
-        self,
-        entries: nl.NkiTensor,
-        columns: list[nl.NkiTensor],
-        numbers: nl.NkiTensor,
-        next_rows: nl.NkiTensor,
-    ) -> None:
-        for place, column in enumerate(columns):
-            used = slice(0, column.shape[0])
-            row, row_id = new_tile(column.shape), new_tile(column.shape, nl.uint32)
-            operands = numbers[used], nl.equal, column, nl.multiply, next_rows[used]
-            terms = new_tile(numbers[used].shape)
-            nisa.scalar_tensor_tensor(terms, *operands, reduce_op=nl.add, reduce_res=row)
-            tally(next_rows[used], numbers[used], column)
-            copy_tile(row_id, row)
-            scatter(self.entries, entries[used, place : place + 1], row_id)
+    def _scatter(self, entries: nl.NkiTensor, experts: nl.NkiTensor, starts: nl.NkiTensor) -> None:
+        """`starts` has the row of each run's first pair for each expert."""
+        firsts, ranks = gathered(starts, integers(experts, nl.uint32)), new_tile(experts.shape)
+        for some in spans(0, experts.shape[1], SCATTERED_TOGETHER):
+            for place in range(some.start, some.stop):
+                so_far, own = experts[:, 0 : place + 1], slice(place, place + 1)
+                operands = so_far, nl.equal, experts[:, own], nl.add, ranks[:, own]
+                nisa.tensor_scalar_reduce(new_tile(so_far.shape), *operands)
+            rows = new_tile((TILE, some.size), nl.uint32)
+            operands = ranks[:, some.slice], nl.subtract, 1, nl.add, firsts[:, some.slice]
+            nisa.scalar_tensor_tensor(rows, *operands)
+            scatter(self.entries, entries[:, some.slice], rows)
 
 
 def barrier(shared: nl.NkiTensor) -> None:
@@ -151,11 +147,28 @@ def _in_runs(by_pair: nl.NkiTensor, own: Span, run: int, dtype: str) -> nl.NkiTe
     return runs
 
 
-def _entries(first: int, run: int, top_k: int) -> nl.NkiTensor:
-    entries, pairs = filled((TILE, run, 3), 0, nl.uint32), pair_numbers(first, TILE, run)
+def _entries(pairs: nl.NkiTensor, top_k: int) -> nl.NkiTensor:
+    entries = filled((*pairs.shape, 3), 0, nl.uint32)
     copy_tile(entries[:, :, PAIR], pairs)
     copy_tile(entries[:, :, TOKEN], quotients(pairs, top_k))
     return entries
+
+
+def _counts(experts: nl.NkiTensor, count: int) -> nl.NkiTensor:
+    """How often each row has each number. The vector engine marks them, and PSUM adds the marks."""
+    counts, identity = new_tile((TILE, count)), new_tile((TILE, TILE), nl.bfloat16)
+    nisa.tensor_scalar(identity, numbered(TILE, TILE), nl.equal, pair_numbers(0, TILE, 1))
+    for some in spans(0, count, BANK):
+        numbers = numbered(TILE, some.size, some.start).expand_dim(1)
+        counts_psum = new_accumulator(TILE, some.size)
+        for places in spans(0, experts.shape[1], 2 * BANK // some.size):
+            marks = new_tile((TILE, places.size, some.size), nl.bfloat16)
+            chosen = experts[:, places.slice].expand_dim(2).broadcast(2, some.size)
+            nisa.tensor_tensor(marks, chosen, numbers.broadcast(1, places.size), nl.equal)
+            for place in range(places.size):
+                nisa.nc_matmul(dst=counts_psum, stationary=identity, moving=marks[:, place])
+        copy_tile(counts[:, some.slice], counts_psum)
+    return counts
 
 
 def _sums(counts: nl.NkiTensor) -> tuple[nl.NkiTensor, nl.NkiTensor]:
@@ -164,9 +177,9 @@ def _sums(counts: nl.NkiTensor) -> tuple[nl.NkiTensor, nl.NkiTensor]:
     before, total = (sum_down(counts, each) for each in (is_earlier, filled((TILE, TILE), 1.0)))
     if nl.num_programs(0) == 1:
         return before, total
-    theirs, other = new_tile(total.shape), 1 - nl.program_id(0)
-    nisa.sendrecv(src=total, dst=theirs, send_to_rank=other, recv_from_rank=other, pipe_id=0)
-    return before if other else combined(before, nl.add, theirs), combined(total, nl.add, theirs)
+    theirs, is_first = new_tile(total.shape), nl.program_id(0) == 0
+    swap_tiles(theirs, total)
+    return before if is_first else combined(before, nl.add, theirs), combined(total, nl.add, theirs)
 
 
 def sum_down(counts: nl.NkiTensor, included: nl.NkiTensor) -> nl.NkiTensor:

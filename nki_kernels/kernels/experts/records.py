@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from ..grouped.schedule import OuterSchedule, Pass
 from ..matmul.gating import Gating
 from ..matmul.schedule import Stream, Strips
+from ..spans import ceil_div
 
-COMBINED_COLUMNS = 2048
-"""The most that one step of the sum over a token's experts takes."""
+COMBINED_BYTES = 8192
+"""The most of a row that one step of the sum over a token's experts takes."""
 
 
 @dataclass(frozen=True)
@@ -54,11 +55,21 @@ class MlpSchedule:
     dtype: str
     gate_up: Stream
     down: Stream
+    tracks: int = 0
+    """If so many experts stay in SBUF: see grouped/tracks.py."""
 
     @property
     def panel(self) -> int:
         """The inner columns that are gated at a time."""
         return self.gate_up.width // (2 if self.experts.interleaved else 1)
+
+    @property
+    def prefetch(self) -> int:
+        """In steps. A track's loads begin when its last block has ended."""
+        if not self.tracks:
+            return self.gate_up.prefetch
+        first = 2 * ceil_div(self.experts.inner, self.panel)
+        return (self.tracks - 1) * (first + ceil_div(self.experts.hidden, self.down.width))
 
 
 @dataclass(frozen=True)
@@ -67,7 +78,9 @@ class MoeSchedule:
     passes: tuple[Pass, ...]
     """With few tokens they gather nothing, and with very few there are none."""
     is_sorted: bool
+    out_dtype: str
     out: Strips
+    """Of the result, or if it is sorted, of the pairs' terms."""
     saved: Strips | None = None
 
 

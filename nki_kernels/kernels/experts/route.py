@@ -19,7 +19,7 @@ import nki.language as nl
 
 from ..spans import round_up
 from ..tiles import TILE, broadcast_row, copy_tile, core_share, load_tile, new_tile, spans
-from .choices import filled, numbered, reduced, selected, spread
+from .choices import filled, gathered, numbered, reduced, selected, spread
 from .records import Choice, Weighting
 
 EIGHT = 8
@@ -46,9 +46,9 @@ def route_kernel(
         x = load_tile(logits[rows.slice], nl.float32)
         chosen = _largest(_keys(x, bias_sbuf, choice), choice.top_k)
         if weighting.normalize:
-            shares = _shares(_gathered(x, chosen), weighting)
+            shares = _shares(gathered(x, chosen), weighting)
         else:
-            shares = _gathered(_shares(x, weighting), chosen)
+            shares = gathered(_shares(x, weighting), chosen)
         nisa.tensor_scalar(dst=shares, data=shares, op0=nl.multiply, operand0=weighting.scale)
         nisa.dma_copy(dst=weights[rows.slice], src=shares)
         nisa.dma_copy(dst=ids[rows.slice], src=chosen.view(nl.int32))
@@ -152,9 +152,3 @@ def _searchable(keys: nl.NkiTensor) -> nl.NkiTensor:
     padded = filled((keys.shape[0], EIGHT), -math.inf)
     copy_tile(padded[:, 0 : keys.shape[1]], keys)
     return padded
-
-
-def _gathered(x: nl.NkiTensor, places: nl.NkiTensor) -> nl.NkiTensor:
-    found = new_tile(places.shape)
-    nisa.nc_n_gather(dst=found, data=x, indices=places)
-    return found

@@ -64,9 +64,9 @@ def combined(first: nl.NkiTensor, op: object, second: nl.NkiTensor) -> nl.NkiTen
     return result
 
 
-def integers(tile: nl.NkiTensor) -> nl.NkiTensor:
-    """A copy in int32."""
-    result = new_tile(tile.shape, nl.int32)
+def integers(tile: nl.NkiTensor, dtype: str = nl.int32) -> nl.NkiTensor:
+    """A copy of whole numbers in that dtype."""
+    result = new_tile(tile.shape, dtype)
     copy_tile(result, tile)
     return result
 

@@ -104,7 +104,7 @@ def zero_rows(
     count = quotients(computed(count, nl.add, height - 1), height)
 
     def zero_next(_: object) -> None:
-        ids = ids_below(rows, stop, out.shape[0])
+        ids = ids_below(rows, stop.broadcast(1, rows.shape[1]), out.shape[0])
         ids = look_up(ids) if look_up else ids
         for across in spans(columns.start, columns.stop, ZEROED_COLUMNS):
             zeros = new_tile((TILE, 1, across.size), out.dtype)

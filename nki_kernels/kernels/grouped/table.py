@@ -44,7 +44,7 @@ class GroupBlock(Block):
     group: Any
     """A run-time scalar, which is 0 for an empty block."""
     group_or_none: Any
-    """The same, but out of bounds for an empty block."""
+    """The same, but out of bounds for a block that loads no matrix, such as an empty one."""
     row_ids: nl.NkiTensor
     """(128, tiles) uint32. Those past the group's end are out of bounds, so a DMA skips them."""
 
@@ -73,11 +73,7 @@ class BlockTable(Generic[AnyPass]):
         slots = groups.rows // self.tallest + listed + max(each.unroll for each in passes)
         self.entries = nl.ndarray((slots, len(FIELDS)), dtype=nl.float32, buffer=nl.private_hbm)
         self._choice = choice or (nl.greater, 0)
-        chosen = computed(groups.sizes, *self._choice)
-        before_last = computed(groups.sizes, nl.subtract, 1, nl.maximum, 0)
-        self._full = combined(quotients(before_last, self.tallest), nl.multiply, chosen)
-        self._full_ends = running_sums(self._full)
-        self._last_slots, self._ends = self._place_last_blocks(chosen)
+        self._place_blocks()
         for some in spans(0, slots, TILE):
             nisa.dma_copy(dst=self.entries[some.slice], src=self._entries(some)[0 : some.size])
 
@@ -133,6 +129,13 @@ class BlockTable(Generic[AnyPass]):
         needed = min(each.height for each in self.passes if each.height > rest)
         return used * (full + (needed >= height)) * ((size > bound) == (test is nl.greater))
 
+    def _place_blocks(self) -> None:
+        chosen = computed(self.groups.sizes, *self._choice)
+        before_last = computed(self.groups.sizes, nl.subtract, 1, nl.maximum, 0)
+        self._full = combined(quotients(before_last, self.tallest), nl.multiply, chosen)
+        self._full_ends = running_sums(self._full)
+        self._last_slots, self._ends = self._place_last_blocks(chosen)
+
     def _place_last_blocks(self, chosen: nl.NkiTensor) -> tuple[nl.NkiTensor, dict[int, Any]]:
         """1 + the slot of each group's last block, or 0; and where each height's slots end."""
         rest = combined(self.groups.sizes, nl.subtract, self._rows_of(self._full))
@@ -178,7 +181,8 @@ class BlockTable(Generic[AnyPass]):
         broadcast_row(loaded, self.entries[nl.ds(first_slot, count)].reshape((1, loaded.shape[1])))
         entries = loaded.reshape_dim(1, (count, len(FIELDS)))
         groups = integers(computed(entries[0:1, :, GROUP], nl.maximum, 0))
-        or_none, offsets = integers(entries[0:1, :, GROUP]), row_offsets(height)
+        or_none = integers(self._to_load(entries[0:1, :, GROUP]))
+        row_ids = self._row_ids(entries, height)
         return [
             GroupBlock(
                 batch=(count,),
@@ -188,21 +192,29 @@ class BlockTable(Generic[AnyPass]):
                 entry=entries[:, index],
                 group=nisa.scalar_load(groups[:, index : index + 1]),
                 group_or_none=nisa.scalar_load(or_none[:, index : index + 1]),
-                row_ids=self._row_ids(entries[:, index], offsets),
+                row_ids=row_ids[:, index],
             )
             for index in range(count)
         ]
 
-    def _row_ids(self, entry: nl.NkiTensor, offsets: nl.NkiTensor) -> nl.NkiTensor:
-        rows = computed(offsets, nl.add, field_of(entry, FIRST))
-        return ids_below(rows, field_of(entry, STOP), self.groups.rows)
+    def _to_load(self, groups: nl.NkiTensor) -> nl.NkiTensor:
+        """From a row with the groups of an iteration's blocks, their `group_or_none`."""
+        return groups
+
+    def _row_ids(self, entries: nl.NkiTensor, height: int) -> nl.NkiTensor:
+        """(128, blocks, tiles). For all blocks at once, as the first one has to wait for it."""
+        offsets = row_offsets(height).expand_dim(1).broadcast(1, entries.shape[1])
+        first, stop = (
+            entries[:, :, field : field + 1].broadcast(2, offsets.shape[2])
+            for field in (FIRST, STOP)
+        )
+        return ids_below(combined(offsets, nl.add, first), stop, self.groups.rows)
 
 
 def ids_below(rows: nl.NkiTensor, stop: nl.NkiTensor, bound: int) -> nl.NkiTensor:
     """Numbers of rows as uint32, where those from `stop` on are `bound` or more."""
-    past = computed(rows, nl.greater_equal, stop, nl.multiply, bound)
-    ids = new_tile(rows.shape, nl.uint32)
-    nisa.tensor_tensor(dst=ids, data1=rows, data2=past, op=nl.maximum)
+    is_past, ids = combined(rows, nl.greater_equal, stop), new_tile(rows.shape, nl.uint32)
+    nisa.scalar_tensor_tensor(ids, is_past, nl.multiply, bound, nl.maximum, rows)
     return ids
 
 

@@ -14,12 +14,15 @@ from nki_kernels.core.op import Call, Positions
 from nki_kernels.core.partition import split
 from nki_kernels.ops.matmul.weights import check_weight, format_of, stored
 from nki_kernels.ops.mlp.arguments import check_gating
+from nki_kernels.runtime.launches import note_assumption
 
 MAX_HIDDEN = 2**14
 """A tile of whole tokens must fit on chip."""
 MAX_TOP_K = 1024
 MAX_ID = 2**23
 """The kernels compare ids in float32."""
+MOST_DRAWN = 2**24
+"""Choices, for a profile that has none."""
 LONGEST = {"experts": 1024}
 CUTS = [{"m": 32 * PARTITIONS}, {"inner": PARTITIONS}, {"experts": 1}, {"m": 1}]
 ID_DTYPES = ("int32", "int64", "int16", "int8", "uint32", "uint16", "uint8")
@@ -51,6 +54,8 @@ def check_moe(given: Mapping[str, Any], *like_x: str, **floats: Array | None) ->
     arguments |= {name: checks.flag(name, given[name]) for name in ("transposed", "interleaved")}
     check_shapes(arguments)
     arguments["held_ids"] = _checked_held(arguments["held_ids"], arrays["w_down"].shape[0])
+    if isinstance(arrays["x"], Spec) and isinstance(arguments["expert_ids"], Spec):
+        arguments["expert_ids"] = _typical_ids(arguments["expert_ids"], arguments["held_ids"])
     if not (arguments["transposed"] and format_of(arguments["w_gate_up"])):
         arguments |= in_halves(arguments)
     elif getattr(given["mesh"], "inner", 1) > 1:
@@ -94,12 +99,12 @@ def check_shapes(arguments: Mapping[str, Any]) -> None:
     }
     for name, shape in expected.items():
         if arguments.get(name) is not None and tuple(arguments[name].shape) != shape:
-            other_way = "(in, out) needs transposed=True" * (not arguments["transposed"])
+            way = "(out, in)" if arguments["transposed"] else "(in, out)"
+            hint = f". A weight stored as {way} needs transposed={not arguments['transposed']}"
             raise ValueError(
                 f"{name} has shape {tuple(arguments[name].shape)}: for x of shape {tuple(x.shape)} "
                 f"and {count} experts with {inner} inner columns it must be {shape}"
-                + f". A weight stored as {other_way}"
-                * bool(other_way and name in WEIGHTS)
+                + (hint if name in WEIGHTS else "")
             )
 
 
@@ -190,6 +195,15 @@ def _checked_held(held: Array | None, count: int) -> Array:
             "such as np.arange(32, 64)"
         )
     return held
+
+
+def _typical_ids(ids: Spec, held: Array) -> Array:
+    """For a profile. Without values it would count every row and weight that a kernel skips."""
+    if not isinstance(held, np.ndarray) or not held.size or not 0 < ids.size <= MOST_DRAWN:
+        return ids
+    note_assumption("each token chooses its experts at random, and all are as likely")
+    first = np.random.default_rng(0).integers(held.size, size=(ids.shape[0], 1), dtype=np.int32)
+    return held.take(first + np.arange(ids.shape[1], dtype=np.int32), mode="wrap")
 
 
 def _halves(arguments: Mapping[str, Any], inner: Any) -> Names:

@@ -10,7 +10,8 @@ from nki_kernels.core.op import Arrays, Call, Op, Priced, Work
 from nki_kernels.kernels.experts.records import BackwardSchedule
 from nki_kernels.ops.experts import arguments as shared
 from nki_kernels.ops.experts import cases
-from nki_kernels.ops.experts.plan import MoeProblem, backward_plan
+from nki_kernels.ops.experts.backward_plan import backward_plan
+from nki_kernels.ops.experts.plan import MoeProblem
 from nki_kernels.ops.matmul.weights import format_of
 from nki_kernels.ops.mlp.arguments import GATING_SCHEMA
 from nki_kernels.ops.rows.sums import SUM

@@ -10,7 +10,8 @@ from nki_kernels.core.op import Arrays, Call, Op, Priced, Reduction, Work
 from nki_kernels.kernels.experts.records import MoeSchedule
 from nki_kernels.ops.experts import arguments as shared
 from nki_kernels.ops.experts import cases
-from nki_kernels.ops.experts.plan import MoeProblem, forward_plan
+from nki_kernels.ops.experts.forward_plan import forward_plan
+from nki_kernels.ops.experts.plan import MoeProblem
 from nki_kernels.ops.mlp.arguments import GATING_SCHEMA
 from nki_kernels.ops.rows.sums import SUM, sum_partials
 from nki_kernels.runtime.kernel import load
