@@ -8,6 +8,7 @@ an argument comes directly after the tensors.
 import functools
 import itertools
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -47,7 +48,7 @@ def _rules(op: Op, *args: Any) -> list[Rule]:
             continue
         if counter and not _groups_stay_whole(size, sizes[counter], args[0].mesh.shape):
             continue
-        if axis in multiples and not _divides_evenly(size, args[0].mesh.shape):
+        if axis in multiples and size % _shards_along(axis, axes, arguments):
             continue
         names = {axis, counter} - {None}
         outputs = [_output(op, result, arguments, names) for result in op.results(arguments)]
@@ -80,6 +81,17 @@ def _output(op: Op, result: str, arguments: Arguments, names: set[str | None]) -
     reduction = op.reduction
     is_sum = reduction and all(arguments.get(name) is None for name in reduction.deferred)
     return Partial() if is_sum and dtype in (torch.float32, arguments.get("out_dtype")) else None
+
+
+def _shards_along(axis: str, axes: Mapping[str, tuple], arguments: Arguments) -> int:
+    """How many parts the operands have that axis in, as they come."""
+    ways = {
+        dimension: arguments[name].mesh.size(dimension)
+        for name, own in axes.items()
+        for dimension, place in enumerate(arguments[name].placements)
+        if hasattr(place, "dim") and own[place.dim] == axis
+    }
+    return math.prod(ways.values())
 
 
 def _divides_evenly(size: int, mesh: tuple[int, ...]) -> bool:

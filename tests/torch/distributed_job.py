@@ -313,6 +313,18 @@ def qkv():
         (Shard(1), [WHOLE] * 9, None),
     ):
         check(mesh, ours, stock, tensors, [[place] for place in (of_x, *others)], result)
+    both = [[Shard(0), WHOLE], *([WHOLE, place] for place in by_heads)]
+    on_grid = functools.partial(
+        mixed, nkt.qkv_projection, *spread(grid(), tables, [[WHOLE] * 2] * 2)
+    )
+    check(
+        grid(),
+        on_grid,
+        stock,
+        qkv_tensors((4, 8, 12), 4, 2, 4, *EVERY_TERM),
+        both,
+        [Shard(0), Shard(1)],
+    )
     for kv_heads in (1, 3):  # The weights' shards don't end where their heads do.
         x, *weights = qkv_tensors((2, 3, 12), 2 * kv_heads, kv_heads, 4)
         shards = spread(mesh, [x, *weights], [[WHOLE], *[[Shard(0)]] * 3])
@@ -444,6 +456,34 @@ def cross_entropy():
     with CommDebugMode() as traffic:
         nkt.linear_cross_entropy(*shards, labels)
     assert traffic.get_total_counts() == 1
+
+    x, weight = (each.bfloat16() for each in tensors[:2])
+    codes = nkt.quantize(*spread(line(), [weight], [[rows]]), "int8")
+    (shard,) = spread(line(), [x.requires_grad_()], [[WHOLE]])
+    stock = functools.partial(plain_cross_entropy, weight=weight.double(), labels=labels)
+    loss, (expected, dx) = (
+        nkt.linear_cross_entropy(shard, codes, labels),
+        value_and_gradients(stock, [x.double()]),
+    )
+    assert_close(loss.full_tensor(), expected, BF16)
+    assert_close(torch.autograd.grad(-1.5 * loss, shard)[0].full_tensor(), dx)
+
+    def z_loss(x, weight):
+        return sum(nkt.linear_cross_entropy(x, weight, labels, reduction="none", return_lse=True))
+
+    def stock_z_loss(x, weight):
+        return plain_cross_entropy(x, weight, labels, reduction="none") + (x @ weight.T).logsumexp(
+            -1
+        )
+
+    for of_x, of_weight in (([rows, WHOLE], [rows, rows]), ([rows, Shard(1)], [WHOLE, rows])):
+        check(grid(), z_loss, stock_z_loss, tensors[:2], [of_x, of_weight])
+    few = [tensors[0], tensors[1][:3]]  # The last device has no class.
+    pair = (
+        functools.partial(f, labels=labels % 3)
+        for f in (nkt.linear_cross_entropy, plain_cross_entropy)
+    )
+    check(line(), *pair, few, [[WHOLE], [rows]])
 
 
 def death():
