@@ -1,23 +1,16 @@
 """Attention forward, beside nki-library's `attention_cte`."""
 
-import re
-import shutil
 from collections.abc import Sequence
 from functools import partial
-from pathlib import Path
 from statistics import geometric_mean
 from typing import Any, NamedTuple
 
 import nki_kernels as nk
 from bench.harness import LIBRARY, Job, Plot, Section, Table, Target, bars
 from bench.peers import Peers
-from bench.points import listed
-from bench.published import launch_of
-from nki_kernels.runtime.kernel import Kernel
 from nki_kernels.runtime.profiling import launches_of, report_of
 
 PEER_FILE = "src/nkilib_src/nkilib/core/attention/attention_cte.py"
-CONST_MAX_FILE = "src/nkilib_src/nkilib/experimental/attention/attention_const_max.py"
 
 
 class Shape(NamedTuple):
@@ -66,8 +59,6 @@ COSTS = {
     "full `mask` for each head": 1.4,
     "`bias` for each head": 1.4,
 }
-CONST_MAX_US = 3260
-"""At `VIDEO`, from the note on `wan_cmax_7854` in measurements.json."""
 
 
 def ours(shape: Shape, target: str = "trn2", dtype: str = "bfloat16", **options: Any) -> Job:
@@ -81,17 +72,6 @@ def theirs(shape: Shape, peers: Peers) -> Job:
     kv = nk.Spec((shape.kv_heads, shape.length, shape.dim), "bfloat16")
     options = {"scale": shape.dim**-0.5, "causal_mask": shape.causal, "tp_q": True, "tp_k": True}
     return Job(partial(kernel, q, kv, kv, **options), shape.lnc, peer=True)
-
-
-def const_max_kernel(peers: Peers) -> Kernel:
-    """`attention_const_max`, with its imports from the library turned to our stand-ins."""
-    stand_ins = Path(__file__).with_name("const_max_imports.py")
-    text = peers.path("nki-library-ba202cf", CONST_MAX_FILE).read_text(encoding="utf-8")
-    text = text.replace("from .. import neurotile", f"import {stand_ins.stem}")
-    text = re.sub(r"^from \.\S+", f"from {stand_ins.stem}", text, flags=re.MULTILINE)
-    file = peers.scratch_file("attention_const_max", text)
-    shutil.copy(stand_ins, file.parent)
-    return nk.load(f"{file}:attention_const_max")
 
 
 def _options() -> tuple[Table, list[Target]]:
@@ -164,30 +144,6 @@ def _paths() -> tuple[Table, list[Target]]:
     ]
 
 
-def _without_maximum(peers: Peers) -> tuple[Table, list[Target]]:
-    """Beside two kernels that take a constant for the maximum, and have no guard."""
-    (point,) = (point for point in listed() if point.id == "wan_cmax_7854")
-    kernel, arguments = launch_of(point, peers)
-    peer = Job(partial(kernel, **arguments), peer=True).profile().latency_us
-    library = Job(partial(const_max_kernel(peers), **arguments), peer=True).profile().latency_us
-    own = ours(VIDEO).profile().latency_us
-    rows = [
-        ("`nk.attention`", f"{own:,.0f}", "none"),
-        ("`wan_cmax_7854`", f"{peer:,.0f}", f"{point.published_us:,.0f}"),
-        ("nki-library's `attention_const_max`", f"{library:,.0f}", f"{CONST_MAX_US:,}"),
-    ]
-    caption = (
-        f"At {VIDEO}. The times on a chip are the author's of `wan_cmax_7854`. "
-        "`attention_const_max` is that of nki-library at ba202cf, with stand-ins for its "
-        "`neurotile` package; our figure is from a transcription of its file. "
-        "Both peers get q and k already transposed"
-    )
-    return Table(caption, ("Kernel", "Modelled (us)", "Measured (us)"), rows), [
-        Target("Speed-up over `wan_cmax_7854`", peer / own, 1, "{:.2f}x"),
-        Target("Speed-up over `attention_const_max`", library / own, 1, "{:.2f}x"),
-    ]
-
-
 def _long_heads() -> tuple[Table, list[Target]]:
     rows, targets = [], []
     for shape in (Shape(1, 1, length, 128, causal=True, lnc=2) for length in (2**17, 2**18)):
@@ -229,7 +185,7 @@ def run(peers: Peers) -> Section:
     mean = geometric_mean(speedup[shape] for shape in ONE_CORE)
     windowed = ours(LONG, window=WINDOW).profile().latency_us / reports[LONG].latency_us
 
-    more = (_without_maximum(peers), _paths(), _options(), _long_heads(), _planner())
+    more = (_paths(), _options(), _long_heads(), _planner())
 
     def draw(figure: Any) -> None:
         shares: dict[str, Sequence[float]] = {
