@@ -1,6 +1,5 @@
 """`linear_cross_entropy` at Llama-3-8B's sizes, beside matmuls and nki-library's cross entropy."""
 
-import sys
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -75,11 +74,7 @@ def _scratch_bytes(call: Any) -> int:
 
 
 def _theirs(peers: Peers, entry: str, *arguments: nk.Spec) -> Report:
-    library = str(peers.path("nki-library", "src/nkilib_src"))
-    sys.path.insert(0, library)
-    try:
+    with peers.library_importable():
         kernel = nk.load(f"{Path(__file__).with_name('loss_entry.py')}:{entry}")
         jobs = (Job(partial(kernel, *arguments, *blocks), 2, peer=True) for blocks in PEER_BLOCKS)
         return fastest(jobs).profile()
-    finally:
-        sys.path.remove(library)

@@ -28,7 +28,8 @@ def run(peers: Peers) -> Section:
     for tokens, bound in SHARES.items():
         shares = []
         for name, ways in WAYS.items():
-            ours, theirs = _ours(tokens, INNER // ways), _theirs(peers, tokens, INNER // ways)
+            ours = _ours(tokens, INNER // ways)
+            theirs = library_report(peers, tokens, INNER // ways)
             shares.append(ours.roofline_share)
             rows.append(
                 (tokens, name, *_cells(ours, ours), ours.limiting_engine, *_cells(theirs, ours))
@@ -47,14 +48,14 @@ def _ours(tokens: int, inner: int) -> Report:
     return Job(partial(nk.gated_mlp, x, *weights, norm_weight=norm_weight, residual=x), 2).profile()
 
 
-def _theirs(peers: Peers, tokens: int, inner: int) -> Report | None:
+def library_report(peers: Peers, tokens: int, inner: int, codes: str = "NONE") -> Report | None:
+    """Under the fastest of its tilings. It fails as it looks for one that overflows SBUF."""
     kernel = nk.load(f"{peers.tree_at('nki-library', LIBRARY_2_29) / library_mlp.KERNEL}:mlp")
     types, reports = kernel.source.imported(simulated=True), []
     for tile_up, tile_down in product((True, False)[: 1 + (tokens < PROMPT)], repeat=2):
-        case = library_mlp.Case(1, tokens, HIDDEN, inner, "RMS_NORM", "NONE", False)
+        case = library_mlp.Case(1, tokens, HIDDEN, inner, "RMS_NORM", codes, False)
         case = replace(case, tile_up=tile_up, tile_down=tile_down)
         job = Job(partial(kernel, **library_mlp.arguments(case, types)), 2, peer=True)
-        # It has no tiling for some wide layers, and fails as it looks for one.
         with contextlib.suppress(AssertionError, ZeroDivisionError):
             reports.append(job.profile())
     return min(reports, key=lambda report: report.latency_us, default=None)

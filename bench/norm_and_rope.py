@@ -1,6 +1,5 @@
 """`rms_norm` and `rope` at Llama-3-8B's sizes, beside the roofline and nki-library."""
 
-import sys
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,7 +16,8 @@ SHARE = 0.8
 METHOD = (
     "Llama-3-8B in bfloat16, on trn2 at LNC 2. The roofline moves each operand and result once. "
     "Splitting the model divides RoPE's heads. It leaves the norm whole, unless the tokens are "
-    "divided too, as in sequence parallelism: those are the rows of 512 and 256 tokens. "
+    "divided too, as in sequence parallelism: those are the rows of 512 and 256 tokens, "
+    "which have no target. At 256 the launch and one round trip to HBM take most of the time. "
     "The library's `rmsnorm_tkg` gives its result transposed, and `rmsnorm_quant_kernel` in fp8. "
     "Its `rope_hf` takes q and k in one launch, from 256 tokens, and for fewer its `RoPE` takes "
     f"them as one array with the dim first. {LIBRARY}"
@@ -38,7 +38,7 @@ def _norms(peers: Peers) -> tuple[Table, list[Target]]:
         for_decode = _theirs(peers, "norm_for_decode", *shapes)
         to_fp8 = _theirs(peers, "norm_to_fp8", *shapes) if tokens > 1 else "refused"
         rows.append((tokens, *_cells(ours), for_decode, to_fp8))
-        if tokens > 32:
+        if tokens == PROMPT:
             targets.append(_target(f"`rms_norm`, {tokens} tokens", ours))
     columns = ("Tokens", "Ours", "Of roofline", "Limit", "`rmsnorm_tkg`", "`rmsnorm_quant_kernel`")
     return Table("RMSNorm (modelled, us)", columns, rows), targets
@@ -78,13 +78,9 @@ def _theirs(peers: Peers, entry: str, *shapes: tuple[int, ...]) -> str:
 
 def library_report(peers: Peers, entry: str, *shapes: tuple[int, ...]) -> Report:
     """Of an entry point in this folder, as "file.py:name", that calls into nki-library."""
-    library = str(peers.path("nki-library", "src/nkilib_src"))
-    sys.path.insert(0, library)
-    try:
+    with peers.library_importable():
         kernel = nk.load(str(Path(__file__).with_name(entry)))
         return _job(kernel, shapes, peer=True).profile()
-    finally:
-        sys.path.remove(library)
 
 
 def _cells(report: Report) -> tuple[str, ...]:

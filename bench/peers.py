@@ -3,12 +3,14 @@
 `python -m bench.peers FOLDER` fetches them all, each at its pinned commit.
 """
 
+import contextlib
 import io
 import os
 import subprocess
 import sys
 import tarfile
 import tempfile
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -67,6 +69,16 @@ class Peers:
                 f"and name that folder in {VARIABLE}"
             )
         return self.folder / name / file
+
+    @contextlib.contextmanager
+    def library_importable(self) -> Iterator[None]:
+        """Within the block, an entry point may import nki-library."""
+        library = str(self.path("nki-library", "src/nkilib_src"))
+        sys.path.insert(0, library)
+        try:
+            yield
+        finally:
+            sys.path.remove(library)
 
     def text_at(self, name: str, commit: str, file: str) -> str:
         """A file as it was in one commit."""

@@ -3,7 +3,6 @@
 It downloads that model from Hugging Face.
 """
 
-import contextlib
 import math
 import platform
 from collections.abc import Callable
@@ -16,9 +15,9 @@ import numpy as np
 
 import nki_kernels as nk
 
-from . import library_mlp
 from .harness import Job, Section, Table, Target
-from .peers import LIBRARY_2_29, MissingPeer, Peers
+from .mlp import library_report
+from .peers import MissingPeer, Peers
 
 HIDDEN, INNER, VOCABULARY = 4096, 14336, 128_256
 FORMATS: dict[str, Any] = {
@@ -40,7 +39,8 @@ def run(peers: Peers) -> Section:
         for name, us in zip(FORMATS, narrow, strict=True)
     ]
     rows = [(name, *(f"{us:,.1f}" for us in each)) for name, each in times.items()]
-    theirs = (f"{_library_us(peers, quantization):.1f}" for quantization in ("NONE", "ROW"))
+    reports = (library_report(peers, TOKENS, INNER, codes) for codes in ("NONE", "ROW"))
+    theirs = (f"{report.latency_us:.1f}" if report else "refused" for report in reports)
     rows.insert(1, ("The same in nki-library 2.29", *theirs, "", "", ""))
     speed = Table("Llama-3-8B on trn2 at LNC 2 (modelled, us)", ("", "bfloat16", *FORMATS), rows)
     method = (
@@ -88,6 +88,7 @@ def _experts(convert: Convert) -> None:
 def _workloads() -> dict[str, Callable[[Convert], None]]:
     return {
         f"MLP, {TOKENS} tokens": partial(_mlp, TOKENS),
+        "MLP, 100 tokens": partial(_mlp, 100),
         "QKV projection, 1 token": _qkv,
         "Output projection, 1 token": partial(_linear, 1, HIDDEN),
         "Output projection, 128 tokens": partial(_linear, 128, HIDDEN),
@@ -103,18 +104,6 @@ def _times(call: Callable[[Convert], None]) -> list[float]:
         *(partial(nk.quantize, **each) for each in FORMATS.values()),
     ]
     return [Job(partial(call, convert), 2).profile().latency_us for convert in converts]
-
-
-def _library_us(peers: Peers, quantization: str) -> float:
-    kernel = nk.load(f"{peers.tree_at('nki-library', LIBRARY_2_29) / library_mlp.KERNEL}:mlp")
-    types, sizes = kernel.source.imported(simulated=True), (1, TOKENS, HIDDEN, INNER)
-    times = []
-    for up, down in product((True, False), repeat=2):
-        case = library_mlp.Case(*sizes, "RMS_NORM", quantization, False, tile_up=up, tile_down=down)
-        job = Job(partial(kernel, **library_mlp.arguments(case, types)), 2, peer=True)
-        with contextlib.suppress(AssertionError):  # It refuses a tiling that overflows SBUF.
-            times.append(job.profile().latency_us)
-    return min(times)
 
 
 def _perplexities() -> Table:
