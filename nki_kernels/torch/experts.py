@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
-from transformers.integrations.moe import ExpertsInterface
+from transformers.integrations.moe import ExpertsInterface, _default_apply_gate
+from transformers.models.gpt_oss.modeling_gpt_oss import GptOssExperts
 
 from nki_kernels.torch.experts_ops import moe, route
 from nki_kernels.torch.functional import linear
@@ -123,12 +124,12 @@ def _gating(experts: Any) -> dict[str, Any]:
     """The arguments of `moe` for its activation, or none if that is not one of ours."""
     if not experts.has_gate or getattr(experts, "has_post_expert_norm", False):
         return {}
-    function = getattr(experts._apply_gate, "__qualname__", "")
-    if function == "GptOssExperts._apply_gate":
+    function = type(experts)._apply_gate
+    if function is GptOssExperts._apply_gate:
         return {"limit": experts.limit, "alpha": experts.alpha, "up_offset": 1.0}
     act_fn = getattr(experts, "act_fn", None)
     name = "silu" if act_fn is nn.functional.silu else ACTIVATIONS.get(type(act_fn).__name__)
-    is_plain = function == "_default_apply_gate" and experts.is_concatenated
+    is_plain = function is _default_apply_gate and experts.is_concatenated
     return {"activation": name} if name and is_plain else {}
 
 

@@ -15,7 +15,7 @@ from nki_kernels.torch.arguments import check_numbers, check_optional, check_ran
 from nki_kernels.torch.autograd import as_in_forward, input_gradients, learns, note_settings, save
 from nki_kernels.torch.library import Arguments, autocast_input, custom_op, named, parameters
 from nki_kernels.torch.matmul_ops import check_one_dtype, dtype_with, finished, summed
-from nki_kernels.torch.sums import forked
+from nki_kernels.torch.sums import unshared
 from nki_kernels.torch.tensors import check_floats
 
 _TENSORS = ("x", *WEIGHTS, "expert_ids", "expert_weights", "held_ids", *BIASES, "residual")
@@ -62,8 +62,6 @@ def moe(
     DTensors may be sharded by tokens, by experts or along the inner axis. For that one, split the
     gate from the other factor first: `w_gate_up.unflatten(1, (2, -1))`.
     """
-    if residual is x and isinstance(x, Tensor):
-        x, residual = forked(x)
     tensors: Arguments = {"x": x, "w_gate_up": w_gate_up, "w_down": w_down}
     tensors |= {"expert_ids": expert_ids, "expert_weights": expert_weights}
     check_rank(2, **tensors)
@@ -79,7 +77,7 @@ def moe(
     if _is_sharded(w_down):
         tensors |= in_halves(tensors | options) | {"held_ids": _held_ids(w_down, held_ids)}
     if learns(*tensors.values()):
-        return _Moe.apply(*tensors.values(), options)
+        return _Moe.apply(*unshared(*tensors.values()), options)
     return _forward(tensors | options, save=False)[0]
 
 

@@ -116,6 +116,6 @@ def _warn_of_the_rest(model: nn.Module) -> None:
     if names := ", ".join(f"{name or 'the model'} ({type(x).__name__})" for name, x in left):
         warnings.warn(
             f"these layers have code of their own and still run on PyTorch: {names}. "
-            "Call nki_kernels.torch.linear or scaled_dot_product_attention in that code.",
+            "Call nki_kernels.torch.linear, scaled_dot_product_attention or moe in that code.",
             stacklevel=3,
         )

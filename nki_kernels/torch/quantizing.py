@@ -10,11 +10,11 @@ from nki_kernels.ops.matmul import quantize as on_host
 from nki_kernels.ops.matmul.weights import stored
 from nki_kernels.torch.arguments import check_optional, check_rank
 from nki_kernels.torch.quantized import Quantized
+from nki_kernels.torch.stacking import EXPERT_WEIGHTS, stack_experts
 from nki_kernels.torch.tensors import FLOATS, from_numpy, numpy_dtype, to_numpy
 
 Model = TypeVar("Model", bound=nn.Module)
 
-EXPERT_WEIGHTS = ("gate_up_proj", "down_proj")
 SCALE_SUFFIXES = ("_scale", "_scale_inv")
 """What checkpoints call the scales of channels, and of blocks. Both multiply the codes."""
 _SAVED_AS = {"float8_e4m3": "float8_e4m3fn"}
@@ -115,7 +115,7 @@ def _weights_of(module: nn.Module) -> list[str]:
     """Those that are still floats. A weight that is computed, as by `weight_norm`, is none."""
     names: tuple[str, ...] = ("weight",) if isinstance(module, nn.Linear) else ()
     if type(module).__name__.endswith("Experts"):
-        names = EXPERT_WEIGHTS
+        names = tuple(EXPERT_WEIGHTS)
     own = dict(module.named_parameters(recurse=False))
     local = {name: getattr(x, "_local_tensor", x) for name, x in own.items() if name in names}
     return [name for name, x in local.items() if not isinstance(x, Quantized)]
@@ -137,6 +137,7 @@ def _save_codes(module: nn.Module, state: dict[str, Tensor], prefix: str, *_: An
 def _load_codes(module: nn.Module, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
     for name, weight in _quantized_weights(module).items():
         key, format = prefix + name, weight.format
+        stack_experts(state, prefix, name, weight, SCALE_SUFFIXES[format.in_blocks])
         if key not in state or isinstance(state[key], Quantized):
             continue
         scales = next((state.pop(key + end) for end in SCALE_SUFFIXES if key + end in state), None)

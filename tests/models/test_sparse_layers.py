@@ -3,6 +3,7 @@
 import copy
 
 import pytest
+import safetensors.torch
 import torch
 
 import nki_kernels.torch as nkt
@@ -127,3 +128,56 @@ def test_quantized_experts_give_what_their_values_do(kind, block):
         getattr(theirs, name).copy_(getattr(ours, name).dequantize())
     operands = torch.randn(3, 32).bfloat16(), torch.tensor([[0, 1]] * 3), torch.rand(3, 2)
     assert_close(ours(*operands), theirs(*operands))
+
+
+@slow
+@pytest.mark.parametrize("kind", ["mixtral", "gpt_oss"])
+def test_a_mixture_compiles_as_one_graph(compile_whole, kind):
+    model, _ = twins(kind)
+    inputs = labelled(5) | {"use_cache": False}
+    assert_close(compile_whole(model)(**inputs).loss, model(**inputs).loss)
+
+
+def by_expert(experts):
+    """Their state, as a published checkpoint has it."""
+    state = {}
+    for key, stack in experts.state_dict().items():
+        name, _, suffix = key.partition("_proj")
+        for expert, matrix in enumerate(stack):
+            parts = name.split("_")
+            for part, rows in zip(parts, matrix.chunk(len(parts)), strict=True):
+                state[f"{expert}.{part}_proj.weight{suffix}"] = rows
+    return state
+
+
+def quantized_experts(inner, block):
+    experts = stock_model("qwen3_moe", moe_intermediate_size=inner).model.layers[0].mlp.experts
+    return nkt.quantize_linears(experts.bfloat16(), "fp8", block=block)
+
+
+@pytest.mark.parametrize("block", [None, 128])
+def test_quantized_experts_load_from_an_entry_for_each(block):
+    experts, blank = quantized_experts(128, block), quantized_experts(128, block)
+    blank.load_state_dict({name: torch.zeros(x.shape) for name, x in blank.named_parameters()})
+    blank.load_state_dict(state := by_expert(experts))
+    for ours, theirs in zip(blank.parameters(), experts.parameters(), strict=True):
+        assert torch.equal(ours.dequantize(), theirs.dequantize())
+    del state["2.up_proj.weight"]
+    with pytest.raises(ValueError, match=r"lacks 2\.up_proj\.weight"):
+        blank.load_state_dict(state)
+
+
+def test_blocks_that_would_span_the_gate_and_up_are_refused():
+    experts = quantized_experts(200, 128)
+    with pytest.raises(ValueError, match="no whole number of blocks"):
+        experts.load_state_dict(by_expert(experts))
+
+
+def test_a_quantized_mixture_loads_what_it_has_saved(tmp_path):
+    saved, blank = (stock_model("qwen3_moe").bfloat16() for _ in range(2))
+    blank.model.layers[0].mlp.experts.down_proj.data.zero_()
+    nkt.quantize_linears(saved, "fp8", block=128).save_pretrained(tmp_path)
+    state = safetensors.torch.load_file(tmp_path / "model.safetensors")
+    nkt.quantize_linears(blank, "fp8", block=128).load_state_dict(state)
+    for ours, theirs in zip(blank.state_dict().values(), saved.state_dict().values(), strict=True):
+        assert torch.equal(ours.float(), theirs.float())
