@@ -47,6 +47,7 @@ SHORT = (
     Shape(8, 2, 512, 128, causal=True, lnc=2),
 )
 TINY = Shape(192, 192, 32, 64, causal=False, lnc=2)
+PROMPT = Shape(32, 8, 1024, 128, causal=True, lnc=2)
 TUNED = (*SHORT, ONE_CORE[0], ONE_CORE[2], ONE_CORE[4])
 TRIALS = 12
 WINDOW = 1024
@@ -125,7 +126,7 @@ def _at_most(what: str, ratio: float, most: float) -> Target:
 def _paths() -> tuple[Table, list[Target]]:
     """The planner's choice beside the exact path, and beside every part being computed again."""
     rows, against_exact, again, masked = [], [], [], []
-    for shape in (TINY, *SHORT, *ONE_CORE, TWO_CORES):
+    for shape in (TINY, *SHORT, PROMPT, *ONE_CORE, TWO_CORES):
         usual = ours(shape).profile().latency_us
         exact = ours(shape, plan={"exact": True}).profile().latency_us
         with nk.worst_case():

@@ -166,9 +166,7 @@ def divide(memory: Memory, step: Step, heads: Span, guard: Guard) -> None:
     if held.sinks is not None:
         sinks = held.sinks[:, heads.slice].expand_dim(2).broadcast(2, tiles.size)
         nisa.tensor_tensor(dst=row_sum, data1=row_sum, data2=sinks, op=nl.add)
-    if held.empty is not None:
-        empty = memory.options.empty(held.empty[:, :, tiles.slice], heads, row_sum)
-        nisa.tensor_tensor(dst=row_sum, data1=row_sum, data2=empty, op=nl.add)
+    memory.options.excuse_empty(step, heads, row_sum)
     nisa.reciprocal(dst=inverse, data=row_sum)
     if memory.options.gain != 1:
         nisa.tensor_scalar(inverse, inverse, nl.multiply, memory.options.gain)
@@ -187,4 +185,5 @@ def store(memory: Memory, block: Block, guard: Guard, part: int) -> None:
     hbm.store_out(block, held.out)
     guard.count(part, row_sum, held.least)
     if form := memory.launch.statistics:
-        hbm.store_statistics(block, row_statistics(*as_max_and_sum(row_sum, held.empty), form))
+        state = as_max_and_sum(row_sum, memory.options.empty(block))
+        hbm.store_statistics(block, row_statistics(*state, form))

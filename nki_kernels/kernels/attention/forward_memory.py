@@ -23,8 +23,6 @@ class Queries(NamedTuple):
 
     q_t: nl.NkiTensor
     sinks: nl.NkiTensor | None
-    empty: nl.NkiTensor | None
-    """1 for rows that see no key. The guard can't tell those from rows that underflowed."""
     totals: nl.NkiTensor
     """The weighted values, and then the row sum."""
     least: nl.NkiTensor
@@ -51,6 +49,7 @@ class Memory:
 
     def load_next_blocks(self, step: Step) -> None:
         self._load_blocks(step.queries.index + 1, step.keys.index + 1)
+        self.options.empty(step.queries)
 
     def _load_blocks(self, q_index: int, kv_index: int) -> None:
         if len(self._queries) == q_index < len(self._q_blocks):
@@ -100,11 +99,7 @@ class Memory:
         )
         if block.tokens.size % TILE:  # The rows that are missing must pass the guard.
             nisa.memset(dst=totals[:, :, rows[1] - 1], value=1.0, engine=nisa.engine.gpsimd)
-        if self.options.finds_empty:
-            empty = new_tile((TILE, heads if self.options.differs_by_head else 1, rows[1]))
-        else:
-            empty = hbm.empty_rows(block) if sinks is None else None
-        return Queries(q_t, sinks, empty, totals, new_tile((TILE, *rows)), out)
+        return Queries(q_t, sinks, totals, new_tile((TILE, *rows)), out)
 
     def _load_keys(self, block: Block) -> tuple[nl.NkiTensor, nl.NkiTensor]:
         hbm, heads, v_dim = self.hbm, block.heads.size, self.hbm.v_dim

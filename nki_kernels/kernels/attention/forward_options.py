@@ -63,12 +63,27 @@ class Options:
         elif keep is not None:
             nisa.tensor_tensor(dst=p, data1=p, data2=keep, op=nl.multiply)
 
-    def empty(self, flags: nl.NkiTensor, heads: Span, row_sum: nl.NkiTensor) -> nl.NkiTensor:
-        """The `flags` of empty rows for these heads' sums, after noting any that those prove."""
-        own = flags[:, heads.slice] if flags.shape[1] > 1 else flags
+    def empty(self, block: Block) -> nl.NkiTensor | None:
+        """1 for rows that see no key. The guard can't tell those from rows that underflowed."""
+        if self.finds_empty:
+            heads = block.heads.size if self.differs_by_head else 1
+            return self.once(
+                ("empty", block), new_tile, (TILE, heads, block.tiles_of(block.tokens).size)
+            )
+        if self.hbm.sinks is None:
+            return self.once(("empty", block), self.hbm.empty_rows, block)
+        return None
+
+    def excuse_empty(self, step: Step, heads: Span, row_sum: nl.NkiTensor) -> None:
+        """Give such rows a sum of 1, with which they pass the guard and come out as zeros."""
+        if (empty := self.empty(step.queries)) is None:
+            return
+        empty = empty[:, :, step.queries.tiles_of(step.rows).slice]
+        empty = empty[:, heads.slice] if empty.shape[1] > 1 else empty
         if self._proves_empty(heads.start):
-            nisa.tensor_scalar(own, row_sum[:, 0 : own.shape[1]], nl.equal, 0.0)
-        return own if own.shape == row_sum.shape else own.broadcast(1, heads.size)
+            nisa.tensor_scalar(empty, row_sum[:, 0 : empty.shape[1]], nl.equal, 0.0)
+        empty = empty if empty.shape == row_sum.shape else empty.broadcast(1, heads.size)
+        nisa.tensor_tensor(dst=row_sum, data1=row_sum, data2=empty, op=nl.add)
 
     def dropped(self, step: Step) -> nl.NkiTensor:
         """The step's weights after dropout. Their sums are still to be multiplied by `gain`."""
