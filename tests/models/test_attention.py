@@ -7,6 +7,8 @@ import torch
 import transformers
 
 import nki_kernels.torch as nkt
+from nki_kernels.torch.models import masks
+from nki_kernels.torch.models.deferred import Deferred
 from tests.models.helpers import assert_same_gradients, batch, generate, twins
 from tests.torch.helpers import (
     assert_close,
@@ -165,11 +167,12 @@ def test_a_collators_samples_come_out_as_they_do_alone(kind, how):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("how", PACKINGS)
-@pytest.mark.parametrize("kept", [1, 4])
+@pytest.mark.parametrize("kept", [0, 1, 4])
 @pytest.mark.parametrize("samples", [SAMPLES, [[5, 6], [7, 8]]], ids=["windowed", "short"])
 def test_packed_samples_in_layers_that_keep_only_the_last_queries(how, kept, samples):
     model, stock = twins("gemma4_text")
-    found = model(**packed(how, samples), logits_to_keep=kept).logits
+    with torch.inference_mode():
+        found = model(**packed(how, samples), logits_to_keep=kept).logits
     assert_close(found, one_by_one(stock, samples)[:, -kept:])
 
 
@@ -259,6 +262,54 @@ def test_a_whole_model_compiles_as_one_graph(compile_whole):
     model, _ = twins("gemma2")
     compiled = compile_whole(model)
     assert_close(compiled(**batch(), use_cache=False).logits, model(**batch()).logits)
+
+
+def masks_in(launches, length):
+    """How many calls of attention took an element for each query and key."""
+    rows = [row for row in launches.rows if row.op.startswith("attention")]
+    assert rows
+    return sum(shape[-2:] == (length, length) for row in rows for shape in row.shapes)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["llama", "mistral", "gpt2"])
+def test_a_compiled_model_passes_no_whole_mask(kind, compile_whole):
+    model, stock = twins(kind)
+    ids = batch()["input_ids"]
+    with torch.no_grad(), nkt.profile() as launches:
+        assert_close(compile_whole(model)(ids, use_cache=False).logits, stock(ids).logits)
+    assert not masks_in(launches, 12)
+
+
+def test_a_large_mask_is_built_only_if_it_is_read(monkeypatch):
+    monkeypatch.setattr(masks, "LARGE_MASK", 1)
+    model, stock = twins("gpt2", transformers.AutoModel)
+    given = []
+
+    def move(layer, args):
+        given.extend(x for x in args if isinstance(x, Deferred))
+        return tuple(x.to("cpu") if isinstance(x, torch.Tensor) else x for x in args)
+
+    model.h[0].register_forward_pre_hook(move)
+    with torch.no_grad(), nkt.profile() as launches:
+        assert_close(model(**batch(padding=0))[0], stock(**batch(padding=0))[0])
+    assert not masks_in(launches, 12)
+    assert given[0]._value is None
+    assert torch.equal(given[0][1, 0], torch.ones(12, 12, dtype=torch.bool).tril())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["llama", "gpt2"])
+def test_a_large_mask_enters_a_compiled_layer(kind, compile_whole, monkeypatch):
+    monkeypatch.setattr(masks, "LARGE_MASK", 1)
+    model, stock = twins(kind, transformers.AutoModel)
+    layers = model.h if kind == "gpt2" else model.layers
+    layers[0] = compile_whole(layers[0])
+    inputs = batch() | {"use_cache": False}
+    real = inputs["attention_mask"].bool()
+    with torch.no_grad(), nkt.profile() as launches:
+        assert_close(model(**inputs)[0][real], stock(**inputs)[0][real])
+    assert not masks_in(launches, 12)
 
 
 def test_attention_weights_are_refused():

@@ -12,7 +12,7 @@ from nki_kernels.torch.functional import decode_attention
 from nki_kernels.torch.models import paged
 from nki_kernels.torch.models.buckets import MOST_DRAFT_TOKENS, SMALLEST_BUCKET, bucket
 from nki_kernels.torch.models.caches import Place
-from nki_kernels.torch.models.masks import Visibility, with_padding
+from nki_kernels.torch.models.masks import Visibility, unsliced, with_padding
 from nki_kernels.torch.models.packing import samples_of
 from nki_kernels.torch.packing import has_values
 from nki_kernels.torch.sums import broadcast, broadcast_add
@@ -51,10 +51,9 @@ def attention_forward(
     causal = _says_causal(module) if is_causal is None else is_causal
     queries, keys = query.shape[2], key.shape[2]
     query = broadcast(query, (key.shape[0], *query.shape[1:]))  # learned queries have no batch
-    seen, bias, mask = _sorted_out(
-        attention_mask, position_bias, causal, sliding_window, query, key
-    )
-    seen, mask = _with_samples(module, seen, mask, attention_mask, others, causal, query, key)
+    given = unsliced(attention_mask)
+    seen, bias, mask = _sorted_out(given, position_bias, causal, sliding_window, query, key)
+    seen, mask = _with_samples(module, seen, mask, given, others, causal, query, key)
     is_full = isinstance(seen.offset, int) and 0 < seen.offset == keys - queries
     grows = causal and is_full and not torch.compiler.is_compiling()
     k, v = _places(key, value, grows)
@@ -76,8 +75,9 @@ def attention_forward(
 
 def _refuse_unsupported(options: dict[str, Any], position_bias: Tensor | None) -> None:
     # GPT-2 keeps the option from its layers, and only collects what they return.
-    collected = _COLLECTOR.get() or ()
-    if options.get("output_attentions") or "attentions" in collected:
+    traced = torch.compiler.is_compiling()  # A graph can't read a ContextVar.
+    collected = getattr(_COLLECTOR, "global_var", None) if traced else _COLLECTOR.get()
+    if options.get("output_attentions") or "attentions" in (collected or ()):
         raise ValueError(
             "output_attentions=True needs the attention weights, which the kernels never store: "
             'use attn_implementation="eager" to see them'

@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_map_only
 
 _PROPERTIES = ("shape", "dtype", "device", "ndim", "layout", "is_meta", "requires_grad")
 _DESCRIBING = {Tensor.size, Tensor.dim, Tensor.numel, Tensor.is_floating_point, Tensor.__len__}
-_DESCRIBING |= {getattr(Tensor, name).__get__ for name in _PROPERTIES}
+_DESCRIBING |= {torch.is_floating_point, *(getattr(Tensor, name).__get__ for name in _PROPERTIES)}
 
 
 class Deferred(Tensor):
@@ -44,6 +44,8 @@ class Deferred(Tensor):
                 "gradient: leave out labels=, and compute the loss from the logits",
                 stacklevel=2,
             )
+        if func is Tensor.to and _moves_nothing(*args, **kwargs or {}):
+            return args[0]
         if func is Tensor.float:  # Trainers convert all that a model returns.
             return deferred(Tensor.float, args[:1], args[0].shape, torch.float32)
         return cls.__torch_dispatch__(func, types, args, kwargs)
@@ -58,6 +60,14 @@ def deferred(
 ) -> Deferred:
     """`function(*inputs)`, with a gradient for each input."""
     return _Linked.apply(function, shape, dtype, *inputs)
+
+
+def _moves_nothing(x: Tensor, *args: Any, **kwargs: Any) -> bool:
+    """Wrappers move all arguments to the device that they are on already."""
+    if any(isinstance(each, Tensor) for each in (*args, *kwargs.values())):
+        return False
+    like = torch.empty(0, dtype=x.dtype, device=x.device)
+    return like.to(*args, **kwargs) is like
 
 
 def _computed(values: Any) -> Any:

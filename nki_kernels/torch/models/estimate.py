@@ -21,7 +21,7 @@ from transformers import (
 from nki_kernels.runtime.settings import current
 from nki_kernels.sharding.transfers import all_reduce_us
 from nki_kernels.torch.models.buckets import cache_argument
-from nki_kernels.torch.models.switch import FAMILIES
+from nki_kernels.torch.models.families import FAMILIES
 from nki_kernels.torch.modules import use_kernels
 from nki_kernels.torch.profiling import ModelProfile, profile
 from nki_kernels.torch.quantized import Quantized

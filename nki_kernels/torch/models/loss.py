@@ -119,15 +119,16 @@ def _logits(model: Any, hidden: Tensor) -> Tensor:
 
 def _watched(weight: Tensor) -> Callable[[], bool]:
     """Tells if it is as it was. A step on `.data` changes no version, but shows in a column."""
-    version = weight._version
-    if not weight.requires_grad or weight.is_meta:
-        return lambda: weight._version == version
-    column = weight.detach()[:, 0].clone()
+    state = weight._version, weight.dtype, weight.device
+    learns = weight.requires_grad and not weight.is_meta
+    column = weight.detach()[:, 0].clone() if learns else None
 
     def is_unchanged() -> bool:
-        if weight._version != version or not weight.untyped_storage().nbytes():
+        if (weight._version, weight.dtype, weight.device) != state:
             return False
-        return weight.dtype == column.dtype and column.allclose(weight[:, 0], 0, 0, equal_nan=True)
+        if type(weight) is torch.nn.Parameter and not weight.untyped_storage().nbytes():
+            return False
+        return column is None or column.allclose(weight[:, 0], 0, 0, equal_nan=True)
 
     return is_unchanged
 

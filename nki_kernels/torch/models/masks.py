@@ -11,6 +11,7 @@ from torch import Tensor
 from transformers import PreTrainedModel, masking_utils
 
 from nki_kernels.torch.models.deferred import Deferred
+from nki_kernels.torch.models.families import FAMILIES
 from nki_kernels.torch.packing import has_values
 
 LARGE_MASK = 2**24
@@ -56,7 +57,7 @@ def make_mask(*, config: Any = None, **options: Any) -> Tensor | None:
     if _is_eager_only(type(config)):
         return masking_utils.eager_mask(**options)
     seen = _described(config, options)
-    if seen is not None and _needs_no_mask(seen, options):
+    if seen is not None and _needs_no_mask(seen, config, options):
         return None
     never_skipped: Any = {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
     make: Any = functools.partial(masking_utils.sdpa_mask, **options | never_skipped)
@@ -66,11 +67,30 @@ def make_mask(*, config: Any = None, **options: Any) -> Tensor | None:
     # The masks for a static cache are made ahead of a forward pass that may be compiled.
     may_wait = not torch.compiler.is_compiling() and isinstance(seen.offset, int)
     if may_wait and shape[0] * shape[2] * shape[3] >= LARGE_MASK:
-        mask = Deferred(make, shape, torch.bool, options.get("device", "cpu"))
-    else:
-        mask = make().contiguous()
+        built = functools.partial(_built, make, seen)
+        return _tagged(Deferred(built, shape, torch.bool, options.get("device", "cpu")), seen)
+    return _built(make, seen)
+
+
+def _built(make: Callable[[], Tensor], seen: Visibility) -> Tensor:
+    if torch.compiler.is_compiling():
+        return _tagged(make().contiguous(), seen)
+    with torch.inference_mode(False):  # where a view knows its base, as `unsliced` needs
+        return _tagged(make().clone(memory_format=torch.contiguous_format), seen)
+
+
+def _tagged(mask: Tensor, seen: Visibility) -> Tensor:
     mask.nki_visibility = seen  # type: ignore[attr-defined]
     return mask
+
+
+def unsliced(mask: Tensor | None) -> Tensor | None:
+    """Our own mask, if this is a slice that leaves nothing out. Gemma 4 passes those."""
+    if mask is None or hasattr(mask, "nki_visibility") or torch.compiler.is_compiling():
+        return mask
+    whole: Any = mask._base
+    is_ours = hasattr(whole, "nki_visibility")
+    return whole if is_ours and whole.shape == mask.shape and mask.is_contiguous() else mask
 
 
 @torch.compiler.assume_constant_result
@@ -100,14 +120,25 @@ def _may_skip(options: Mapping[str, Any]) -> bool:
     return causal or options.get("allow_is_bidirectional_skip", False)
 
 
-def _needs_no_mask(seen: Visibility, options: Mapping[str, Any]) -> bool:
+def _needs_no_mask(seen: Visibility, config: Any, options: Mapping[str, Any]) -> bool:
     """Without a mask, a layer is causal as its module says, and its last query has the last key."""
     queries, keys = options["q_length"], options["kv_length"]
     if not _may_skip(options) or seen.real is not None or seen.samples is not None:
         return False
     if seen.left is not None and seen.left < keys:
         return False
-    return seen.right != 0 or (isinstance(seen.offset, int) and seen.offset == keys - queries)
+    if seen.right != 0:
+        return True
+    is_last = isinstance(seen.offset, int) and seen.offset == keys - queries
+    sees_later = getattr(config, "use_bidirectional_attention", False)
+    return is_last and _has_causal_layers(type(config)) and not sees_later
+
+
+@torch.compiler.assume_constant_result
+def _has_causal_layers(config: type) -> bool:
+    """Whether its layers are known to say that they are. In some models only the mask does."""
+    path = config.__module__.split(".")
+    return path[:2] != ["transformers", "models"] or path[2] in FAMILIES
 
 
 def _described(config: Any, options: Mapping[str, Any]) -> Visibility | None:

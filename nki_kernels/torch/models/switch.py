@@ -10,24 +10,13 @@ from transformers import GenerationMixin, PreTrainedModel
 
 from nki_kernels.torch import experts
 from nki_kernels.torch.models import buckets, caches, decoder, loss, parallel
+from nki_kernels.torch.models.families import FAMILIES
 from nki_kernels.torch.models.plain import is_patched, stock_forward
 from nki_kernels.torch.wrappers import home_of, switch_class
 
 _ROLES = dict.fromkeys(("MoeBlock", "MoE", "GptOssMLP"), "sparse") | {"Router": "router"}
 _ROLES |= {"RMSNorm": "norm", "MLP": "mlp", "Attention": "attention", "DecoderLayer": "layer"}
 _ROLES |= {"ForCausalLM": "language model"}
-_LLAMA = {"nki_offset": 0.0, "nki_promotes": True}
-_LLAMA |= {"nki_caps_logits": False, "nki_has_softcap": False}
-_GEMMA = _LLAMA | {"nki_offset": 1.0, "nki_promotes": False}
-FAMILIES: dict[str, dict[str, Any]] = {
-    **dict.fromkeys(("llama", "mistral", "qwen2", "qwen3"), _LLAMA),
-    **dict.fromkeys(("mixtral", "qwen2_moe", "qwen3_moe", "deepseek_v3"), _LLAMA),
-    "gpt_oss": _LLAMA | {"nki_promotes": False},
-    "gemma": _GEMMA,
-    "gemma2": _GEMMA | {"nki_caps_logits": True, "nki_has_softcap": True},
-    "gemma3": _GEMMA | {"nki_caps_logits": True},
-}
-"""How each differs. The rest shows in the parts that its modules have."""
 _UNLIKE = {"DeepseekV3Attention"}
 
 
