@@ -91,6 +91,11 @@ def test_left_padding_costs_nothing(lnc):
     )
 
 
+def test_left_padding_of_a_long_row_costs_nothing():
+    mask = np.arange(2100) >= 1931
+    assert recomputed(*operands(2100, 2100, 2), mask=mask, window=3) == 0
+
+
 @pytest.mark.parametrize("heads", [1, 2])
 def test_rows_that_a_full_mask_leaves_empty_cost_nothing(heads):
     mask = np.random.default_rng(0).random((heads, 140, 140)) < 0.02

@@ -37,7 +37,6 @@ from .backward_records import BackwardLaunch
 from .backward_results import GradientStores, Stores
 from .backward_schedule import BackwardStep, Schedule, Strip
 from .backward_scores import ScoreStages
-from .scores import cap_backward
 
 
 @nki.jit
@@ -129,7 +128,7 @@ class BackwardStages(ScoreStages):
             d_scores = new_tile(ds.shape) if step.dbias is None else strip.of(step.dbias)
         self.find_d_scores(step, strip, d_scores)
         if strip.tanh is not None:
-            cap_backward(ds, d_scores, strip.tanh)
+            _through_cap(ds, d_scores, strip.tanh)
 
     def find_d_scores(self, step: BackwardStep, strip: Strip, dst: nl.NkiTensor) -> None:
         """p * (dp - delta). If only some of p is kept, kept_gain * kept * dp - p * delta."""
@@ -158,6 +157,15 @@ class BackwardStages(ScoreStages):
             step.dbias = step.ds
         elif dbias_dtype:
             step.dbias = _zero_outside(step.strips, new_block(height, width, nl.float32))
+
+
+def _through_cap(d_products: nl.NkiTensor, d_scores: nl.NkiTensor, tanh: nl.NkiTensor) -> None:
+    """The gradient of the scaled products: (1 - tanh ** 2) * d_scores."""
+    square = new_tile(tanh.shape)
+    nisa.activation(dst=square, op=nl.square, data=tanh)
+    nisa.scalar_tensor_tensor(
+        d_products, square, nl.subtract, 1.0, nl.multiply, d_scores, reverse0=True
+    )
 
 
 def _zero_outside(strips: list[Strip], block: nl.NkiTensor) -> nl.NkiTensor:

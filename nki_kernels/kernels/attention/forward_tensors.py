@@ -15,6 +15,7 @@ from ..layouts import new_heads
 from ..spans import BANK, TILE, Span, ceil_div, round_up, span, spans
 from ..tiles import (
     broadcast_row,
+    copy_tile,
     load_block,
     load_stack,
     load_stack_transposed,
@@ -26,6 +27,8 @@ from ..tiles import (
 from ..tiles.softmax import new_statistics
 from .dropout import Dropout
 from .records import ForwardLaunch, key_masks
+
+SEARCHED_KEYS = 2048
 
 
 @dataclass(frozen=True)
@@ -192,16 +195,26 @@ def _multiply(tile: nl.NkiTensor, factors: nl.NkiTensor) -> None:
 
 
 def _first_kept(mask_hbm: nl.NkiTensor) -> nl.NkiTensor:
-    """On every partition, the first index at which a row is 1, or else its length."""
-    length = mask_hbm.shape[1]
-    parts = spans(0, length, BANK)
-    least, first = new_tile((TILE, len(parts))), new_tile((TILE, 1))
+    """On every partition, the first index at which a row is 1, or else its length.
+
+    Each partition searches all of a short row. They share a long one, and then compare.
+    """
+    length, first = mask_hbm.shape[1], new_tile((TILE, 1))
+    is_long = length > SEARCHED_KEYS
+    parts = spans(0, length, TILE * TILE if is_long else BANK)
+    least = new_tile((TILE, len(parts)))
     for index, part in enumerate(parts):
-        from_end = new_tile((TILE, part.size))
-        keep = across(mask_hbm[:, part.slice], nl.uint8)
-        nisa.iota(from_end, [[1, part.size]], part.start - length, channel_multiplier=0)
+        row = mask_hbm[:, part.slice]
+        keep = down(row, nl.bfloat16)[:, :, 0] if is_long else across(row, nl.uint8)
+        from_end, pattern = new_tile(keep.shape), [[TILE if is_long else 1, keep.shape[1]]]
+        nisa.iota(from_end, pattern, part.start - length, channel_multiplier=int(is_long))
         nisa.tensor_tensor(dst=from_end, data1=from_end, data2=keep, op=nl.multiply)
         nisa.tensor_reduce(dst=least[:, nl.ds(index, 1)], op=nl.minimum, data=from_end, axis=1)
     nisa.tensor_reduce(dst=first, op=nl.minimum, data=least, axis=1)
+    if is_long:
+        columns, rows = new_tile((TILE, TILE)), new_tile((TILE, TILE))
+        copy_tile(columns, first.broadcast(1, TILE))
+        nisa.dma_transpose(dst=rows, src=columns)
+        nisa.tensor_reduce(dst=first, op=nl.minimum, data=rows, axis=1)
     nisa.tensor_scalar(dst=first, data=first, op0=nl.add, operand0=float(length))
     return first

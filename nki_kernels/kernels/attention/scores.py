@@ -65,21 +65,6 @@ def cap(dst: nl.NkiTensor, products: nl.NkiTensor, scoring: Scoring) -> nl.NkiTe
     return dst
 
 
-def cap_backward(d_products: nl.NkiTensor, d_scores: nl.NkiTensor, tanh: nl.NkiTensor) -> None:
-    """The gradient of the scaled products: (1 - tanh ** 2) * d_scores."""
-    square = new_tile(tanh.shape)
-    nisa.activation(dst=square, op=nl.square, data=tanh)
-    nisa.scalar_tensor_tensor(
-        dst=d_products,
-        data=square,
-        op0=nl.subtract,
-        operand0=1.0,
-        reverse0=True,
-        op1=nl.multiply,
-        operand1=d_scores,
-    )
-
-
 @dataclass
 class Mask:
     """What hides scores in the tile of these `queries` by these `keys`."""

@@ -115,7 +115,7 @@ def instructions(problem: AttentionProblem, chip: Chip, lnc: int, plan: ForwardB
         (work.kv_blocks + plan.key_block / FIRST_LOAD) * kv_heads * (7 + 8 * problem.option_loads)
     )
     if problem.mask_shape is not None:
-        total += problem.batch * (4 * ceil_div(problem.keys, BANK) + 2) * problem.is_banded
+        total += problem.batch * (4 * ceil_div(problem.keys, TILE**2) + 16) * problem.is_banded
         total += 4 * work.q_blocks + steps.rows
     total += 2 * (work.loaded_keys / WATCHED_KEYS + 2 * work.kv_blocks * kv_heads)
     return exact + int(total) + 40 * parts(problem, chip, lnc, plan)
