@@ -83,7 +83,7 @@ def _targets(results: list[Result], name: str) -> list[Target]:
         Target(
             f"Median error on the {count} {name}", statistics.median(errors), 0.08, "{:.1%}", True
         ),
-        Target("Worst of those", max(errors), 0.25, "{:.1%}", True),
+        Target(f"Worst error on the {count} {name}", max(errors), 0.25, "{:.1%}", True),
     ]
 
 

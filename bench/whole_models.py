@@ -35,7 +35,7 @@ METHOD = (
     "outside the layers, which is the embedding and RoPE's angles. The engines were measured on "
     "a chip by xuanfeiren/enginesmith-llama8b-round011, whose own engine is written for this one "
     "model. So the columns compare a model with measurements. Qwen's times include two modelled "
-    "all-reduces a layer, and with routing unknown its experts are priced at their worst case."
+    "all-reduces a layer, and each of its tokens chooses its experts at random, all equally likely."
 )
 
 

@@ -1,4 +1,4 @@
-"""Matmul and attention kernels for AWS Trainium, written in NKI, with a simulator for any CPU.
+"""Matmul, attention and fused layers for AWS Trainium in NKI, with a simulator for any CPU.
 
 The public names are in `api.py`. It is imported when one of them is first used, so that the
 command line can answer Ctrl-C from its first moment.
@@ -6,7 +6,7 @@ command line can answer Ctrl-C from its first moment.
 
 import importlib
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 TYPE_CHECKING = False  # `typing` takes longer to import than all else here.
 if TYPE_CHECKING:
