@@ -1,7 +1,7 @@
 """Small calls that take every option of every op, with every dtype, down each of its paths."""
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -12,9 +12,7 @@ from nki_kernels import Spec
 from nki_kernels.ops.rows.activation_backward import ACTIVATIONS, activation_backward
 from nki_kernels.ops.rows.softmax_backward import softmax_backward
 
-Path = Callable[[], Any]
-
-FLOATS = ("bfloat16", "float16", "float32")
+from .layer_paths import FLOATS, Path, layer_paths
 
 
 def paths(target: str) -> Iterator[Path]:
@@ -24,6 +22,10 @@ def paths(target: str) -> Iterator[Path]:
         yield from _simple_ops(dtype)
         yield from _attentions(dtype)
         yield from _decodes(dtype)
+        yield from _ragged(dtype)
+        yield from _caches(dtype)
+    yield from _whole_rows()
+    yield from layer_paths()
 
 
 def _products(target: str) -> Iterator[Path]:
@@ -70,6 +72,7 @@ def _attentions(dtype: str) -> Iterator[Path]:
         q, k = Spec((1, 2, queries, 64), dtype), Spec((1, 1, keys, 64), dtype)
         options: list[dict[str, Any]] = [
             *({}, {"causal": True}, {"window": (50, 10)}, {"softcap": 20.0}),
+            {"dropout": 0.1, "seed": 1},
             {"mask": Spec((queries, keys), "bool")},
             {"segment_ids": (np.zeros(queries, np.int32), np.zeros(keys, np.int32))},
             *({"sinks": Spec((2,), each)} for each in FLOATS),
@@ -96,3 +99,41 @@ def _decodes(dtype: str) -> Iterator[Path]:
         q = Spec((2, 4, tokens, 128), dtype)
         decode = partial(nk.decode_attention, q, cache, cache, lengths, return_lse=True)
         yield partial(decode, **paging, **each)
+
+
+def _ints(*shape: int) -> Spec:
+    """Lengths on a device, from which a kernel builds its own table of work."""
+    return Spec(shape, "int32")
+
+
+def _ragged(dtype: str) -> Iterator[Path]:
+    x, bounds, lse = Spec((200, 2, 64), dtype), (_ints(3), _ints(3)), Spec((2, 200), "float32")
+    scoring = {"window": (50, 10), "softcap": 20.0, "sinks": Spec((2,), dtype)}
+    options: list[dict[str, Any]] = [{"causal": True}, scoring | {"dropout": 0.1, "seed": 1}]
+    for each in options:
+        yield partial(nk.varlen_attention, x, x, x, *bounds, return_lse=True, **each)
+        yield partial(nk.varlen_attention_backward, x, x, x, x, lse, x, *bounds, d_lse=lse, **each)
+    rows, lse = Spec((1, 1, 200, 64), dtype), Spec((1, 1, 200), "float32")
+    padded: dict[str, Any] = {"key_spans": _ints(1, 2), "query_offset": _ints(1), "causal": True}
+    packed = {"segment_ids": _ints(1, 200), "sorted_segments": True, "mask": Spec((200,), "bool")}
+    for each in (padded, padded | packed):
+        yield partial(nk.attention, rows, rows, rows, **each)
+        yield partial(nk.attention_backward, rows, rows, rows, rows, lse, rows, **each)
+
+
+def _whole_rows() -> Iterator[Path]:
+    x = Spec((1, 1, 1100, 64), "bfloat16")
+    yield partial(nk.attention, x, x, x, key_spans=_ints(1, 2), causal=True)
+
+
+def _caches(dtype: str) -> Iterator[Path]:
+    q, new, lengths = Spec((2, 4, 3, 128), dtype), Spec((2, 2, 3, 128), dtype), _ints(2)
+    hidden: dict[str, Any] = {"starts": lengths, "mask": Spec((2, 256), "bool")}
+    for stored, layout in itertools.product((dtype, "float8_e4m3"), ("HND", "NHD")):
+        pool = Spec((32, 2, 16, 128) if layout == "HND" else (32, 16, 2, 128), stored)
+        cache: dict[str, Any] = {"block_table": _ints(2, 16), "cache_layout": layout}
+        cache |= {} if stored == dtype else {"k_scale": 0.25, "v_scale": Spec((2,), "float32")}
+        yield partial(nk.append_kv, pool, pool, new, new, lengths, **cache)
+        yield partial(nk.decode_attention, q, pool, pool, lengths, **cache, **hidden)
+        packed = Spec((6, 4, 128), dtype)
+        yield partial(nk.varlen_attention, packed, pool, pool, _ints(3), _ints(3), **cache)

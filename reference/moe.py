@@ -10,6 +10,9 @@ from .gating import Gating, product_error
 from .quantized import scaling_error, values
 from .rounding import as_dtype, overflowed, rounding_error, sum_error, with_rounding
 
+AT_ONCE = 2**20
+"""Elements of an expert's middle, whose rows are taken some at a time."""
+
 
 @dataclass(frozen=True)
 class Estimate:
@@ -138,7 +141,7 @@ class Layer:
 
 def moe(x: Any, *operands: Any, out_dtype: Any = None, save: bool = False, **options: Any) -> Any:
     """It takes the arguments of `nk.moe`, and rounds nothing. The middle may overflow."""
-    exact = [each.value for each in _estimates(x, *operands, **options)]
+    exact = [each.value for each in _estimates(x, *operands, save=save, **options)]
     return tuple(exact) if save else exact[0]
 
 
@@ -152,7 +155,8 @@ def moe_tolerance(
 ) -> Any:
     """The middle is rounded to x's dtype, and each expert's term and their sum to the result's."""
     dtype = x.dtype if out_dtype is None else out_dtype
-    out, *saved = _estimates(x, *operands, dtype=dtype, chip_errors=chip_errors, **options)
+    options |= {"save": save, "dtype": dtype, "chip_errors": chip_errors}
+    out, *saved = _estimates(x, *operands, **options)
     return (
         (out.bound(dtype), *(each.bound(x.dtype) for each in saved)) if save else out.bound(dtype)
     )
@@ -168,6 +172,7 @@ def _estimates(
     *,
     residual: Any = None,
     mesh: Any = None,
+    save: bool = False,
     dtype: Any = "float32",
     chip_errors: bool = False,
     **options: Any,
@@ -175,13 +180,17 @@ def _estimates(
     layer, ids = Layer(w_gate_up, w_down, **options), np.asarray(expert_ids)
     start = np.zeros(x.shape) if residual is None else np.asarray(residual, np.float64)
     out, weights = Sums(start, ids.shape[1] + 2), Estimate.exactly(expert_weights)
-    saved = [Estimate.exactly(np.zeros((*ids.shape, layer.sizes[1]))) for _ in range(2)]
-    for expert, pairs in layer.choosers(ids):
+    saved = [Estimate.exactly(np.zeros((*ids.shape, layer.sizes[1]))) for _ in range(2 * save)]
+    step = max(AT_ONCE // max(*layer.sizes, 1), 16)
+    for expert, (tokens, slots) in layer.choosers(ids):
         (gate_up, down), biases = layer.matrices(expert), layer.biases(expert)
-        both = Estimate.exactly(x[pairs[0]]).times(gate_up, biases[0])
-        gate, up = (both[:, half] for half in layer.halves)
-        middle = layer.gated(gate, up, chip_errors).rounded(x.dtype)
-        out.add(pairs[0], middle.times(down, biases[1]).as_term(dtype) * weights[pairs][:, None])
-        for whole, rows in zip(saved, (gate, up), strict=True):
-            whole.value[pairs], whole.error[pairs] = rows.value, rows.error
+        for first in range(0, len(tokens), step):
+            pairs = tokens[first : first + step], slots[first : first + step]
+            both = Estimate.exactly(x[pairs[0]]).times(gate_up, biases[0])
+            gate, up = (both[:, half] for half in layer.halves)
+            middle = layer.gated(gate, up, chip_errors).rounded(x.dtype)
+            term = middle.times(down, biases[1]).as_term(dtype)
+            out.add(pairs[0], term * weights[pairs][:, None])
+            for whole, rows in zip(saved, (gate, up), strict=False):
+                whole.value[pairs], whole.error[pairs] = rows.value, rows.error
     return [out.total, *saved]

@@ -77,7 +77,8 @@ def share_errors(
 
 
 def _counted(x: np.ndarray, ids: np.ndarray, normalize: bool) -> np.ndarray:
-    is_chosen = (ids[:, :, None] == np.arange(x.shape[1])).any(1)
+    is_chosen = np.zeros(x.shape, bool)
+    np.put_along_axis(is_chosen, ids, True, 1)
     return np.where(is_chosen, x, -np.inf) if normalize else x
 
 

@@ -52,8 +52,9 @@ def route_backward_tolerance(
 
 
 def _by_expert(x: np.ndarray, ids: np.ndarray, values: Any) -> np.ndarray:
-    is_chosen = ids[:, :, None] == np.arange(x.shape[1])
-    return (is_chosen * np.asarray(values, np.float64)[:, :, None]).sum(1)
+    sums = np.zeros(x.shape)
+    np.add.at(sums, (np.arange(len(x))[:, None], ids), np.asarray(values, np.float64))
+    return sums
 
 
 def _log_slope(x: np.ndarray, scoring: str) -> Any:

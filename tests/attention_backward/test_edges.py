@@ -15,6 +15,14 @@ def through_both_passes(q, k, v, d_out, **options):
     return nk.attention_backward(q, k, v, out, lse, d_out, **options)
 
 
+@pytest.mark.parametrize(("tokens", "dtype"), [(200, "bfloat16"), (256, "float16")])
+def test_a_16_bit_bias_gives_float32_inputs_the_gradients_of_its_values(tokens, dtype):
+    arrays, bias = operands(1, 2, 2, tokens, tokens, 64), normal((1, 2, tokens, tokens), dtype)
+    found = check(*arrays, bias=bias)
+    assert found.dq.all()
+    assert found.dk.all()
+
+
 def counting(queries, keys, dim=8):
     """q = 0, so that every visible key weighs the same, V[j] = j, and d_out = 1."""
     q = np.zeros((1, 1, queries, dim), np.float32)

@@ -11,6 +11,7 @@ import pytest
 
 from nki_kernels import Quantized
 from nki_kernels.cli import jobs
+from nki_kernels.cli.catalogue import CASES
 from nki_kernels.cli.checking import as_results, check, formula
 from nki_kernels.ops.registry import OPS
 from nki_kernels.sim.inexact import chip_errors
@@ -199,8 +200,22 @@ def quantized(block):
     return {"a": normal(8, 512), "b": b, "transpose_b": True, "out_dtype": "float32"}
 
 
-def with_scales(change):
-    return as_if(b=lambda b: Quantized.of(b.codes, change(b.scales), b.format))
+def with_scales(change, name="b"):
+    return as_if(**{name: lambda b: Quantized.of(b.codes, change(b.scales), b.format)})
+
+
+def first_scale(name):
+    """The first block's scale serves all the blocks of its rows."""
+    return with_scales(lambda scales: scales[..., :1] + 0 * scales, name)
+
+
+def next_scale(name):
+    return with_scales(lambda scales: np.roll(scales, 1, -2), name)
+
+
+def verified(name):
+    """The arguments of a case of `verify`."""
+    return next(case for case in CASES if case.name == name).values
 
 
 def mlp(dtype="bfloat16", **terms):
@@ -232,7 +247,7 @@ SLOPE = {"x": normal(500, dtype="float32"), "d_out": normal(500, dtype="float32"
 CORRUPTIONS = {
     ("matmul", "scales of channels", lambda: quantized(None)): {
         "the scales in bfloat16": with_scales(through(BF16)),
-        "the next channel's scale": with_scales(lambda scales: np.roll(scales, 1, 0)),
+        "the next channel's scale": next_scale("b"),
     },
     ("matmul", "scales of blocks", lambda: quantized(128)): {
         "the first block's scale for all of K": with_scales(lambda scales: scales[:, [0] * 4]),
@@ -353,6 +368,36 @@ CORRUPTIONS = {
         "a column of the middle missing": as_if(w_up=zeroed(-1)),
         "a column of x missing from the gate": as_if(w_gate=zeroed(np.s_[:, -1])),
         "an offset in the norm": as_if(norm_offset=0.02),
+    },
+    ("gated_mlp", "8-bit", verified("gated_mlp/8-bit-narrow")): {
+        "the first block's scale for all of K": first_scale("w_up"),
+        "all times 1.1": changed(0, times=1.1),
+    },
+    ("gated_mlp_backward", "8-bit", verified("gated_mlp_backward/8-bit-narrow")): {
+        "the first block's scale for all of the middle": first_scale("w_down"),
+        "dx times 1.1": changed(0, times=1.1),
+    },
+    ("moe", "8-bit", verified("moe/8-bit")): {"the next channel's scale": next_scale("w_down")},
+    ("qkv_projection", "8-bit", verified("qkv_projection/in-8-bits")): {
+        "the next channel's scale": next_scale("wk"),
+    },
+    ("grouped_matmul", "8-bit", verified("grouped_matmul/fp8")): {
+        "the next channel's scale": next_scale("b"),
+    },
+    ("linear_cross_entropy", "8-bit", verified("linear_cross_entropy/fp8")): {
+        "the next channel's scale": next_scale("weight"),
+    },
+    ("attention", "dropout", verified("attention/dropout")): {
+        "another seed": as_if(seed=2),
+        "the kept weights not scaled up": changed(0, times=0.9),
+    },
+    ("attention_backward", "dropout", verified("attention_backward/dropout")): {
+        "another seed in dq": as_if(0, seed=2),
+        "dv not scaled up": changed(2, times=0.9),
+    },
+    ("attention", "padded", verified("attention/skipped-padding")): {
+        "a pad token seen": as_if(key_spans=[149, 390]),
+        "the queries one late": as_if(query_offset=[101]),
     },
     ("gated_mlp", "float32", lambda: mlp("float32") | {"activation": "gelu", "save": True}): {
         "x in float16": as_if(0, x=through(np.float16)),

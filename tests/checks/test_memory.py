@@ -9,7 +9,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from nki_kernels.cli.checking import as_results, check, formula
-from nki_kernels_reference import attention_scores, matmul_chain
+from nki_kernels_reference import (
+    attention_scores,
+    gated_mlp,
+    linear_cross_entropy,
+    matmul_chain,
+    moe,
+)
 from nki_kernels_reference.attention import attention, attention_tolerance
 from nki_kernels_reference.attention_backward import (
     attention_backward,
@@ -50,6 +56,31 @@ def chain(rows, hidden):
     return {"a": ones(rows, 1), "b0": ones(1, hidden), "b1": ones(hidden, 1)}, [ones(rows, 1)]
 
 
+def packed(heads, keys, dim):
+    q, k = ones(1, heads, dim), ones(keys, 1, dim)
+    return {"q": q, "k": k, "v": k, "cu_seqlens_q": [0, 1], "cu_seqlens_k": [0, keys]}, [q]
+
+
+def mlp(tokens, inner):
+    x, weight = ones(tokens, 1), ones(inner, 1)
+    return {"x": x, "w_gate": weight, "w_up": weight, "w_down": weight.T}, [x]
+
+
+def mixture(tokens, inner):
+    x, weights = ones(tokens, 1), {"w_gate_up": ones(1, 2 * inner, 1), "w_down": ones(1, 1, inner)}
+    return {"x": x, "expert_ids": np.zeros(x.shape, int), "expert_weights": x} | weights, [x]
+
+
+def loss(tokens, classes):
+    arguments = {"x": ones(tokens, 1), "weight": ones(classes, 1), "labels": np.zeros(tokens, int)}
+    return arguments, [ones(tokens)]
+
+
+def routed(tokens, experts, top_k):
+    logits, ids = ones(tokens, experts), np.tile(np.arange(top_k), (tokens, 1))
+    return {"logits": logits, "ids": ids, "d_weights": ones(*ids.shape)}, [logits]
+
+
 PROBLEMS = {
     "many heads to a key head": ("attention", lambda: forward(71, 1, 4096, 64)),
     "one long row": ("attention", lambda: forward(8, 1, 2**17, 1)),
@@ -59,20 +90,38 @@ PROBLEMS = {
     "a long softmax": ("softmax", lambda: rows("x")),
     "its gradient": ("softmax_backward", lambda: rows("out", "d_out")),
     "a wide middle": ("matmul_chain", lambda: chain(2048, 2048)),
+    "many heads, packed": ("varlen_attention", lambda: packed(71, 4096, 64)),
+    "many choices": ("route_backward", lambda: routed(512, 256, 64)),
 }
+
+
+def peak_bytes(op, arguments, results):
+    tracemalloc.start()
+    try:
+        check(op, arguments, results)
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
 
 
 @pytest.mark.parametrize("name", PROBLEMS)
 def test_the_check_takes_two_float64_copies_of_the_results_and_some_blocks(name):
     op, make = PROBLEMS[name]
     arguments, results = make()
-    tracemalloc.start()
-    try:
-        check(op, arguments, results)
-        peak = tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
-    assert peak < 48 * MIB + 16 * sum(result.size for result in results)
+    assert peak_bytes(op, arguments, results) < 48 * MIB + 16 * sum(x.size for x in results)
+
+
+@pytest.mark.parametrize(
+    ("reference", "block", "make"),
+    [
+        (gated_mlp, "AT_ONCE", mlp),
+        (moe, "AT_ONCE", mixture),
+        (linear_cross_entropy, "BLOCK_LOGITS", loss),
+    ],
+)
+def test_a_layers_middle_is_never_held_whole(monkeypatch, reference, block, make):
+    monkeypatch.setattr(reference, block, 2**14)
+    assert peak_bytes(reference.__name__.rpartition(".")[2], *make(2048, 256)) < 8 * 2048 * 256
 
 
 @settings(max_examples=settings.default.max_examples // 2)
@@ -101,6 +150,16 @@ def test_a_check_in_pieces_agrees_with_one_in_a_piece(op):
         for one, other in zip(whole, cut, strict=True):
             assert one.elements == other.elements
             assert one.max_error == pytest.approx(other.max_error, abs=1e-9)
+
+
+def test_blocks_of_an_experts_rows_change_nothing(monkeypatch):
+    shapes = (40, 3), (2, 8, 3), (2, 3, 4), (40, 2)
+    *arrays, weights = (Random(shape, "float32").make(0) for shape in shapes)
+    arrays += [np.arange(80).reshape(40, 2) % 3, weights]
+    whole = moe.moe(*arrays, save=True)
+    monkeypatch.setattr(moe, "AT_ONCE", 1)
+    for pair in zip(moe.moe(*arrays, save=True), whole, strict=True):
+        np.testing.assert_allclose(*pair)
 
 
 def test_panels_of_the_middle_change_nothing(monkeypatch):

@@ -144,3 +144,33 @@ def padded_calls(draw):
 def test_any_padded_call(call, machine):
     with nk.using(target=machine[0], lnc=machine[1]):
         assert_matches_reference(*call[0], **call[1])
+
+
+def nearly_whole_call(rng):
+    """Rows on both sides of the limits within which one is a single entry."""
+    queries = int(rng.integers(1025, 1401))
+    keys = queries + int(rng.choice([0, 0, rng.integers(-140, 0), rng.integers(1, 300)]))
+    margins = rng.choice([0, 0, 1, 5, 60, 130, 170], (2, 2, 2))
+    makers = {
+        "window": lambda: (None, int(rng.choice([0, 0, 1, 40, 200, 2000]))),
+        "query_offset": lambda: rng.integers(min(0, keys - queries), keys - queries + 1, 2),
+        "mask": lambda: rng.random((2, 1, 1, keys)) < 0.9,
+        "sinks": lambda: np.float32([1]),
+        "scale": lambda: 30.0,  # The guard fails.
+        "segment_ids": lambda: tuple(
+            np.arange(length) // (length - margins[1, :, :1]) for length in (queries, keys)
+        ),
+    }
+    options = {name: make() for name, make in makers.items() if rng.random() < 0.45}
+    options |= {"key_spans": [0, keys] + margins[0] * [1, -1], "sorted_segments": True}
+    return operands(queries, keys, 8, batch=2, heads=1, kv_heads=1), options
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("always", "table")
+@pytest.mark.parametrize("seed", range(8))
+def test_any_nearly_whole_row(seed):
+    arrays, options = nearly_whole_call(np.random.default_rng(seed))
+    target, lnc = TARGETS[seed % len(TARGETS)]
+    with nk.using(target=target, lnc=lnc):
+        assert_matches_reference(*arrays, **options)

@@ -94,6 +94,8 @@ _ALL_MASKS: dict[str, Any] = {
     "sinks": _floats(2),
 }
 _GUARDED = {"exact": False}
+_PADDED: dict[str, Any] = {"causal": True, "key_spans": [150, 390], "query_offset": [100]}
+_WHOLE_ROW = _PADDED | {"key_spans": [3, 1100], "query_offset": [0]}
 
 FORWARD = {
     "causal-gqa": _forward((4, 2), 300, 300, 64, quick=True, causal=True),
@@ -108,6 +110,9 @@ FORWARD = {
     "transposed-v": _forward(
         (1, 1), 130, 197, 64, v=Spec((1, 1, 80, 197), "bfloat16"), transpose_v=True
     ),
+    "dropout": _forward((2, 1), 200, 200, 64, dropout=0.1, seed=1),
+    "skipped-padding": _forward((2, 1), 200, 400, 64, **_PADDED),
+    "whole-row": _forward((2, 1), 1100, 1100, 64, **_WHOLE_ROW),
     "4096-causal": _forward((4, 1), 4096, 4096, 128, causal=True),
 }
 BACKWARD = {
@@ -119,6 +124,7 @@ BACKWARD = {
         (2, 1), 200, 200, 48, d_lse=_floats(1, 2, 200), bias=_floats(200, 1), segment_ids=_IDS
     ),
     "dropout": _backward((2, 1), 260, 260, 128, quick=True, dropout=0.1, seed=1),
+    "skipped-padding": _backward((2, 1), 200, 400, 64, **_PADDED),
     "2048-causal": _backward((2, 1), 2048, 2048, 128, causal=True),
 }
 VARLEN = {

@@ -40,6 +40,7 @@ def _in_8_bits(arguments: dict[str, Any]) -> dict[str, Any]:
 
 FORWARD = {
     "8-bit": Case(_in_8_bits(_forward(8, 300, 700, "bfloat16", "norm_weight"))),
+    "8-bit-narrow": Case(_in_8_bits(_forward(8, 260, 24, "bfloat16"))),  # Its bound is tight.
     "decode": Case(_forward(3, 300, 400, "bfloat16", "norm_weight", "residual"), quick=True),
     "prefill": Case(_forward(1100, 520, 300, "bfloat16", "norm_weight", norm_offset=1.0)),
     "clamped": Case(_forward(140, 70, 260, "float32", "gate_bias", "up_bias", **_GPT_OSS)),
@@ -49,6 +50,7 @@ FORWARD = {
 }
 BACKWARD = {
     "8-bit": Case(_in_8_bits(_backward(140, 200, 300, "bfloat16"))),
+    "8-bit-narrow": Case(_in_8_bits(_backward(140, 24, 130, "bfloat16"))),
     "silu": Case(_backward(140, 200, 300, "bfloat16", "gate_bias"), quick=True),
     "clamped": Case(_backward(1100, 70, 130, "float32", w_down_grad=False, **_GPT_OSS)),
 }
