@@ -1,4 +1,4 @@
-"""The paths of the ops that make up a layer. A call takes many options at once, to trace quickly."""
+"""The paths of the ops that make up a layer. A call takes many options, to trace quickly."""
 
 import itertools
 from collections.abc import Callable, Iterator

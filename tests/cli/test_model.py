@@ -53,8 +53,11 @@ def test_fields_that_change_no_kernel(tmp_path, changes):
 
 
 def test_a_checkpoint_in_fp8_is_modelled_in_fp8(tmp_path):
-    config = folder(tmp_path, quantization_config={"quant_method": "fp8"})
-    assert run("model --prompt 1 --json", config).json["weights"] == "float8_e4m3"
+    stored = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+    found = run("model --prompt 1 --json", folder(tmp_path, quantization_config=stored)).json
+    in_16_bits, scales = 2 * 64 * 32 + 7 * 32, 3 * 7  # The embedding, the head and the norms.
+    assert found["weights"] == "float8_e4m3"
+    assert found["weight_bytes"] == WEIGHTS + in_16_bits + 4 * scales
 
 
 @pytest.mark.parametrize(

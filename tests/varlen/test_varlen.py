@@ -82,6 +82,14 @@ def test_large_scores_are_computed_again():
     attend(q * BF16(100), *others, causal=True, plan={"exact": False})
 
 
+def test_a_core_computes_again_what_the_other_stored(monkeypatch):
+    """The exact path's turns are shorter, so it shares the rows out otherwise."""
+    monkeypatch.setattr(varlen_plan, "TURN_TILES", 48)
+    q, *others = packed([128] * 4, heads=1, dim=4)
+    with nk.using(lnc=2):
+        attend(q * BF16(100), *others, plan={"exact": False})
+
+
 def test_dropout_has_the_mask_of_attention_on_the_packed_tokens():
     q, k, v, cu, _ = packed([20, 30], dtype=np.float32)
     dense = (x.swapaxes(0, 1)[None] for x in (q, k, v))

@@ -89,7 +89,7 @@ def _stored_weights(config: Any) -> str:
     stored = getattr(config, "quantization_config", None)
     if not isinstance(stored, dict):
         return "bfloat16"
-    if (method := stored.get("quant_method")) in ("fp8", "fbgemm_fp8"):
+    if (method := stored.get("quant_method")) in _imported().FP8_METHODS:
         return "float8_e4m3"
     raise ValueError(
         f"the config's weights are quantized by {method!r}, which the kernels don't read: "

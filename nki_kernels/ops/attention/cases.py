@@ -95,7 +95,7 @@ _ALL_MASKS: dict[str, Any] = {
 }
 _GUARDED = {"exact": False}
 _PADDED: dict[str, Any] = {"causal": True, "key_spans": [150, 390], "query_offset": [100]}
-_WHOLE_ROW = _PADDED | {"key_spans": [3, 1100], "query_offset": [0]}
+_WHOLE_ROW: dict[str, Any] = _PADDED | {"key_spans": [3, 1100], "query_offset": [0]}
 
 FORWARD = {
     "causal-gqa": _forward((4, 2), 300, 300, 64, quick=True, causal=True),

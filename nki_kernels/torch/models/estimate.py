@@ -29,6 +29,7 @@ from nki_kernels.torch.quantizing import quantize_linears
 
 MOST_LAYERS = 1024
 FLOATS = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
+FP8_METHODS = ("fp8", "fbgemm_fp8")
 ADAM_BYTES = 8
 """Its two moments in float32, for each weight."""
 _SIZES = ["hidden_size", "intermediate_size", "vocab_size", "head_dim"]
@@ -135,7 +136,7 @@ class Estimate:
             warnings.filterwarnings("ignore", "these layers have code of their own")
             self.model: Any = _switched(_part_of(config, ways), dtype)
         if not self.trains:
-            quantize_linears(self.model, weights)
+            quantize_linears(self.model, weights, **_as_stored(config, weights, self.model))
         for name, module in self.model.named_modules() if ways > 1 else ():
             module.nki_split = _SPLITS.get(name.rpartition(".")[2])
 
@@ -231,6 +232,17 @@ def _switched(config: Any, dtype: torch.dtype) -> Any:
         if getattr(module, "rope_type", None) in ("dynamic", "longrope"):
             module.rope_type = "default"
     return use_kernels(model)
+
+
+def _as_stored(config: Any, weights: str, model: Any) -> dict[str, Any]:
+    """A checkpoint in fp8 may have scales of blocks, and keeps its last layer in 16 bits."""
+    stored = getattr(config, "quantization_config", None)
+    is_fp8 = isinstance(stored, dict) and stored.get("quant_method") in FP8_METHODS
+    if not stored or not is_fp8 or weights == "int8":
+        return {}
+    head = model.get_output_embeddings()
+    names = [name for name, module in model.named_modules() if module is head]
+    return {"block": stored.get("weight_block_size"), "skip": names}
 
 
 def _part_of(config: Any, ways: int) -> Any:
