@@ -30,10 +30,27 @@ def _attention(arguments: dict[str, Any]) -> int:
 def _decode(arguments: dict[str, Any]) -> int:
     """The longest sequence's keys, or all slots if the host can't read the lengths."""
     cache, lengths, table = (arguments[name] for name in ("v_cache", "lengths", "block_table"))
-    slots = cache.shape[1 if arguments.get("cache_layout") == "NHD" else 2]
-    slots *= 1 if table is None else table.shape[1]
-    is_known = type(lengths) is Tensor and lengths.is_cpu and lengths.numel()
-    return _dense(arguments, int(lengths.max()) if is_known else slots, cache)
+    slots = _page_size(arguments, cache) * (1 if table is None else table.shape[1])
+    return _dense(arguments, int(lengths.max()) if _is_known(lengths) else slots, cache)
+
+
+def _varlen(arguments: dict[str, Any]) -> int:
+    """Each sequence's own scores, or the most there can be if the host can't read the lengths."""
+    q, v, table = arguments["q"], arguments["v"], arguments.get("block_table")
+    bounds = arguments["cu_seqlens_q"], arguments["cu_seqlens_k"]
+    if all(map(_is_known, bounds)):
+        scores = int((bounds[0].diff().long() * bounds[1].diff()).sum())
+        return 2 * scores * q.shape[1] * (q.shape[-1] + v.shape[-1])
+    slots = len(v) if table is None else _page_size(arguments, v) * table.shape[1]
+    return _dense(arguments, min(arguments["max_seqlen_k"] or slots, slots), v)
+
+
+def _page_size(arguments: dict[str, Any], cache: Tensor) -> int:
+    return cache.shape[1 if arguments.get("cache_layout") == "NHD" else 2]
+
+
+def _is_known(lengths: Tensor) -> bool:
+    return type(lengths) is Tensor and lengths.is_cpu and lengths.numel() > 0
 
 
 _FORMULAS: dict[str, Callable[[dict[str, Any]], int]] = {
@@ -41,6 +58,8 @@ _FORMULAS: dict[str, Callable[[dict[str, Any]], int]] = {
     "attention_backward": lambda arguments: 2 * _attention(arguments),
     "decode_attention": _decode,
     "decode_attention_backward": lambda arguments: 2 * _decode(arguments),
+    "varlen_attention": _varlen,
+    "varlen_attention_backward": lambda arguments: 2 * _varlen(arguments),
 }
 
 

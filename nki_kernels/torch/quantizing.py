@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from nki_kernels.arrays import Array, Spec
+from nki_kernels.kernels.matmul.schedule import Format
 from nki_kernels.ops.matmul import quantize as on_host
 from nki_kernels.ops.matmul.weights import stored
 from nki_kernels.torch.arguments import check_optional, check_rank
@@ -97,7 +98,28 @@ def quantize_linears(
     for module in dict(layers):
         module.register_state_dict_post_hook(_save_codes)
         module.register_load_state_dict_pre_hook(_load_codes)
+    for module in model.modules():
+        if hasattr(type(module), "get_expanded_tied_weights_keys"):
+            _tell_transformers(module, format)
     return model
+
+
+def _tell_transformers(model: Any, format: Format) -> None:
+    """Keep it from tying a quantized head to floats again, or from loading the codes as floats."""
+    weights = model.named_parameters(remove_duplicate=False)
+    local = ((name, getattr(x, "_local_tensor", x)) for name, x in weights)
+    if not (names := {name for name, x in local if isinstance(x, Quantized)}):
+        return
+    tied = {"_tied_weights_keys": model.get_expanded_tied_weights_keys()}
+    tied["all_tied_weights_keys"] = getattr(model, "all_tied_weights_keys", {})
+    for field, pairs in tied.items():
+        setattr(model, field, {name: to for name, to in pairs.items() if name not in names})
+    # `from_pretrained` refuses an entry without a "quant_method", but skips an unknown method.
+    model.config.quantization_config = {
+        "dtype": format.dtype,
+        "block": format.block[1] or None,
+        "load_with": "nki_kernels.torch.quantize_linears, and then load_state_dict",
+    }
 
 
 def _chosen(model: nn.Module, skip: Any) -> list[nn.Module]:

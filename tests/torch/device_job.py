@@ -85,6 +85,29 @@ def in_place():
         nkt.append_kv(*caches, *new, [8], block_table=[[0, 2]])
 
 
+def fused_layer():
+    """A layer of Qwen3: a prompt into a cache, one more token, and then without a cache."""
+    from transformers import DynamicCache
+
+    from tests.models.helpers import twins
+
+    layer, stock = (each.model.layers[0] for each in twins("qwen3"))
+    x, cos, sin = random_tensors((2, 6, 32), (1, 6, 8), (1, 6, 8))
+    hidden = torch.full((1, 1, 6, 6), -torch.inf).triu(1)
+    expected = stock(x, hidden, position_embeddings=(cos, sin))
+
+    weights = {name: DeviceTensor(w.detach(), "neuron:0") for name, w in layer.named_parameters()}
+    cache = DynamicCache()
+    neuron_double.LAUNCHED.clear()
+    for span, held in ((slice(5), cache), (slice(5, 6), cache), (slice(6), None)):
+        tokens, *angles = (DeviceTensor(each[:, span].clone(), "neuron:0") for each in (x, cos, sin))
+        options = {"position_embeddings": angles, "cache": held}
+        with torch.no_grad():
+            found = torch.func.functional_call(layer, weights, tokens, options)
+        assert_close(found.held, expected[:, span])
+    assert len(neuron_double.LAUNCHED) == 3 * 4
+
+
 def without_the_packages():
     x = DeviceTensor(torch.ones(2, 2), "neuron:0")
     with pytest.MonkeyPatch.context() as patch:
@@ -123,6 +146,8 @@ if __name__ == "__main__":
     with_the_old_parser()
     if "inlined" in sys.argv:
         inlined()
+    elif "layer" in sys.argv:
+        fused_layer()
     else:
         assert_runs_on("neuron:0", Layers())
         in_place()

@@ -9,8 +9,12 @@ from tests.torch.helpers import assert_succeeded, python
 
 
 @pytest.mark.simulator_only
-@pytest.mark.parametrize("how", ["eager", pytest.param("inlined", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "how", ["eager", *(pytest.param(x, marks=pytest.mark.slow) for x in ("inlined", "layer"))]
+)
 def test_ops_launch_on_the_double_without_a_copy(how):
+    if how == "layer":
+        pytest.importorskip("transformers")
     assert_succeeded(python("-m", "tests.torch.device_job", how))
 
 

@@ -89,6 +89,8 @@ def _stored_weights(config: Any) -> str:
     stored = getattr(config, "quantization_config", None)
     if not isinstance(stored, dict):
         return "bfloat16"
+    if "load_with" in stored and stored.get("dtype") in WEIGHTS:  # from `quantize_linears`
+        return stored["dtype"]
     if (method := stored.get("quant_method")) in _imported().FP8_METHODS:
         return "float8_e4m3"
     raise ValueError(
