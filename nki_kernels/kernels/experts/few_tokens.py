@@ -122,7 +122,9 @@ class _WeightedSum:
         if earlier is not None or not self.terms.is_plain:
             finish_tile(updated, tile, partial, earlier, self.terms)
             partial = updated
-        nisa.scalar_tensor_tensor(updated, partial, nl.multiply, self.weight, nl.add, sums)
+        # Three engines share this. With narrow experts it takes as long as their loads.
+        nisa.activation(dst=updated, op=nl.copy, data=partial, scale=self.weight)
+        nisa.tensor_tensor(updated, updated, sums, nl.add, engine=nisa.engine.gpsimd)
         predicate = self.is_chosen.broadcast(1, tile.columns.size)
         nisa.tensor_copy_predicated(dst=sums, src=updated, predicate=predicate)
 

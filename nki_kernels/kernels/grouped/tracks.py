@@ -16,7 +16,7 @@ from collections.abc import Sequence
 import nki.isa as nisa
 import nki.language as nl
 
-from ..tiles import TILE
+from ..tiles import TILE, copy_tile, new_tile
 from .groups import Groups, combined, computed, quotients, running_sums
 from .table import AnyPass, BlockTable, GroupBlock
 
@@ -41,16 +41,15 @@ class TrackTable(BlockTable[AnyPass]):
 
     def _to_load(self, groups: nl.NkiTensor) -> nl.NkiTensor:
         """-1 also where the block before, in the same track, has the same group."""
-        loads = computed(groups, nl.add, 0)
-        turns = self._turns(groups.shape[1])
-        firsts = [slot for slot, turn in enumerate(turns) if turn < self.tracks]
-        for first, stop in zip(firsts, [*firsts[1:], len(turns)], strict=True):
-            if stop > first + 1:
-                own, before = groups[:, first + 1 : stop], groups[:, first : stop - 1]
-                is_new = combined(own, nl.not_equal, before)
-                nisa.scalar_tensor_tensor(is_new, own, nl.add, 1, nl.multiply, is_new)
-                nisa.tensor_scalar(loads[:, first + 1 : stop], is_new, nl.subtract, 1)
-        return loads
+        before = new_tile(groups.shape)
+        if groups.shape[1] > 1:
+            copy_tile(before[:, 1:], groups[:, :-1])
+        for slot, turn in enumerate(self._turns(groups.shape[1])):
+            if turn < self.tracks:
+                nisa.memset(dst=before[:, slot : slot + 1], value=-1.0)
+        loads = combined(groups, nl.not_equal, before)
+        nisa.scalar_tensor_tensor(loads, groups, nl.add, 1, nl.multiply, loads)
+        return computed(loads, nl.subtract, 1)
 
     def _turns(self, count: int) -> list[int]:
         """When each slot runs. The cores get the tracks as 0 1 1 0, which evens out a trend."""

@@ -202,8 +202,9 @@ def _typical_ids(ids: Spec, held: Array) -> Array:
     if not isinstance(held, np.ndarray) or not held.size or not 0 < ids.size <= MOST_DRAWN:
         return ids
     note_assumption("each token chooses its experts at random, and all are as likely")
-    first = np.random.default_rng(0).integers(held.size, size=(ids.shape[0], 1), dtype=np.int32)
-    return held.take(first + np.arange(ids.shape[1], dtype=np.int32), mode="wrap")
+    first = np.random.default_rng(0).integers(held.size, size=(ids.shape[0], 1))
+    places = (first + np.arange(ids.shape[1])) % held.size
+    return held[places.astype(np.intp)]
 
 
 def _halves(arguments: Mapping[str, Any], inner: Any) -> Names:

@@ -92,8 +92,8 @@ class _Mlp:
         rows = self.first.rows(self.chip, height, self.tracks or 2)
         return replace(rows, prefetch=self.first.stream.prefetch)
 
-    def nbytes(self, height: int) -> int:
-        middles = 2 * costs.block_bytes(self.last.k, height, self.problem.dtype)
+    def nbytes(self, height: int, unrolls: bool = True) -> int:
+        middles = (1 + unrolls) * costs.block_bytes(self.last.k, height, self.problem.dtype)
         gated = costs.block_bytes(2 * height, self.schedule.panel, "float32")
         return self.first.nbytes(height) + self.last.nbytes(height) + middles + gated
 
@@ -174,7 +174,8 @@ class _Sorted:
 
     def nbytes(self, height: int) -> int:
         strips = strips_bytes(self.out) + (2 * strips_bytes(self.saved) if self.saved else 0)
-        return self.mlp.nbytes(height) + stream_bytes(self.mlp.rows(height)) + strips
+        unrolls = bool(self.mlp.tracks) or grouped.most_unrolled(self.block_ns(TILE)) >= 2
+        return self.mlp.nbytes(height, unrolls) + stream_bytes(self.mlp.rows(height)) + strips
 
     def priced(self, loops: Sequence[Pass]) -> Priced:
         mlp, saves = self.mlp, bool(self.saved)

@@ -51,16 +51,21 @@ class GroupedProblem:
     """That of matrices in 8 bits."""
 
 
-def passes(rows: int, groups: int, tallest: int, block_ns: Callable[[int], float]) -> list[Pass]:
-    """The loops for blocks of up to `tallest` rows, given the time of a block of each height.
-
-    Unrolling saves iterations, but on average half of a loop's last one is wasted.
-    """
+def _heights(tallest: int, block_ns: Callable[[int], float]) -> list[int]:
     heights = [tallest]
     for height in range(tallest - TILE, 0, -TILE):
         own_ns, taller_ns = block_ns(height), block_ns(heights[-1])
         if taller_ns >= min(TALLER_BY * own_ns, own_ns + ITERATION_NS):
             heights.append(height)
+    return heights
+
+
+def passes(rows: int, groups: int, tallest: int, block_ns: Callable[[int], float]) -> list[Pass]:
+    """The loops for blocks of up to `tallest` rows, given the time of a block of each height.
+
+    Unrolling saves iterations, but on average half of a loop's last one is wasted.
+    """
+    heights = _heights(tallest, block_ns)
     blocks = max(min(groups, rows), ceil_div(rows, tallest))
 
     def unroll(height: int) -> int:
@@ -94,10 +99,7 @@ def passes_in_turns(
 
     Shorter blocks fill up a taller loop's last iteration, which wastes only that difference.
     """
-    heights = [tallest]
-    for height in range(tallest - TILE, 0, -TILE):
-        if block_ns(heights[-1]) > TALLER_BY * block_ns(height):
-            heights.append(height)
+    heights = _heights(tallest, block_ns)
     blocks = max(min(problem.groups, problem.rows), ceil_div(problem.rows, tallest))
     loops, mean = [], min(problem.rows / problem.groups, tallest)
     for height, shorter in itertools.pairwise([*heights, 0]):
