@@ -62,6 +62,15 @@ def test_a_row_that_hides_little_is_one_entry(lengths, options, whole):
     assert_matches_reference(*arrays, **options)
 
 
+@pytest.mark.slow
+@pytest.mark.usefixtures("always", "in_kernel")
+def test_padded_rows_that_start_with_a_triangle(monkeypatch):
+    monkeypatch.setattr(varlen_plan, "TRIANGLES", (1024,))
+    spans = [[200, 1300], [390, 1300], [500, 1300], [0, 1000], [5, 1300]]
+    arrays = operands(1300, 1300, 4, batch=5)
+    assert_matches_reference(*arrays, key_spans=spans, causal=True)
+
+
 @pytest.mark.usefixtures("always")
 def test_keys_outside_the_spans_are_never_read():
     q, k, v = operands(9, 200, 16)

@@ -10,6 +10,7 @@ import nki_kernels as nk
 from bench.traces import observing
 from nki_kernels.core.split import estimate
 from nki_kernels.ops.attention import cache, varlen_checks, varlen_launch, varlen_plan
+from nki_kernels.runtime.launches import intercepting
 from nki_kernels.runtime.profiling import launches_of
 from nki_kernels.runtime.settings import current
 from nki_kernels.sharding.run import call_of
@@ -75,6 +76,26 @@ def test_turns_that_take_some_of_the_heads(monkeypatch):
 def test_entries_that_do_not_fill_a_turn(monkeypatch):
     monkeypatch.setattr(varlen_plan, "TURN_TILES", 16)
     attend(*packed([200, 256, 130], dim=4), causal=True, plan={"query_block": 256, "buckets": 1})
+
+
+def test_which_entries_a_long_sequence_makes():
+    """The second has a prefix, so no triangle, and its last three tiles make a block."""
+    queries, keys = [2200, 2348, 3000], [2200, 2400, 3000]
+    q, k = (nk.Spec((sum(lengths), 1, 8), BF16) for lengths in (queries, keys))
+    found = []
+    with intercepting(lambda call: found.append(call.arguments) or call.arguments["q"]):
+        nk.varlen_attention(q, k, k, bounds(queries), bounds(keys), causal=True)
+    counts = zip(found[0]["launch"].buckets, found[0]["counts"][0], strict=True)
+    heights = [bucket.queries for bucket, count in counts for _ in range(count)]
+    assert heights == [128] * 2 + [512] * 5 + [2048, 3072]
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("table")
+@pytest.mark.parametrize("factor", [1, 100], ids=["guarded", "computed again"])
+def test_sequences_that_start_with_a_triangle(factor):
+    q, *others = packed([2200, 3, 2348, 3000], [2200, 3, 2400, 3000], dim=4, spare=2)
+    attend(q * BF16(factor), *others, causal=True)
 
 
 def test_large_scores_are_computed_again():

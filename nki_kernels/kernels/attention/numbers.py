@@ -51,6 +51,12 @@ class Numbers:
         """Of each partition's."""
         return self.reduced(nl.add)
 
+    def count(self, op: object, column: Numbers) -> Numbers:
+        """How many of each partition's compare so with its number, in one pass."""
+        flags, result = new_tile(self.shape), new_tile((self.shape[0], 1))
+        nisa.tensor_scalar_reduce(flags, self.tile, op, column.tile, nl.add, result)
+        return Numbers(result)
+
     def reduced(self, op: object) -> Numbers:
         result = new_tile((self.shape[0], 1))
         nisa.tensor_reduce(dst=result, op=op, data=self.tile, axis=1)

@@ -1,7 +1,9 @@
 """From the lengths of a ragged batch to the entries of its table of work.
 
 Every tile of a sequence's queries is a *candidate*. The tiles of a block that is nearly full make
-one entry together, and the others one each. So do all the tiles of a padded row that hides little.
+one entry together, and the others one each. Two kinds of entry are *tall*, and save many turns: a
+padded row that hides little, and the triangle with which a long causal sequence starts.
+
 This module imports no NKI and has no branch on a value: the host runs it on numpy arrays, and a
 kernel on tiles, with a number for each candidate.
 """
@@ -16,7 +18,7 @@ Values: TypeAlias = Any
 """Whole numbers, with numpy's operators and `clip`."""
 MAX_KEYS = 2**22
 BLOCK = 4 * TILE
-"""The most queries of an entry, but for a whole row."""
+"""The most queries of an entry, but for a tall one."""
 
 
 class Reader(Protocol):
@@ -56,8 +58,9 @@ class Candidates(NamedTuple):
     shift: Values
     is_unmixed: Values = 1
     """Whether all the queries of its block have these keys."""
-    is_whole: Values = 0
-    """Whether it stands for all the queries of a padded row."""
+    tall_bucket: Values = 0
+    tall_queries: Values = 0
+    """If it starts a tall entry, that bucket's number and its queries."""
 
 
 class Lengths(NamedTuple):
@@ -88,9 +91,11 @@ class Lengths(NamedTuple):
     ) -> tuple[Values, dict[Field, Values]]:
         """For candidates by number: the bucket, or -1 if it starts no entry, and the fields."""
         tiles = self.locate(reader, number, batch)
-        if buckets[-1].queries > BLOCK:
+        if len(buckets) - buckets[-1].is_row > len(_of_parts(buckets)):
+            tiles = _with_triangles(tiles, buckets)
+        if buckets[-1].is_row:
             is_whole = self._hides_little(reader, tiles, batch, buckets[-1].keys)
-            tiles = _joined(tiles, is_whole, number, batch)
+            tiles = _joined(tiles, is_whole, number, batch, buckets)
         if self.q_ids is not None:
             block = _of_parts(buckets)[-1].queries
             tiles = _within_segments(reader, tiles, block, self.q_ids, self.k_ids)
@@ -162,13 +167,33 @@ def _padded(
     return Candidates(first, row, is_late * cut, q_end, k_start, k_end, shift)
 
 
-def _joined(tiles: Candidates, is_whole: Values, number: Values, batch: Batch) -> Candidates:
+def _with_triangles(tiles: Candidates, buckets: tuple[Bucket, ...]) -> Candidates:
+    """A sequence whose first query owns its first key takes the largest that it nearly fills."""
+    ahead = tiles.q_start + tiles.shift - tiles.k_start
+    length = (tiles.q_end - tiles.q_start).clip(max=tiles.k_end - tiles.k_start)
+    length, place = length * (ahead >= 0) * (ahead <= 0), tiles.first - tiles.q_start
+    index = queries = place * 0
+    for number, bucket in enumerate(buckets):
+        if bucket.queries > BLOCK and not bucket.is_row:
+            is_in = (length > bucket.queries - TILE) * (place < bucket.queries)
+            index, queries = (
+                index.clip(min=is_in * number),
+                queries.clip(min=is_in * bucket.queries),
+            )
+    first = tiles.first.clip(min=(index > 0) * (place > 0) * tiles.q_end)
+    return tiles._replace(first=first, tall_bucket=index, tall_queries=queries)
+
+
+def _joined(
+    tiles: Candidates, is_whole: Values, number: Values, batch: Batch, buckets: tuple[Bucket, ...]
+) -> Candidates:
     """In a whole row the first candidate takes all the queries, and the others start past them."""
     later = (number - tiles.batch * _in_a_row(batch, TILE)).clip(max=1) * batch.queries
     return tiles._replace(
         first=tiles.first + is_whole * (later - tiles.first),
         q_end=tiles.q_end.clip(min=is_whole * batch.queries),
-        is_whole=is_whole,
+        tall_bucket=(is_whole * (len(buckets) - 1)).clip(min=tiles.tall_bucket),
+        tall_queries=(is_whole * buckets[-1].queries).clip(min=tiles.tall_queries),
     )
 
 
@@ -197,9 +222,7 @@ def entries_of(
     if batch.left is None and block == BLOCK:  # Against many keys, three lone tiles cost more.
         fewest = fewest - (tiles.k_end - tiles.k_start > 2 * block) * TILE
     is_block = (tiles.q_end - start > fewest) * tiles.is_unmixed * int(block > TILE)
-    size = is_block * (block - TILE) + TILE
-    if parts != buckets:
-        size = size.clip(min=tiles.is_whole * buckets[-1].queries)
+    size = (is_block * (block - TILE) + TILE).clip(min=tiles.tall_queries)
     end = (first + size).clip(max=tiles.q_end)
     k_start, k_end = tiles.k_start, tiles.k_end
     frame_end = k_end
@@ -213,14 +236,12 @@ def entries_of(
     need = ((frame_end - k_start).clip(max=MAX_KEYS) + is_block * MAX_KEYS) * (k_end > k_start)
     exists = (first < tiles.q_end) * (1 - is_block * (first > start))
     fields = (tiles.batch, first, end, k_start, k_end - 1, frame_end)
-    index = reader.rank(_limits(parts), need)
-    if parts != buckets:
-        index = index.clip(min=tiles.is_whole * len(parts))
+    index = reader.rank(_limits(parts), need).clip(min=tiles.tall_bucket)
     return exists * (index + 1) - 1, dict(zip(Field, fields, strict=True))
 
 
 def _of_parts(buckets: tuple[Bucket, ...]) -> tuple[Bucket, ...]:
-    """All but the one for whole rows."""
+    """All but the tall ones."""
     return tuple(bucket for bucket in buckets if bucket.queries <= BLOCK)
 
 

@@ -48,6 +48,8 @@ class Bucket:
     """Shorter ones, for the entries that don't fill a usual turn. Without, it is filled up."""
     again: Turns | None = None
     """On the exact path, if the usual turns have a guard."""
+    is_row: bool = False
+    """Whether an entry is a whole padded row. Only the last bucket's may be."""
 
 
 @dataclass(frozen=True)

@@ -62,7 +62,7 @@ class TileReader:
         start = end = row * 0
         for some in spans(0, array.shape[1], RUN_COLUMNS):
             ids = _gathered(array, row * int(array.shape[0] > 1), some.slice)
-            start, end = start + (ids < low).sum(), end + (ids <= high).sum()
+            start, end = start + ids.count(nl.less, low), end + ids.count(nl.less_equal, high)
         return start, end
 
 

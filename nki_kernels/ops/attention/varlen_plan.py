@@ -4,6 +4,7 @@ A turn is a dense problem, which the dense planner blocks. The rest are rules of
 buckets pad less and longer turns stall less, and both take instructions.
 """
 
+import contextlib
 import functools
 import itertools
 from collections.abc import Iterator
@@ -13,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from nki_kernels import checks
-from nki_kernels.chips import LOOP_ITERATION_NS, Chip
+from nki_kernels.chips import LOOP_ITERATION_NS, MAX_INSTRUCTIONS, Chip
 from nki_kernels.core import costs
 from nki_kernels.core.op import Priced
 from nki_kernels.kernels.attention.records import ForwardBlocking
@@ -28,7 +29,7 @@ from nki_kernels.runtime.settings import current
 TURN_TILES = 1200
 """A core's tiles of scores in a turn of blocks."""
 ROW_TILES = 4 * TURN_TILES
-"""The same in a turn of whole rows."""
+"""The same in a turn of tall entries."""
 QUERY_TILES = 3
 """Finishing a tile of queries takes about as long as this many of scores."""
 MOST_ENTRIES = 16
@@ -36,6 +37,8 @@ MOST_BUCKETS = 8
 """In a doubling of the keys. A plan with room for so many has room for longer turns too."""
 MAX_KEY_BLOCK = 2048
 LONGEST_ROW = 4096
+"""Up to here a kernel has room for tall entries."""
+TRIANGLES = (2048, 3072)
 INDEX_NS = 5_000
 """From the start of a turn to its first gather."""
 
@@ -89,6 +92,8 @@ class Buckets(NamedTuple):
     """(queries, keys) of each, with its turns: the usual ones, the rest and those again."""
 
     turns: dict[tuple[int, int], tuple[_Turns, _Turns | None, _Turns | None]]
+    row: tuple[int, int] | None
+    """Which of them takes whole rows."""
 
     @property
     def instructions(self) -> int:
@@ -100,7 +105,13 @@ class Buckets(NamedTuple):
             return Turns(turns.problem.batch, turns.problem.heads, launch)
 
         return tuple(
-            Bucket(*shape, record(usual), rest and record(rest), again and record(again))
+            Bucket(
+                *shape,
+                record(usual),
+                rest and record(rest),
+                again and record(again),
+                shape == self.row,
+            )
             for shape, (usual, rest, again) in self.turns.items()
         )
 
@@ -153,22 +164,41 @@ def buckets_of(problem: VarlenProblem, chip: Chip, lnc: int, plan: VarlenPlan) -
     for queries in sorted({TILE, block}):
         for keys in _key_counts(problem, queries, count if queries == block else 1):
             turns[queries, keys] = _bucket(problem, chip, lnc, plan, _entry(problem, queries, keys))
-    if problem.has_whole_rows and block == BLOCK and count > 1 and not plan.exact:
-        turns |= _whole_rows(problem, chip, lnc, plan)
-    return Buckets(turns)
+    if block < BLOCK or count == 1 or plan.exact:
+        return Buckets(turns, None)
+    row, room = _whole_row(problem), MAX_INSTRUCTIONS - _table_instructions(problem)
+    tall: dict = {}
+    for shape in filter(None, [row, *(_triangles(problem, row) if count == MOST_BUCKETS else ())]):
+        with contextlib.suppress(ValueError):  # A head's keys have to stay on chip.
+            more = {shape: _bucket(problem, chip, lnc, plan, _entry(problem, *shape))}
+            if shape == row or Buckets(turns | tall | more, row).instructions <= room:
+                tall |= more
+    return Buckets(turns | {x: tall[x] for x in sorted(tall, key=lambda x: x == row)}, row)
 
 
-def _whole_rows(problem: VarlenProblem, chip: Chip, lnc: int, plan: VarlenPlan) -> dict:
-    """Their bucket, if it saves turns, and a head's keys stay on chip for all its queries."""
+def _is_causal(problem: VarlenProblem) -> bool:
+    """With neither a window nor segments."""
+    sides = problem.batch.left, problem.batch.right
+    return sides == (None, 0) and not problem.longest.has_segments
+
+
+def _triangles(problem: VarlenProblem, row: tuple[int, int] | None) -> list[tuple[int, int]]:
+    """The shapes of those that a causal sequence can nearly fill."""
+    longest = problem.longest
+    if not _is_causal(problem) or longest.keys > LONGEST_ROW:
+        return []
+    most = round_up(min(longest.queries, longest.keys), TILE)
+    return [(side, side) for side in TRIANGLES if side <= most and (side, side) != row]
+
+
+def _whole_row(problem: VarlenProblem) -> tuple[int, int] | None:
+    """Its shape, if it saves turns."""
     batch = problem.batch
     queries = round_up(batch.queries, TILE)
     keys = round_up(batch.keys if batch.right is None else batch.queries + batch.right, TILE)
     if batch.left is not None or queries <= 2 * BLOCK or max(queries, keys) > LONGEST_ROW:
-        return {}
-    try:
-        return {(queries, keys): _bucket(problem, chip, lnc, plan, _entry(problem, queries, keys))}
-    except ValueError:  # They don't fit SBUF.
-        return {}
+        return None
+    return (queries, keys) if problem.has_whole_rows else None
 
 
 def _bucket(
@@ -177,10 +207,14 @@ def _bucket(
     planned = functools.partial(_planned, problem, chip, lnc)
     tiles = TURN_TILES if entry.queries == plan.query_block else TURN_TILES // 4
     turn, exact, rest = _shaped(problem, lnc, entry, tiles), bool(plan.exact), None
-    are_few = entry.queries == BLOCK and problem.longest.keys <= 2 * BLOCK  # One or two buckets.
-    if entry.queries > BLOCK:
+    # Short sequences and segments are many, and longer turns for them take few instructions.
+    most_keys = entry.keys * 2 if problem.longest.has_segments else problem.longest.keys
+    are_many = entry.queries == BLOCK and most_keys <= 2 * BLOCK
+    if (entry.queries, entry.keys) == _whole_row(problem):
         turn = _shaped(problem, lnc, entry, ROW_TILES)
-    elif plan.buckets == MOST_BUCKETS and (turn.heads < entry.heads or are_few):
+    elif entry.queries > BLOCK:
+        turn = replace(_shaped(problem, lnc, entry, ROW_TILES), batch=1)
+    elif plan.buckets == MOST_BUCKETS and (turn.heads < entry.heads or are_many):
         turn = _shaped(problem, lnc, entry, 2 * tiles)
     if entry.queries > TILE and turn.batch > 1:
         rest = planned(replace(turn, batch=ceil_div(turn.batch, 4)), exact)
@@ -218,6 +252,8 @@ def _shaped(
     queries = entry.queries
     each = entry.visible_pairs / TILE**2 + QUERY_TILES * queries // TILE
     most = min(problem.tokens // (queries if queries > TILE else TILE // 2), MOST_ENTRIES)
+    if queries == BLOCK and problem.has_whole_rows and _is_causal(problem):
+        most = min(most, problem.batch.rows)  # Each block of a row sees more keys than the last.
     shapes = [(1, heads) for heads in _head_counts(entry)]
     shapes += [(2**power, entry.heads) for power in range(1, most.bit_length())]
 
