@@ -100,7 +100,9 @@ def fused_layer():
     cache = DynamicCache()
     neuron_double.LAUNCHED.clear()
     for span, held in ((slice(5), cache), (slice(5, 6), cache), (slice(6), None)):
-        tokens, *angles = (DeviceTensor(each[:, span].clone(), "neuron:0") for each in (x, cos, sin))
+        tokens, *angles = (
+            DeviceTensor(each[:, span].clone(), "neuron:0") for each in (x, cos, sin)
+        )
         options = {"position_embeddings": angles, "cache": held}
         with torch.no_grad():
             found = torch.func.functional_call(layer, weights, tokens, options)
