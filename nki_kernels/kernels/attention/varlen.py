@@ -33,7 +33,7 @@ from .forward_guard import Guard
 from .forward_schedule import query_blocks
 from .varlen_entries import Lengths
 from .varlen_records import Turns, VarlenLaunch
-from .varlen_rows import Rows
+from .varlen_rows import Rows, meet
 from .varlen_table import build_table
 from .varlen_tensors import Operands, Turn
 
@@ -101,6 +101,11 @@ def _attend_buckets(hbm: Operands, table: nl.NkiTensor, counts: nl.NkiTensor) ->
         if rest:
             loop(index, rest, work, whole, count - whole)
 
+    def once_more(index: int, turns: Turns) -> None:
+        """These turns are shorter, so a core overwrites rows that the other stored."""
+        meet([rows for rows in (hbm.out, hbm.lse) if rows])
+        each_turn(index, turns, _attend_exactly)
+
     again = {index: bucket.again for index, bucket in enumerate(buckets) if bucket.again}
     for index, bucket in enumerate(buckets):
         if index not in again:
@@ -112,7 +117,7 @@ def _attend_buckets(hbm: Operands, table: nl.NkiTensor, counts: nl.NkiTensor) ->
             each_turn(
                 index, buckets[index].usual, partial(_attend, guard, part), buckets[index].rest
             )
-        guard.recompute([partial(each_turn, *each, _attend_exactly) for each in again.items()])
+        guard.recompute([partial(once_more, index, turns) for index, turns in again.items()])
 
 
 def _attend(guard: Guard, part: int, turn: Turn) -> None:

@@ -16,7 +16,7 @@ from .numbers import Numbers
 from .varlen_backward_blocks import Gathered, RaggedStep, stack_by_token
 from .varlen_backward_records import BackwardBucket, VarlenBackwardLaunch
 from .varlen_backward_table import WorkTable, repeat
-from .varlen_rows import Rows
+from .varlen_rows import Rows, meet
 
 FLAT_COLUMNS = 4096
 """Of the tiles in which a whole tensor is zeroed or rounded."""
@@ -57,7 +57,7 @@ class RaggedGradients:
         return tuple(each.hbm for each in (self.dq, *self.dkv))
 
     def _round_sums(self) -> None:
-        _meet(self._all_sums)
+        meet(self._all_sums)
         for result, copies in zip(self.dkv, self._copies, strict=True):
             for target, *terms in zip(*map(_my_tiles, (result, *copies)), strict=True):
                 rounded = new_tile(target.shape, target.dtype)
@@ -152,11 +152,6 @@ def _zero_if(condition: Numbers, tensors: list[Rows]) -> None:
             zeros = zeroed(new_tile((TILE, min(FLAT_COLUMNS, each.hbm.size)), each.hbm.dtype))
             for tile in _my_tiles(each):
                 nisa.dma_copy(dst=tile, src=zeros[0 : tile.shape[0], 0 : tile.shape[1]])
-        _meet(tensors)
+        meet(tensors)
 
     repeat(condition, zero)
-
-
-def _meet(tensors: list[Rows]) -> None:
-    for each in tensors if nl.num_programs(0) > 1 else ():
-        nisa.core_barrier(data=each.hbm, cores=(0, 1))

@@ -141,3 +141,9 @@ class Rows:
             self.hbm.ap(pattern, start * layout.row, vector_offset=rows)
             for start, rows in zip(starts, index, strict=True)
         ]
+
+
+def meet(tensors: list[Rows]) -> None:
+    """Wait until the other core's writes to these have landed."""
+    for each in tensors if nl.num_programs(0) > 1 else ():
+        nisa.core_barrier(data=each.hbm, cores=(0, 1))
