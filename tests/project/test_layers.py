@@ -87,8 +87,8 @@ def test_the_generic_layers_name_no_op(layer):
 
 @pytest.mark.parametrize("option", ["softcap", "dropout"])
 def test_an_option_of_attention_stands_in_few_files(option):
-    """The loss has a softcap of its own, and other people's models have both. Those don't count."""
-    apart = {"loss", "models", "multihead", "explaining"}
+    """The loss has a softcap of its own, NKI a dropout, and others' models both. None counts."""
+    apart = {"loss", "isa", "nl", "models", "multihead", "explaining"}
     others = (
         file for file in FILES if apart.isdisjoint((file.parent.name, file.stem.split("_")[0]))
     )

@@ -14,6 +14,8 @@ from nki_kernels.ops.attention.problem import AttentionProblem
 ROWS = ("batch", "heads", "queries")
 GROUPS = {"heads": "kv_heads"}
 MESH = ("batch", "heads", "keys")
+SMALL_OPERANDS = ("q_ids", "k_ids", "sinks", *TABLES)
+"""The forward kernel takes these as they are, in this order."""
 ROW_COST = 256
 """Loading a query and storing its float32 row take about as long as this many of its scores."""
 

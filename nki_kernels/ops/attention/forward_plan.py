@@ -15,7 +15,7 @@ from nki_kernels.core.views import View, dense_strides, view_of
 from nki_kernels.kernels.attention.records import ForwardBlocking, ForwardLaunch
 from nki_kernels.kernels.spans import Span, ceil_div, round_up, span
 from nki_kernels.ops.attention import forward_cost
-from nki_kernels.ops.attention.dropout import TABLES
+from nki_kernels.ops.attention.description import SMALL_OPERANDS
 from nki_kernels.ops.attention.exact_cost import pipeline_lag
 from nki_kernels.ops.attention.forward_cost import instructions, price_ns, sbuf_bytes
 from nki_kernels.ops.attention.problem import AttentionProblem, mask_bytes, statistics
@@ -122,8 +122,8 @@ def launch(call: Call, plan: AttentionPlan) -> Arrays:
     operands, heads = zip(*map(by_token, (call.q, call.k, call.v)), strict=True)
     spelled = replace(spelled, heads_by_token=heads, out_by_token=call.out_layout == "NHD")
     kernel = load("nki_kernels.kernels.attention.forward:attention_kernel")
-    options = (call.bias, mask_bytes(call.mask), call.q_ids, call.k_ids, call.sinks)
-    results = kernel(*operands, *options, *(call.arguments[name] for name in TABLES), spelled)
+    small = (call.arguments[name] for name in SMALL_OPERANDS)
+    results = kernel(*operands, call.bias, mask_bytes(call.mask), *small, spelled)
     return {"out": results[0], "lse": results[1]} if spelled.statistics else {"out": results}
 
 
