@@ -89,7 +89,8 @@ class _Mlp:
         return MlpSchedule(self.problem.experts, self.problem.dtype, *streams, self.tracks)
 
     def rows(self, height: int) -> Stream:
-        rows = self.first.rows(self.chip, height, self.tracks or 2)
+        """Tracks get spare buffers: a gather that waits for one holds up the loads behind it."""
+        rows = self.first.rows(self.chip, height, self.tracks + 2)
         return replace(rows, prefetch=self.first.stream.prefetch)
 
     def nbytes(self, height: int, unrolls: bool = True) -> int:
