@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from nki_kernels.arrays import Spec
-from nki_kernels.cli.checking import Agreement, as_results, check, formula
+from nki_kernels.cli.checking import Agreement, as_results, check, check_caches, formula
 from nki_kernels.cli.operands import Operands
 from nki_kernels.cli.probes import PROBES, Probe
 from nki_kernels.core.quantized import Quantized
@@ -51,8 +51,11 @@ class Case:
         return made | {name: x.astype(made[name].dtype) for name, x in results if name in made}
 
     def check(self, values: dict[str, Any], result: Any) -> Agreement:
-        values = self.values() if OPS[self.op].updates else values  # as they were before the call
-        return sum(check(self.op, values, as_results(result)), Agreement())
+        before = self.values() if OPS[self.op].updates else values
+        agreements = check(self.op, before, as_results(result))
+        if self.op == "qkv_projection" and "k_cache" in values:
+            agreements += check_caches(self.values(), values, result)
+        return sum(agreements, Agreement())
 
 
 CASES = sorted(

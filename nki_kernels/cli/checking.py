@@ -15,6 +15,7 @@ import numpy as np
 from nki_kernels.core.axes import dimension_of, followed
 from nki_kernels.core.op import Op
 from nki_kernels.core.partition import split
+from nki_kernels.ops.attention.cache import CACHES
 from nki_kernels.ops.registry import OPS
 from nki_kernels.runtime.settings import current
 from nki_kernels.sim.inexact import chip_errors_chosen
@@ -102,6 +103,17 @@ def check(
         agreements = [total + each for total, each in zip(agreements, found, strict=True)]
         advance(share)
     return agreements
+
+
+def check_caches(
+    before: dict[str, Any], after: dict[str, Any], results: Sequence[np.ndarray]
+) -> list[Agreement]:
+    """`qkv_projection` doesn't return its caches, which must hold the k and v that it does."""
+    is_nhd = before.get("out_layout") == "NHD"
+    k, v = (x.swapaxes(1, 2) if is_nhd else x for x in results[1:3])
+    shared = before.keys() & inspect.signature(formula("append_kv")).parameters.keys()
+    arguments = {name: before[name] for name in shared} | {"k": k, "v": v}
+    return check("append_kv", arguments, [after[name] for name in CACHES])
 
 
 def _check_piece(

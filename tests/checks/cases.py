@@ -9,7 +9,7 @@ import numpy as np
 
 import nki_kernels as nk
 from nki_kernels.arrays import as_dtype
-from nki_kernels.cli.checking import formula
+from nki_kernels.cli.checking import check_caches, formula
 from nki_kernels.ops.attention.cache import CACHES
 from nki_kernels.ops.registry import OPS
 from nki_kernels.runtime.settings import current
@@ -174,6 +174,9 @@ class Case:
                 if self._may_be_refused(str(error)):
                     raise RefusedError(error) from error
                 raise
+            if self.op == "qkv_projection" and copies:
+                caches = check_caches(arguments, copies, returned)
+                assert not any(each.wrong for each in caches), f"the caches: {caches}"
             return assert_agrees(self.op, arguments, returned)
 
     def _may_be_refused(self, message):

@@ -387,6 +387,27 @@ CORRUPTIONS = {
     ("linear_cross_entropy", "8-bit", verified("linear_cross_entropy/fp8")): {
         "the next channel's scale": next_scale("weight"),
     },
+    ("linear_cross_entropy_backward", "8-bit", verified("linear_cross_entropy_backward/fp8")): {
+        "the next channel's scale in dx": next_scale("weight"),
+    },
+    ("decode_attention", "fp8", verified("decode_attention/fp8-nhd")): {
+        "the keys' scale 10% off": as_if(k_scale=lambda scale: 1.1 * np.asarray(scale)),
+        "the values' scale 10% off": as_if(v_scale=lambda scale: 1.1 * np.asarray(scale)),
+    },
+    ("decode_attention", "drafts", verified("decode_attention/drafts-mask")): {
+        "a key before the start": as_if(starts=lambda starts: starts // 2),
+        "the mask a key late": as_if(mask=lambda mask: np.roll(mask, 1, -1)),
+    },
+    ("varlen_attention", "fp8 pages", verified("varlen_attention/paged-fp8")): {
+        "the keys' scale 10% off": as_if(k_scale=0.275),
+        "the other sequence's pages": as_if(block_table=lambda table: table[::-1] % table.size),
+    },
+    ("varlen_attention", "dropout", verified("varlen_attention/dropout")): {
+        "another seed": as_if(seed=2),
+    },
+    ("varlen_attention_backward", "dropout", verified("varlen_attention_backward/dropout")): {
+        "another seed in dk": as_if(1, seed=2),
+    },
     ("attention", "dropout", verified("attention/dropout")): {
         "another seed": as_if(seed=2),
         "the kept weights not scaled up": changed(0, times=0.9),
@@ -597,6 +618,16 @@ def test_a_wrong_result_is_noticed(op, make, corrupt):
     wrong = stored(op, arguments, corrupt(op, arguments, [result.copy() for result in right]))
     with chip_errors(), pytest.raises(AssertionError, match="MISMATCH"):
         assert_agrees(op, arguments, wrong)
+
+
+@pytest.mark.parametrize(("name", "slot"), [("k_cache", (3, 0, 14)), ("v_cache", (2, 1, 5))])
+def test_verify_notices_a_wrong_write_or_a_stray_one_in_a_projections_cache(name, slot):
+    (case,) = (case for case in CASES if case.name == "qkv_projection/into-pages")
+    values = case.values()
+    results = case.function(**values)
+    assert case.check(values, results).wrong == 0
+    values[name][(*slot, 0)] += BF16(1)
+    assert case.check(values, results).wrong == 1
 
 
 def test_every_op_has_corruptions():
