@@ -1,9 +1,11 @@
 """The gradients of `activation(gate) * up` in float64, and the errors allowed around them."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
+from .elementwise import elementwise
 from .gating import Gating
 from .rounding import with_rounding
 
@@ -12,8 +14,7 @@ def gated_activation_backward(
     gate: np.ndarray, up: np.ndarray, d_out: np.ndarray, **options: Any
 ) -> tuple[np.ndarray, np.ndarray]:
     """Those of `gate` and `up`. The options are `Gating`'s."""
-    with np.errstate(all="ignore"):
-        return Gating(**options).gradients(*(x.astype(np.float64) for x in (gate, up, d_out)))
+    return _both(Gating(**options).gradients, gate, up, d_out)
 
 
 def gated_activation_backward_tolerance(
@@ -26,10 +27,17 @@ def gated_activation_backward_tolerance(
     **options: Any,
 ) -> tuple[np.ndarray, ...]:
     """The errors of the activation or its slope, and of `d_out`, and one rounding."""
-    wide = [x.astype(np.float64) for x in (gate, up, d_out)]
-    exact = gated_activation_backward(gate, up, d_out, **options)
-    with np.errstate(all="ignore"):
-        errors = Gating(**options).gradient_errors(
-            wide[0], wide[1], wide[2], d_out_error, chip_errors
-        )
-        return tuple(with_rounding(*each, gate.dtype) for each in zip(errors, exact, strict=True))
+    gating, dtype = Gating(**options), gate.dtype
+
+    def bounds(gate: np.ndarray, up: np.ndarray, d_out: np.ndarray, off: np.ndarray) -> list:
+        errors = gating.gradient_errors(gate, up, d_out, off, chip_errors)
+        exact = gating.gradients(gate, up, d_out)
+        return [with_rounding(*each, dtype) for each in zip(errors, exact, strict=True)]
+
+    return _both(bounds, gate, up, d_out, d_out_error)
+
+
+def _both(formula: Callable[..., Any], *arrays: Any) -> tuple[np.ndarray, np.ndarray]:
+    """`elementwise`, for a formula with two results."""
+    first = elementwise(lambda *runs: formula(*runs)[0], *arrays)
+    return first, elementwise(lambda *runs: formula(*runs)[1], *arrays)

@@ -81,6 +81,7 @@ def routed(tokens, experts, top_k):
     return {"logits": logits, "ids": ids, "d_weights": ones(*ids.shape)}, [logits]
 
 
+SQUARE, MLP_GRADS = ones(256, 256), [ones(256, 1)] * 3 + [ones(1, 256)]
 PROBLEMS = {
     "many heads to a key head": ("attention", lambda: forward(71, 1, 4096, 64)),
     "one long row": ("attention", lambda: forward(8, 1, 2**17, 1)),
@@ -89,6 +90,8 @@ PROBLEMS = {
     "many heads, decoding": ("decode_attention", lambda: decode(71, 4096, 64)),
     "a long softmax": ("softmax", lambda: rows("x")),
     "its gradient": ("softmax_backward", lambda: rows("out", "d_out")),
+    "a long gate": ("gated_activation", lambda: rows("gate", "up")),
+    "a long norm": ("rms_norm", lambda: rows("x", "weight")),
     "a wide middle": ("matmul_chain", lambda: chain(2048, 2048)),
     "many heads, packed": ("varlen_attention", lambda: packed(71, 4096, 64)),
     "many choices": ("route_backward", lambda: routed(512, 256, 64)),
@@ -122,6 +125,20 @@ def test_the_check_takes_two_float64_copies_of_the_results_and_some_blocks(name)
 def test_a_layers_middle_is_never_held_whole(monkeypatch, reference, block, make):
     monkeypatch.setattr(reference, block, 2**14)
     assert peak_bytes(reference.__name__.rpartition(".")[2], *make(2048, 256)) < 8 * 2048 * 256
+
+
+@pytest.mark.parametrize(
+    ("op", "operands", "others", "results"),
+    [
+        ("rms_norm_backward", "x d_out", {"weight": ones(256)}, [SQUARE, ones(256)]),
+        ("rope", "cos sin", {"x": SQUARE[None, None]}, [SQUARE[None, None]]),
+        ("route", "logits", {"top_k": 2}, [ones(256, 2)] * 2),
+        ("gated_mlp_backward", "gate up", mlp(256, 256)[0] | {"d_out": ones(256, 1)}, MLP_GRADS),
+    ],
+)
+def test_a_check_on_whole_arrays_takes_20_float64_copies_at_most(op, operands, others, results):
+    arguments = dict.fromkeys(operands.split(), SQUARE) | others
+    assert peak_bytes(op, arguments, results) < 20 * 8 * SQUARE.size
 
 
 @settings(max_examples=settings.default.max_examples // 2)
