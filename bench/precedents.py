@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,7 @@ from nki_kernels.cli.probes import PROBES
 from nki_kernels.runtime.call import Launch
 from nki_kernels.runtime.launches import intercepting
 from nki_kernels.sim.faults import Site
+from nki_kernels.sim.looping import worst_case
 from nki_kernels.sim.uses import Use, recorded_uses
 
 from .harness import Section, Table, Target, as_peer
@@ -28,6 +29,7 @@ METHOD = (
     "*traits* occurs in the library: the instruction with its engine and memories; each option; "
     "each operator on that engine; and the dtypes, one by one for a compute engine, and together "
     "for the DMA and the tensor engine. bfloat16 and float16 count as one, as do the kinds of fp8. "
+    "For `core_barrier` and `sendrecv`, the number of run-time loops around them is an option. "
     "`python -m bench.precedents` lists every use."
 )
 
@@ -91,7 +93,7 @@ def our_uses() -> dict[Use, Site]:
     uses: dict[Use, Site] = {}
     for machine in MACHINES:
         cases = [partial(case.function, **case.arguments) for case in CASES]
-        uses |= _uses_of([*cases, *paths(machine.partition("/")[0])], machine)
+        uses |= uses_of([*cases, *paths(machine.partition("/")[0])], machine)
     return uses
 
 
@@ -102,19 +104,20 @@ def library_uses(peers: Peers) -> dict[Use, Site]:
     return uses
 
 
+@cache
 def probed_traits() -> dict[str, list[str]]:
     """The probes that have each trait, on any machine."""
     probed = defaultdict(list)
     for probe in PROBES:
         call = partial(probe.function, **probe.arguments)
-        uses = [use for machine in MACHINES for use in _uses_of([call], machine)]
+        uses = [use for machine in MACHINES for use in uses_of([call], machine)]
         for trait in {trait for use in uses for trait in traits(use)}:
             probed[trait].append(probe.title)
-    return probed
+    return dict(probed)
 
 
-def _uses_of(calls: Iterable[Callable[[], Any]], machine: str) -> dict[Use, Site]:
-    """From shapes alone. Each distinct launch is traced once."""
+def uses_of(calls: Iterable[Callable[[], Any]], machine: str) -> dict[Use, Site]:
+    """From shapes alone, with the branches that rarely run. Each launch is traced once."""
     outputs: dict[tuple, Any] = {}
 
     def trace(call: Launch) -> Any:
@@ -122,7 +125,7 @@ def _uses_of(calls: Iterable[Callable[[], Any]], machine: str) -> dict[Use, Site
             outputs[call.key] = trace_shapes(call)
         return outputs[call.key]
 
-    with on_machine(machine), recorded_uses() as uses, intercepting(trace):
+    with on_machine(machine), worst_case(), recorded_uses() as uses, intercepting(trace):
         for each in calls:
             each()
     return uses

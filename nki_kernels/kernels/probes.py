@@ -126,6 +126,16 @@ def gpsimd_multiply(x: nl.NkiTensor) -> nl.NkiTensor:
     return result
 
 
+def gpsimd_subtract(x: nl.NkiTensor) -> nl.NkiTensor:
+    """32 times x, after an offset that float32 couldn't add exactly is added and taken away."""
+    whole, offset = new_tile(x.shape, nl.int32), new_tile(x.shape, nl.int32)
+    nisa.tensor_scalar(dst=whole, data=load_tile(x), op0=nl.multiply, operand0=32.0)
+    nisa.memset(dst=offset, value=2**30)
+    for op in (nl.add, nl.subtract):
+        nisa.tensor_tensor(dst=whole, data1=whole, data2=offset, op=op, engine=nisa.engine.gpsimd)
+    return whole
+
+
 def multiplied_bits(x: nl.NkiTensor) -> nl.NkiTensor:
     """Twice x. Its bytes are loaded as 16-bit integers, which GpSimd multiplies."""
     tile, twos = load_tile(x, nl.uint16), new_tile(x.shape, nl.uint16)
@@ -145,6 +155,29 @@ def summed_product(x: nl.NkiTensor) -> nl.NkiTensor:
     tile, sums = load_tile(x), new_tile((x.shape[0], 1))
     dot(sums, tile, tile)
     return sums
+
+
+def counted(x: nl.NkiTensor) -> nl.NkiTensor:
+    """How many of each row are less than its first."""
+    tile, counts = load_tile(x), new_tile((x.shape[0], 1))
+    nisa.tensor_scalar_reduce(new_tile(x.shape), tile, nl.less, tile[:, 0:1], nl.add, counts)
+    return counts
+
+
+def not_equal(x: nl.NkiTensor) -> nl.NkiTensor:
+    """Where x differs from its magnitude."""
+    tile, result = load_tile(x), new_tile(x.shape)
+    nisa.tensor_scalar(dst=result, data=tile, op0=nl.abs, operand0=0.0)
+    nisa.tensor_tensor(dst=result, data1=tile, data2=result, op=nl.not_equal)
+    return result
+
+
+def scaled_in_psum(x: nl.NkiTensor) -> nl.NkiTensor:
+    """x.T @ x, each row of it times the first number in that row of x."""
+    tile, product_psum = load_tile(x), new_accumulator(*x.shape)
+    nisa.nc_matmul(dst=product_psum, stationary=tile, moving=tile)
+    nisa.tensor_scalar(dst=product_psum, data=product_psum, op0=nl.multiply, operand0=tile[:, 0:1])
+    return product_psum
 
 
 def regrouped_rows(x: nl.NkiTensor) -> nl.NkiTensor:
@@ -194,6 +227,23 @@ def empty_loop(x: nl.NkiTensor) -> nl.NkiTensor:
     """Twice x, in a run-time loop that has no instructions on the second core."""
     tile = load_tile(x)
     rarely(_flag(1), lambda: None if nl.program_id(0) else _double(tile), "the probe doubles")
+    return tile
+
+
+def nested_barrier(x: nl.NkiTensor) -> nl.NkiTensor:
+    """Twice x, which the last core stores and both load, within two run-time loops."""
+    tile, shared = load_tile(x), nl.ndarray(x.shape, dtype=x.dtype, buffer=nl.shared_hbm)
+    flag, last = _flag(1), nl.num_programs(0) - 1
+
+    def hand_over() -> None:
+        if nl.program_id(0) == last:
+            _double(tile)
+            nisa.dma_copy(dst=shared, src=tile)
+        if last:
+            nisa.core_barrier(data=shared, cores=(0, 1))
+        nisa.dma_copy(dst=tile, src=shared)
+
+    rarely(flag, lambda: rarely(flag, hand_over, "the probe doubles"), "the probe doubles")
     return tile
 
 

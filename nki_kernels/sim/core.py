@@ -114,7 +114,7 @@ class Core:
         if self.loops.begun:
             self.loops.check(site, inputs | writes)
         if self.machine.uses is not None:
-            self.machine.uses.setdefault(running_use(engine), site)
+            self.machine.uses.setdefault(running_use(engine, len(self.loops.running)), site)
         if self.loops.rehearsing:
             written, read = (tuple(map(region_of, each.values())) for each in (writes, inputs))
             return Instruction(name, engine, site, written, read, detail, tile)

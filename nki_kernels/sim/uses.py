@@ -16,6 +16,7 @@ from .published import namespaces
 from .tensor import NkiTensor
 
 _ISA = os.path.join(os.path.dirname(__file__), "isa", "")
+_MEETINGS = ("core_barrier", "sendrecv", "sendrecv_compute")
 
 
 class Use(NamedTuple):
@@ -64,7 +65,8 @@ def _defaults(function: Callable[..., Any]) -> dict[str, Any]:
     return {name: parameters[name].default for name in parameters if name != "name"}
 
 
-def running_use(engine: str) -> Use:
+def running_use(engine: str, loops: int) -> Use:
+    """Where the cores wait for each other, the run-time `loops` around it count as an option."""
     function, arguments = running_instruction()
     operands, options = [], []
     for name, value in arguments.items():
@@ -75,6 +77,8 @@ def running_use(engine: str) -> Use:
                 options.append((f"{name} offset", tensor.indirection.kind))
         if not tensors and repr(value) != repr(_defaults(function)[name]):
             options.append((name, _kind(value)))
+    if loops and function.__name__ in _MEETINGS:
+        options.append(("loops", str(loops)))
     return Use(function.__name__, engine, tuple(operands), tuple(options))
 
 

@@ -1,13 +1,14 @@
 """The probes of `verify`, and the comparison of instructions that calls for them."""
 
 import re
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 import nki_kernels as nk
-from bench.precedents import probed_traits, traits
+from bench.precedents import probed_traits, traits, uses_of
 from bench.traces import listing
 from nki_kernels.cli.probes import PROBES
 from nki_kernels.sim.uses import recorded_uses
@@ -42,6 +43,16 @@ def test_a_probe_has_the_traits_of_the_use_that_it_stands_for():
     converting = "dma_copy on dma, dst 16-bit float, src int8"
     assert converting in {trait for use in uses for trait in traits(use)}
     assert probed_traits()[converting] == ["int8-load"]
+
+
+@pytest.mark.simulator_only
+def test_the_comparison_sees_a_barrier_in_branches_that_rarely_run():
+    x, bounds = nk.Spec((620, 1, 4), "bfloat16"), (0, 600, 620)
+    call = partial(nk.varlen_attention, x, x, x, bounds, bounds, plan={"exact": False})
+    uses = uses_of([call], "trn2/2")
+    nested = "core_barrier on gpsimd, loops=2"
+    assert nested in {trait for use in uses for trait in traits(use)}
+    assert probed_traits()[nested] == ["nested-barrier"]
 
 
 @pytest.mark.simulator_only
