@@ -100,22 +100,33 @@ def quantize_linears(
         module.register_load_state_dict_pre_hook(_load_codes)
     for module in model.modules():
         if hasattr(type(module), "get_expanded_tied_weights_keys"):
-            _tell_transformers(module, format)
+            _untie(module)
+        if hasattr(getattr(module, "config", None), "save_pretrained"):
+            _mark_config(module, format)
     return model
 
 
-def _tell_transformers(model: Any, format: Format) -> None:
-    """Keep it from tying a quantized head to floats again, or from loading the codes as floats."""
-    weights = model.named_parameters(remove_duplicate=False)
-    local = ((name, getattr(x, "_local_tensor", x)) for name, x in weights)
-    if not (names := {name for name, x in local if isinstance(x, Quantized)}):
+def _quantized_names(module: nn.Module) -> set[str]:
+    weights = module.named_parameters(remove_duplicate=False)
+    return {name for name, x in weights if isinstance(getattr(x, "_local_tensor", x), Quantized)}
+
+
+def _untie(model: Any) -> None:
+    """Keep transformers from tying a quantized head to floats again."""
+    if not (names := _quantized_names(model)):
         return
     tied = {"_tied_weights_keys": model.get_expanded_tied_weights_keys()}
     tied["all_tied_weights_keys"] = getattr(model, "all_tied_weights_keys", {})
     for field, pairs in tied.items():
         setattr(model, field, {name: to for name, to in pairs.items() if name not in names})
+
+
+def _mark_config(module: Any, format: Format) -> None:
+    """Keep transformers from loading the codes as floats. A model's parts share its config."""
+    if not _quantized_names(module):
+        return
     # `from_pretrained` refuses an entry without a "quant_method", but skips an unknown method.
-    model.config.quantization_config = {
+    module.config.quantization_config = {
         "dtype": format.dtype,
         "block": format.block[1] or None,
         "load_with": "nki_kernels.torch.quantize_linears, and then load_state_dict",

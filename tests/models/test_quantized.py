@@ -22,3 +22,11 @@ def test_a_saved_model_loads_by_the_manuals_steps_and_never_as_floats(kind, tmp_
     loaded = nkt.quantize_linears(transformers.AutoModelForCausalLM.from_config(config), "int8")
     loaded.load_state_dict(load_file(tmp_path / "model.safetensors"))
     torch.testing.assert_close(loaded.state_dict(), model.state_dict(), rtol=0, atol=0)
+
+
+def test_a_model_with_only_its_layers_quantized_never_loads_as_floats(tmp_path):
+    model = stock_model("llama").bfloat16()
+    nkt.quantize_linears(model.model.layers, "int8")
+    model.save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="quant_method"):
+        transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
