@@ -94,6 +94,16 @@ def test_logits_whose_weights_were_changed_by_hand_are_refused(view):
         out.logits.sum()
 
 
+def test_so_are_those_of_a_frozen_head_with_a_pruned_column_or_another_bias():
+    model, _ = twins("llama")
+    model.lm_head = nkt.Linear(32, 50).requires_grad_(False)
+    for part in (model.lm_head.weight.data[:, 5], model.lm_head.bias.data[5:]):
+        out = model(**labelled(2))
+        part.zero_()
+        with pytest.raises(RuntimeError, match="has changed since"):
+            out.logits.sum()
+
+
 def test_asking_for_the_gradient_of_the_logits_is_warned_of():
     with pytest.warns(UserWarning, match="get none of its gradient"):
         twins("llama")[0](**labelled(6)).logits.retain_grad()

@@ -17,6 +17,7 @@ from nki_kernels.torch.loss_ops import linear_cross_entropy
 from nki_kernels.torch.models.deferred import Deferred, deferred
 from nki_kernels.torch.models.parallel import split_of
 from nki_kernels.torch.models.plain import is_plain_linear, obstacle
+from nki_kernels.torch.quantized import Quantized
 
 _UNREAD: weakref.WeakValueDictionary[int, Deferred] = weakref.WeakValueDictionary()
 """Logits that somebody still holds, and that are lost once their weights change."""
@@ -80,18 +81,18 @@ class _Headless:
             *(hidden, head.weight, shift_labels.reshape(hidden.shape[:-1]).to(hidden.device)),
             bias=head.bias,
             ignore_index=ignore_index,
-            softcap=_softcap(self._model),
+            softcap=softcap_of(self._model),
             reduction="mean" if num_items_in_batch is None else "sum",
             divisor=num_items_in_batch,
         )
 
 
-def _softcap(model: Any) -> float | None:
+def softcap_of(model: Any) -> float | None:
     return model.config.final_logit_softcapping if model.nki_caps_logits else None
 
 
 def _logits(model: Any, hidden: Tensor) -> Tensor:
-    head, cap, dtype = model.lm_head, _softcap(model), autocast_dtype(hidden)
+    head, cap, dtype = model.lm_head, softcap_of(model), autocast_dtype(hidden)
     inputs = hidden, head.weight, head.bias
 
     def make(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -101,12 +102,12 @@ def _logits(model: Any, hidden: Tensor) -> Tensor:
 
     if getattr(head, "_is_fsdp_managed_module", False):  # Its weight is about to be freed.
         return make(*inputs)
-    is_unchanged = _watched(head.weight)
+    watches = [_watched(x) for x in (head.weight, head.bias) if x is not None]
 
     def make_later(*inputs: Any) -> Tensor:
-        if not is_unchanged():
+        if not all(is_unchanged() for is_unchanged in watches):
             raise RuntimeError(
-                "these logits were left for later, but lm_head's weight has changed since: "
+                "these logits were left for later, but lm_head has changed since: "
                 "read them before it does"
             )
         return make(*inputs)
@@ -118,19 +119,25 @@ def _logits(model: Any, hidden: Tensor) -> Tensor:
 
 
 def _watched(weight: Tensor) -> Callable[[], bool]:
-    """Tells if it is as it was. A step on `.data` changes no version, but shows in a column."""
+    """Tells if it is as it was. A step on `.data` changes no version, but shows at its edges."""
     state = weight._version, weight.dtype, weight.device
-    learns = weight.requires_grad and not weight.is_meta
-    column = weight.detach()[:, 0].clone() if learns else None
+    has_floats = not (weight.is_meta or isinstance(weight, Quantized))
+    edges = _edges(weight) if has_floats else None
 
     def is_unchanged() -> bool:
         if (weight._version, weight.dtype, weight.device) != state:
             return False
         if type(weight) is torch.nn.Parameter and not weight.untyped_storage().nbytes():
             return False
-        return column is None or column.allclose(weight[:, 0], 0, 0, equal_nan=True)
+        return edges is None or edges.allclose(_edges(weight), 0, 0, equal_nan=True)
 
     return is_unchanged
+
+
+def _edges(weight: Tensor) -> Tensor:
+    """A copy of the first row and column. Reading a whole head would slow every step."""
+    rows = torch.atleast_2d(weight.detach())
+    return torch.cat([rows[:1].flatten(), rows[:, :1].flatten()])
 
 
 @functools.cache
