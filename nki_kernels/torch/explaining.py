@@ -1,14 +1,16 @@
 """What of a model still runs on PyTorch, and why."""
 
 import importlib
+import inspect
 import re
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from torch import nn
+from torch import jit, nn
 
 from nki_kernels.torch.modules import check_model, multiplying_in_pytorch
+from nki_kernels.torch.wrappers import home_of
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential, nn.ParameterList, nn.ParameterDict)
 _WITHOUT_WORK = (*_CONTAINERS, nn.Identity, nn.Flatten, nn.Unflatten)
@@ -58,8 +60,8 @@ def _reasons(model: nn.Module) -> Iterator[tuple[str, nn.Module, str]]:
             yield name, module, _why_not_switched(module)
         elif isinstance(module, nn.Embedding):
             yield name, module, "PyTorch looks up its rows"
-        elif _is_left(module):
-            yield name, module, "there is no kernel for it, so PyTorch computes it"
+        elif reason := _why_left(module):
+            yield name, module, reason
 
 
 def _why_not_switched(module: nn.Module) -> str:
@@ -71,7 +73,23 @@ def _why_not_switched(module: nn.Module) -> str:
     return "it has code of its own, so PyTorch computes its products"
 
 
-def _is_left(module: nn.Module) -> bool:
-    ours = type(module).__module__.startswith("nki_kernels.") or isinstance(module, nn.Linear)
-    idle = isinstance(module, _WITHOUT_WORK) or (isinstance(module, nn.Dropout) and not module.p)
-    return not (ours or idle or any(True for _ in module.children()))
+def _why_left(module: nn.Module) -> str | None:
+    own, kind = vars(module), type(module)
+    if "_orig_mod" in module._modules:  # torch.compile's wrapper
+        return None
+    if isinstance(module, jit.ScriptModule):
+        return "it is TorchScript, so PyTorch computes it"
+    if own.get("forward") is not own.get("nki_split_forward"):
+        return "its forward was replaced, so PyTorch computes whatever the new one does itself"
+    forward = inspect.getattr_static(kind, "forward")
+    ours = home_of(forward)[0] == "nki_kernels" or isinstance(module, nn.Linear)
+    idle = any(forward is each.forward for each in _WITHOUT_WORK)
+    if ours or idle or (isinstance(module, nn.Dropout) and not module.p):
+        return None
+    if not list(module.children()):
+        return "there is no kernel for it, so PyTorch computes it"
+    if list(module.parameters(recurse=False)):
+        return "it has weights of its own, so PyTorch computes what it does with them"
+    if kind.__module__.startswith("transformers."):  # That is said once, of its model.
+        return None
+    return "PyTorch computes what lies between its modules"

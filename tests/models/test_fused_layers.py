@@ -227,3 +227,25 @@ def test_explain_on_other_models():
     assert 'its attention is "eager"' in text
     assert "model.norm (LlamaRMSNorm): it hasn't been switched" in text
     assert not nkt.explain(nkt.use_kernels(nn.Sequential(nn.Linear(2, 2))))
+    assert "experts" not in str(nkt.explain(twins("gpt_oss")[0]))
+    assert "PyTorch applies the softcap" in str(nkt.explain(twins("gemma2")[0]))
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_a_scripted_part_is_left_to_pytorch():
+    model = nkt.use_kernels(nn.Sequential(nn.Linear(2, 2), torch.jit.script(nn.Tanh())))
+    assert "it is TorchScript" in str(nkt.explain(model))
+
+
+def test_explain_names_code_of_your_own_around_the_layers():
+    class Residual(nn.Sequential):
+        def forward(self, x):
+            return x + super().forward(x)
+
+    model = nkt.use_kernels(Residual(nn.Linear(2, 2)))
+    assert "(Residual): PyTorch computes what lies between" in str(nkt.explain(model))
+    model.mixing = nn.Parameter(torch.eye(2))
+    assert "(Residual): it has weights of its own" in str(nkt.explain(model))
+    assert nkt.explain(torch.compile(model, backend="eager"))[0].kind == "Residual"
+    model[0].forward = lambda x: x @ model[0].weight
+    assert "(Linear): its forward was replaced" in str(nkt.explain(model))

@@ -39,6 +39,8 @@ def obstacle(module: nn.Module, among_all: bool = True) -> str | None:
 
 def stock_forward(kind: type[nn.Module]) -> Any:
     """That of a class, without transformers' decorators. None if it is someone else's."""
+    if issubclass(kind, torch.jit.ScriptModule):  # Only its instances have one.
+        return None
     forward = inspect.unwrap(kind.forward, stop=lambda each: home_of(each)[0] not in _DECORATORS)
     return forward if home_of(forward)[:2] == ["transformers", "models"] else None
 

@@ -23,6 +23,8 @@ def reasons_in(model: nn.Module) -> dict[nn.Module, list[str]]:
             found[module] = _of_model(module, role)
         elif role is not None:
             found[module] = _of_part(module, role)
+        elif experts.on_kernels(module):
+            found[module] = []
         elif switch.family_of(type(module)):
             found[module] = ["it hasn't been switched: call use_kernels"]
         found |= {part: [] for part in _done_by_kernels(module, role)}
@@ -46,6 +48,8 @@ def _of_model(model: Any, role: str | None) -> list[str]:
     reasons = []
     if role == "language model" and (why := loss.obstacle_to_fusing(model)):
         reasons.append(f"{why}, so PyTorch computes the loss")
+    if role == "language model" and loss.softcap_of(model) is not None:
+        reasons.append("PyTorch applies the softcap to the logits that it returns")
     if any(isinstance(x, PreTrainedModel) for x in model.modules() if x is not model):
         return reasons
     if (attention := model.config._attn_implementation) != NAME:
