@@ -123,11 +123,20 @@ def add_device():
     for name in (*ranges, "scalar_tensor.default", "empty_strided.default"):
         factory = operator.attrgetter(name)(torch.ops.aten)
         torch.library.impl(factory.name(), "PrivateUse1", functools.partial(_make, factory))
+    torch.library.impl("aten::_copy_from", "PrivateUse1", _copy_nothing)
+
+
+def _copy_nothing(source, target, non_blocking=False):
+    """The caches of transformers start as `torch.tensor([], device=...)`."""
+    assert not source.numel(), "values were sent"
+    return target
 
 
 def _make(factory, *args, device, **options):
-    assert "empty" not in str(factory) or not options["dtype"].is_floating_point, "floats were sent"
-    return DeviceTensor(factory(*args, **options), device)
+    made = factory(*args, **options)
+    has_floats = made.is_floating_point() and made.numel()
+    assert "empty" not in str(factory) or not has_floats, "floats were sent"
+    return DeviceTensor(made, device)
 
 
 def add_packages():
