@@ -42,7 +42,7 @@ def tensor_parallel(folder):
         with nkt.profile() as launches:
             assert_close(*(generate(each, batch(6, 2), 2) for each in (model, stock)))
         assert launched(launches)["gated_mlp"] == 2
-        assert launched(launches)["qkv_projection"] == 2
+        assert launched(launches)["qkv_projection_cached"] == 2
 
         losses, collectives = [], []
         for each in (model, stock):
