@@ -378,6 +378,9 @@ CORRUPTIONS = {
         "dx times 1.1": changed(0, times=1.1),
     },
     ("moe", "8-bit", verified("moe/8-bit")): {"the next channel's scale": next_scale("w_down")},
+    ("moe_backward", "8-bit", verified("moe_backward/8-bit")): {
+        "the next channel's scale": next_scale("w_down"),
+    },
     ("qkv_projection", "8-bit", verified("qkv_projection/in-8-bits")): {
         "the next channel's scale": next_scale("wk"),
     },

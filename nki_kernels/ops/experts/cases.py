@@ -63,4 +63,5 @@ FORWARD = {
 BACKWARD = {
     "silu": Case(_upstream(_layer(40, 3)), quick=True),
     "gpt-oss": Case(_upstream(_gpt_oss(300, 3))),
+    "8-bit": Case(_upstream(_in_8_bits(_layer(20, 3)))),
 }
