@@ -10,7 +10,6 @@ import numpy as np
 from nki_kernels import chips
 from nki_kernels.arrays import DTYPES
 from nki_kernels.chips import DMA_LATENCY_NS as DMA_LATENCY_NS
-from nki_kernels.chips import LAUNCH_NS as LAUNCH_NS
 from nki_kernels.chips import PARTITIONS, Chip
 from nki_kernels.chips import TABLE_LOAD_NS as TABLE_LOAD_NS
 from nki_kernels.chips import launch_ns as launch_ns

@@ -6,7 +6,7 @@ import math
 import pytest
 
 import nki_kernels as nk
-from nki_kernels.core.costs import LAUNCH_NS
+from nki_kernels.chips import LAUNCH_NS
 from nki_kernels.core.op import Call, Planner, Priced
 from nki_kernels.core.plans import cheapest
 from nki_kernels.core.split import MAX_ELEMENTS, estimate
