@@ -135,6 +135,10 @@ class Case:
             name: value.make((self.seed, *name.encode())) if isinstance(value, Random) else value
             for name, value in self.arguments.items()
         }
+        if self.op == "moe" and made["x"].dtype == np.float16:
+            # A repeated expert that overflows under both signs may give NaN or infinity.
+            weights = np.abs(made["expert_weights"])
+            made["expert_weights"] = np.where(made["expert_ids"] % 2, -weights, weights)
         if isinstance(ids := made.get("segment_ids"), tuple):
             made["segment_ids"] = tuple(_few_ids(each.make(self.seed)) for each in ids)
         elif ids is not None:

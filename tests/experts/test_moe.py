@@ -73,6 +73,14 @@ def test_in_float16_the_middle_may_overflow_but_not_a_term(tokens):
     assert np.isinf(checked(nk.moe, **arguments | {"x": 20 * arguments["x"]})).all()
 
 
+@pytest.mark.parametrize("tokens", KERNELS.values(), ids=KERNELS)
+def test_an_expert_that_is_chosen_twice_counts_twice_and_hides_no_overflow(tokens):
+    arguments = {name: np.ones_like(x) for name, x in layer(tokens, dtype="float16").items()}
+    arguments["expert_weights"][:, 1] = -0.5
+    assert (checked(nk.moe, **arguments) == 10 * 24**2 / 2).all()
+    assert not np.isfinite(nk.moe(**arguments | {"x": 20 * arguments["x"]})).any()
+
+
 def test_a_profile_takes_unknown_routing_to_be_random():
     arguments = layer(130, count=16)
     known = nk.profile(nk.moe, **arguments)
