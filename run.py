@@ -6,6 +6,7 @@ python3 run.py lint                           ruff, mypy, and the check of the k
 python3 run.py bench [--write]                the benchmarks
 """
 
+import compileall
 import hashlib
 import os
 import subprocess
@@ -43,6 +44,9 @@ def install(requirements: list[str]) -> None:
     pip = [PYTHON, "-m", "pip", "install", "--quiet", "--disable-pip-version-check"]
     if subprocess.call([*pip, *requirements], stdout=sys.stderr):
         sys.exit("error: pip could not install the dependencies; see its message above")
+    # pip compiles nothing of an editable install, and Python may be set to keep no bytecode.
+    for folder in ("nki_kernels", "reference", "bench"):
+        compileall.compile_dir(ROOT / folder, quiet=2)
     stamp.touch()
 
 

@@ -7,6 +7,7 @@ target or LNC than it has is skipped.
 """
 
 import contextlib
+import gc
 import os
 import tempfile
 from pathlib import Path
@@ -64,6 +65,11 @@ def pytest_configure(config):
         raise pytest.UsageError(f"--mode {mode}: {missing}") from None
     if mode == "baremetal":
         _keep_to_this_chip(stack.enter_context(pytest.MonkeyPatch.context()))
+
+
+def pytest_collection_finish():
+    """Spare the garbage collector from walking PyTorch and every collected test again and again."""
+    gc.freeze()
 
 
 def _keep_to_this_chip(patch):

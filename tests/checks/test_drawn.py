@@ -35,6 +35,7 @@ def test_any_larger_call_is_right(op, data):
     run(data.draw(STRATEGIES[op](effort=16)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("op", STRATEGIES)
 def test_the_start_of_a_long_run(op):
     assert run_batch(STRATEGIES[op](), op, 6)["failures"] == {}
