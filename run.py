@@ -21,7 +21,7 @@ PYTHON = str(ENVIRONMENT / ("Scripts" if os.name == "nt" else "bin") / "python")
 CORE = ["-e", str(ROOT)]
 DEVELOPMENT = ["-e", f"{ROOT}[dev]", "torch==2.13.0"]
 TASKS = {
-    "test": [["pytest", "-n", "auto"]],
+    "test": [["pytest", "-n", "auto", "--dist", "worksteal"]],
     "bench": [["bench"]],
     "lint": [
         ["ruff", "check"],

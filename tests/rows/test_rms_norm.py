@@ -48,6 +48,7 @@ def test_residuals_are_added_in_every_layout(shape):
     checked(nk.rms_norm_backward, x, weight, d_out, d_residual=residual)
 
 
+@pytest.mark.slow
 @pytest.mark.simulator_only
 @pytest.mark.parametrize("target", TARGETS, ids=str)
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])

@@ -145,7 +145,9 @@ def test_profile_covers_the_mesh():
 
 
 @pytest.mark.simulator_only
-@pytest.mark.parametrize("mesh", [nk.Mesh(m=4, n=2), nk.Mesh(k=8)], ids=str)
+@pytest.mark.parametrize(
+    "mesh", [nk.Mesh(m=4, n=2), pytest.param(nk.Mesh(k=8), marks=pytest.mark.slow)], ids=str
+)
 def test_host_memory_stays_within_twice_the_plain_call(mesh):
     operands = [normal(seed, (1024, 1024), "bfloat16") for seed in (0, 1)]
     nk.matmul(*operands)

@@ -12,13 +12,13 @@ JOB = ("-m", "tests.torch.distributed_job")
 ALL = "matmul rounding every_placement heads decode softmax norm rope chain mlp qkv residual ring"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("processes", "checks"),
     [
-        (2, "rounding ring"),
-        pytest.param(2, f"{ALL} quantized compiled", marks=pytest.mark.slow),
-        pytest.param(4, "grouped cross_entropy experts", marks=pytest.mark.slow),
-        pytest.param(4, f"{ALL} two_dimensions", marks=pytest.mark.slow),
+        (2, f"{ALL} quantized compiled"),
+        (4, "grouped cross_entropy experts"),
+        (4, f"{ALL} two_dimensions"),
     ],
 )
 def test_every_rank_passes(processes, checks):

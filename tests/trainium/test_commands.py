@@ -125,7 +125,7 @@ def test_the_quick_cases_launch_every_kernel_of_the_package():
     assert {call.source.name for record in records for call in record.calls} == written
 
 
-@pytest.mark.parametrize("target", ["trn1", "trn2"])
+@pytest.mark.parametrize("target", [pytest.param("trn1", marks=pytest.mark.slow), "trn2"])
 def test_verify_passes_in_the_simulator_and_measures_nothing(tmp_path, target):
     finished = run(f"verify --quick --json --target {target} --report", tmp_path / "report.json")
     report = json.loads((tmp_path / "report.json").read_text())
