@@ -45,8 +45,9 @@ def linear_cross_entropy(
     check_rank(0, labels=labels)
     check_optional(bias=bias)
     check_numbers(softcap=softcap, label_smoothing=label_smoothing, divisor=divisor)
-    if checks.choice("reduction", reduction, REDUCTIONS) == "mean" and divisor is None:
-        divisor = (labels != ignore_index).sum()
+    is_mean = checks.choice("reduction", reduction, REDUCTIONS) == "mean" and divisor is None
+    if is_mean:
+        divisor = (labels.long() != ignore_index).sum()  # In uint8, -100 would equal 156.
     elif isinstance(divisor, Tensor):
         divisor = divisor.to(x.device)
     elif divisor is not None:
@@ -54,6 +55,8 @@ def linear_cross_entropy(
     operation = _on_dtensors if hasattr(x, "placements") or hasattr(weight, "placements") else _loss
     out, lse = operation(x, weight, labels, bias, divisor, ignore_index, softcap, label_smoothing)
     out = out if reduction == "none" else total(out)
+    if is_mean and not labels.numel():
+        out = out * torch.nan  # As PyTorch's mean of nothing.
     return (out, lse) if return_lse else out
 
 

@@ -37,6 +37,8 @@ class Quantized(Tensor):
     format: Format
     transposed: bool
     """Whether this is the view `weight.mT`."""
+    shares_scales = False
+    """Whether this is a view with a scale that other codes have too, which makes it read-only."""
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
@@ -143,12 +145,26 @@ def _viewed(w: Quantized, view: Callable[[quantized.Quantized], quantized.Quanti
     arrays = view(w.as_arrays(DeviceArray))
     codes, scales = stored(arrays)
     assert scales is not None
-    return Quantized(codes.tensor, scales.tensor, arrays.format, w.dtype)
+    made = Quantized(codes.tensor, scales.tensor, arrays.format, w.dtype)
+    return _view_of(w, made, cuts_blocks=made.format.block != w.format.block)
+
+
+def _view_of(w: Quantized, view: Quantized, cuts_blocks: bool = False) -> Quantized:
+    view.shares_scales |= w.shares_scales or cuts_blocks
+    return view
+
+
+def _cuts_blocks(w: Quantized, axis: int, index: Any) -> bool:
+    if axis < w.ndim - 2 or not isinstance(index, slice):
+        return False
+    length = w.shape[axis]
+    size, offset = w.format.block[axis - w.ndim] or length, w.format.offset[axis - w.ndim]
+    return any(0 < edge < length and (offset + edge) % size for edge in index.indices(length)[:2])
 
 
 @_rule(aten.detach, aten.alias)
 def _alias(w: Quantized) -> Quantized:
-    return _each(w, Tensor.detach)
+    return _view_of(w, _each(w, Tensor.detach))
 
 
 @_rule(aten.clone)
@@ -158,9 +174,11 @@ def _clone(w: Quantized, **options: Any) -> Quantized:
 
 @_rule(aten._to_copy)
 def _to(w: Quantized, dtype: Any = None, device: Any = None, **options: Any) -> Quantized:
-    """Another dtype leaves the codes as they are, so autocast costs nothing."""
+    """Another dtype alone shares the codes and scales, so autocast costs nothing."""
     check_floats(**{"a quantized weight": torch.empty(0, dtype=dtype or w.dtype, device="meta")})
-    return _each(w, lambda x: x.to(device or w.device), dtype)
+    if dtype in (None, w.dtype) or device not in (None, w.device):
+        return _each(w, lambda x: x.to(device or w.device, copy=True), dtype)
+    return _view_of(w, _each(w, Tensor.detach, dtype))
 
 
 @_rule(aten.empty_like)
@@ -177,6 +195,11 @@ def _copy(w: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
         raise TypeError("{} can't be copied into {}: {}".format(*kinds, remedy))
     assert isinstance(w, Quantized)
     assert isinstance(source, Quantized)
+    if w.shares_scales:
+        raise ValueError(
+            f"{w!r} is a view that shares scales with the rest of its weight, which a copy into it "
+            "would change: copy whole channels or blocks"
+        )
     w.codes.copy_(source.codes, non_blocking)
     w.scales.copy_(source.scales, non_blocking)
     return w
@@ -195,7 +218,8 @@ def _permute(w: Quantized, order: list[int]) -> Quantized:
     if min(rows, columns) < w.ndim - 2:
         raise ValueError("the last two axes of a quantized weight must stay the last two")
     codes, scales = (x.permute(*batch, -2, -1) for x in (w.codes, w.scales))
-    return Quantized(codes, scales, w.format, w.dtype, w.transposed != (rows > columns))
+    transposed = w.transposed != (rows > columns)
+    return _view_of(w, Quantized(codes, scales, w.format, w.dtype, transposed))
 
 
 @_rule(aten.view, aten._unsafe_view)
@@ -207,7 +231,8 @@ def _indexed(w: Quantized, axis: int, index: Any) -> Quantized:
     if w.transposed:
         swapped = {w.ndim - 1: w.ndim - 2, w.ndim - 2: w.ndim - 1}.get(axis, axis)
         return _transpose(_indexed(_transpose(w, -1, -2), swapped, index), -1, -2)
-    return _viewed(w, lambda x: x[(*[slice(None)] * axis, index)])
+    view = _viewed(w, lambda x: x[(*[slice(None)] * axis, index)])
+    return _view_of(w, view, _cuts_blocks(w, axis, index))
 
 
 @_rule(aten.slice)
@@ -239,5 +264,9 @@ def _mm(x: Tensor, w: Quantized) -> Tensor:
 
 
 @_rule(aten.addmm)
-def _addmm(bias: Tensor, x: Tensor, w: Quantized) -> Tensor:
+def _addmm(bias: Tensor, x: Tensor, w: Quantized, beta: float = 1, alpha: float = 1) -> Tensor:
+    if (beta, alpha) != (1, 1):
+        raise NotImplementedError(
+            "addmm with beta or alpha can't take a quantized weight: call dequantize() on it first"
+        )
     return torch.ops.nki_kernels.matmul(x, w, bias)

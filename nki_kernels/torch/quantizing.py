@@ -71,7 +71,8 @@ def quantize_linears(
 
     A weight that an embedding shares stays as it is for the embedding. The state dict then holds
     plain tensors, as published checkpoints do: codes, and "weight_scale" or "weight_scale_inv".
-    `load_state_dict` takes those, or floats, which it quantizes.
+    `load_state_dict` takes those, or floats, which it quantizes. A DTensor's entry stays a DTensor
+    of quantized shards.
 
     Args:
         model: It is changed in place, and may be on the meta device.

@@ -112,3 +112,18 @@ def test_opcheck():
     calls = {ops.linear_cross_entropy: (x, weight, LABELS, bias), ops.total: (x,)}
     for op, arguments in calls.items():
         assert set(torch.library.opcheck(op.default, arguments).values()) == {"SUCCESS"}
+
+
+@pytest.mark.parametrize("ignore_index", [-100, 256])
+def test_narrow_labels_are_counted_as_wide_ones(ignore_index):
+    x, weight = random_tensors((4, 8), (256, 8))
+    labels = torch.tensor([156, 0, 156, 7])
+    mean = partial(loss, x, weight, ignore_index=ignore_index)
+    assert mean(labels=labels.to(torch.uint8)) == mean(labels=labels)
+
+
+def test_the_mean_of_no_tokens_is_nan_and_moves_no_weight():
+    x, weight = random_tensors((0, 8), (30, 8))
+    mean, _, d_weight = value_and_gradients(partial(loss, labels=LABELS[0, :0]), [x, weight])
+    assert mean.isnan()
+    assert not d_weight.any()

@@ -243,3 +243,41 @@ def test_a_model_of_transformers_gives_the_logits_of_its_values(kind):
     tokens = torch.arange(6)[None]
     with torch.no_grad():
         assert_close(ours(tokens).logits, stock.float()(tokens).logits, BF16)
+
+
+@pytest.mark.parametrize(
+    ("block", "view", "allowed"),
+    [
+        (None, lambda w: w[3:70], True),
+        (None, lambda w: w[:, :4], False),
+        (None, lambda w: w.T[:4].T[:9].detach(), False),
+        (128, lambda w: w[128:, :128], True),
+        (128, lambda w: w[:64], False),
+        (128, lambda w: w[:, 100:], False),
+        (128, lambda w: w.split(150)[1], False),
+        (128, lambda w: w.view(2, 150, 140)[0], False),
+    ],
+)
+def test_a_copy_into_a_view_changes_nothing_outside_it(block, view, allowed):
+    old, new = random_tensors((300, 140), (300, 140))
+    w, source = nkt.quantize(old, "int8", block=block), nkt.quantize(9 * new, "int8", block=block)
+    expected = w.dequantize()
+    if allowed:
+        view(w).copy_(view(source))
+        view(expected).copy_(view(source).dequantize())
+    else:
+        with pytest.raises(ValueError, match="shares scales"):
+            view(w).copy_(view(source))
+    assert torch.equal(w.dequantize(), expected)
+
+
+def test_a_copy_that_is_asked_for_has_storage_of_its_own():
+    w = nkt.quantize(torch.ones(4, 4), "int8")
+    w.to(copy=True).copy_(nkt.quantize(torch.zeros(4, 4), "int8"))
+    assert w.dequantize().all()
+
+
+def test_addmm_with_a_factor_says_what_to_do():
+    w = nkt.quantize(torch.ones(4, 4), "int8")
+    with pytest.raises(NotImplementedError, match="dequantize"):
+        torch.addmm(torch.ones(4), torch.ones(2, 4), w.T, beta=2)
