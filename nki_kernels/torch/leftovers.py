@@ -57,7 +57,8 @@ class _Counter(TorchDispatchMode):
             with self:
                 return op._op_dk(_COMPOSITE, *args, **kwargs)
         made = shadows.call(op, args, kwargs)
-        if done := _described(op, _tensors((args, kwargs)), _tensors(made)):
+        written = _tensors(made) or _changed(op, args)
+        if done := _described(op, _tensors((args, kwargs)), written):
             self._note(done)
         return made
 
@@ -77,6 +78,12 @@ def _is_made_of_others(op: Any) -> bool:
 
 def _tensors(values: Any) -> list[Tensor]:
     return [x for x in tree_leaves(values) if isinstance(x, Tensor)]
+
+
+def _changed(op: Any, args: Any) -> list[Tensor]:
+    """The arguments that it writes to. An optimizer's fused ops return nothing."""
+    aliases = (each.alias_info for each in op._schema.arguments)
+    return _tensors([x for x, info in zip(args, aliases, strict=False) if info and info.is_write])
 
 
 def _described(op: Any, read: list[Tensor], written: list[Tensor]) -> Leftover | None:

@@ -28,7 +28,7 @@ class MultiheadAttention(nn.MultiheadAttention):
             raise RuntimeError("is_causal is a hint about attn_mask: pass that mask too")
         q, k, v = self._heads(query, key, value)
         square = q.shape[2] == k.shape[2] and self.bias_k is None and not self.add_zero_attn
-        # As in PyTorch, the hint replaces the mask where nothing else has to join that.
+        # The hint replaces the mask. Beside padding, only if it can have one meaning.
         causal = is_causal and not need_weights and (square or key_padding_mask is None)
         masks = self._masks(None if causal else attn_mask, key_padding_mask, q, k)
         k, v, masks = self._with_added_keys(k, v, masks)

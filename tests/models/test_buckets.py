@@ -103,3 +103,28 @@ def test_a_model_that_would_notice_is_refused_and_left_alone(build, message):
     with pytest.raises(ValueError, match=message):
         nkt.use_kernels(model, pad_prompts=True)
     assert not any(isinstance(x, nkt.Linear) for x in model.modules())
+
+
+@pytest.mark.usefixtures("small_buckets")
+@torch.no_grad()
+def test_a_later_chunk_with_router_logits_sees_the_cache():
+    def second_chunk(model):
+        first, second = batch(38)["input_ids"].split([20, 18], dim=1)
+        cache = model(first, use_cache=True).past_key_values
+        return model(second, past_key_values=cache, output_router_logits=True).logits
+
+    assert_close(*map(second_chunk, twins("mixtral", switch=PADDED)))
+
+
+@pytest.mark.usefixtures("small_buckets")
+@torch.no_grad()
+def test_a_hook_on_all_modules_sees_no_padding():
+    model, lengths = twins("llama", switch=PADDED)[0], set()
+
+    def watch(module, inputs):
+        if module is model.model.embed_tokens:
+            lengths.add(inputs[0].shape[1])
+
+    with torch.nn.modules.module.register_module_forward_pre_hook(watch):
+        model(**batch(12))
+    assert lengths == {12}

@@ -9,6 +9,7 @@ import transformers
 import nki_kernels.torch as nkt
 from nki_kernels.torch.models import buckets, caches
 from nki_kernels.torch.models.attention import attention_forward
+from nki_kernels.torch.models.estimate import Estimate
 from tests.models.helpers import batch, generate, launched, stock_model, twins
 from tests.torch.helpers import assert_close, plain_attention, random_tensors
 
@@ -185,3 +186,9 @@ def test_generate_batch(kind):
     for prompt, result in zip(prompts, results.values(), strict=True):
         expected = generate(stock, {"input_ids": torch.tensor([prompt])}, count=3).argmax(-1)
         assert result.generated_tokens == expected.flatten().tolist()
+
+
+def test_the_states_of_recurrent_layers_count_as_cache():
+    config = transformers.Qwen3NextConfig(num_hidden_layers=4, num_experts=4, num_experts_per_tok=2)
+    state = 4 * config.linear_num_value_heads * config.linear_key_head_dim**2
+    assert Estimate(config).cache_bytes(5, 1) > 5 * 3 * state

@@ -141,3 +141,13 @@ def test_a_model_may_branch_on_its_positions_on_the_meta_device():
         positions = torch.arange(5, device="meta")
         positions[1:].add_(2)
         assert int(positions.sum()) == 18
+
+
+@pytest.mark.parametrize("how", ["foreach", "fused"])
+def test_an_optimizers_ops_are_counted_though_they_return_nothing(how):
+    weight = torch.nn.Parameter(torch.ones(1000))
+    weight.grad = torch.ones(1000)
+    with nkt.profile() as report:
+        torch.optim.AdamW([weight], **{how: True}).step()
+    moved = sum(each.nbytes for each in report.pytorch if each.kind == "arithmetic")
+    assert moved >= 7 * weight.nbytes

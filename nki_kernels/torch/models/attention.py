@@ -12,7 +12,7 @@ from nki_kernels.torch.functional import decode_attention
 from nki_kernels.torch.models import paged
 from nki_kernels.torch.models.buckets import MOST_DRAFT_TOKENS, SMALLEST_BUCKET, bucket
 from nki_kernels.torch.models.caches import Place
-from nki_kernels.torch.models.masks import Visibility, unsliced, with_padding
+from nki_kernels.torch.models.masks import Visibility, unsliced, visibility_of, with_padding
 from nki_kernels.torch.models.packing import samples_of
 from nki_kernels.torch.packing import has_values
 from nki_kernels.torch.sums import broadcast, broadcast_add
@@ -106,7 +106,7 @@ def _sorted_out(
     if mask is None:
         left = window - 1 if causal and window else None
         return Visibility(left, 0 if causal else None, last), bias, None
-    seen = getattr(mask, "nki_visibility", None)
+    seen = visibility_of(mask)
     if seen is not None and mask.shape[2:] == (queries, keys):
         return seen, bias, None
     mask, everything = mask[..., :keys], Visibility(None, None, last)

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from transformers import cache_utils
 
 from nki_kernels.torch.models.deferred import Deferred, deferred
+from nki_kernels.torch.models.masks import visibility_of
 from nki_kernels.torch.wrappers import home_of
 
 SMALLEST_BUCKET = 128
@@ -106,6 +107,8 @@ def _added(model: Any, arguments: dict[str, Any], batch: int, length: int) -> in
     past = 0 if cache is None else int(cache.get_seq_length())
     if (past and length <= MOST_DRAFT_TOKENS) or _would_show(model, arguments):
         return 0
+    if past and _option(model, arguments, "output_router_logits"):
+        return 0  # The routers' loss needs a mask of the padding, and attention one of all keys.
     size = min(size, cache.get_max_length() - past) if is_static else size
     own_mask = mask is not None and getattr(mask, "ndim", 0) != 2 and _visibility(mask) is None
     own_logits = isinstance(kept, Tensor) and (kept.dtype == torch.bool or bool((kept < 0).any()))
@@ -121,7 +124,8 @@ def _would_show(model: Any, arguments: dict[str, Any]) -> bool:
     if _option(model, arguments, "is_causal") is False:
         return True
     owners = (vars(part) for child in model.children() for part in child.modules())
-    hooks = (x for own in owners for kind in _HOOKS for x in own[kind].values())
+    hooks = [x for own in owners for kind in _HOOKS for x in own[kind].values()]
+    hooks += [x for kind in _HOOKS for x in getattr(nn.modules.module, f"_global{kind}").values()]
     is_watched = any(home_of(hook)[0] not in _LIBRARIES for hook in hooks)
     return is_watched or bool(_option(model, arguments, "output_attentions"))
 
@@ -135,7 +139,7 @@ def _option(model: Any, arguments: dict[str, Any], name: str) -> Any:
 def _visibility(mask: Any) -> Any:
     """For a static cache, `generate` makes the masks ahead."""
     mask = mask.get("full_attention") if isinstance(mask, dict) else mask
-    seen = getattr(mask, "nki_visibility", None)
+    seen = visibility_of(mask)
     return seen if seen and seen.left is None and seen.samples is None else None
 
 

@@ -16,6 +16,7 @@ from nki_kernels.torch.mlp_ops import gated_activation, gated_mlp
 from nki_kernels.torch.models import caches, paged, parallel
 from nki_kernels.torch.models.attention import NAME, attention_forward
 from nki_kernels.torch.models.buckets import CACHE_NAMES, cache_among
+from nki_kernels.torch.models.masks import visibility_of
 from nki_kernels.torch.models.parallel import local, split_of, weight_of
 from nki_kernels.torch.models.plain import activation_of, is_plain, is_plain_linear
 from nki_kernels.torch.qkv_ops import qkv_projection
@@ -144,7 +145,7 @@ def _self_attention(
     room = None
     if projections_fuse(module):
         if cache is not None:
-            any_order = mask is None or hasattr(mask, "nki_visibility")
+            any_order = mask is None or visibility_of(mask) is not None
             room = caches.room_in(
                 cache, module.layer_idx, _no_keys(module, x), x.shape[1], any_order
             )
@@ -182,8 +183,11 @@ def _head_norms(module: Any) -> list[Any]:
 def projections_fuse(module: Any) -> bool:
     linears = module.q_proj, module.k_proj, module.v_proj
     alike = [split_of(each) for each in linears] in ([None] * 3, ["columns"] * 3)
-    plain_norms = all(is_plain(norm, "norm") for norm in _head_norms(module))
-    return alike and plain_norms and all(is_plain_linear(each) for each in linears)
+    norms = _head_norms(module)
+    if not all(is_plain(norm, "norm") for norm in norms):
+        return False
+    one_kind = all((_eps(x), x.nki_offset) == (_eps(norms[0]), norms[0].nki_offset) for x in norms)
+    return alike and one_kind and all(is_plain_linear(each) for each in linears)
 
 
 def _no_keys(module: Any, x: Tensor) -> Tensor:
@@ -196,7 +200,7 @@ def _fused_projections(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     linears = {"q": module.q_proj, "k": module.k_proj, "v": module.v_proj}
     norms = _head_norms(module)
-    if norm is not None and norms and _eps(norm) != _eps(norms[0]):
+    if norms and is_plain(norm, "norm") and _eps(norm) != _eps(norms[0]):
         h, options = _before(module.q_proj, norm(x), None)
     else:
         h, options = _before(module.q_proj, x, norm)

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 from transformers import (
     CONFIG_MAPPING,
     MODEL_FOR_CAUSAL_LM_MAPPING,
@@ -150,12 +151,14 @@ class Estimate:
         return self.weight_bytes + ADAM_BYTES * sum(x.numel() for x in self.model.parameters())
 
     def cache_bytes(self, batch: int, tokens: int) -> int:
-        """Of the keys and values of so many tokens, without the room that a cache leaves."""
+        """Of the keys, values and states of so many tokens, without the room a cache leaves."""
         total = 0
         for layer in self._filled(1, 1).layers:
             kept = min(tokens, getattr(layer, "sliding_window", tokens))
             held = (getattr(layer, name, None) for name in ("keys", "values"))
             total += batch * kept * sum(x.nbytes for x in held if x is not None)
+            states = [getattr(layer, name, None) for name in ("conv_states", "recurrent_states")]
+            total += batch * sum(x.nbytes for x in tree_leaves(states) if x is not None)
         return total
 
     @torch.no_grad()

@@ -84,6 +84,15 @@ def _tagged(mask: Tensor, seen: Visibility) -> Tensor:
     return mask
 
 
+def visibility_of(mask: Any) -> Visibility | None:
+    """A mask's description, unless it was written to since. A traced graph can't tell that."""
+    seen = getattr(mask, "nki_visibility", None)
+    if seen is None or torch.compiler.is_compiling():
+        return seen
+    values = mask._value if isinstance(mask, Deferred) else mask
+    return None if values is not None and values._version else seen
+
+
 def unsliced(mask: Tensor | None) -> Tensor | None:
     """Our own mask, if this is a slice that leaves nothing out. Gemma 4 passes those."""
     if mask is None or hasattr(mask, "nki_visibility") or torch.compiler.is_compiling():

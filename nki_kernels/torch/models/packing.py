@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from nki_kernels.torch.models.masks import visibility_of
 from nki_kernels.torch.packing import declared_samples, has_values, restarting_samples
 
 
@@ -26,7 +27,7 @@ def _declared_or_restarting(
     mask: Tensor | None, options: dict[str, Any], causal: bool, batch: int, queries: int, keys: int
 ) -> Tensor | None:
     samples = declared_samples(options, batch, keys)
-    seen = getattr(mask, "nki_visibility", None)
+    seen = visibility_of(mask)
     if samples is not None and queries != keys and (queries > keys or seen or not causal):
         raise ValueError(
             f"packed samples with {queries} queries for {keys} keys: packing works only in "

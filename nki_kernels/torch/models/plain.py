@@ -42,7 +42,8 @@ def stock_forward(kind: type[nn.Module]) -> Any:
     if issubclass(kind, torch.jit.ScriptModule):  # Only its instances have one.
         return None
     forward = inspect.unwrap(kind.forward, stop=lambda each: home_of(each)[0] not in _DECORATORS)
-    return forward if home_of(forward)[:2] == ["transformers", "models"] else None
+    parts = forward, getattr(kind, "_norm", forward)  # Gemma's norms do their work in `_norm`.
+    return forward if all(home_of(x)[:2] == ["transformers", "models"] for x in parts) else None
 
 
 @torch.compiler.assume_constant_result

@@ -9,7 +9,13 @@ from transformers import PreTrainedModel
 from nki_kernels.torch import experts
 from nki_kernels.torch.models import loss, switch
 from nki_kernels.torch.models.attention import NAME
-from nki_kernels.torch.models.plain import activation_of, is_plain_linear, obstacle, stock_forward
+from nki_kernels.torch.models.plain import (
+    activation_of,
+    is_patched,
+    is_plain_linear,
+    obstacle,
+    stock_forward,
+)
 
 _UNFUSED = "so it runs unfused, on the kernels"
 
@@ -60,6 +66,8 @@ def _of_model(model: Any, role: str | None) -> list[str]:
 
 
 def _of_part(module: Any, role: str) -> list[str]:
+    if role == "layer" and is_patched(type(module)):
+        return ["it has code that was patched in transformers, so PyTorch adds its residuals"]
     if role == "layer":
         unlike = not hasattr(module.self_attn, "nki_role")
         return ["its attention is of another kind, so PyTorch computes its RoPE"] * unlike
