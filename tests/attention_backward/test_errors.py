@@ -95,7 +95,9 @@ def test_a_dict_pins_as_a_plan_does():
         nk.attention_backward(**GOOD, plan={"block": 100})
 
 
-@pytest.mark.parametrize("plan", [nk.AttentionPlan(key_block=128), {"key_block": 128}])
+@pytest.mark.parametrize(
+    "plan", [nk.AttentionPlan(key_block=128), {"key_block": 128}, {"query_block": 2048}]
+)
 def test_the_forwards_plan_is_taken_and_pins_nothing(plan):
     found = nk.attention_backward(**GOOD, plan=plan)
     np.testing.assert_array_equal(found.dq, nk.attention_backward(**GOOD).dq)

@@ -23,7 +23,12 @@ def test_sums_wait_in_either_layout(transposed_sums, target, lnc, transpose_v):
 
 def test_a_step_of_1024_queries():
     arrays = operands(1, 1, 1, 1100, 600, 16, dtype="bfloat16")
-    check(*arrays, {"query_block": 1024}, window=(300, 200), mask=normal((1100, 600)) > -1)
+    check(
+        *arrays,
+        {"query_block": 1024, "block": 512},
+        window=(300, 200),
+        mask=normal((1100, 600)) > -1,
+    )
 
 
 @pytest.mark.parametrize("lnc", [1, 2])
@@ -50,7 +55,9 @@ def test_one_huge_row_starts_the_first_pass(row, filler, is_run, lnc):
     assert row_sums.any() == is_run
 
 
-@pytest.mark.parametrize("plan", [{"query_block": 200}, {"query_block": 1024, "block": 256}])
+@pytest.mark.parametrize(
+    "plan", [nk.AttentionBackwardPlan(query_block=200), {"query_block": 1024, "block": 256}]
+)
 def test_a_query_block_must_suit_the_block(plan):
     with pytest.raises(ValueError, match=r"query_block=.*pass the block"):
         nk.profile(nk.attention_backward, *specs(1, 1, 1, 2048, 2048, 64), plan=plan)

@@ -50,8 +50,7 @@ def gradient_dtypes(
 
 
 def check_plan(plan: Any, forward_plan: type) -> AttentionBackwardPlan:
-    """The forward's plan is taken too, and pins nothing."""
-    names = set(plan) if isinstance(plan, Mapping) else set()
-    own, forwards = (set(vars(kind())) for kind in (AttentionBackwardPlan, forward_plan))
-    is_forwards = isinstance(plan, forward_plan) or (names <= forwards and not names <= own)
+    """The forward's plan is taken too, and pins nothing. So is a dict that could be either's."""
+    has_its_fields = isinstance(plan, Mapping) and set(plan) <= set(vars(forward_plan()))
+    is_forwards = isinstance(plan, forward_plan) or has_its_fields
     return checks.plan(None if is_forwards else plan, AttentionBackwardPlan)
