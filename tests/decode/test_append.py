@@ -121,6 +121,8 @@ def test_caches_overlap_only_if_the_new_tokens_do():
     for v_cache in (pool, pool[..., :4]):
         with pytest.raises(ValueError, match="k_cache and v_cache share memory"):
             nk.append_kv(pool, v_cache, k, -k[..., : v_cache.shape[3]], [3])
+    with pytest.raises(ValueError, match="k_cache and v_cache share memory"):
+        nk.append_kv(pool, pool[..., :4], k, k[..., 4:8], [3])
     append(pool, pool[..., :4], k, k[..., :4], [3])
 
 

@@ -196,3 +196,8 @@ def test_real_layers_are_not_cut_along_inner(target, tokens, count, top_k, hidde
         launches += launches_of(nk.moe_backward, *operands, saved, saved, x).calls
     shapes = {each.arguments["w_down"].shape[1:] for each in launches if "w_down" in each.arguments}
     assert shapes == {(hidden, inner)}
+
+
+@pytest.mark.parametrize("tokens", [2, 130])
+def test_a_wide_layer_of_narrow_experts(tokens):
+    checked(nk.moe, **layer(tokens, count=2, hidden=8192, inner=2, top_k=1, dtype="float32"))

@@ -234,7 +234,7 @@ def check_positions(
     capacity = cache["capacity"]
     for name in CACHES:
         _check_writable(name, given[name])
-    if _overlap(given["k_cache"], given["v_cache"]) and not _overlap(*map(given.get, "kv")):
+    if _shift(*map(given.get, CACHES)) not in (None, _shift(*map(given.get, "kv"))):
         raise ValueError(
             "k_cache and v_cache share memory, so values would overwrite keys: give each its own"
         )
@@ -259,6 +259,13 @@ def _check_writable(name: str, cache: Any) -> None:
     repeats = view and any(n > 1 and not s for n, s in zip(cache.shape, view.strides, strict=True))
     if repeats or (isinstance(cache, np.ndarray) and not cache.flags.writeable):
         raise ValueError(f"{name} is read-only or broadcast, and is written in place: copy it")
+
+
+def _shift(first: Any, second: Any) -> int | None:
+    """By how many elements the second starts after the first, if they overlap."""
+    if not _overlap(first, second):
+        return None
+    return (second.ctypes.data - first.ctypes.data) // first.itemsize
 
 
 def _overlap(first: Any, second: Any) -> bool:

@@ -57,7 +57,7 @@ def varlen_attention(
         k: (tokens, kv_heads, dim), or with a `block_table` a pool of pages, which may be fp8.
         v: like k, with any head dim.
         cu_seqlens_q: (sequences + 1,) integers: a 0, and then where each sequence's queries end.
-        cu_seqlens_k: the same for the keys. With a `block_table` only their differences count.
+        cu_seqlens_k: the same for the keys. With a `block_table` they only give the lengths.
         block_table: (sequences, pages a sequence) integers: each sequence's pages, in order.
         max_seqlen_q: a bound on a sequence's queries.
         max_seqlen_k: one on its keys. It keeps the kernel small if the lengths are on a device.

@@ -117,7 +117,7 @@ class Product(NamedTuple):
 def product_of(
     problem: MoeProblem, chip: Chip, chunk_bytes: int, k: int, n: int, width: int, k_last: bool
 ) -> Product:
-    tiles = max(1, chunk_bytes // costs.itemsize(problem.dtype) // width)
+    tiles = max(1, chunk_bytes // costs.itemsize(problem.dtype) // max(width, TILE))
     depth = grouped.even(k, tiles * TILE)
     return Product(
         k, n, problem.dtype, grouped.weight_stream(chip, problem.dtype, k_last, depth, width)

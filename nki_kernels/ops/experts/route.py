@@ -44,6 +44,7 @@ def route(
 
     Sigmoids are ranked with `bias` (experts,) added, which the weights don't get. Of so many equal
     `groups` of experts, only the `top_groups` with the largest sums of their two best take part.
+    With a bias or groups it is the float32 sigmoids that are ranked, so large logits tie.
     """
     arguments = _arguments(logits, normalize, scoring, scale)
     arguments |= {"bias": None if bias is None else checks.array("bias", bias)}

@@ -51,6 +51,7 @@ def grouped_matmul(
             an `nk.Quantized`, which is fastest in that second layout.
         group_sizes: (groups,) integers, which add up to at most the rows.
         scale: A number, one for each row (rows, 1), or one for each column as the bias.
+            With as many rows as groups, (groups, 1) is taken for the rows.
         bias: (groups, N), or (N,) for all groups.
         activation: "relu", "gelu", "gelu_tanh", "silu", "sigmoid" or "tanh".
         residual: (rows, N).
