@@ -18,7 +18,7 @@ from nki_kernels_reference.softmax import softmax, softmax_tolerance
 from tests.attention.helpers import BF16, operands
 from tests.checks.cases import Random
 from tests.checks.helpers import assert_agrees, checked
-from tests.checks.strategies import arrays, floats
+from tests.checks.strategies.common import arrays, floats
 from tests.cli.running import run
 
 

@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 from nki_kernels.ops.registry import OPS
 from tests.checks.cases import RefusedError
 from tests.checks.long_run import independent_cases, run_batch
-from tests.checks.strategies import FLOATS, MACHINES, STRATEGIES
+from tests.checks.strategies import STRATEGIES
+from tests.checks.strategies.common import FLOATS, MACHINES
 
 
 def run(case):

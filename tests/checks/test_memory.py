@@ -23,7 +23,8 @@ from nki_kernels_reference.attention_backward import (
 )
 from tests.checks.cases import Random
 from tests.checks.long_run import independent_cases
-from tests.checks.strategies import STRATEGIES, attentions, gradients
+from tests.checks.strategies import STRATEGIES
+from tests.checks.strategies.attention import attentions, gradients
 
 MIB = 2**20
 

@@ -14,7 +14,7 @@ from nki_kernels.tuning.lookup import choosing
 from tests.attention.helpers import TARGETS
 from tests.checks.cases import RefusedError
 from tests.checks.helpers import assert_agrees
-from tests.checks.strategies import decodes
+from tests.checks.strategies.caches import decodes
 from tests.decode.helpers import assert_matches_reference, on_device, restyled, step
 
 LAYOUTS = pytest.mark.parametrize("page_size", [None, 16], ids=["contiguous", "paged"])

@@ -16,7 +16,7 @@ from nki_kernels.sharding.run import call_of
 from nki_kernels.tuning.lookup import choosing
 from tests.checks.cases import Random
 from tests.checks.helpers import checked
-from tests.checks.strategies import MACHINES
+from tests.checks.strategies.common import MACHINES
 
 BF16 = as_dtype("bfloat16")
 on_each_chip = pytest.mark.parametrize(("target", "lnc"), [("trn1", 1), ("trn2", 2)])

@@ -6,7 +6,7 @@ from hypothesis import given, reject
 
 import nki_kernels as nk
 from tests.checks.cases import DOCUMENTED_REFUSALS, Random
-from tests.checks.strategies import projections
+from tests.checks.strategies.qkv import projections
 from tests.qkv.helpers import qkv_arguments
 
 OPTIONS = ("block_table", "k_scale", "v_scale", "cache_layout")

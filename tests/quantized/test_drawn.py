@@ -11,7 +11,8 @@ import nki_kernels as nk
 from nki_kernels.core.split import estimate
 from nki_kernels.sharding.run import call_of
 from tests.checks.cases import RandomQuantized, RefusedError
-from tests.checks.strategies import MACHINES, MATMUL_PINS, matmuls, one
+from tests.checks.strategies.common import MACHINES, one
+from tests.checks.strategies.matmul import MATMUL_PINS, matmuls
 
 codes, blocks = one("fp8", "int8", "float8_e5m2"), one(None, 128)
 starts = st.tuples(one(0, 0, 64, 101), one(0, 0, 64, 101))

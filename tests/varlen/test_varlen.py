@@ -17,7 +17,7 @@ from nki_kernels.sharding.run import call_of
 from tests.attention.helpers import BF16
 from tests.checks.cases import RefusedError
 from tests.checks.helpers import checked
-from tests.checks.strategies import ragged_batches
+from tests.checks.strategies.varlen import ragged_batches
 from tests.varlen.helpers import bounds, packed, paged
 
 
