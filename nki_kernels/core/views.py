@@ -51,5 +51,20 @@ def view_of(array: Array) -> View | None:
     return View(memory, offset // size, tuple(step // size for step in array.strides))
 
 
+def may_overlap_itself(array: Array) -> bool:
+    """Whether an axis steps within the reach of finer ones, as no slice or transpose does."""
+    if isinstance(array, np.ndarray) and array.size:
+        strides, reach = array.strides, array.itemsize
+    elif view := view_of(array):
+        strides, reach = view.strides, 1
+    else:
+        return False
+    for step, size in sorted(zip(map(abs, strides), array.shape, strict=True)):
+        if size > 1 and step < reach:
+            return True
+        reach += (size - 1) * step
+    return False
+
+
 def dense_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from numpy.lib.stride_tricks import as_strided
 
 import nki_kernels as nk
 from nki_kernels.arrays import as_dtype
@@ -114,6 +115,15 @@ def test_refused_with_nothing_written(changes, error, words):
     with pytest.raises(error, match=words):
         nk.append_kv(**arguments | {"block_table": TABLE} | changes)
     assert not pool.any()
+
+
+@pytest.mark.parametrize("steps", [(0, 16, 1), (64, 16, 1), (128, 15, 1), (-64, 16, 1), (1, 2, 15)])
+def test_a_cache_that_overlaps_itself_is_refused(steps):
+    memory, k = np.zeros(600, np.float32), normal(1, 2, 1, 16, dtype="float32")
+    v_cache = as_strided(memory[64:], (1, 2, 8, 16), (0, *(4 * step for step in steps)))
+    with pytest.raises(ValueError, match="v_cache is broadcast or its strides overlap"):
+        nk.append_kv(np.zeros(v_cache.shape, np.float32), v_cache, k, k, [3])
+    assert not memory.any()
 
 
 def test_caches_overlap_only_if_the_new_tokens_do():

@@ -16,7 +16,7 @@ from nki_kernels.arrays import Array
 from nki_kernels.core.axes import Axes
 from nki_kernels.core.op import Call
 from nki_kernels.core.split import MAX_BYTES
-from nki_kernels.core.views import View, dense_strides, view_of
+from nki_kernels.core.views import View, dense_strides, may_overlap_itself, view_of
 from nki_kernels.kernels.attention.cache_records import CacheLayout, PoolLayout
 from nki_kernels.kernels.spans import ceil_div
 from nki_kernels.ops.attention import options
@@ -255,10 +255,12 @@ def check_positions(
 def _check_writable(name: str, cache: Any) -> None:
     if not hasattr(cache, "__array_function__") or not cache.dtype.isnative:
         raise TypeError(f"{name} is written in place: pass a numpy array, in native byte order")
-    view = view_of(cache)
-    repeats = view and any(n > 1 and not s for n, s in zip(cache.shape, view.strides, strict=True))
-    if repeats or (isinstance(cache, np.ndarray) and not cache.flags.writeable):
-        raise ValueError(f"{name} is read-only or broadcast, and is written in place: copy it")
+    if isinstance(cache, np.ndarray) and not cache.flags.writeable:
+        raise ValueError(f"{name} is read-only, and is written in place: copy it")
+    if may_overlap_itself(cache):
+        raise ValueError(
+            f"{name} is broadcast or its strides overlap, and it is written in place: copy it"
+        )
 
 
 def _shift(first: Any, second: Any) -> int | None:
