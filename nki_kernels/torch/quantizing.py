@@ -163,9 +163,22 @@ def _quantized_weights(module: nn.Module) -> dict[str, Quantized]:
 def _save_codes(module: nn.Module, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
     for name, weight in _quantized_weights(module).items():
         format = weight.format
+        if not _fits_a_checkpoint(weight):
+            raise ValueError(
+                f"{prefix}{name} is transposed, or begins or is cut within a block, which a "
+                "checkpoint's scales can't describe: quantize its dequantize() again"
+            )
         dtype = getattr(torch, _SAVED_AS.get(format.dtype, format.dtype))
         state[prefix + name] = weight.codes.mT.contiguous().view(dtype)
         state[prefix + name + SCALE_SUFFIXES[format.in_blocks]] = weight.scales.detach()
+
+
+def _fits_a_checkpoint(weight: Quantized) -> bool:
+    """Whether its scales are those of channels, or of square blocks from its first element on."""
+    (height, width), offsets = weight.format.block, weight.format.offset
+    axes = zip(offsets, weight.shape[-2:], strict=True)
+    is_aligned = height == width and all(not start or start + n <= width for start, n in axes)
+    return not weight.transposed and (is_aligned or not weight.format.in_blocks)
 
 
 def _load_codes(module: nn.Module, state: dict[str, Tensor], prefix: str, *_: Any) -> None:

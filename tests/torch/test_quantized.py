@@ -99,6 +99,33 @@ def test_state_dicts_save_and_load(dtype, block):
     assert torch.equal(copy.deepcopy(other)[1].weight.codes, model[1].weight.codes)
 
 
+@pytest.mark.parametrize(
+    ("block", "view", "fits"),
+    [
+        (None, lambda w: w[10:210, 7:], True),
+        (128, lambda w: w[128:290, :200], True),
+        (128, lambda w: w[10:50], True),
+        (128, lambda w: w[10:210], False),
+        (128, lambda w: w[:, 100:], False),
+        (128, lambda w: w.view(2, 150, 300)[1], False),
+        (128, lambda w: w.T, False),
+        (None, lambda w: w.T, False),
+    ],
+)
+def test_a_view_is_saved_with_its_values_or_not_at_all(block, view, fits):
+    weight = view(nkt.quantize(random_tensors((300, 300))[0], "int8", block=block))
+    layer, other = (
+        nkt.quantize_linears(nn.Linear(*weight.shape[::-1]), "int8", block=block) for _ in range(2)
+    )
+    layer.weight = nn.Parameter(weight, requires_grad=False)
+    if fits:
+        other.load_state_dict(layer.state_dict())
+        assert torch.equal(other.weight.float().dequantize(), weight.float().dequantize())
+    else:
+        with pytest.raises(ValueError, match="weight is transposed, or begins or is cut within"):
+            layer.state_dict()
+
+
 def test_a_published_checkpoint_loads():
     codes = (random_tensors((130, 140))[0] * 200).clamp(-448, 448).round().to(torch.float8_e4m3fn)
     scales = torch.tensor([[1.0, 2.0], [0.5, 0.25]])
