@@ -13,7 +13,10 @@ def launch(call: Call, plan: RaggedPlan, lengths: Lengths, tokens_first: Collect
     """dq, dk and dv, as rows, of a call whose operands have a batch axis."""
     out, lse, d_out, d_lse, row_sums = backward_launch.upstream(call)
     d_lse = None if d_lse is None else d_lse.reshape(*d_lse.shape, 1)
-    codes = [None if x is None else varlen_launch.by_token(x) for x in (call.q_codes, call.k_codes)]
+    codes = [
+        None if x is None else varlen_launch.codes_by_position(x)
+        for x in (call.q_codes, call.k_codes)
+    ]
     made = load("nki_kernels.kernels.attention.varlen_backward:varlen_backward_kernel")(
         *(call.q, call.k, call.v, out, lse, d_out, d_lse, row_sums),
         *lengths[:4],

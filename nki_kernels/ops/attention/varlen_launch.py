@@ -84,7 +84,9 @@ def launch(
     order, rows = given("out_layout", q.order), cache.by_head(q.array.shape, q.order)[:3]
     out = Rows(Spec(cache.by_head((*rows, longest.v_dim), order), call.dtypes["out"]), order)
     lse = Rows(Spec((batch.rows, longest.heads, batch.queries, 1), "float32"), "HND")
-    codes = [Rows(by_token(given(name)), "HND").stored() for name in _CODES if longest.drops]
+    codes = [
+        Rows(codes_by_position(given(name)), "HND").stored() for name in _CODES if longest.drops
+    ]
     arrays, (q_layout, k_layout, v_layout) = zip(*(x.stored() for x in (q, k, v)), strict=True)
     record = VarlenLaunch(
         batch, buckets, capacity, longest.heads, longest.group, longest.dtype, call.dtypes["out"],
@@ -113,7 +115,7 @@ def launch(
 _CODES = ("q_codes", "k_codes")
 
 
-def by_token(codes: Array) -> Array:
+def codes_by_position(codes: Array) -> Array:
     """Dropout's table, with a row for each position."""
     turned = codes.transpose()[None, None]
     return np.ascontiguousarray(turned) if isinstance(turned, np.ndarray) else turned
