@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 from torch._subclasses import FakeTensor
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
-from torch.utils._pytree import tree_leaves
 
 from nki_kernels.torch import shadows
 
@@ -57,8 +56,8 @@ class _Counter(TorchDispatchMode):
             with self:
                 return op._op_dk(_COMPOSITE, *args, **kwargs)
         made = shadows.call(op, args, kwargs)
-        written = _tensors(made) or _changed(op, args)
-        if done := _described(op, _tensors((args, kwargs)), written):
+        written = shadows.tensors_in(made) or shadows.changed_by(op, args, kwargs)
+        if done := _described(op, shadows.tensors_in((args, kwargs)), written):
             self._note(done)
         return made
 
@@ -74,16 +73,6 @@ def counting(note: Callable[[Leftover], None]) -> AbstractContextManager[Any]:
 def _is_made_of_others(op: Any) -> bool:
     """As `reshape` is, of a view or a copy. Autograd takes those apart, but it isn't always on."""
     return torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), _COMPOSITE)
-
-
-def _tensors(values: Any) -> list[Tensor]:
-    return [x for x in tree_leaves(values) if isinstance(x, Tensor)]
-
-
-def _changed(op: Any, args: Any) -> list[Tensor]:
-    """The arguments that it writes to. An optimizer's fused ops return nothing."""
-    aliases = (each.alias_info for each in op._schema.arguments)
-    return _tensors([x for x, info in zip(args, aliases, strict=False) if info and info.is_write])
 
 
 def _described(op: Any, read: list[Tensor], written: list[Tensor]) -> Leftover | None:

@@ -143,6 +143,27 @@ def test_a_model_may_branch_on_its_positions_on_the_meta_device():
         assert int(positions.sum()) == 18
 
 
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda x, unknown: x[1:].copy_(unknown),
+        lambda x, unknown: torch.add(unknown, 1, out=x[1:]),
+        lambda x, unknown: torch._foreach_add_([x[1:]], [unknown]),
+        lambda x, _: x.view(torch.float64).fill_(1),
+    ],
+)
+def test_values_are_forgotten_in_every_view_once_unknown_ones_are_written(write):
+    unknown = torch.empty(4, dtype=torch.int64, device="meta")
+    with nkt.profile():
+        positions, apart = torch.arange(5, device="meta"), torch.arange(5, device="meta")
+        last = positions[-1]
+        write(positions, unknown)
+        assert int(apart.sum()) == 10
+        for stale in (positions.sum(), last):
+            with pytest.raises(RuntimeError, match="meta tensors"):
+                int(stale)
+
+
 @pytest.mark.parametrize("how", ["foreach", "fused"])
 def test_an_optimizers_ops_are_counted_though_they_return_nothing(how):
     weight = torch.nn.Parameter(torch.ones(1000))
