@@ -144,9 +144,13 @@ def test_only_the_chosen_experts_are_read(tokens):
 
 
 @pytest.mark.parametrize("empty", ["tokens", "count", "hidden", "inner", "top_k"])
-def test_empty_shapes(empty):
-    arguments = layer(**{"tokens": 3, empty: 0})
-    arguments["down_bias"] = np.ones(arguments["w_down"].shape[:2], "bfloat16")
+@pytest.mark.parametrize("transposed_codes", [False, True])
+def test_empty_shapes(empty, transposed_codes):
+    arguments = layer(**{"tokens": 3, empty: 0}) | {"transposed": transposed_codes}
+    for bias, name in (("gate_up_bias", "w_gate_up"), ("down_bias", "w_down")):
+        arguments[bias] = np.ones(arguments[name].shape[:2], "bfloat16")
+        if transposed_codes:
+            arguments[name] = nk.quantize(arguments[name].swapaxes(1, 2), "fp8")
     checked(nk.moe, **arguments, residual=arguments["x"])
     checked(nk.moe_backward, **with_upstream(arguments))
 

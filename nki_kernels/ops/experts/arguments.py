@@ -148,11 +148,11 @@ def without_empty_axes(call: Call) -> Call:
     shapes = {name: tensor.shape for name, tensor in call.operands.items()}
     if all(all(shape) for shape in shapes.values()):
         return call
-    arrays = {
-        name: call.zeros(tuple(size or 1 for size in shape), _plain_dtype(call, name))
-        for name, shape in shapes.items()
-        if 0 in shape
-    }
+    filled = {name: [size or 1 for size in shape] for name, shape in shapes.items() if 0 in shape}
+    if call.w_gate_up.ndim == 3 and not inner_of(call.arguments):
+        for name in filled.keys() & {"w_gate_up", "gate_up_bias"}:
+            filled[name][-1] = 2  # They are not `in_halves`, so this axis is 2 x inner.
+    arrays = {name: call.zeros(tuple(filled[name]), _plain_dtype(call, name)) for name in filled}
     if 0 in (*shapes["expert_ids"], call.sizes["experts"]):
         arrays["expert_ids"] = np.full([size or 1 for size in shapes["expert_ids"]], -1, np.int32)
     dtypes = {name: dtype for name, dtype in call.dtypes.items() if call.results[name].nbytes}
