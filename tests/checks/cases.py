@@ -80,12 +80,19 @@ class RandomQuantized(Random):
 
 @dataclass(frozen=True)
 class RandomIds(Random):
-    """Choices among `size` experts from `first` on. Some repeat, and "stray" ones are outside."""
+    """Choices among `size` experts from `first` on. "stray" ones are outside.
+
+    A row may repeat one, unless they are "distinct", as those of `route` are.
+    """
 
     first: int = 0
 
     def make(self, seed):
-        draws = np.random.default_rng(seed).random(self.shape)
+        rng = np.random.default_rng(seed)
+        if self.pattern == "distinct":
+            ranked = rng.random((self.shape[0], self.size)).argsort()
+            return (self.first + ranked[:, : self.shape[1]]).astype(self.dtype)
+        draws = rng.random(self.shape)
         shares = {
             "even": draws,
             "skewed": draws**6,

@@ -53,3 +53,13 @@ def test_mistakes_are_named(options, message):
 def test_the_gradient_takes_only_ids_of_experts(stray):
     with pytest.raises(ValueError, match=f"ids has {stray}, which is none of the 6"):
         nk.route_backward(np.zeros((1, 6), "f4"), [[2, stray]], np.ones((1, 2), "f4"))
+
+
+@pytest.mark.parametrize("scoring", ["softmax", "sigmoid"])
+def test_the_gradients_of_a_repeated_id_are_added_in_float32(scoring):
+    logits, d_weights = np.float32([[0.5, -1, 2]]), np.float32([[-3.01, 0.02, 2.98]])
+    options = {"scoring": scoring, "normalize": False}
+    repeated = nk.route_backward(logits, [[1, 1, 1]], d_weights, **options)
+    once = nk.route_backward(logits, [[1]], d_weights.cumsum(1)[:, -1:], **options)
+    assert repeated[0, 1] < 0
+    assert np.array_equal(repeated, once)

@@ -81,7 +81,7 @@ def routings(draw, effort=1):
 def routing_gradients(draw, effort=1):
     tokens, experts = sizes(draw, 6 * effort, tokens=(700, 128), dim=(600, 64))
     shape = (tokens, draw(st.integers(1, min(10, experts))))
-    choices = {"ids": RandomIds(shape, draw(one("int32", "int64")), "even", experts)}
+    choices = {"ids": RandomIds(shape, draw(one("int32", "int64")), "distinct", experts)}
     choices["d_weights"] = draw(arrays(shape))
     return on_any_machine(draw, "route_backward", router_arguments(draw, tokens, experts) | choices)
 
