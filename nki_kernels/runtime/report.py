@@ -55,7 +55,7 @@ class Report:
     peak_psum_bytes: int
     """Per partition."""
     instructions: int
-    """Per core, in the largest launch."""
+    """Per core, in the largest launch. A run-time loop's count once for each iteration."""
     total_instructions: int
     """Over all launches and cores."""
     launches: int

@@ -1,6 +1,7 @@
 """Buckets, what a launch reads, and problems that take several launches."""
 
 import itertools
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -8,12 +9,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import nki_kernels as nk
+from bench.traces import observing
 from nki_kernels.chips import CHIPS, MAX_INSTRUCTIONS
 from nki_kernels.core.run import run
 from nki_kernels.ops.attention import decode_problem as planner
 from nki_kernels.runtime.launches import recording
 from nki_kernels.runtime.profiling import launches_of
 from nki_kernels.sharding.run import call_of
+from nki_kernels.sim.core import running
 from nki_kernels.tuning.lookup import choosing
 from tests.attention.helpers import DTYPES, TARGETS
 from tests.decode.helpers import assert_matches_reference, step
@@ -156,8 +159,14 @@ def test_on_chip_memory_does_not_grow_with_length():
     [(4, 32, 32, 32768), (1, 8, 8, 2**20), (600, 8, 1, 256), (2, 128, 8, 32768, 256, 16, 16)],
 )
 def test_large_problems_fit_the_chip(shape, target, lnc):
-    arrays, table = shapes(*shape)
-    with nk.using(target=target, lnc=lnc):
+    """The limit is on what is compiled, and a run-time loop's body is compiled once."""
+    (arrays, table), compiled = shapes(*shape), Counter()
+
+    def count(*_):
+        core = running()
+        compiled[core] += not any(each.loop.count for each in core.loops.running)
+
+    with nk.using(target=target, lnc=lnc), observing(count):
         report = nk.profile(nk.decode_attention, *arrays, nk.Spec(shape[:1], "int32"), **table)
-    assert report.instructions <= MAX_INSTRUCTIONS
+    assert 0 < max(compiled.values()) <= MAX_INSTRUCTIONS
     assert report.peak_sbuf_bytes <= CHIPS[target].sbuf_bytes
