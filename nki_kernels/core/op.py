@@ -117,6 +117,8 @@ class Op:
     positions: Positions | None = None
     longest: Mapping[str, int] = field(default_factory=dict)
     """The most of an axis that one launch takes, whatever its plan."""
+    stacked: str = ""
+    """The axis that counts its matrices. Too large a stack is cut there, which copies nothing."""
     updates: tuple[str, ...] = ()
     """Operands that its launches write in place. Every part gets a view of them, never a copy."""
     gathered: tuple[str, ...] = ()

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from operator import attrgetter
 from typing import NamedTuple, NoReturn
 
-from nki_kernels.core.axes import Spans, dimension_of
+from nki_kernels.core.axes import Spans, Tensor, dimension_of
 from nki_kernels.core.op import Call, Priced
 from nki_kernels.core.partition import Box
 from nki_kernels.core.plans import cheapest
@@ -122,8 +122,8 @@ def _excess(launch: Call, part: Call | None = None) -> _Excess:
     part = part or launch
     axes = part.op.operands(part.arguments)
     found = [
-        _Excess(max(math.prod(t.shape) / MAX_ELEMENTS, t.nbytes / MAX_BYTES), t.axes, part.sizes)
-        for name, t in (part.operands | part.results).items()
+        _excess_of_size(part, tensor)
+        for name, tensor in (part.operands | part.results).items()
         if not set(axes.get(name, ())) & set(part.op.gathered)
     ]
     for axis, most in part.op.longest.items():
@@ -135,6 +135,12 @@ def _excess(launch: Call, part: Call | None = None) -> _Excess:
         kept = {axis for tensor in part.results.values() for axis in tensor.axes}
         return _Excess(2, [axis for axis in part.whole if axis not in kept], part.sizes)
     return _Excess(priced.instructions / current().max_instructions, list(part.whole), part.sizes)
+
+
+def _excess_of_size(part: Call, tensor: Tensor) -> _Excess:
+    ratio = max(math.prod(tensor.shape) / MAX_ELEMENTS, tensor.nbytes / MAX_BYTES)
+    is_stack = tensor.axes[:1] == (part.op.stacked,) and tensor.shape[0] > 1
+    return _Excess(ratio, tensor.axes[:1] if is_stack else tensor.axes, part.sizes)
 
 
 def _shortened(call: Call, excess: _Excess) -> dict[str, int]:

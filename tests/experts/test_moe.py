@@ -4,8 +4,11 @@ import numpy as np
 import pytest
 
 import nki_kernels as nk
+from nki_kernels.core import split
 from nki_kernels.ops.experts import cases, forward_plan
+from nki_kernels.runtime.launches import recording
 from nki_kernels.runtime.profiling import launches_of
+from nki_kernels.sharding.run import call_of
 from tests.checks.cases import Random, RandomIds
 from tests.checks.helpers import checked
 
@@ -181,7 +184,6 @@ def test_mistakes_are_named(change, error, message):
         nk.moe(**layer(3) | change)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("target", ["trn1", "trn2", "trn3"])
 @pytest.mark.parametrize("tokens", [1, 64, 4096])
 @pytest.mark.parametrize(
@@ -195,11 +197,26 @@ def test_real_layers_are_not_cut_along_inner(target, tokens, count, top_k, hidde
     x, w_gate_up, w_down, weights = (nk.Spec(shape, "bfloat16") for shape in shapes)
     operands = x, w_gate_up, w_down, nk.Spec(weights.shape, "int32"), weights
     saved = nk.Spec((tokens, top_k, inner), "bfloat16")
+    # The kernel for one such expert is too long for a launch.
+    halved = (target, tokens, inner) == ("trn1", 4096, 14336)
     with nk.using(target=target):
-        launches = launches_of(nk.moe, *operands).calls
-        launches += launches_of(nk.moe_backward, *operands, saved, saved, x).calls
-    shapes = {each.arguments["w_down"].shape[1:] for each in launches if "w_down" in each.arguments}
-    assert shapes == {(hidden, inner)}
+        forward = call_of(nk.moe, *operands)
+        backward = call_of(nk.moe_backward, *operands, saved, saved, x)
+        widths = [split.typical_launch(call)[0].sizes["inner"] for call in (forward, backward)]
+    assert widths == [inner, inner // 2 if halved else inner]
+
+
+@pytest.mark.parametrize("tokens", [2, 130])
+def test_weights_too_large_for_a_launch_are_cut_between_experts(monkeypatch, tokens):
+    arguments = layer(tokens, count=5, hidden=260, inner=200)
+    arguments["down_bias"] = np.ones((5, 260), "bfloat16")
+    upstream = with_upstream(arguments)
+    monkeypatch.setattr(split, "MAX_BYTES", arguments["w_gate_up"].nbytes // 2)
+    with recording() as record:
+        checked(nk.moe, **arguments, residual=arguments["x"], save=True)
+        checked(nk.moe_backward, **upstream)
+    shapes = {each.arguments["w_down"].shape for each in record.calls if "w_down" in each.arguments}
+    assert shapes == {(2, 260, 200), (1, 260, 200)}
 
 
 @pytest.mark.parametrize("tokens", [2, 130])

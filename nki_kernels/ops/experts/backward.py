@@ -117,6 +117,7 @@ MOE_BACKWARD = Op(
     mesh=("m", "experts", "inner"),
     cuts=shared.CUTS,
     longest=shared.LONGEST,
+    stacked="experts",
     work=_work,
     simplified=shared.without_empty_axes,
     plans=_plan,

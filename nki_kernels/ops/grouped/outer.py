@@ -80,6 +80,7 @@ GROUPED_OUTER = Op(
     positions=POSITIONS,
     mesh=("m", "n", "k", "experts"),
     cuts=[{"k": TILE, "n": BANK}, {"experts": 1}, {"m": TILE}],
+    stacked="experts",
     work=_work,
     plans=_plan,
     launch=_launch,

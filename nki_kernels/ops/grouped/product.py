@@ -9,7 +9,6 @@ from nki_kernels.arrays import Array, with_rank
 from nki_kernels.core.axes import Axes
 from nki_kernels.core.op import Arrays, Call, Op, Priced, Reduction, Work
 from nki_kernels.core.run import run
-from nki_kernels.core.split import MAX_BYTES
 from nki_kernels.kernels.grouped.schedule import GroupedSchedule
 from nki_kernels.kernels.spans import BANK, TILE
 from nki_kernels.ops.grouped import cases
@@ -75,7 +74,7 @@ def grouped_matmul(
     dtype = checks.dtype_name(
         "out_dtype", a.dtype if out_dtype is None else out_dtype, checks.FLOATS
     )
-    call = Call(_IN_GROUPS if b.nbytes > MAX_BYTES else GROUPED_MATMUL, arguments, {"out": dtype})
+    call = Call(GROUPED_MATMUL, arguments, {"out": dtype})
     return run_on(mesh, call)["out"] if groups else call.zeros((rows, n), dtype)
 
 
@@ -187,7 +186,8 @@ GROUPED_MATMUL = Op(
     reduction=Reduction(_partial, _merge, deferred=_EPILOGUE),
     positions=POSITIONS,
     mesh=("m", "n", "k", "experts"),
-    cuts=[{"n": BANK}, {"k": TILE}, {"m": TILE}],
+    cuts=[{"n": BANK}, {"k": TILE}, {"m": TILE}, {"experts": 1}],
+    stacked="experts",
     work=_work,
     simplified=_simplified,
     plans=_plan,
@@ -200,5 +200,3 @@ GROUPED_MATMUL = Op(
     weights=("b",),
     cases=cases.PRODUCT,
 )
-_IN_GROUPS = replace(GROUPED_MATMUL, cuts=[{"experts": 1}, *GROUPED_MATMUL.cuts])
-"""For weights that are too large for one launch: some of the groups are a view, and no copy."""
