@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 import nki_kernels as nk
@@ -167,6 +167,7 @@ def test_a_listed_plan_fits_the_chip_and_its_estimate(sizes, dtype, block, machi
         call = call_of(nk.gated_mlp, x, *weights, **options)
         plans = call.op.plans.plans(call.problem, chip, lnc, None)
         plans = [each for each in plans if each.instructions < 20_000]
+        assume(plans)
         plan, _, instructions = plans[pick % len(plans)]
         with under(plan):
             report = nk.profile(nk.gated_mlp, x, *weights, **options)
