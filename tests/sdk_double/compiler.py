@@ -1,5 +1,6 @@
 """The double of `nki`: `jit`, `simulate`, and a NEFF that is a note of what was compiled."""
 
+import dataclasses
 import functools
 import hashlib
 import inspect
@@ -10,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
+from nki_kernels.arrays import Spec
 from nki_kernels.chips import chip_named
 from nki_kernels.errors import KernelError
 from nki_kernels.runtime.call import Launch, Record
@@ -93,17 +95,31 @@ def read_neff(neff):
     return pickle.loads(neff[32:])
 
 
-def evaluate(call, values=True):
+def evaluate(call):
     """The kernel's outputs. The double has every instruction of our simulator, and one more."""
     function = call.source.function(simulated=False).func
     try:
-        return launch(function, call.bound(function), call.chip, call.lnc, values=values)[0]
+        return launch(function, call.bound(function), call.chip, call.lnc)[0]
     except KernelError as error:
         raise NCCError(str(error)) from None
 
 
-def returned_arguments(call):
-    """For each output, the name of the argument that it is, or None."""
+def outputs_of(call):
+    """Their `Spec`s, and for each the name of the argument that it is, or None.
+
+    A compiler traces a loop's body once. Where our simulator needs a count, it gets zeros.
+    """
+    try:
+        return _traced_outputs(call)
+    except KernelError as error:
+        if "[unbounded-loop]" not in str(error):
+            raise NCCError(str(error)) from None
+    specs = {name: x for name, x in call.arguments.items() if isinstance(x, Spec)}
+    zeros = {name: np.zeros(x.shape, x.dtype) for name, x in specs.items() if x.dtype == "i4"}
+    return _traced_outputs(dataclasses.replace(call, integers=zeros))
+
+
+def _traced_outputs(call):
     function, names = call.source.function(simulated=False).func, []
 
     @functools.wraps(function)
@@ -113,8 +129,8 @@ def returned_arguments(call):
         names[:] = [next((name for name in given if given[name] is x), None) for x in outputs]
         return made
 
-    launch(watched, call.bound(function), call.chip, call.lnc, values=False)
-    return names
+    specs, _ = launch(watched, call.bound(function), call.chip, call.lnc, values=False)
+    return specs if isinstance(specs, tuple) else (specs,), names
 
 
 def _as_list(result):

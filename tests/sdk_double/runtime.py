@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import numpy as np
 
 from nki_kernels.arrays import Spec
-from tests.sdk_double.compiler import evaluate, read_neff, returned_arguments
+from tests.sdk_double.compiler import evaluate, outputs_of, read_neff
 from tests.sdk_double.host import Host, NrtError
 
 ALIASED = ".must_alias_input"
@@ -84,9 +84,7 @@ class Tensor:
 class Model:
     def __init__(self, call, core_id):
         self._call, self._core_id, self._timed = call, core_id, itertools.count()
-        outputs = evaluate(call, values=False)
-        outputs = outputs if isinstance(outputs, tuple) else (outputs,)
-        returned = returned_arguments(call)
+        outputs, returned = outputs_of(call)
         self._inputs = {
             k + ALIASED * (k in returned): v
             for k, v in call.arguments.items()
