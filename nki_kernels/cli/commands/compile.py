@@ -61,7 +61,8 @@ def command(
 def _build(case: Case | Probe, settings: Settings) -> dict[str, Any]:
     # As a simulator sees it, so that a mesh doesn't ask for this machine's cores.
     with using("simulator", settings.chip.name, settings.lnc):
-        calls = launches_of(case.function, **case.arguments).calls
+        # With values, since a cache's kernel depends on the memory under it, which a Spec lacks.
+        calls = launches_of(case.function, **case.values()).calls
     neffs, errors = [], []
     for call in {call.key: call for call in calls}.values():
         try:
