@@ -57,7 +57,7 @@ def tensors_in(values: Any) -> list[Tensor]:
 def _forget(written: list[Tensor]) -> None:
     """The values of all views of their memory."""
     for tensor in list(_SHADOWS):
-        if any(torch._C._is_alias_of(tensor, each) for each in written):
+        if any(torch._C._is_alias_of(tensor, each) for each in written):  # type: ignore[attr-defined]
             del _SHADOWS[tensor]
 
 
