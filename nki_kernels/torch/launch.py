@@ -24,7 +24,7 @@ from nki_kernels.runtime.settings import chosen_mode, using
 from nki_kernels.sharding.run import call_of
 from nki_kernels.torch.profiling import is_profiling, watching
 from nki_kernels.torch.quantized import Quantized
-from nki_kernels.torch.shadows import remember, values_of
+from nki_kernels.torch.shadows import remember, tensors_in, values_of
 from nki_kernels.torch.tensors import (
     NEURON_DEVICES,
     DeviceArray,
@@ -39,7 +39,7 @@ _ARRAYS = (np.ndarray, DeviceArray, Spec)
 
 def run(op: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Call `op` with an array for each tensor, and give a tensor for each array that it returns."""
-    tensors = _tensors((args, kwargs))
+    tensors = tensors_in((args, kwargs))
     device, traced = tensors[0].device, is_fake(tensors[0])
     as_array: Callable[[Tensor], Any] = _stand_in
     if device.type in NEURON_DEVICES:
@@ -110,7 +110,7 @@ def _rehearse(device: torch.device, call: Launch) -> Any:
     """A chip's launch, for a profile. Of meta tensors it computes only tables of indices."""
     operands = tree_map_only(_ARRAYS, functools.partial(_as_tensor, device), call.arguments)
     with _disable_current_modes():
-        known = all(values_of(x) is not None for x in _tensors(operands))
+        known = all(values_of(x) is not None for x in tensors_in(operands))
         made = None if device.type == "cpu" else outputs_of(call)
         if made is None or (known and any(x.dtype.kind in "iu" for x in tree_leaves(made))):
             arrays = tree_map_only(Tensor, lambda x: to_numpy(cast(Tensor, values_of(x))), operands)
@@ -124,14 +124,10 @@ def _rehearse(device: torch.device, call: Launch) -> Any:
 
 def _check_values(op: Callable[..., Any], args: Any, kwargs: Any) -> None:
     """A profile hides lengths and indices from the op, which must still refuse wrong ones."""
-    tensors = _tensors((args, kwargs))
+    tensors = tensors_in((args, kwargs))
     if tensors[0].is_cpu and not all(x.is_floating_point() for x in tensors):
         args, kwargs = _as_arrays(to_numpy, (args, kwargs))
         call_of(op, *args, **tree_map_only(torch.dtype, numpy_dtype, kwargs))
-
-
-def _tensors(values: Any) -> list[Tensor]:
-    return [x for x in tree_leaves(values) if isinstance(x, Tensor)]
 
 
 def _import_torch_neuronx(device: torch.device) -> Any:
